@@ -1,0 +1,81 @@
+.PHONY: demo test test-gpu test-upstream test-upstream-quick quality style soak benchmark benchmark-loss \
+	wheel series patches-open patches-save rebase tree clean
+
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+FORK := PYTHONPATH=utils $(BIN)/python -m fork
+OUR_CODE := setup.py src utils tests examples benchmarks
+
+export PATH := $(BIN):$(PATH)
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.created base.toml
+	$(BIN)/pip install torch==$(TORCH)
+	$(BIN)/pip install --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.installed requirements-dev.txt
+	$(BIN)/pip install --requirement requirements-dev.txt
+	touch $@
+
+# The editable install reads build/tree, which must follow changed patches and new files.
+tree: $(VENV)/.installed
+	@$(FORK) tree
+
+demo: tree
+	$(BIN)/accelerate launch --config_file examples/demo.yaml examples/demo.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
+
+test: tree $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+test-gpu: tree $(VENV)/.dev
+	$(BIN)/pytest --require-gpus $(ARGS)
+	$(BIN)/accelerate comm-bench --multi_gpu --num_processes 2
+
+test-upstream: tree $(VENV)/.dev
+	PYTHONPATH=utils $(BIN)/python -m fork.upstream_tests
+
+test-upstream-quick: tree $(VENV)/.dev
+	PYTHONPATH=utils $(BIN)/python -m fork.upstream_tests --quick
+
+quality: tree $(VENV)/.dev
+	$(BIN)/ruff check $(OUR_CODE)
+	$(BIN)/ruff format --check $(OUR_CODE)
+	$(BIN)/mypy $$(cd src && find accelerate -name '*.py' | sed 's|^|build/tree/|') utils/fork benchmarks examples
+
+style: $(VENV)/.dev
+	$(BIN)/ruff format $(OUR_CODE)
+	$(BIN)/ruff check --fix $(OUR_CODE)
+
+soak: tree $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 tests/comm_hooks/soak.py $(ARGS)
+
+benchmark: tree $(VENV)/.dev
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+benchmark-loss: tree $(VENV)/.dev
+	$(BIN)/python benchmarks/run.py loss $(ARGS)
+
+wheel: $(VENV)/.created
+	$(BIN)/pip wheel --no-deps --wheel-dir dist .
+
+series: $(VENV)/.created
+	@$(FORK) series
+
+patches-open: $(VENV)/.created
+	@$(FORK) open
+
+patches-save: $(VENV)/.created
+	@$(FORK) save
+
+rebase: $(VENV)/.created
+	@$(FORK) rebase "$$BASE"
+
+# Leaves build/patches, which may hold unsaved commits.
+clean:
+	rm -rf dist $(VENV) $(filter-out build/patches,$(wildcard build/*))

@@ -1,0 +1,12 @@
+"""Tools that turn the base release, `patches/` and `src/` into a package or a series. Standard library only."""
+
+from pathlib import Path
+
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = ROOT / "build"
+PATCHES = ROOT / "patches"
+
+
+class BuildError(Exception):
+    """A reason to stop, worded for whoever ran the build."""

@@ -1,0 +1,39 @@
+"""The commands behind the Makefile's targets."""
+
+import argparse
+import sys
+
+from . import ROOT, BuildError
+from .assemble import EDITABLE_TREE, assemble
+from .base import Base
+from .series import write_series
+from .worktree import WORK_TREE, open_patches, rebase, save_patches
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="fork")
+    parser.add_argument("command", choices=["tree", "open", "save", "rebase", "series"])
+    parser.add_argument("version", nargs="?", default="", help="the release to rebase onto")
+    arguments = parser.parse_args()
+    base = Base.pinned()
+    match arguments.command:
+        case "tree":
+            assemble(base, EDITABLE_TREE, link=True)
+        case "open":
+            open_patches(base)
+            print(f"The series is open in {WORK_TREE}. Edit its commits with git, then run `make patches-save`.")
+        case "save":
+            save_patches(base)
+        case "rebase":
+            rebase(base, arguments.version)
+            print(f"patches/ and base.toml now describe accelerate {arguments.version}.")
+        case "series":
+            write_series(base, ROOT / "dist")
+            print("Wrote dist/series/ and dist/cover-letter.txt.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BuildError as error:
+        sys.exit(f"error: {error}")
