@@ -1,0 +1,130 @@
+"""Step time and bytes on the reference workload, beside the floor, plain DDP and torch's own tools."""
+
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from cluster import make_accelerator, run_ranks
+from network import Hosts, sent_bytes, shape
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from accelerate.comm_hooks.bench.measure import FLOOR, PLAIN, Case, Run, hook_case, measure_case
+from accelerate.comm_hooks.bench.workload import ByteGPT, gpt_workload
+from accelerate.comm_hooks.layout import SMALL_TENSOR
+from accelerate.comm_hooks.table import HOOKS
+
+
+OURS = [name for name in HOOKS if name != "no"]
+PEERS = ["floor", "no", "torch_fp16", "torch_power_sgd"]
+SHARDED = ["torch_zero", "sharded", "sharded+int8"]
+# Mbit/s, with what is measured there.
+LINKS = {
+    100: PEERS + OURS,
+    300: [*PEERS[:3], *OURS[1:4], "power_sgd"],
+    1000: PEERS + OURS + SHARDED,
+    None: PEERS + OURS,
+}
+BUCKET_SIZES = (0.5, 1, 2, 4, 8, 25)
+ROUNDS = 3
+# For each element, with its share of the block's scale.
+_BITS = {"int8": 8 + 16 / 256, "int4": 4 + 16 / 64, "int2": 2 + 16 / 64}
+
+
+def make_case(name: str) -> Case:
+    """`hook@size` sets the bucket size."""
+    if "@" in name:
+        hook, size = name.split("@")
+        return replace(make_case(hook), name=name, fields={**make_case(hook).fields, "bucket_cap_mb": float(size)})
+    if name == "torch_power_sgd":
+        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+        # With more than one bucket it deadlocks.
+        return Case(name, {"comm_hook": powerSGD_hook.powerSGD_hook, "comm_state": state, "bucket_cap_mb": 1000})
+    others = [
+        FLOOR,
+        PLAIN,
+        Case("torch_fp16", {"comm_hook": default_hooks.fp16_compress_hook}),
+        Case("torch_zero", wrap_optimizer=_torch_zero),
+        Case("sharded", {"shard_optimizer": True}),
+        Case("sharded+int8", {"shard_optimizer": True, "comm_hook": "int8"}),
+    ]
+    return next((case for case in others if case.name == name), hook_case(name))
+
+
+def _torch_zero(optimizer: Any) -> Any:
+    return ZeroRedundancyOptimizer(optimizer.param_groups[0]["params"], torch.optim.AdamW, lr=3e-4, fused=True)
+
+
+def time_cases(names: list[str], rounds: int) -> dict[str, Any]:
+    """The cases take turns, so that a drift of the machine falls on all. Each keeps its median round."""
+    rows: dict[str, list] = {name: [] for name in names}
+    for _ in range(rounds):
+        for name in names:
+            row = measure_case(make_case(name), gpt_workload(), make_accelerator, 12, 3, sent_bytes)
+            assert not row["error"], row["error"]
+            rows[name].append(row)
+    return {
+        name: {**sorted(runs, key=lambda row: row["step_ms"])[rounds // 2], "rounds_ms": [r["step_ms"] for r in runs]}
+        for name, runs in rows.items()
+    }
+
+
+def measure_speed(hosts: Hosts) -> dict[str, Any]:
+    results = {}
+    for mbit, names in LINKS.items():
+        hosts.shape(mbit)
+        results[str(mbit or "unshaped")] = run_ranks(hosts, time_cases, names, 1 if mbit == 300 else ROUNDS)
+    return results
+
+
+def measure_buckets(hosts: Hosts) -> dict[str, Any]:
+    results = {}
+    for mbit in (100, 1000):
+        hosts.shape(mbit)
+        names = [f"{hook}@{size}" for hook in ("int8", "int4") for size in BUCKET_SIZES]
+        results[str(mbit)] = {name: row["step_ms"] for name, row in run_ranks(hosts, time_cases, names, 1).items()}
+    return results
+
+
+def drop_the_link() -> dict[str, Any]:
+    """Counts the steps from the drop until `auto` has settled again."""
+    run = Run(hook_case("auto"), gpt_workload(), make_accelerator)
+    for _ in range(40):
+        run.step()
+    before = run.accelerator.comm_stats()["auto_bits"]
+    shape(100)
+    bits: list[float] = []
+    while len(bits) < 150 and not (0 in bits and bits[-1]):
+        run.step()
+        bits.append(run.accelerator.comm_stats()["auto_bits"])
+    step_ms = 1000 * median(run.step() for _ in range(5))
+    return {"bits_before": before, "bits_after": bits[-1], "steps": len(bits), "step_ms": step_ms}
+
+
+def measure_recovery(hosts: Hosts) -> dict[str, Any]:
+    hosts.shape(None)
+    return run_ranks(hosts, drop_the_link)
+
+
+def count_on_loopback() -> dict[str, Any]:
+    """All ranks share one interface, so each sent an equal part of what it counted."""
+
+    def own_share() -> int:
+        dist.barrier()
+        return sent_bytes() // dist.get_world_size()
+
+    workload = gpt_workload(batch_size=1)
+    rows = [measure_case(hook_case(name), workload, make_accelerator, 3, 0, own_share) for name in OURS[1:4]]
+    return {row["hook"]: {key: row[key] for key in ("bytes_per_step", "gradient_error")} for row in rows}
+
+
+def measure_scaling(hosts: Hosts) -> dict[str, Any]:
+    results = {ranks: run_ranks(hosts, count_on_loopback, ranks=ranks) for ranks in (3, 4, 8)}
+    sizes = [parameter.numel() for parameter in ByteGPT(384, 6, 64).parameters()]
+    for ranks, rows in results.items():
+        for name, row in rows.items():
+            encoded = sum(4 * size if size < SMALL_TENSOR else size * _BITS[name] / 8 for size in sizes)
+            row["over_bound"] = row["bytes_per_step"] / (2 * (ranks - 1) / ranks * encoded)
+    return {str(ranks): rows for ranks, rows in results.items()}

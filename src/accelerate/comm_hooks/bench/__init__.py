@@ -1,0 +1,1 @@
+"""Times training steps under each hook, for `accelerate comm-bench` and the project's own benchmarks."""

@@ -1,0 +1,66 @@
+"""Two bits a value: a random rotation makes any block look Gaussian, and four levels then fit it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .base import Codec, block_peaks
+from .packing import pack_crumbs, unpack_crumbs
+from .seeding import generator_for
+
+
+_BLOCK = 64
+# One round of signs and a Hadamard transform leaves a sparse block with the same error whatever the signs are.
+_ROUNDS = 3
+_GAIN = 8**_ROUNDS
+# Values and rotations are small integers, so products are exact: in any order, with any BLAS, and in TF32.
+_GRID = 2048
+# Senders beyond this many share rotations, which bounds the cost of drawing them.
+_ROTATIONS = 17
+
+
+def draw_rotations(seed: int, step: int, count: int, device: torch.device) -> Tensor:
+    """`count` integer matrices, each `_GAIN` times a rotation."""
+    cpu = torch.device("cpu")
+    hadamard = torch.ones(1, 1, dtype=torch.float32, device=cpu)
+    while len(hadamard) < _BLOCK:
+        hadamard = torch.cat([torch.cat([hadamard, hadamard], 1), torch.cat([hadamard, -hadamard], 1)])
+    bits = torch.randint(2, (_ROUNDS, count, _BLOCK, 1), generator=generator_for(seed, step), device=cpu)
+    first, *others = (2 * bits - 1) * hadamard
+    for other in others:
+        first = first @ other
+    return first.to(device, non_blocking=True)
+
+
+class Int2Codec(Codec):
+    """
+    2.25 bits a value. A block's scale makes the error orthogonal to the block, so it averages to zero over steps.
+
+    The error of a block is about 0.36 of its norm, and never more than 1.0 of it plus `2**-113`.
+    """
+
+    block = _BLOCK
+    planes = ((torch.uint8, 16), (torch.bfloat16, 1))
+
+    def __init__(self, seed: int, step: int, senders: int, device: torch.device) -> None:
+        rotations = draw_rotations(seed, step, min(senders, _ROTATIONS), device)
+        self._rotations = rotations[torch.arange(senders, device=device) % len(rotations)]
+
+    def encode(self, values: Tensor, planes: Sequence[Tensor], scratch: Tensor, sender: int) -> None:
+        peaks = block_peaks(values, scratch).clamp_(min=torch.finfo(torch.float32).tiny)
+        grid = torch.div(values, peaks, out=scratch).mul_(_GRID).round_()
+        # The clamp spares a block of zeros from 0 / 0. Any other block's norm is at least 1.
+        norms = torch.linalg.vector_norm(grid, dim=-1, keepdim=True)
+        rotated = grid @ self._rotations[sender]
+        # The best four even levels for a Gaussian lie one standard deviation apart.
+        deviations = norms.clamp(min=1).mul_(_GAIN / _BLOCK**0.5)
+        lower = torch.div(rotated, deviations, out=scratch).floor_().clamp_(-2, 1)
+        pack_crumbs(lower.to(torch.int8).add_(2), planes[0])
+        overlaps = lower.add_(0.5).mul_(rotated).sum(-1, keepdim=True).mul_(2 * _GRID).clamp_(min=1)
+        planes[1].copy_(norms.square_().mul_(_GAIN).div_(overlaps).mul_(peaks))
+
+    def decode(self, planes: Sequence[Tensor], out: Tensor, senders: range, factor: float = 1.0) -> None:
+        levels = unpack_crumbs(planes[0]).mul_(2).sub_(3).to(torch.float32)
+        torch.bmm(levels, self._rotations[senders.start : senders.stop].transpose(1, 2), out=out)
+        out.mul_(planes[1].float().mul_(factor / _GAIN))

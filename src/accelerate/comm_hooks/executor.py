@@ -1,0 +1,128 @@
+"""Runs collectives while backward goes on, in an order that is the same on every rank."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .clock import Mark
+from .stats import span
+
+
+# Straight-line code that yields each collective it starts, and goes on once that has finished.
+Job = Iterator[Any]
+
+
+class Schedule:
+    """
+    Overlaps jobs: each new one starts, and then every earlier one moves on by one collective. So a bucket is encoded
+    while others are on the wire, few are in flight at once, and the order never depends on timing.
+    """
+
+    def __init__(self) -> None:
+        self._running: list[tuple[Job, Any]] = []
+
+    def add(self, job: Job) -> Job:
+        earlier, self._running = self._running, []
+        first = next(job, None)
+        for other, work in earlier:
+            yield work
+            if (following := next(other, None)) is not None:
+                self._running.append((other, following))
+        if first is not None:
+            self._running.append((job, first))
+
+    def drain(self) -> Job:
+        while self._running:
+            yield from self.add(iter(()))
+
+
+def run_overlapped(jobs: Iterable[Job]) -> None:
+    schedule = Schedule()
+    for job in jobs:
+        for work in schedule.add(job):
+            work.wait()
+    for work in schedule.drain():
+        work.wait()
+
+
+@dataclass
+class _Task:
+    job: Job
+    submitted: Mark
+    awaited: Any = None
+
+
+class Executor:
+    """
+    Runs tasks first in, first out. Where waiting for a collective blocks the host, as on gloo, a worker thread does
+    it. Where it only orders streams, as on NCCL, the calling thread does.
+
+    Args:
+        stream: A side stream for the tasks' kernels, or `None`.
+        on_failure: Called with the first error, and again in place of each later task.
+    """
+
+    def __init__(
+        self, device: torch.device, stream: Any, threaded: bool, on_failure: Callable[[BaseException], None]
+    ) -> None:
+        self._device = device
+        self._stream = stream
+        self._on_failure = on_failure
+        self._error: BaseException | None = None
+        self._backlog: deque[_Task] = deque()
+        self._queue: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self._worker = threading.Thread(target=self._work, name="comm-hook", daemon=True) if threaded else None
+        if self._worker:
+            self._worker.start()
+
+    def submit(self, job: Job, submitted: Mark, last: bool, on_this_thread: bool) -> None:
+        """`on_this_thread` is for the profiler, which sees no other. It must not change before the `last` task."""
+        task = _Task(job, submitted)
+        if self._worker and not on_this_thread:
+            self._queue.put(task)
+            return
+        self._backlog.append(task)
+        while self._backlog and self._advance(self._backlog[0], may_wait=last or not self._worker):
+            self._backlog.popleft()
+
+    def _work(self) -> None:
+        # A new thread takes on the process's thread count only at a call such as this.
+        torch.get_num_threads()
+        while (task := self._queue.get()) is not None:
+            self._advance(task, may_wait=True)
+            del task
+
+    def _advance(self, task: _Task, may_wait: bool) -> bool:
+        """Returns whether the task is over."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.autocast(self._device.type, enabled=False))
+            if self._stream is not None:
+                self._stream.wait_event(task.submitted.event)
+                stack.enter_context(torch.get_device_module(self._device).stream(self._stream))
+            try:
+                while self._error is None:
+                    if task.awaited is not None:
+                        if not (may_wait or task.awaited.is_completed()):
+                            return False
+                        with span("exchange"):
+                            task.awaited.wait()
+                    task.awaited = next(task.job, None)
+                    if task.awaited is None:
+                        return True
+            except Exception as error:
+                self._error = error
+            self._on_failure(self._error)
+            return True
+
+    def close(self) -> None:
+        self._queue.put(None)
+        # The garbage collector may close us from the worker itself.
+        if self._worker and self._worker is not threading.current_thread():
+            self._worker.join()

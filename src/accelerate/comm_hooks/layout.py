@@ -1,0 +1,158 @@
+"""Where each parameter's gradient lies in a bucket. Everything that lasts is keyed by parameter, never by bucket."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+# Smaller tensors are never quantized: they are a sliver of the bytes, and norms and biases are sensitive.
+SMALL_TENSOR = 1024
+# A parameter is only ever cut at a multiple of this, which every codec's block divides.
+GRANULE = 256
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """The dimensions from outermost to innermost, as DDP lays out this parameter's gradient."""
+    identity = tuple(range(tensor.dim()))
+    if tensor.is_contiguous():
+        return identity
+    order = tuple(sorted(identity, key=lambda dimension: -tensor.stride(dimension)))
+    return order if tensor.permute(order).is_contiguous() else identity
+
+
+def flatten(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    return tensor.permute(order).reshape(-1)
+
+
+def unflatten(flat: Tensor, shape: torch.Size, order: tuple[int, ...]) -> Tensor:
+    inverse = [order.index(dimension) for dimension in range(len(order))]
+    return flat.view([shape[dimension] for dimension in order]).permute(inverse)
+
+
+@dataclass(eq=False)
+class Slot:
+    """
+    A parameter that DDP averages.
+
+    Args:
+        index: Its place in the model, which is the same on every rank and in every run.
+        exact: Whether `exclude` names it.
+        bounds: If set, rank `r` needs only elements `bounds[r]:bounds[r + 1]` of the average, in memory order.
+    """
+
+    index: int
+    parameter: Tensor
+    order: tuple[int, ...]
+    exact: bool = False
+    sparse: bool = False
+    bounds: tuple[int, ...] | None = None
+
+    @property
+    def size(self) -> int:
+        return self.parameter.numel()
+
+
+def averaged_parameters(model: Any) -> dict[Tensor, list[str]]:
+    """The parameters that a DDP model averages, each with all its names."""
+    names: dict[Tensor, list[str]] = {}
+    for name, parameter in model.module.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad and name not in model.parameters_to_ignore:
+            names.setdefault(parameter, []).append(name.replace("_orig_mod.", ""))
+    return names
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A pattern may match any run of whole components, so `wte` matches `transformer.wte.weight`."""
+    return any(fnmatchcase(f".{name}.", f"*.{form}.*") for form in (pattern, pattern.removeprefix("module.")))
+
+
+def make_slots(model: Any, exclude: Collection[str]) -> tuple[dict[Tensor, Slot], list[str]]:
+    """The model's slots, and the patterns that match none of them."""
+    slots, unmatched = {}, set(exclude)
+    embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+    sparse = {module.weight for module in model.modules() if isinstance(module, embeddings) and module.sparse}
+    for index, (parameter, names) in enumerate(averaged_parameters(model).items()):
+        matched = {pattern for pattern in exclude if any(_matches(name, pattern) for name in names)}
+        unmatched -= matched
+        slots[parameter] = Slot(index, parameter, memory_order(parameter), bool(matched), parameter in sparse)
+    return slots, sorted(unmatched)
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def of(self, buffer: Tensor) -> Tensor:
+        return buffer[self.start : self.stop]
+
+
+def join_spans(spans: Iterable[Span]) -> list[Span]:
+    joined: list[Span] = []
+    for span in spans:
+        if joined and joined[-1].stop == span.start:
+            joined[-1] = Span(joined[-1].start, span.stop)
+        else:
+            joined.append(span)
+    return joined
+
+
+def split_spans(spans: Collection[Span], parts: int) -> list[list[Span]]:
+    """Deals `spans` into parts of about one size, cutting them only at whole granules from their starts."""
+    share = math.ceil(sum(span.size for span in spans) / parts)
+    result: list[list[Span]] = [[] for _ in range(parts)]
+    dealt = 0
+    for start, stop in spans:
+        while start < stop:
+            part = dealt // share
+            size = min(stop - start, math.ceil(((part + 1) * share - dealt) / GRANULE) * GRANULE)
+            result[part].append(Span(start, start + size))
+            start, dealt = start + size, dealt + size
+    return result
+
+
+class Layout:
+    """The slots of one bucket. Reducers keep what they derive from it in `plans`, which goes when the layout does."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self.slots = slots
+        self.plans: dict[Any, Any] = {}
+        self.spans: dict[Slot, Span] = {}
+        start = 0
+        for slot in slots:
+            if slot.size:
+                self.spans[slot] = Span(start, start + slot.size)
+            start += slot.size
+
+    def owned_span(self, slot: Slot, rank: int) -> Span:
+        assert slot.bounds is not None
+        start = self.spans[slot].start
+        return Span(start + slot.bounds[rank], start + slot.bounds[rank + 1])
+
+    def foreign_spans(self, rank: int) -> Iterator[Span]:
+        """What only other ranks need."""
+        for slot, span in self.spans.items():
+            if slot.bounds is not None:
+                owned = self.owned_span(slot, rank)
+                yield from (Span(span.start, owned.start), Span(owned.stop, span.stop))
+
+
+@dataclass
+class Bucket:
+    """
+    Args:
+        buffer: This rank's gradients, to be replaced by the average.
+        unused: Slots that this rank's backward did not reach. DDP ignores the result for one that no rank's did.
+    """
+
+    buffer: Tensor
+    layout: Layout
+    unused: Collection[Slot] = field(default_factory=tuple)

@@ -1,0 +1,93 @@
+"""The collectives that reducers use, and the private gloo groups that they run on."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .stats import span
+from .torch_internals import group_backend, group_store, group_timeout
+
+
+# A tag that nothing is ever sent under.
+SILENT_TAG = 2**30
+
+
+def is_gloo(group: Any, device: torch.device) -> bool:
+    return f"{device.type}:gloo" in dist.get_backend_config(group).split(",")
+
+
+def shared_name(group: Any, device: torch.device) -> str:
+    """A name that the ranks agree on, and that no earlier group or restart has left in the store."""
+    token = torch.tensor(list(os.urandom(8)), dtype=torch.uint8, device=device)
+    group.broadcast(token, 0).wait()
+    return f"comm_hooks/{bytes(token.tolist()).hex()}"
+
+
+def open_gloo(group: Any, device: torch.device, name: str) -> Any:
+    """
+    A gloo group of the same ranks and timeout. Unlike one from `new_group`, it needs no outside rank to take part,
+    outlives `destroy_process_group`, and closes when it is dropped.
+    """
+    store = dist.PrefixStore(name, group_store(group))
+    return dist.ProcessGroupGloo(store, group.rank(), group.size(), group_timeout(group, device))
+
+
+def hang_up(gloo: Any) -> None:
+    """Fails every pending operation, here and on the peers. gloo has no abort, but does this when a wait times out."""
+    for peer in set(range(gloo.size())) - {gloo.rank()}:
+        with suppress(RuntimeError):
+            gloo.recv([torch.empty(1, device="cpu")], peer, SILENT_TAG).wait(timedelta(milliseconds=1))
+
+
+def hang_up_default_group() -> None:
+    cpu = torch.device("cpu")
+    if dist.is_initialized() and is_gloo(dist.group.WORLD, cpu):
+        hang_up(group_backend(dist.group.WORLD, cpu))
+
+
+def all_reduce_bytes(tensor: Tensor, world_size: int) -> float:
+    """What one rank sends: a ring's share of a dense tensor, or a sparse one to every peer."""
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+        return (world_size - 1) * (tensor.values().nbytes + tensor.indices().nbytes)
+    return 2 * (world_size - 1) / world_size * tensor.nbytes
+
+
+class Link:
+    """Starts collectives on one group, and reports the bytes that this rank sends. Each call returns its `Work`."""
+
+    def __init__(self, group: Any, count: Callable[[float], None]) -> None:
+        self.group = group
+        self.rank: int = group.rank()
+        self.size: int = group.size()
+        self._count = count
+
+    def all_reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Any:
+        self._count(all_reduce_bytes(tensor, self.size))
+        options = dist.AllreduceOptions()
+        options.reduceOp = operation
+        with span("exchange"):
+            return self.group.allreduce([torch.view_as_real(tensor) if tensor.is_complex() else tensor], options)
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> Any:
+        """Both are `[ranks, length]`."""
+        self._count(sent[0].nbytes * (self.size - 1))
+        with span("exchange"):
+            return self.group.alltoall_base(received, sent, [], [], dist.AllToAllOptions())
+
+    def all_gather(self, received: Tensor, sent: Tensor) -> Any:
+        """`received` is `[ranks, length]`."""
+        self._count(sent.nbytes * (self.size - 1))
+        with span("exchange"):
+            return self.group.allgather([list(received)], [sent])
+
+    def broadcast(self, tensor: Tensor, source: int) -> Any:
+        self._count(tensor.nbytes * (self.size - 1) * (source == self.rank))
+        with span("exchange"):
+            return self.group.broadcast(tensor, source)

@@ -1,0 +1,122 @@
+"""The one parser of settings, whether they come as Python values, flags, variables or YAML."""
+
+import enum
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .table import HOOKS, OPTIONS, WRAPPERS
+from .values import boolean, choose, fold, is_blank, is_off, named, number, show
+
+
+MAX_OPTION_BYTES = 64 * 1024
+IMPORT_PATH = re.compile(r"(?!\d)\w+(\.\w+)*:\w+(\.\w+)*")
+
+
+def _name(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if isinstance(value, str):
+        value = value.strip().removeprefix("DDPCommunicationHookType.")
+    return "no" if is_off(value) else value
+
+
+def parse_hook(value: Any) -> str | Callable:
+    """A name from the table, an import path or a callable."""
+    value = _name(value)
+    if callable(value) or (isinstance(value, str) and IMPORT_PATH.fullmatch(value)):
+        return value
+    return choose(value, HOOKS, "DDP communication hook", ", or your own as package.module:function")
+
+
+def parse_wrapper(value: Any) -> str | Callable:
+    value = _name(value)
+    return value if callable(value) else choose(value, WRAPPERS, "DDP communication wrapper")
+
+
+def _check_size(text: str) -> None:
+    if (size := len(text.encode(errors="replace"))) > MAX_OPTION_BYTES:
+        raise ValueError(f"The hook's options take {size} bytes, and the limit is 64 KiB. Shorten them.")
+
+
+def _split_options(text: str) -> Iterable[tuple[Any, Any]]:
+    _check_size(text)
+    text = text.strip()
+    if text.startswith("{"):
+        try:
+            return json.loads(text, object_pairs_hook=list)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"The hook's options {show(text)} are not valid JSON: {error}.") from None
+    pairs: list[tuple[str, str]] = []
+    for item in filter(str.strip, text.split(",")):
+        name, equals, value = item.partition("=")
+        if equals:
+            pairs.append((name, value))
+        elif pairs and fold(pairs[-1][0]) == "exclude":
+            pairs[-1] = ("exclude", f"{pairs[-1][1]},{item}")
+        else:
+            raise ValueError(f"Cannot read the hook option {show(item)}. Write `name=value,name=value` or JSON.")
+    return pairs
+
+
+def parse_options(value: Any) -> dict[str, Any]:
+    if is_off(value):
+        return {}
+    if not isinstance(value, (str, Mapping)):
+        raise ValueError(f"The hook's options must be a mapping, `name=value,name=value` or JSON, not {show(value)}.")
+    options = {}
+    for key, given in _split_options(value) if isinstance(value, str) else value.items():
+        name = choose(key, OPTIONS, "hook option")
+        if name in options:
+            raise ValueError(f"The hook option `{name}` is given twice. Keep one.")
+        if given is not None:
+            options[name] = named(name, OPTIONS[name].parse, given)
+    _check_size(options_text({name: given for name, given in options.items() if name != "process_group"}))
+    return options
+
+
+def options_text(options: Mapping[str, Any]) -> str:
+    return json.dumps(options, separators=(",", ":"), ensure_ascii=False)
+
+
+def _parse_bucket_cap(value: Any) -> float:
+    # DDP takes 0, for a bucket a parameter, but only `parse_fields(..., from_python=True)` lets it through.
+    return named("bucket_cap_mb", number(1e-6, 2**40), value)
+
+
+# The settings that have a flag, a config key and a variable. `comm_state` exists in Python alone.
+FIELDS: dict[str, Callable[[Any], Any]] = {
+    "comm_hook": parse_hook,
+    "comm_wrapper": parse_wrapper,
+    "comm_state_option": parse_options,
+    "bucket_cap_mb": _parse_bucket_cap,
+    "shard_optimizer": lambda value: named("shard_optimizer", boolean, value),
+}
+
+
+def parse_fields(values: Mapping[str, Any], where: Callable[[str], str], from_python: bool = False) -> dict[str, Any]:
+    """Parses the fields that are set. `where` names a field's place, for errors."""
+    parsed = {}
+    for field, value in values.items():
+        if is_blank(value):
+            continue
+        try:
+            keep = from_python and field == "bucket_cap_mb" and value == 0
+            parsed[field] = value if keep else FIELDS[field](value)
+        except ValueError as error:
+            raise ValueError(f"{str(error).rstrip('.')}. (From {where(field)}.)") from None
+    return parsed
+
+
+def parse_config_section(section: Any) -> dict[str, Any]:
+    """The fields set by the `ddp_config` section of a config file."""
+    if is_blank(section) or is_off(section):
+        return {}
+    if not isinstance(section, Mapping):
+        raise ValueError(f"`ddp_config` must hold indented keys such as `ddp_comm_hook: int8`, not {show(section)}.")
+    keys = [f"ddp_{field}" for field in FIELDS]
+    values = {choose(key, keys, "`ddp_config` key").removeprefix("ddp_"): value for key, value in section.items()}
+    if len(values) < len(section):
+        raise ValueError(f"`ddp_config` spells one key in two ways, among {list(section)}. Keep one.")
+    return parse_fields(values, lambda field: f"`ddp_{field}` in the config file")

@@ -1,0 +1,92 @@
+"""Times real steps under each candidate, and hands every bucket to the one that the policy names."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator
+
+import torch
+import torch.distributed as dist
+
+from ..clock import Mark, Readout
+from ..executor import Job
+from ..hook_state import HookState
+from ..layout import Bucket, Slot
+from ..table import AUTO_CANDIDATES, HOOKS
+from .auto_policy import AutoPolicy, Timing
+from .base import Context, Exchange, Reducer
+
+
+class AutoReducer(Reducer):
+    """A step's timing is shared during the next step and acted on in the one after, so no step waits for it."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._pin = context.options["pin"]
+        allowed = [name for name in AUTO_CANDIDATES if name != "int2" or context.options["allow_int2"]]
+        self._candidates = [self._pin] if self._pin else allowed
+        self._reducers: dict[str, Reducer] = {name: HOOKS[name].reducer_class()(context) for name in self._candidates}
+        self._restart()
+
+    def _restart(self) -> None:
+        self._policy = AutoPolicy(self._candidates)
+        if self._pin:
+            self._policy.settle(self._pin, 0.0)
+        self._unshared: tuple[str, Exchange, Mark | None] | None = None
+        self._shared: tuple[str, Readout] | None = None
+        self._previous: Exchange | None = None
+        self._report()
+
+    def _report(self) -> None:
+        self.stats.auto_bits = AUTO_CANDIDATES[self._policy.choice] if self._policy.choice else 0
+
+    def begin(self, exchange: Exchange) -> Iterator[Job]:
+        if self._shared is not None:
+            (candidate, readout), self._shared = self._shared, None
+            timing = Timing(candidate, *readout.get().tolist())
+            if math.isfinite(timing.span) and self._policy.record(timing):
+                self._announce()
+            self._report()
+        candidate, counts = self._policy.next_candidate()
+        self._current = self._reducers[candidate]
+        if self._unshared is not None:
+            yield self._share(*self._unshared)
+        timed = counts and not self._pin
+        self._unshared = (candidate, exchange, self._previous and self._previous.end) if timed else None
+        self._previous = exchange
+        yield from self._current.begin(exchange)
+
+    def _share(self, candidate: str, exchange: Exchange, earlier_end: Mark | None) -> Job:
+        seconds = [math.inf] * 3
+        if not exchange.joined and exchange.end and exchange.last_bucket and earlier_end:
+            seconds = [exchange.end.seconds_since(start) for start in (exchange.first_bucket, exchange.last_bucket)]
+            seconds.append(exchange.first_bucket.seconds_since(earlier_end))
+        shared = torch.tensor(seconds, dtype=torch.float32, device="cpu").to(self.context.device, non_blocking=True)
+        yield self.link.all_reduce(shared, dist.ReduceOp.MIN)
+        self._shared = (candidate, Readout(shared))
+
+    def _announce(self) -> None:
+        if self.link.rank == 0:
+            timings = ", ".join(f"{name} {1000 * step:.1f} ms" for name, step in self._policy.step_seconds().items())
+            print(f"DDP communication hook: auto chose {self._policy.choice} (a step takes: {timings}).", flush=True)
+
+    def reduce(self, bucket: Bucket) -> Iterable[Job]:
+        return self._current.reduce(bucket)
+
+    def finish(self) -> None:
+        self._current.finish()
+
+    def save(self, state: HookState, slots: Collection[Slot]) -> None:
+        for reducer in self._reducers.values():
+            reducer.save(state, slots)
+        state.choice, state.wait_seconds = self._policy.choice, self._policy.wait
+
+    def load(self, state: HookState, slots: Collection[Slot]) -> list[str]:
+        for reducer in self._reducers.values():
+            reducer.load(state, slots)
+        self._restart()
+        if self._pin or state.choice is None:
+            return []
+        if state.world_size != self.link.size or state.choice not in self._candidates:
+            return [f"`auto` chose {state.choice} for other ranks or options, so it searches again"]
+        self._policy.settle(state.choice, state.wait_seconds)
+        self._report()
+        return []

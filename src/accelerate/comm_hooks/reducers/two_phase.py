@@ -1,0 +1,169 @@
+"""
+Averaging through owners. Each rank sends each owner its encoded share; the owner decodes, sums, encodes again and
+sends the result to all. A value is rounded twice, and a rank sends under twice the encoded size, at any world size.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..codecs.base import CastCodec, Codec
+from ..executor import Job
+from ..layout import Bucket, Slot, Span, split_spans
+from .base import Context
+from .blocks import BlockRun, Message, even_ranges
+
+
+# Elements in a job, which bounds the memory in flight, and in a chunk, which on a CPU should stay in the cache.
+_CPU_SIZES = (5 * 2**18, 2**17)
+_DEVICE_SIZES = (2**23, 2**23)
+
+# The compressed spans and the exact ones, each with its codec. They travel in one message.
+Lanes = Sequence[tuple[Codec, BlockRun]]
+
+
+def _sum_rows(rows: Tensor) -> Tensor:
+    """Adds in an order fixed by rank. That of `sum` depends on the shape, and so on the bucket."""
+    count = len(rows)
+    while count > 1:
+        half = count // 2
+        count -= half
+        rows[:half].add_(rows[count : count + half])
+    return rows[0]
+
+
+class TwoPhase:
+    """
+    Args:
+        exact_below: Tensors with fewer elements travel exact.
+    """
+
+    def __init__(self, context: Context, exact_below: int) -> None:
+        self._link = context.link
+        self._stats = context.stats
+        self._exact_below = exact_below
+        self._job_size, self._chunk = _CPU_SIZES if context.device.type == "cpu" else _DEVICE_SIZES
+        self._workspaces: dict[tuple, Tensor] = {}
+
+    def all_reduce(self, bucket: Bucket, codec: Codec, finite: list[Tensor] | None = None) -> Iterator[Job]:
+        """Averages the slots that every rank needs whole. Appends to `finite` flags that say whether they all were."""
+        for lanes in self._plan(bucket, codec, scatter=False):
+            yield self._all_reduce(bucket.buffer, lanes, finite)
+
+    def scatter(self, bucket: Bucket, codec: Codec, finite: list[Tensor] | None = None) -> Iterator[Job]:
+        """The first phase alone, for slots with `bounds`."""
+        parts = self._plan(bucket, codec, scatter=True)
+        for lanes in parts:
+            yield self._scatter(bucket, lanes, finite, last=lanes is parts[-1])
+
+    def _plan(self, bucket: Bucket, codec: Codec, scatter: bool) -> list[Lanes]:
+        codecs = (codec, CastCodec(bucket.buffer.dtype))
+        key = (codec.planes, scatter)
+        if key not in bucket.layout.plans:
+            bucket.layout.plans[key] = self._make_runs(bucket, codecs, scatter)
+        return [[lane for lane in zip(codecs, runs) if lane[1].shard] for runs in bucket.layout.plans[key]]
+
+    def _make_runs(self, bucket: Bucket, codecs: Sequence[Codec], scatter: bool) -> list[tuple[BlockRun, ...]]:
+        layout, ranks = bucket.layout, self._link.size
+        slots = [slot for slot in layout.spans if (slot.bounds is not None) == scatter]
+        if not slots:
+            return []
+        parts = math.ceil(sum(slot.size for slot in slots) / self._job_size)
+
+        def groups(chosen: list[Slot]) -> list[list[Span]]:
+            if scatter:
+                return [[layout.owned_span(slot, rank) for slot in chosen] for rank in range(ranks)]
+            return [[layout.spans[slot] for slot in chosen]]
+
+        lanes = []
+        for exact, codec in enumerate(codecs):
+            chosen = [slot for slot in slots if (slot.exact or slot.size < self._exact_below) == exact]
+            by_part = zip(*(split_spans(spans, parts) for spans in groups(chosen)))
+            lanes.append([BlockRun(codec.block, part, ranks, self._chunk) for part in by_part])
+        return list(zip(*lanes))
+
+    def _workspace(self, name: str, codec: Codec, device: torch.device, *shape: int) -> Tensor:
+        """Shared by all jobs, so it holds nothing across a collective."""
+        key, size = (name, codec.dtype, device), math.prod(shape) * codec.block
+        if key not in self._workspaces or len(self._workspaces[key]) < size:
+            self._workspaces[key] = torch.empty(size, dtype=codec.dtype, device=device)
+        return self._workspaces[key][:size].view(*shape, codec.block)
+
+    def _encode(self, codec: Codec, values: Tensor, planes: Sequence[Tensor], first: int, sender: int) -> None:
+        scratch = self._workspace("scratch", codec, values.device, len(values))
+        codec.encode(values, [plane[first : first + len(values)] for plane in planes], scratch, sender)
+
+    def _send_shares(self, buffer: Tensor, lanes: Lanes) -> tuple[Message, object]:
+        link, device = self._link, buffer.device
+        with self._stats.timing("encode"):
+            sent = Message(lanes, link.size, device)
+            for (codec, run), sections in zip(lanes, sent.planes):
+                planes = codec.empty(run.shard * link.size, device)
+                for first, last in run.chunks:
+                    values = run.read(buffer, first, last, self._workspace("values", codec, device, last - first))
+                    self._encode(codec, values, planes, first, link.rank)
+                for section, plane in zip(sections, planes):
+                    section.copy_(plane.view_as(section))
+        received = Message(lanes, link.size, device)
+        return received, link.all_to_all(received.data, sent.data)
+
+    def _means(self, codec: Codec, planes: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
+        """The average of this rank's shard, a chunk at a time, each with its first block."""
+        ranks, blocks, _ = planes[0].shape
+        for first, last in even_ranges(0, blocks, 2 * self._chunk // (ranks * codec.block)):
+            shares = self._workspace("values", codec, planes[0].device, ranks, last - first)
+            codec.decode([plane[:, first:last] for plane in planes], shares, range(ranks), factor=1 / ranks)
+            yield first, _sum_rows(shares)
+
+    def _all_reduce(self, buffer: Tensor, lanes: Lanes, finite: list[Tensor] | None) -> Job:
+        link, device = self._link, buffer.device
+        # Which rank owns a block depends on the bucket, so all owners encode as one extra sender.
+        owner = range(link.size, link.size + 1)
+        shares, work = self._send_shares(buffer, lanes)
+        yield work
+        with self._stats.timing("encode"):
+            reply = Message(lanes, 1, device)
+            for (codec, _), received, sections in zip(lanes, shares.planes, reply.planes):
+                for first, mean in self._means(codec, received):
+                    self._encode(codec, mean, [section[0] for section in sections], first, owner.start)
+        yield link.all_gather(shares.data, reply.data[0])
+        with self._stats.timing("decode"):
+            for (codec, run), sections in zip(lanes, shares.planes):
+                planes = [section.reshape(1, -1, section.shape[-1]) for section in sections]
+                for first, last in run.chunks:
+                    staging = self._workspace("values", codec, device, last - first)
+                    values = run.destination(buffer, first, last, staging)
+                    codec.decode([plane[:, first:last] for plane in planes], values.unsqueeze(0), owner)
+                    if values is staging:
+                        run.write(buffer, first, values)
+                if finite is not None:
+                    finite.append(planes[-1].isfinite().all())
+
+    def _scatter(self, bucket: Bucket, lanes: Lanes, finite: list[Tensor] | None, last: bool) -> Job:
+        if lanes:
+            shares, work = self._send_shares(bucket.buffer, lanes)
+            yield work
+            with self._stats.timing("decode"):
+                for (codec, run), received in zip(lanes, shares.planes):
+                    for first, mean in self._means(codec, received):
+                        run.write(bucket.buffer, self._link.rank * run.shard + first, mean)
+        if last:
+            yield from self._share_overflows(bucket, finite)
+
+    def _share_overflows(self, bucket: Bucket, finite: list[Tensor] | None) -> Job:
+        """Only its owner has seen that a slice is not finite, but every rank's scaler must skip the step."""
+        buffer, layout, rank = bucket.buffer, bucket.layout, self._link.rank
+        slots = [slot for slot in layout.spans if slot.bounds is not None]
+        with self._stats.timing("decode"):
+            for span in layout.foreign_spans(rank):
+                span.of(buffer).zero_()
+            wide = torch.promote_types(buffer.dtype, torch.float32)
+            zero_or_nan = torch.stack([layout.owned_span(slot, rank).of(buffer).sum(dtype=wide) for slot in slots]) * 0
+        yield self._link.all_reduce(zero_or_nan)
+        if "starts" not in layout.plans:
+            layout.plans["starts"] = torch.tensor([layout.spans[slot].start for slot in slots], device=buffer.device)
+        buffer.index_add_(0, layout.plans["starts"], zero_or_nan.to(buffer.dtype))
+        if finite is not None:
+            finite.append(zero_or_nan.isfinite().all())

@@ -1,0 +1,93 @@
+"""
+Gradients of which a rank holds only its slice of the average, and zeros elsewhere.
+
+Another backward may add to such a gradient. Multiplying it by the world size first makes the next average come out
+as the old average plus the new one, as under plain DDP.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..accumulation import AccumulationWatch
+from ..layout import Bucket, Slot
+from ..torch_internals import after_backward, without_subclasses
+
+
+_NORMS = {"norm", "_foreach_norm", "linalg_norm", "linalg_vector_norm", "linalg_matrix_norm"}
+
+
+def _holds_partial(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(isinstance(item, PartialGradient) for item in value)
+    return isinstance(value, PartialGradient)
+
+
+class PartialGradient(Tensor):
+    """Refuses the two uses that would be wrong without a sign: taking its norm, and updating weights with it."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _NORMS:
+            raise RuntimeError(
+                "With a sharded optimizer each rank holds only a slice of the averaged gradient, so its norm would be "
+                "wrong. Call `accelerator.clip_grad_norm_` on every rank instead of `torch.nn.utils.clip_grad_norm_`. "
+                "With `max_norm=float('inf')` it only measures."
+            )
+        in_place = name.endswith("_") and not name.endswith("__") and name != "copy_"
+        if in_place and args and not _holds_partial(args[0]) and "amp" not in name:
+            raise RuntimeError(
+                f"`{name}` would update a tensor with a gradient of which this rank holds only a slice. Pass every "
+                "optimizer of these parameters to `accelerator.prepare`, or do not shard the optimizer."
+            )
+        with without_subclasses():
+            result = func(*args, **(kwargs or {}))
+            if name == "detach" or func == Tensor.data.__get__:  # type: ignore[attr-defined]
+                result.__class__ = cls
+        return result
+
+
+class PartialGradients:
+    """Keeps track of which of a model's gradients are partial."""
+
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._watches: dict[Slot, AccumulationWatch] = {}
+        self._partial: set[Slot] = set()
+
+    @property
+    def in_use(self) -> bool:
+        return any(slot.bounds is not None for slot in self._watches)
+
+    def watch(self, slot: Slot) -> None:
+        if slot not in self._watches:
+            self._watches[slot] = AccumulationWatch(slot.parameter, lambda: self._restore(slot))
+
+    def _restore(self, slot: Slot) -> None:
+        if slot in self._partial and (gradient := slot.parameter.grad) is not None:
+            gradient.__class__ = Tensor
+            gradient.detach().mul_(self._world_size)
+        self._partial.discard(slot)
+
+    def restore_in(self, bucket: Bucket) -> bool:
+        """Does the same for gradients that this rank's backward never reached. Returns whether there were any."""
+        missed = self._partial.intersection(bucket.layout.spans) if self._partial else ()
+        for slot in missed:
+            bucket.layout.spans[slot].of(bucket.buffer).mul_(self._world_size)
+        return bool(missed)
+
+    def mark_after_backward(self) -> None:
+        if self._watches and (self._partial or self.in_use):
+            after_backward(self._mark)
+
+    def _mark(self) -> None:
+        self._partial = {slot for slot in self._watches if slot.bounds is not None}
+        for slot in self._watches:
+            if slot.parameter.grad is not None:
+                slot.parameter.grad.__class__ = PartialGradient if slot in self._partial else Tensor
+
+    def close(self) -> None:
+        for watch in self._watches.values():
+            watch.remove()
+        self._watches.clear()

@@ -1,0 +1,78 @@
+"""The figures behind `Accelerator.comm_stats`."""
+
+import math
+import threading
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+
+from .clock import Mark, Readout
+from .torch_internals import is_profiling
+
+
+_COUNTS = ("steps", "bytes_sent", "bytes_plain_ddp")
+_TIMES = ("wait_seconds", "encode_seconds", "decode_seconds")
+
+
+def span(name: str) -> AbstractContextManager:
+    return torch.profiler.record_function(f"comm_hook::{name}") if is_profiling() else nullcontext()
+
+
+class Stats:
+    """One model's totals. A time or a sample counts once the device has got there, so reading never waits for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._lock = threading.Lock()
+        self._totals: Counter = Counter()
+        self._intervals: deque[tuple[str, Mark, Mark]] = deque()
+        self._samples: deque[Readout] = deque()
+        self.squared_error = self.squared_gradient = 0.0
+        self.auto_bits: int | None = None
+
+    def add(self, name: str, amount: float) -> None:
+        with self._lock:
+            self._totals[name] += amount
+
+    def add_interval(self, name: str, start: Mark, end: Mark) -> None:
+        self._intervals.append((f"{name}_seconds", start, end))
+
+    def add_error_sample(self, squares: torch.Tensor) -> None:
+        self._samples.append(Readout(squares))
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = Mark(self._device)
+        with span(name):
+            yield
+        self.add_interval(name, start, Mark(self._device))
+
+    def totals(self, reset: bool = False) -> Counter:
+        with self._lock:
+            while self._intervals and self._intervals[0][2].has_passed():
+                name, start, end = self._intervals.popleft()
+                self._totals[name] += end.seconds_since(start)
+            while self._samples and self._samples[0].arrival.has_passed():
+                error, gradient = self._samples.popleft().get().tolist()
+                if math.isfinite(error + gradient):
+                    self.squared_error, self.squared_gradient = error, gradient
+            totals = self._totals.copy()
+            if reset:
+                self._totals.clear()
+            return totals
+
+
+def summarize(models: Iterable[Stats], reset: bool = False) -> dict[str, float]:
+    models = list(models)
+    totals = [stats.totals(reset) for stats in models]
+    summary: dict[str, float] = {name: round(sum(total[name] for total in totals)) for name in _COUNTS}
+    summary["steps"] = max((total["steps"] for total in totals), default=0)
+    summary["compression_ratio"] = summary["bytes_plain_ddp"] / summary["bytes_sent"] if summary["bytes_sent"] else 1.0
+    summary.update({name: float(sum(total[name] for total in totals)) for name in _TIMES})
+    gradient = sum(stats.squared_gradient for stats in models)
+    summary["relative_error"] = math.sqrt(sum(stats.squared_error for stats in models) / gradient) if gradient else 0.0
+    if bits := [stats.auto_bits for stats in models if stats.auto_bits is not None]:
+        summary["auto_bits"] = min(bits)
+    return summary

@@ -1,0 +1,123 @@
+"""Every private part of torch that the hooks and the sharded optimizer rely on. Look here first when torch changes."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+
+def group_store(group: Any) -> Any:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def separate_connection(store: Any) -> Any:
+    """The same store, through a client that no other thread can be blocking in."""
+    if hasattr(store, "clone"):
+        return store.clone()
+    root = store
+    while isinstance(root, dist.PrefixStore):
+        root = root.underlying_store
+    return dist.TCPStore(root.host, root.port, wait_for_workers=False) if isinstance(root, dist.TCPStore) else root
+
+
+def group_backend(group: Any, device: torch.device) -> Any:
+    backend = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def group_timeout(group: Any, device: torch.device) -> timedelta:
+    options = getattr(group_backend(group, device), "options", None)
+    return getattr(options, "_timeout", dist.constants.default_pg_timeout)
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` once DDP has written the gradients. DDP queues its own callback after the hook's, hence two."""
+    engine = torch.autograd.Variable._execution_engine
+    engine.queue_callback(lambda: engine.queue_callback(callback))
+
+
+def without_subclasses() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def uses_python_reducer(model: Any) -> bool:
+    return getattr(model, "_use_python_reducer", False)
+
+
+def has_comm_hook(model: Any) -> bool:
+    return bool(model._comm_hooks)
+
+
+def forward_pre_hooks(model: torch.nn.Module) -> dict[Any, Callable]:
+    return model._forward_pre_hooks
+
+
+def is_in_join(model: Any) -> bool:
+    return model._join_config.enable
+
+
+def has_joined(model: Any) -> bool:
+    """A rank that has run out of inputs calls the hook outside any backward pass."""
+    return is_in_join(model) and torch._C._current_graph_task_id() == -1
+
+
+def averages_over_active_ranks(model: Any) -> bool:
+    return is_in_join(model) and not getattr(model, "_divide_by_initial_world_size", True)
+
+
+def take_over_zero(zero: Any) -> tuple[Any, dict[str, Any], dict, bool]:
+    """
+    Strips a `ZeroRedundancyOptimizer` of its local optimizer. Returns the optimizer class that the user named, its
+    arguments, this rank's state, and whether it was to overlap with DDP.
+    """
+    from torch.distributed.optim.utils import functional_optim_map
+
+    originals = {functional: original for original, functional in functional_optim_map.items()}
+    optimizer_class = originals.get(zero._optim_constructor, zero._optim_constructor)
+    state = dict(getattr(vars(zero).pop("optim", None), "state", {}))
+    return optimizer_class, zero._optim_defaults, state, zero._overlap_with_ddp
+
+
+def bare_copy(optimizer: Optimizer) -> Optimizer:
+    """An optimizer of the same class and settings, with none of the user's hooks."""
+    copy = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if name != "step":
+            vars(copy)[name] = OrderedDict() if name.startswith("_optimizer_") and name.endswith("_hooks") else value
+    return copy
+
+
+def bare_step(optimizer: Optimizer) -> None:
+    """One step, without the global hooks and the profiler span, which belong to the user's call."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def has_replaced_step(optimizer: Optimizer) -> bool:
+    step = vars(optimizer).get("step")
+    return not (step is None or inspect.ismethod(step) or hasattr(step, "_wrapped_by_lr_sched"))
+
+
+def as_step(reference: Callable[[], Any], run: Callable[[Any], Any]) -> Callable:
+    """Makes `run(closure)` fit to be an optimizer's `step`: hooks fire once, and schedulers see that it was called."""
+    hooked = Optimizer.profile_hook_step(lambda optimizer, closure=None: run(closure))
+
+    def step(closure: Any = None) -> Any:
+        reference()._opt_called = True
+        return hooked(reference(), closure)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    return step
+
+
+def share_state_dict_hooks(source: Optimizer, target: Optimizer) -> None:
+    vars(target).update({name: hooks for name, hooks in vars(source).items() if "state_dict_" in name})

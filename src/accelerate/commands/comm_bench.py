@@ -1,0 +1,149 @@
+"""`accelerate comm-bench`: which hook should I use on these machines?"""
+
+import argparse
+import copy
+import importlib.util
+import json
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..accelerator import Accelerator
+from ..comm_hooks.environment import clear_variables
+from ..comm_hooks.parsing import parse_hook
+from ..comm_hooks.table import HOOKS, NO_HOOK
+from ..comm_hooks.values import named, number
+from ..utils import patch_environment, tqdm
+from .launch import _validate_launch_command, launch_command, launch_command_parser
+from .launch_cpu import has_outer_launcher
+
+
+_DESCRIPTION = (
+    "Times plain DDP and each communication hook on your machines, and recommends one. Any other flag goes to "
+    "`accelerate launch`, as in `accelerate comm-bench --cpu --num_processes 2`."
+)
+_ALONE = (
+    "There is no communication to measure with one process. Pass `--multi_gpu` or `--cpu` with `--num_processes 2`, "
+    "or run `accelerate config`."
+)
+_IS_RANK = "ACCELERATE_COMM_BENCH_RANK"
+_SECONDS_A_HOOK = 5
+_SIZES = {"width": 384, "layers": 6, "batch_size": 4, "context": 64}
+_OWN_FLAGS = ("hooks", "workload", "steps", "json", "plot", *_SIZES)
+
+
+def comm_bench_command_parser(subparsers: Any = None) -> argparse.ArgumentParser:
+    settings: dict[str, Any] = {"description": _DESCRIPTION, "allow_abbrev": False}
+    parser = subparsers.add_parser("comm-bench", **settings) if subparsers else argparse.ArgumentParser(**settings)
+    parser.add_argument("--hooks", help="The hooks to time, separated by commas. Defaults to all the built-in ones.")
+    parser.add_argument(
+        "--workload",
+        help="Your own workload, as package.module:function. It takes a device and returns (model, optimizer, "
+        "compute_loss), where compute_loss(model) gives one batch's loss.",
+    )
+    for name, default in _SIZES.items():
+        parser.add_argument(f"--{name}", type=int, help=f"Of the built-in transformer. Defaults to {default}.")
+    parser.add_argument("--steps", type=int, default=12, help="The most steps to time for each hook. Defaults to 12.")
+    parser.add_argument("--json", help="A file to write the results to.")
+    parser.add_argument("--plot", help="An image file to draw the results in. Needs matplotlib.")
+    parser.set_defaults(func=comm_bench_command)
+    vars(parser)["parse_known_args"] = partial(_keep_launcher_flags, parser.parse_known_args)
+    return parser
+
+
+def _keep_launcher_flags(parse: Any, args: Any = None, namespace: Any = None) -> tuple[argparse.Namespace, list]:
+    namespace, unknown = parse(args, namespace)
+    namespace.launcher_flags = unknown
+    return namespace, []
+
+
+def _hooks(args: argparse.Namespace) -> list[str]:
+    names = [str(parse_hook(name)) for name in args.hooks.split(",")] if args.hooks else HOOKS
+    return [name for name in dict.fromkeys(names) if name != NO_HOOK.name]
+
+
+def _check(args: argparse.Namespace) -> None:
+    _hooks(args)
+    for name in ("steps", *_SIZES):
+        if getattr(args, name) is not None:
+            named(f"--{name}", number(1, whole=True), getattr(args, name))
+            if args.workload and name in _SIZES:
+                raise ValueError(f"`--{name}` sizes the built-in transformer, so it cannot go with `--workload`.")
+    if args.width and args.width % 32:
+        raise ValueError(f"`--width` must be a multiple of 32, the width of a head, not {args.width}.")
+    for path in map(Path, filter(None, (args.json, args.plot))):
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            raise ValueError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
+    if args.plot:
+        if importlib.util.find_spec("matplotlib") is None:
+            raise ValueError("`--plot` needs matplotlib. Run `pip install matplotlib`, or leave the flag out.")
+        from matplotlib.backend_bases import FigureCanvasBase
+
+        if Path(args.plot).suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+            raise ValueError(f"matplotlib cannot draw {args.plot}. End its name in .png, .svg or .pdf.")
+
+
+def _launch(args: argparse.Namespace) -> None:
+    own = [f"--{name}={getattr(args, name)}" for name in _OWN_FLAGS if getattr(args, name) is not None]
+    words = [*args.launcher_flags, "--module", "accelerate.commands.comm_bench", *own]
+    launch = launch_command_parser().parse_args(words)
+    if launch.training_script_args != own:
+        raise ValueError(f"It runs no script, so it cannot use {launch.training_script!r}. See `--workload`.")
+    if _validate_launch_command(copy.deepcopy(launch))[0].num_processes < 2:
+        raise ValueError(_ALONE)
+    # Without it, a rank that a launcher failed to mark as one would launch ranks of its own.
+    with patch_environment(**{_IS_RANK: "1"}):
+        launch_command(launch)
+
+
+def _run_rank(args: argparse.Namespace) -> None:
+    from ..comm_hooks.bench import measure, report, workload
+
+    # Each row sets its own hook, and all of them are DDP.
+    clear_variables(os.environ)
+    for strategy in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
+        os.environ.pop(f"ACCELERATE_USE_{strategy}", None)
+    sys.path.append(os.getcwd())
+    cpu = "--cpu" in args.launcher_flags or not torch.accelerator.is_available()
+    accelerator = Accelerator(cpu=cpu)
+    if accelerator.num_processes < 2:
+        raise ValueError(_ALONE)
+    sizes = {name: getattr(args, name) or default for name, default in _SIZES.items()}
+    build = workload.load_workload(args.workload) if args.workload else workload.gpt_workload(**sizes)
+    link = measure.measure_link(accelerator.device)
+    accelerator.print(
+        f"{accelerator.num_processes} ranks on {accelerator.device.type}. Link: {link['mbit_per_s']:,.0f} Mbit/s, "
+        f"{link['latency_ms']:.2f} ms for a small all-reduce."
+    )
+    rows = []
+    cases = [measure.FLOOR, measure.PLAIN, *map(measure.hook_case, _hooks(args))]
+    for case in (progress := tqdm(cases, unit="hook")):
+        progress.set_description(case.name)
+        rows.append(
+            measure.measure_case(case, build, lambda f: Accelerator(cpu=cpu, comm_hook=f), args.steps, _SECONDS_A_HOOK)
+        )
+    report.add_ratios(rows)
+    hook = report.recommend(rows)
+    accelerator.print(f"\n{report.format_table(rows)}\n\n{report.format_advice(rows, hook)}")
+    if accelerator.is_main_process and args.json:
+        setup = {"world_size": accelerator.num_processes, "workload": args.workload or sizes, "link": link}
+        Path(args.json).write_text(json.dumps({**setup, "results": rows, "recommendation": hook}, indent=2) + "\n")
+    if accelerator.is_main_process and args.plot:
+        report.plot(rows, args.plot)
+    accelerator.end_training()
+
+
+def comm_bench_command(args: argparse.Namespace) -> None:
+    try:
+        _check(args)
+        (_run_rank if has_outer_launcher() or _IS_RANK in os.environ else _launch)(args)
+    except ValueError as error:
+        sys.exit(f"accelerate comm-bench: {error}")
+
+
+if __name__ == "__main__":
+    comm_bench_command(comm_bench_command_parser().parse_args())

@@ -1,0 +1,70 @@
+"""The config file's `ddp_config` section, and the questions that `accelerate config` asks to fill it."""
+
+import difflib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ...comm_hooks.parsing import FIELDS
+from ...comm_hooks.table import HOOKS, NO_HOOK, WRAPPERS
+from ...comm_hooks.values import boolean, choose
+from .config_utils import _ask_options
+
+
+def refuse_stray_ddp_keys(unknown_keys: Iterable[Any]) -> None:
+    """The general error for an unknown key would advise an upgrade."""
+    keys = [f"ddp_{field}" for field in FIELDS]
+    for key in map(str, unknown_keys):
+        for nearest in difflib.get_close_matches(key.lower(), ["ddp_config", *keys], n=1, cutoff=0.8):
+            place = "" if nearest == "ddp_config" else ", indented under `ddp_config:`"
+            raise ValueError(
+                f"The config file has the unknown key `{key}`. Did you mean `{nearest}`{place}? "
+                f"That section takes: {', '.join(keys)}."
+            )
+
+
+def _ask(question: str, parse: Callable[[str], Any], default: Any) -> Any:
+    """Unlike `_ask_field`, it says what was wrong with an answer."""
+    while True:
+        answer = input(question).strip()
+        try:
+            return parse(answer) if answer else default
+        except ValueError as error:
+            print(f"Please try again: {error}")
+
+
+def _shown(default: Any) -> str:
+    if isinstance(default, bool):
+        return "YES/no" if default else "yes/NO"
+    return "none" if default == () else str(default)
+
+
+def _ask_hook() -> dict[str, Any]:
+    hooks = [hook for hook in HOOKS.values() if hook is not NO_HOOK]
+    lines = [f"{hook.name}: {hook.help}" for hook in hooks]
+    hook = _ask_options("Which communication hook do you want to use?", lines, lambda index: hooks[int(index)])
+    section: dict[str, Any] = {"ddp_comm_hook": hook.name}
+    options = {}
+    for option in hook.options:
+        if option.in_wizard:
+            value = _ask(f"{option.help} ({option.name}) [{_shown(option.default)}]: ", option.parse, option.default)
+            if value not in ((), [], ["none"]):
+                options[option.name] = value
+    if options:
+        section["ddp_comm_state_option"] = options
+    if hook.takes_wrapper:
+        question = f"Send the factors in 16 bits? Choose from {', '.join(WRAPPERS)} [no]: "
+        if (wrapper := _ask(question, lambda answer: choose(answer, WRAPPERS, "wrapper"), "no")) != "no":
+            section["ddp_comm_wrapper"] = wrapper
+    return section
+
+
+def ask_ddp_config(distributed_type: Any) -> dict[str, Any]:
+    """The `ddp_config` section. It is empty if the set-up is not DDP or the user declines, and so is not written."""
+    if not distributed_type.value.startswith("MULTI_"):
+        return {}
+    section = {}
+    if _ask("Do you want to compress gradients with a DDP communication hook? [yes/NO]: ", boolean, False):
+        section = _ask_hook()
+    if _ask("Do you want to shard the optimizer's state across processes (ZeRO)? [yes/NO]: ", boolean, False):
+        section["ddp_shard_optimizer"] = True
+    return section

@@ -1,0 +1,33 @@
+"""Starts several CPU processes through torchrun."""
+
+import argparse
+import os
+from typing import Any
+
+
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+
+
+def has_outer_launcher() -> bool:
+    """Whether torchrun or mpirun has made this process a rank already."""
+    return any(os.environ.get(name, "-1") not in ("", "-1") for name in (*_RANK_VARIABLES, *_SIZE_VARIABLES))
+
+
+def needs_cpu_processes(args: argparse.Namespace, defaults: Any) -> bool:
+    """Whether several CPU processes were asked for, and neither mpirun nor an outer launcher will start them."""
+    on_cpu = args.cpu or args.use_cpu or (defaults is not None and defaults.distributed_type == "MULTI_CPU")
+    several = (args.num_processes or 1) > 1
+    return bool(on_cpu and several and args.mpirun_hostfile is None and not has_outer_launcher())
+
+
+def cpu_environment(args: argparse.Namespace, environment: dict[str, str]) -> dict[str, str]:
+    """Turns the environment of a multi-GPU launch into that of a multi-CPU one."""
+    if args.num_processes % args.num_machines:
+        raise ValueError(
+            f"`num_processes` ({args.num_processes}) is the total over all machines, so it must be a multiple of "
+            f"`num_machines` ({args.num_machines})."
+        )
+    if args.num_machines > 1 and args.main_process_ip is None:
+        raise ValueError("With several machines, pass the first one's address as `--main_process_ip`.")
+    return {**environment, "ACCELERATE_USE_CPU": "true"}

@@ -1,0 +1,100 @@
+"""The `--ddp_*` flags of `accelerate launch`, and how they and the config file reach the ranks."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from ..comm_hooks.environment import clear_variables, read_environment, write_environment
+from ..comm_hooks.parsing import FIELDS, parse_config_section, parse_fields
+from ..comm_hooks.settings import CONFIG_FILE, FLAG, Layers, Settings
+from ..comm_hooks.table import HOOKS, OPTIONS, WRAPPERS
+from ..comm_hooks.values import is_boolean
+from .config.reading import read_config_file
+
+
+logger = logging.getLogger(__name__)
+
+
+def add_ddp_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "DDP Arguments", "Arguments for how DistributedDataParallel exchanges gradients."
+    )
+    hooks = "; ".join(f"`{hook.name}`: {hook.help}" for hook in HOOKS.values())
+    options = ", ".join(name for name in OPTIONS if name != "process_group")
+    helps = {
+        "comm_hook": f"The communication hook. {hooks}. Or your own, as package.module:function.",
+        "comm_wrapper": f"Sends what PowerSGD or your own hook sends in 16 bits. One of {', '.join(WRAPPERS)}.",
+        "comm_state_option": f"The hook's options, as `a=1,b=2` or JSON: {options}.",
+        "bucket_cap_mb": "The size of DDP's gradient buckets, in MiB.",
+        "shard_optimizer": "Shards the optimizer's state across processes. May be followed by true or false.",
+    }
+    for field in FIELDS:
+        group.add_argument(f"--ddp_{field}", default=None, help=helps[field])
+    vars(parser)["parse_known_args"] = partial(_parse_with_bare_flag, parser.parse_known_args)
+
+
+def _parse_with_bare_flag(parse: Callable, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+    """Lets `--ddp_shard_optimizer` stand alone. As an optional value, argparse would swallow the script's name."""
+    given = list(sys.argv[1:] if args is None else args)
+    completed = [
+        f"{word}=true" if word.replace("-", "_") == "__ddp_shard_optimizer" and not is_boolean(following) else word
+        for word, following in zip(given, [*given[1:], ""])
+    ]
+    namespace, unknown = parse(completed, namespace)
+    if completed != given and (count := len(getattr(namespace, "training_script_args", None) or ())):
+        namespace.training_script_args = given[-count:]
+    return namespace, unknown
+
+
+def launch_layers(args: argparse.Namespace) -> Layers:
+    flags = {field: getattr(args, f"ddp_{field}", None) for field in FIELDS}
+    layers = read_environment(os.environ)
+    given = {
+        FLAG: parse_fields(flags, lambda field: f"--ddp_{field}"),
+        CONFIG_FILE: parse_config_section(getattr(args, "ddp_config", None)),
+    }
+    # What an outer `accelerate launch` exported keeps its source, unless this one has its own.
+    return {**layers, **{source: fields for source, fields in given.items() if fields}}
+
+
+def check_ddp_arguments(args: argparse.Namespace, defaults: Any, default_config_file: str) -> None:
+    """Refuses bad settings before any process starts."""
+    args.ddp_config = getattr(defaults, "ddp_config", None)
+    settings = Settings.from_layers(launch_layers(args))
+    others = {"FSDP": args.use_fsdp, "DeepSpeed": args.use_deepspeed, "Megatron-LM": args.use_megatron_lm}
+    for name in (name for name, used in others.items() if used and not args.cpu and settings.shard_optimizer):
+        raise ValueError(f"`ddp_shard_optimizer` works with DDP only, and {name} shards by itself. Turn one off.")
+    on_sagemaker = defaults is not None and defaults.compute_environment == "AMAZON_SAGEMAKER"
+    if (on_sagemaker or args.tpu) and (settings.has_hook or settings.shard_optimizer):
+        logger.warning("The `ddp_*` settings have no effect on a TPU, and are not passed on to SageMaker.")
+    if defaults is None and not settings.has_hook and _sets_ddp(default_config_file):
+        logger.warning(
+            f"`--cpu` skips the default config file, and so its `ddp_config` and the hook there. To use it, pass "
+            f"`--config_file {default_config_file}` or `--ddp_comm_hook`."
+        )
+
+
+def _sets_ddp(path: str) -> bool:
+    try:
+        return bool(read_config_file(path, path.endswith(".json")).get("ddp_config"))
+    except (OSError, ValueError):
+        return False
+
+
+def add_ddp_variables(args: argparse.Namespace, environment: dict[str, str]) -> None:
+    write_environment(launch_layers(args), environment)
+
+
+@contextmanager
+def without_ddp_variables() -> Iterator[None]:
+    """torchrun's workers inherit this process's environment, which may hold variables that were overridden."""
+    hidden = clear_variables(os.environ)
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
