@@ -56,10 +56,10 @@ soak: tree $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 tests/comm_hooks/soak.py $(ARGS)
 
 benchmark: tree $(VENV)/.dev
-	$(BIN)/python benchmarks/run.py $(ARGS)
+	PYTHONPATH=utils $(BIN)/python benchmarks/run.py $(ARGS)
 
 benchmark-loss: tree $(VENV)/.dev
-	$(BIN)/python benchmarks/run.py loss $(ARGS)
+	PYTHONPATH=utils $(BIN)/python benchmarks/run.py loss $(ARGS)
 
 wheel: $(VENV)/.created
 	$(BIN)/pip wheel --no-deps --wheel-dir dist .

@@ -37,7 +37,9 @@ def run_ranks(
         "ACCELERATE_USE_CPU": "true",
         "HF_HUB_OFFLINE": "1",
         "TORCH_CPP_LOG_LEVEL": "ERROR",
-        "PYTHONPATH": str(Path(__file__).resolve().parents[1] / "examples"),
+        "PYTHONPATH": str(Path(__file__).resolve().parents[1] / "examples")
+        + os.pathsep
+        + os.environ.get("PYTHONPATH", ""),
     }
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")

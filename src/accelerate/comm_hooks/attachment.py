@@ -102,7 +102,7 @@ class Attachment:
         entry = _InFlight(buffer, torch.futures.Future(devices=self._future_devices))
         result = entry.future.then(self._deliver)
         self._in_flight.append(entry)
-        self._executor.submit(self._task(bucket, entry, first, last), now, last, on_this_thread=self._profiling)
+        self._executor.submit(self._task(bucket, entry, first, last), now, on_this_thread=self._profiling)
         return result
 
     def _begin(self, now: Mark) -> None:

@@ -2,10 +2,8 @@
 
 import queue
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -51,13 +49,6 @@ def run_overlapped(jobs: Iterable[Job]) -> None:
         work.wait()
 
 
-@dataclass
-class _Task:
-    job: Job
-    submitted: Mark
-    awaited: Any = None
-
-
 class Executor:
     """
     Runs tasks first in, first out. Where waiting for a collective blocks the host, as on gloo, a worker thread does
@@ -75,51 +66,40 @@ class Executor:
         self._stream = stream
         self._on_failure = on_failure
         self._error: BaseException | None = None
-        self._backlog: deque[_Task] = deque()
-        self._queue: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Job, Mark] | None] = queue.SimpleQueue()
         self._worker = threading.Thread(target=self._work, name="comm-hook", daemon=True) if threaded else None
         if self._worker:
             self._worker.start()
 
-    def submit(self, job: Job, submitted: Mark, last: bool, on_this_thread: bool) -> None:
-        """`on_this_thread` is for the profiler, which sees no other. It must not change before the `last` task."""
-        task = _Task(job, submitted)
+    def submit(self, task: Job, submitted: Mark, on_this_thread: bool) -> None:
+        """`on_this_thread` is for the profiler, which sees no other. It may change only while no task is open."""
         if self._worker and not on_this_thread:
-            self._queue.put(task)
-            return
-        self._backlog.append(task)
-        while self._backlog and self._advance(self._backlog[0], may_wait=last or not self._worker):
-            self._backlog.popleft()
+            self._queue.put((task, submitted))
+        else:
+            self._run(task, submitted)
 
     def _work(self) -> None:
         # A new thread takes on the process's thread count only at a call such as this.
         torch.get_num_threads()
-        while (task := self._queue.get()) is not None:
-            self._advance(task, may_wait=True)
-            del task
+        while (item := self._queue.get()) is not None:
+            self._run(*item)
+            del item
 
-    def _advance(self, task: _Task, may_wait: bool) -> bool:
-        """Returns whether the task is over."""
+    def _run(self, task: Job, submitted: Mark) -> None:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.autocast(self._device.type, enabled=False))
             if self._stream is not None:
-                self._stream.wait_event(task.submitted.event)
+                self._stream.wait_event(submitted.event)
                 stack.enter_context(torch.get_device_module(self._device).stream(self._stream))
             try:
-                while self._error is None:
-                    if task.awaited is not None:
-                        if not (may_wait or task.awaited.is_completed()):
-                            return False
-                        with span("exchange"):
-                            task.awaited.wait()
-                    task.awaited = next(task.job, None)
-                    if task.awaited is None:
-                        return True
+                for work in task if self._error is None else ():
+                    with span("exchange"):
+                        work.wait()
             except Exception as error:
                 self._error = error
-            self._on_failure(self._error)
-            return True
+            if self._error is not None:
+                self._on_failure(self._error)
 
     def close(self) -> None:
         self._queue.put(None)

@@ -95,10 +95,11 @@ class Span(NamedTuple):
         return buffer[self.start : self.stop]
 
 
-def join_spans(spans: Iterable[Span]) -> list[Span]:
+def join_spans(spans: Iterable[Span], block: int = 1) -> list[Span]:
+    """Joins neighbours, wherever the first ends on a whole block."""
     joined: list[Span] = []
     for span in spans:
-        if joined and joined[-1].stop == span.start:
+        if joined and joined[-1].stop == span.start and joined[-1].size % block == 0:
             joined[-1] = Span(joined[-1].start, span.stop)
         else:
             joined.append(span)

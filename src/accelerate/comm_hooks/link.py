@@ -1,7 +1,7 @@
 """The collectives that reducers use, and the private gloo groups that they run on."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -16,6 +16,7 @@ from .torch_internals import group_backend, group_store, group_timeout
 
 # A tag that nothing is ever sent under.
 SILENT_TAG = 2**30
+_EXCHANGE_TAG = SILENT_TAG + 1
 
 
 def is_gloo(group: Any, device: torch.device) -> bool:
@@ -59,6 +60,12 @@ def all_reduce_bytes(tensor: Tensor, world_size: int) -> float:
     return 2 * (world_size - 1) / world_size * tensor.nbytes
 
 
+class _Works(list):
+    def wait(self) -> None:
+        for work in self:
+            work.wait()
+
+
 class Link:
     """Starts collectives on one group, and reports the bytes that this rank sends. Each call returns its `Work`."""
 
@@ -67,6 +74,7 @@ class Link:
         self.rank: int = group.rank()
         self.size: int = group.size()
         self._count = count
+        self._cpu_is_gloo = not isinstance(group, dist.ProcessGroup) or is_gloo(group, torch.device("cpu"))
 
     def all_reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Any:
         self._count(all_reduce_bytes(tensor, self.size))
@@ -75,16 +83,31 @@ class Link:
         with span("exchange"):
             return self.group.allreduce([torch.view_as_real(tensor) if tensor.is_complex() else tensor], options)
 
+    def _swap(self, received: Tensor, sent: Sequence[Tensor]) -> _Works:
+        """
+        gloo sends only once the receiver has said that it is ready, and its own collectives say so behind their data,
+        which leaves one direction of the link idle. Asking to receive first keeps both busy.
+        """
+        peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
+        works = _Works(self.group.recv([received[peer]], peer, _EXCHANGE_TAG) for peer in reversed(peers))
+        works += [self.group.send([sent[peer]], peer, _EXCHANGE_TAG) for peer in peers]
+        received[self.rank] = sent[self.rank]
+        return works
+
     def all_to_all(self, received: Tensor, sent: Tensor) -> Any:
         """Both are `[ranks, length]`."""
         self._count(sent[0].nbytes * (self.size - 1))
         with span("exchange"):
+            if sent.is_cpu and self._cpu_is_gloo:
+                return self._swap(received, list(sent))
             return self.group.alltoall_base(received, sent, [], [], dist.AllToAllOptions())
 
     def all_gather(self, received: Tensor, sent: Tensor) -> Any:
         """`received` is `[ranks, length]`."""
         self._count(sent.nbytes * (self.size - 1))
         with span("exchange"):
+            if sent.is_cpu and self._cpu_is_gloo:
+                return self._swap(received, [sent] * self.size)
             return self.group.allgather([list(received)], [sent])
 
     def broadcast(self, tensor: Tensor, source: int) -> Any:

@@ -18,7 +18,7 @@ from .torch_internals import uses_python_reducer
 
 
 # Small buckets reach the wire early. See the benchmarks page; other backends keep DDP's size, for want of a measure.
-GLOO_BUCKET_CAP_MB = 2
+GLOO_BUCKET_CAP_MB = 4
 
 
 def wrap_in_ddp(model: torch.nn.Module, handler: Any, device: torch.device, **placement: Any) -> tuple[Any, Settings]:

@@ -1,4 +1,4 @@
-"""PowerSGD's algebra. Factors are stored as `[rank, length]`: that way round, a skinny product is several times faster."""
+"""PowerSGD's algebra. Factors are `[rank, length]`: that way round, a skinny product is several times faster."""
 
 from collections.abc import Sequence
 

@@ -35,7 +35,7 @@ class BlockRun:
             for span in spans:
                 self._positions.append(first * block)
                 # A chunk that lies inside one span needs no copy.
-                if span.size >= chunk // 4:
+                if span.size >= chunk // 16:
                     cuts |= {first, first + span.size // block}
                 first += math.ceil(span.size / block)
         self.chunks = [part for edges in pairwise(sorted(cuts)) for part in even_ranges(*edges, chunk // block)]

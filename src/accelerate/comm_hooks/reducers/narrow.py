@@ -25,7 +25,7 @@ def average_all(link: Link, tensors: Sequence[Tensor], wire: torch.dtype) -> Gen
     wide = torch.promote_types(tensors[0].dtype, torch.float32)
     message = tensors[0].new_empty(sum(tensor.numel() for tensor in tensors), dtype=wire)
     sections = message.split([tensor.numel() for tensor in tensors])
-    pieces = [section.view_as(tensor) for section, tensor in zip(sections, tensors)]
+    pieces = [section.view(tensor.shape) for section, tensor in zip(sections, tensors)]
     if wire != torch.float16:
         for piece, tensor in zip(pieces, tensors):
             piece.copy_(tensor)

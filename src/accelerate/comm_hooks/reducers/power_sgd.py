@@ -53,6 +53,13 @@ class _Run:
     active: Tensor = field(init=False)
 
 
+def _is_nonzero(gradient: Tensor) -> Tensor:
+    # A CPU can branch for free, and its first values nearly always settle the matter.
+    if gradient.is_cpu and (early := gradient[:64].any()):
+        return early
+    return peak(gradient).ne(0)
+
+
 class PowerSGDReducer(Reducer):
     scatters = False
     defers_results = True
@@ -144,33 +151,29 @@ class PowerSGDReducer(Reducer):
         start = self._starts.get(matrix.key, random).to(random)
         return start if len(start) == len(random) else torch.cat([start, random[len(start) :]])[: len(random)]
 
-    def _project(self, run: _Run, unused: Collection[Slot]) -> None:
-        """Products are linear, so gradient and residual are multiplied apart and neither is overwritten."""
-        starts = [self._start(matrix) for matrix in run.matrices]
-        for matrix, start in zip(run.matrices, starts):
-            matrix.left = (start @ matrix.gradient.to(start.dtype).T).div_(self._loss_scale)
-        # A product with random numbers is zero only if the gradient is, which saves a pass over it.
-        alone = len(run.slots) == len(run.matrices) == 1
-        evidence = [run.matrices[0].left] if alone else run.gradient.split([slot.size for slot in run.slots])
-        flags = [peak(part).ne(0) & (slot not in unused) for slot, part in zip(run.slots, evidence)]
-        run.active = torch.stack(flags).to(starts[0].dtype)
-        for matrix, start in zip(run.matrices, starts):
-            if matrix.residual is not None:
-                matrix.left.addmm_(start, matrix.residual.T)
+    def _corrected(self, matrix: _Matrix, first: bool = False) -> Tensor:
+        """The gradient plus the residual. It is kept in the bucket, unless that is too narrow to hold it."""
+        wide = matrix.gradient.to(torch.promote_types(matrix.gradient.dtype, torch.float32))
+        if matrix.residual is not None and (first or wide is not matrix.gradient):
+            wide.add_(matrix.residual, alpha=self._loss_scale)
+        return wide
 
     def _factorize(self, runs: list[_Run], riders: list[Tensor], unused: Collection[Slot]) -> Job:
         matrices = [matrix for run in runs for matrix in run.matrices]
         with self.stats.timing("encode"):
             for run in runs:
-                self._project(run, unused)
+                pieces = zip(run.slots, run.gradient.split([slot.size for slot in run.slots]))
+                flags = torch.stack([_is_nonzero(piece) & (slot not in unused) for slot, piece in pieces])
+                for matrix in run.matrices:
+                    left = self._corrected(matrix, first=True) @ self._start(matrix).T
+                    matrix.left = left.div_(self._loss_scale).T
+                run.active = flags.to(left.dtype)
         yield from self._average([matrix.left for matrix in matrices] + [run.active for run in runs] + riders)
         with self.stats.timing("encode"):
             epsilon, batch = self._options["orthogonalization_epsilon"], self._options["batch_tensors_with_same_shape"]
             for matrix, left in zip(matrices, orthonormalize_each([m.left for m in matrices], epsilon, batch)):
                 matrix.left = left
-                matrix.own_right = (left @ matrix.gradient.to(left.dtype)).div_(self._loss_scale)
-                if matrix.residual is not None:
-                    matrix.own_right.addmm_(left, matrix.residual)
+                matrix.own_right = (left @ self._corrected(matrix)).div_(self._loss_scale)
                 matrix.right = matrix.own_right.clone()
         yield from self._average([matrix.right for matrix in matrices])
 
@@ -191,27 +194,26 @@ class PowerSGDReducer(Reducer):
         sizes = [slot.size for slot in run.slots]
         idle = [index for index, active in enumerate(run.active.tolist()) if active == 0]
         if len(idle) < len(sizes):
-            if commit and run.residual is not None:
-                kept = [
-                    (piece, piece.clone()) for index, piece in enumerate(run.residual.split(sizes)) if index in idle
-                ]
-                run.residual.add_(run.gradient, alpha=1 / self._loss_scale)
-                for matrix in run.matrices:
-                    assert matrix.residual is not None
-                    # This rank's own factor: the mean is the same as with the shared one, and ranks do not drift apart.
-                    matrix.residual.addmm_(matrix.left.T, matrix.own_right, alpha=-1)
-                for piece, saved in kept:
-                    piece.copy_(saved)
+            residuals = run.residual.split(sizes) if idle and run.residual is not None else ()
+            kept = [(piece, piece.clone()) for index, piece in enumerate(residuals) if index in idle]
             for matrix in run.matrices:
-                right = matrix.right * self._loss_scale
-                if matrix.gradient.dtype == right.dtype:
-                    torch.mm(matrix.left.T, right, out=matrix.gradient)
-                else:
-                    matrix.gradient.copy_(matrix.left.T @ right)
-                if commit and self._options["warm_start"]:
-                    self._starts[matrix.key] = next_start(matrix.right, self._randoms[matrix.key])
+                self._write_matrix(matrix, commit)
+            for piece, saved in kept:
+                piece.copy_(saved)
         for index in idle:
             run.gradient.split(sizes)[index].zero_()
+
+    def _write_matrix(self, matrix: _Matrix, commit: bool) -> None:
+        scale, left = self._loss_scale, matrix.left.T
+        if commit and matrix.residual is not None:
+            # With this rank's own factor, the mean is as with the shared one, and the ranks do not drift apart.
+            torch.addmm(self._corrected(matrix), left, matrix.own_right, beta=1 / scale, alpha=-1, out=matrix.residual)
+        if commit and self._options["warm_start"]:
+            self._starts[matrix.key] = next_start(matrix.right, self._randoms[matrix.key])
+        if matrix.gradient.dtype == left.dtype:
+            torch.mm(left, matrix.right * scale, out=matrix.gradient)
+        else:
+            matrix.gradient.copy_(left @ (matrix.right * scale))
 
     def _log_compression(self) -> None:
         if self._steps % max(self._options["compression_stats_logging_frequency"], 1) == 0:

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ..codecs.base import CastCodec, Codec
 from ..executor import Job
-from ..layout import Bucket, Slot, Span, split_spans
+from ..layout import Bucket, Slot, Span, join_spans, split_spans
 from .base import Context
 from .blocks import BlockRun, Message, even_ranges
 
 
-# Elements in a job, which bounds the memory in flight, and in a chunk, which on a CPU should stay in the cache.
-_CPU_SIZES = (5 * 2**18, 2**17)
+# Elements in a job, which bounds the memory in flight, and in a chunk, which on a CPU should fit in the last-level cache.
+_CPU_SIZES = (2**21, 2**19)
 _DEVICE_SIZES = (2**23, 2**23)
 
 # The compressed spans and the exact ones, each with its codec. They travel in one message.
@@ -71,16 +71,22 @@ class TwoPhase:
         if not slots:
             return []
         parts = math.ceil(sum(slot.size for slot in slots) / self._job_size)
+        exact = [slot for slot in slots if slot.exact or slot.size < self._exact_below]
+        lossy = [slot for slot in slots if not slot.exact and slot.size >= self._exact_below]
+        if lossy and parts == 1 and not scatter:
+            # Encoding small tensors too, for the exact lane to overwrite, saves cutting the bucket up around them.
+            lossy += [slot for slot in exact if slot.size < self._exact_below and slot.size % codecs[0].block == 0]
 
-        def groups(chosen: list[Slot]) -> list[list[Span]]:
+        def groups(chosen: list[Slot], block: int) -> list[list[Span]]:
             if scatter:
                 return [[layout.owned_span(slot, rank) for slot in chosen] for rank in range(ranks)]
-            return [[layout.spans[slot] for slot in chosen]]
+            return [join_spans(sorted(layout.spans[slot] for slot in chosen), block)]
 
         lanes = []
-        for exact, codec in enumerate(codecs):
-            chosen = [slot for slot in slots if (slot.exact or slot.size < self._exact_below) == exact]
-            by_part = zip(*(split_spans(spans, parts) for spans in groups(chosen)))
+        for chosen, codec in zip((lossy, exact), codecs):
+            # Short spans then share a chunk, instead of each taking one between two long ones.
+            longest_first = [sorted(spans, key=lambda span: -span.size) for spans in groups(chosen, codec.block)]
+            by_part = zip(*(split_spans(spans, parts) for spans in longest_first))
             lanes.append([BlockRun(codec.block, part, ranks, self._chunk) for part in by_part])
         return list(zip(*lanes))
 
@@ -112,7 +118,7 @@ class TwoPhase:
     def _means(self, codec: Codec, planes: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
         """The average of this rank's shard, a chunk at a time, each with its first block."""
         ranks, blocks, _ = planes[0].shape
-        for first, last in even_ranges(0, blocks, 2 * self._chunk // (ranks * codec.block)):
+        for first, last in even_ranges(0, blocks, self._chunk // (ranks * codec.block)):
             shares = self._workspace("values", codec, planes[0].device, ranks, last - first)
             codec.decode([plane[:, first:last] for plane in planes], shares, range(ranks), factor=1 / ranks)
             yield first, _sum_rows(shares)
@@ -161,7 +167,10 @@ class TwoPhase:
                 span.of(buffer).zero_()
             wide = torch.promote_types(buffer.dtype, torch.float32)
             zero_or_nan = torch.stack([layout.owned_span(slot, rank).of(buffer).sum(dtype=wide) for slot in slots]) * 0
-        yield self._link.all_reduce(zero_or_nan)
+        # One trip, where an all-reduce would queue behind the next bucket twice.
+        from_all = zero_or_nan.new_empty(self._link.size, len(slots))
+        yield self._link.all_gather(from_all, zero_or_nan)
+        zero_or_nan = from_all.sum(0)
         if "starts" not in layout.plans:
             layout.plans["starts"] = torch.tensor([layout.spans[slot].start for slot in slots], device=buffer.device)
         buffer.index_add_(0, layout.plans["starts"], zero_or_nan.to(buffer.dtype))

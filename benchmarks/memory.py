@@ -1,0 +1,120 @@
+"""Peak memory and codec time as the model grows, the sharded optimizer's balance, and what the fork itself costs."""
+
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from cluster import make_accelerator, run_ranks
+from network import Hosts
+from speed import make_case
+
+from accelerate.comm_hooks.bench.measure import Run
+from accelerate.comm_hooks.bench.workload import gpt_workload
+from accelerate.comm_hooks.error_sample import ErrorSample
+from accelerate.comm_hooks.stats import Stats
+from fork.base import Base
+
+
+HOOKS = ("no", "fp16", "bf16", "int8", "int4", "int2", "power_sgd", "batched_power_sgd")
+WIDTHS = {"reference": 384, "ten_times": 1216}
+# glibc then returns large blocks at once, so that the resident size follows what is in use.
+_EAGER_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "131072"}
+
+
+def peak_of(name: str, width: int) -> dict[str, float]:
+    run = Run(make_case(name), gpt_workload(width), make_accelerator)
+    for _ in range(5):
+        run.step()
+    gradients = sum(parameter.nbytes for parameter in run.model.parameters())
+    return {"peak": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, "gradients": gradients}
+
+
+def codec_time(name: str, width: int) -> float:
+    """Nanoseconds an element, encoding and decoding."""
+    run = Run(make_case(name), gpt_workload(width), make_accelerator)
+    seconds = []
+    for _ in range(7):
+        run.step()
+        stats = run.accelerator.comm_stats(reset=True)
+        seconds.append(stats["encode_seconds"] + stats["decode_seconds"])
+    return 1e9 * median(seconds[2:]) / sum(parameter.numel() for parameter in run.model.parameters())
+
+
+def codec_times() -> dict[str, Any]:
+    return {name: {size: codec_time(name, width) for size, width in WIDTHS.items()} for name in HOOKS[3:6]}
+
+
+def state_shares() -> dict[str, float]:
+    """The largest rank's optimizer state, over an even share of the whole."""
+    shares = {}
+    for name in ("reference", "one_embedding"):
+        accelerator = make_accelerator({"shard_optimizer": True})
+        model = gpt_workload()(accelerator.device)[0]
+        if name == "one_embedding":
+            model.tokens = torch.nn.Embedding(100_003, 384)
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), fused=True))
+        accelerator.backward(model(torch.zeros(1, 65, dtype=torch.long)))
+        optimizer.step()
+        held = torch.tensor([sum(value.nbytes for state in optimizer.state.values() for value in state.values())])
+        whole = 2 * sum(parameter.nbytes for parameter in model.parameters())
+        shares[name] = accelerator.gather(held).max().item() * accelerator.num_processes / whole
+    return shares
+
+
+def measure_memory(hosts: Hosts) -> dict[str, Any]:
+    hosts.shape(None)
+    extra = {}
+    for size, width in WIDTHS.items():
+        runs = {name: run_ranks(hosts, peak_of, name, width, environment=_EAGER_MALLOC) for name in HOOKS}
+        extra[size] = {name: (run["peak"] - runs["no"]["peak"]) / run["gradients"] for name, run in runs.items()}
+    return {
+        "extra_over_gradients": extra,
+        "codec_ns_per_element": run_ranks(hosts, codec_times),
+        "state_over_even_share": {str(ranks): run_ranks(hosts, state_shares, ranks=ranks) for ranks in (2, 3)},
+    }
+
+
+def stats_share() -> float:
+    """The time inside the code that keeps `comm_stats`, over that of 32 steps, one of which samples the error."""
+    spent = [0.0]
+
+    def timed(function: Any) -> Any:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            start = time.thread_time()
+            result = function(*arguments, **keywords)
+            spent[0] += time.thread_time() - start
+            return result
+
+        return call
+
+    for owner, names in ((Stats, "add add_interval add_error_sample totals"), (ErrorSample, "__init__ squares")):
+        for name in names.split():
+            setattr(owner, name, timed(getattr(owner, name)))
+    run = Run(make_case("int4"), gpt_workload(), make_accelerator)
+    for _ in range(16):
+        run.step()
+    spent[0] = 0.0
+    seconds = sum(run.step() for _ in range(32))
+    return spent[0] / seconds
+
+
+def _import_seconds(folder: Path) -> float:
+    code = "import time, torch; start = time.perf_counter(); import accelerate; print(time.perf_counter() - start)"
+    return float(subprocess.run([sys.executable, "-c", code], cwd=folder, check=True, capture_output=True).stdout)
+
+
+def measure_overhead(hosts: Hosts) -> dict[str, Any]:
+    hosts.shape(None)
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(Base.pinned().wheel) as wheel:
+        wheel.extractall(Path(folder, "stock"))
+        # The first round compiles.
+        rounds = [[_import_seconds(Path(folder, where)) for where in ("stock", ".")] for _ in range(12)][1:]
+    stock, fork = (1000 * min(times) for times in zip(*rounds))
+    return {"import_after_torch_ms": {"stock": stock, "fork": fork}, "stats_share": run_ranks(hosts, stats_share)}
