@@ -24,3 +24,8 @@ def split_tokens(tokens: torch.Tensor, length: int) -> tuple[torch.Tensor, torch
 
 def byte_windows(length: int, path: str | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     return split_tokens(torch.tensor(list(read_text(path)), dtype=torch.long), length)
+
+
+def language_model_rows(count: int, length: int = 32) -> list[dict[str, torch.Tensor]]:
+    """Rows of bytes, as transformers' models take them."""
+    return [{"input_ids": row, "labels": row} for row in byte_windows(length)[0][::length][:count]]

@@ -114,7 +114,8 @@ class Peers:
         # The store or a peer has gone. Whoever asks next is told so.
         with suppress(RuntimeError):
             while not self._stopped.wait(_POLL_SECONDS):
-                while answered < self._store.add("requests", 0):
+                # Never a blocking read, which would hold the connection that this rank posts requests through.
+                while self._store.check([f"request/{answered + 1}"]):
                     answered += 1
                     self._answer(answered)
                 if self._released.is_set():

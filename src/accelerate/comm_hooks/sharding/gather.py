@@ -44,5 +44,5 @@ def gather_slices(link: Link, shards: Mapping[Tensor, Shard]) -> Job:
 
 def broadcast_whole(link: Link, parameter: Tensor, owner: int) -> Job:
     weights = parameter.detach().contiguous()
-    yield link.broadcast(weights.view(-1).view(torch.uint8), owner)
+    yield link.broadcast(weights.as_strided((weights.numel(),), (1,)).view(torch.uint8), owner)
     parameter.detach().copy_(weights)

@@ -1,0 +1,103 @@
+"""
+Checks the hooks on whatever ranks it is launched on, by their gradients: NCCL on GPUs, and gloo on CPUs.
+
+With `--expect HOOK`, it checks only that the launcher's settings behave as that hook does when set in Python.
+"""
+
+import argparse
+import copy
+import json
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from accelerate import Accelerator
+from accelerate.comm_hooks.table import HOOKS
+
+
+# The relative error of a step. The low-rank hooks are given a full rank here.
+_ERRORS = {"no": 1e-5, "fp16": 2e-3, "bf16": 1e-2, "int8": 0.02, "int4": 0.25, "int2": 0.6, "auto": 0.25}
+_FULL_RANK = {"start_powerSGD_iter": 1, "matrix_approximation_rank": 1000, "min_compression_rate": 0}
+
+
+class Run:
+    def __init__(self, fields: Any) -> None:
+        self.accelerator = Accelerator(comm_hook=fields)
+        assert self.accelerator.num_processes > 1, "launch this script on two or more ranks"
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(40, 90), nn.Tanh(), nn.Linear(90, 70), nn.Tanh(), nn.Linear(70, 40))
+        self.model, self.optimizer = self.accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, 0.9))
+
+    def backward(self, step: int, factor: float = 1.0) -> None:
+        generator = torch.Generator().manual_seed(100 * step + self.accelerator.process_index)
+        inputs = torch.randn(32, 40, generator=generator).to(self.accelerator.device)
+        self.optimizer.zero_grad()
+        self.accelerator.backward((self.model(inputs) - inputs).square().mean() * factor)
+
+    def weights(self) -> torch.Tensor:
+        return torch.cat([parameter.detach().flatten() for parameter in self.model.parameters()])
+
+    def movement(self, steps: range) -> torch.Tensor:
+        """How far the weights move, which is the same on every rank."""
+        start = self.weights()
+        for step in steps:
+            self.backward(step)
+            self.accelerator.clip_grad_norm_(self.model.parameters(), 10.0)
+            self.optimizer.step()
+        everywhere = self.accelerator.gather(self.weights()[None])
+        assert (everywhere == everywhere[0]).all(), "the ranks have drifted apart"
+        return self.weights() - start
+
+
+def _distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def check_hook(name: str, sharded: bool, exact: torch.Tensor) -> None:
+    options = _FULL_RANK if HOOKS[name].start_option else {}
+    fields = {"comm_hook": name, "comm_state_option": options, "bucket_cap_mb": 0.01, "shard_optimizer": sharded}
+    run, bound = Run(fields), _ERRORS.get(name, 1e-2)
+    assert _distance(run.movement(range(8)), exact) < bound, f"{name} is too far from plain DDP"
+
+    run.backward(0, math.inf if run.accelerator.process_index == 1 else 1)
+    assert not all(parameter.grad.isfinite().all() for parameter in run.model.parameters()), f"{name} hid an overflow"
+
+    resumed = Run(fields)
+    resumed.model.load_state_dict(run.model.state_dict())
+    resumed.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
+    distance = _distance(resumed.movement(range(8, 11)), run.movement(range(8, 11)))
+    assert distance <= (bound if name in ("auto", "fp16", "bf16") else 1e-2), f"{name} does not resume"
+    assert name == "no" or run.accelerator.comm_stats()["bytes_sent"] > 0
+
+
+def check_launched_settings(hook: str, options: str) -> None:
+    launched = Run(None).movement(range(5))
+    fields = {"comm_hook": hook, "comm_wrapper": "no", "comm_state_option": json.loads(options)}
+    assert torch.equal(launched, Run(fields).movement(range(5))), f"the launched settings are not {fields}"
+    assert (hook == "no") == (_distance(launched, Run("no").movement(range(5))) < 1e-6)
+
+
+def main(words: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--expect")
+    parser.add_argument("--options", default="{}")
+    arguments = parser.parse_args(words)
+    if arguments.expect:
+        check_launched_settings(arguments.expect, arguments.options)
+    else:
+        exact = Run("no").movement(range(8))
+        for name in HOOKS:
+            for sharded in (False, True):
+                check_hook(name, sharded, exact)
+    accelerator = Accelerator()
+    print(
+        f"Rank {accelerator.process_index} of {accelerator.num_processes} passed on {accelerator.device.type}.\n",
+        end="",
+    )
+    accelerator.end_training()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Runs the real command-line tools."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from .ranks import free_port
+
+
+ROOT = Path(__file__).resolve().parents[2]
+SCRIPTS = Path(__file__).with_name("scripts")
+ACCELERATE = [sys.executable, "-m", "accelerate.commands.accelerate_cli"]
+HAS_GPUS = torch.cuda.device_count() > 1
+
+
+def torchrun(python=sys.executable):
+    return [python, "-m", "torch.distributed.run", "--nproc_per_node=2", f"--master_port={free_port()}"]
+
+
+def launch(*flags, accelerate=ACCELERATE):
+    return [*accelerate, "launch", "--main_process_port", free_port(), *flags]
+
+
+def start(command, variables=None, cwd=None):
+    return subprocess.Popen(
+        list(map(str, command)),
+        env={**os.environ, **(variables or {})},
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, succeeds=True, deadline=300):
+    try:
+        output = process.communicate(timeout=deadline)[0]
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
+    assert (process.returncode == 0) == succeeds, output
+    return output
+
+
+def run(command, variables=None, succeeds=True, cwd=None):
+    return finish(start(command, variables, cwd), succeeds)

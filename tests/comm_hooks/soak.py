@@ -1,0 +1,51 @@
+"""2,000 steps of each hook, with random overflows and resumes. `make soak` runs it; the suite does not."""
+
+import gc
+import math
+import random
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from .ranks import on_ranks
+from .training import ALL_HOOKS, fields_for, loss_on_batch, prepared_mlp, the_same_everywhere, weights_of
+
+
+STEPS = 2000
+
+
+def soak(fields, folder):
+    def prepare():
+        return prepared_mlp(fields, scaler=torch.amp.GradScaler("cpu", init_scale=256.0, growth_interval=50))
+
+    chance = random.Random(0)
+    accelerator, model, optimizer = prepare()
+    memory = []
+    for step in range(STEPS):
+        overflows, culprit = chance.random() < 0.02, chance.randrange(2)
+        loss = loss_on_batch(model, step)
+        accelerator.backward(loss * (math.inf if overflows and dist.get_rank() == culprit else 1))
+        optimizer.step()
+        optimizer.zero_grad()
+        assert optimizer.step_was_skipped == overflows
+        the_same_everywhere(accelerator.gather(weights_of(model)[None]))
+        if chance.random() < 0.01:
+            accelerator.save_state(folder)
+            accelerator.wait_for_everyone()
+            accelerator, model, optimizer = prepare()
+            accelerator.load_state(folder)
+        if step % 100 == 99:
+            gc.collect()
+            memory.append(psutil.Process().memory_info().rss)
+    return loss.item(), (min(memory[-5:]) - min(memory[5:10])) / 2**20
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("hook", ALL_HOOKS)
+def test_ranks_stay_identical_and_memory_flat(hook, shard, tmp_path):
+    for loss, growth_mb in on_ranks(
+        soak, fields_for(hook, pinned=False, shard_optimizer=shard), tmp_path, deadline=900
+    ):
+        assert loss < 0.2 and growth_mb < 2

@@ -1,0 +1,99 @@
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from parameterized import parameterized
+
+from .ranks import messages, on_ranks
+from .training import ALL_HOOKS, Dictated, accelerator_for, exchange, fields_for, flat, noise, relative_error
+
+
+SHAPES = [(512, 512), (300, 700), (100,)]
+
+
+def gradients(step, rank):
+    return [noise(shape, step, rank, index) for index, shape in enumerate(SHAPES)]
+
+
+def prepare(accelerator):
+    model = Dictated([torch.zeros(shape) for shape in SHAPES])
+    return accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1))
+
+
+def bytes_written():
+    """By this process, to sockets and all else, as the kernel counts."""
+    with open("/proc/self/io") as counters:
+        return int(dict(line.split() for line in counters)["wchar:"])
+
+
+def measured(fields):
+    accelerator = accelerator_for(fields)
+    model, optimizer = prepare(accelerator)
+    ranks = range(dist.get_world_size())
+    for step in range(8):
+        if step == 2:
+            assert accelerator.comm_stats(reset=True)["steps"] == 2
+            before = bytes_written()
+        sent = flat(exchange(model, gradients(step, dist.get_rank())))
+        optimizer.step()
+    error = relative_error(sent, sum(flat(gradients(7, rank)) for rank in ranks) / len(ranks))
+    return accelerator.comm_stats(), bytes_written() - before, error
+
+
+@parameterized.expand([(hook, size) for hook in ALL_HOOKS for size in (2, 3)])
+def test_figures_match_what_happened(hook, size):
+    stats, _, error = on_ranks(measured, fields_for(hook), size=size)[0]
+    assert all(type(value) in (int, float) for value in stats.values())
+    assert stats["steps"] == 6 and stats["bytes_plain_ddp"] == round(6 * 2 * (size - 1) / size * 4 * 472_244)
+    assert stats["compression_ratio"] == stats["bytes_plain_ddp"] / stats["bytes_sent"] > 1.95
+    assert stats["relative_error"] == pytest.approx(error, rel=0.15)
+    assert min(stats["wait_seconds"], stats["encode_seconds"], stats["decode_seconds"]) > 0
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's I/O counters")
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("hook, sharded", [("fp16", False), ("int4", False), ("no", True), ("int8", True)])
+def test_bytes_match_the_kernels_count(hook, sharded, size):
+    stats, written, _ = on_ranks(measured, fields_for(hook, shard_optimizer=sharded), size=size)[0]
+    assert stats["bytes_sent"] == pytest.approx(written, rel=0.05)
+    assert hook != "no" or stats["bytes_sent"] < 1.03 * stats["bytes_plain_ddp"]
+
+
+def by_model():
+    accelerator = accelerator_for("int8")
+    busy, idle = prepare(accelerator)[0], prepare(accelerator)[0]
+    exchange(busy, gradients(0, 0))
+    if accelerator.is_main_process:
+        return [accelerator.comm_stats(model)["steps"] for model in (busy, accelerator.unwrap_model(busy), idle, None)]
+
+
+def test_one_rank_may_ask_about_one_model():
+    assert on_ranks(by_model)[0] == [1, 1, 0, 1]
+
+
+def without_a_hook():
+    accelerator = accelerator_for({})
+    exchange(prepare(accelerator)[0], gradients(0, 0))
+    with messages() as said:
+        accelerator.comm_stats()
+    return said
+
+
+def test_plain_ddp_says_that_it_is_not_measured():
+    assert "nothing to report" in on_ranks(without_a_hook)[0][0]
+
+
+def profiled(hook):
+    model = prepare(accelerator_for(fields_for(hook)))[0]
+    exchange(model, gradients(0, 0))
+    if dist.get_rank() == 1:
+        return exchange(model, gradients(1, 1))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        exchange(model, gradients(1, 0))
+    return {event.name for event in profile.events() if event.name.startswith("comm_hook::")}
+
+
+@parameterized.expand(["fp16", "int4", "power_sgd"])
+def test_the_profiler_of_one_rank_sees_named_spans(hook):
+    assert on_ranks(profiled, hook)[0] == {"comm_hook::encode", "comm_hook::exchange", "comm_hook::decode"}

@@ -1,0 +1,116 @@
+"""Models, settings and comparisons that the multi-process tests share."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from accelerate import Accelerator
+from accelerate.comm_hooks.table import HOOKS
+
+
+ALL_HOOKS = [name for name in HOOKS if name != "no"]
+LOW_RANK = [name for name in ALL_HOOKS if HOOKS[name].start_option]
+# The relative error of one step's gradient. Low-rank hooks reach theirs only with `lossless`.
+ERROR = {"no": 1e-6, "fp16": 2e-3, "bf16": 1e-2, "int8": 0.02, "int4": 0.22, "int2": 0.6, "auto": 0.22}
+ERROR.update(dict.fromkeys(LOW_RANK, 1e-3))
+
+
+def fields_for(hook, lossless=False, pinned=True, **fields):
+    """Settings under which `hook` compresses from the start, in several buckets."""
+    options = {"pin": "int4"} if hook == "auto" and pinned else {}
+    if hook in LOW_RANK:
+        options = {"start_powerSGD_iter": 0, "matrix_approximation_rank": 2}
+        options.update({"matrix_approximation_rank": 1000, "min_compression_rate": 0} if lossless else {})
+    options.update(fields.pop("options", {}))
+    return {"comm_hook": hook, "comm_state_option": options, "bucket_cap_mb": 0.01, **fields}
+
+
+def accelerator_for(fields, scaler=None, **keywords):
+    accelerator = Accelerator(cpu=True, comm_hook=fields, **keywords)
+    assert accelerator.num_processes == dist.get_world_size() > 1
+    if scaler is not None:
+        # On CPUs accelerate makes no scaler, and unscales only under fp16.
+        accelerator.scaler = scaler
+        accelerator.unscale_gradients = lambda: [scaler.unscale_(o.optimizer) for o in accelerator._optimizers]
+    return accelerator
+
+
+def noise(shape, *key):
+    generator = torch.Generator().manual_seed(hash(key) % 2**31)
+    return torch.randn(shape, generator=generator)
+
+
+def mlp(dtype=torch.float32):
+    torch.manual_seed(0)
+    layers = [nn.Linear(24, 70), nn.Tanh(), nn.Linear(70, 61), nn.LayerNorm(61), nn.Tanh(), nn.Linear(61, 24)]
+    return nn.Sequential(*layers).to(dtype)
+
+
+def loss_on_batch(model, step, dtype=torch.float32):
+    inputs = noise((16, 24), step, dist.get_rank()).to(dtype)
+    return (model(inputs) - inputs.flip(1)).square().mean()
+
+
+def train(accelerator, model, optimizer, steps):
+    losses = []
+    for step in steps:
+        loss = loss_on_batch(model, step)
+        accelerator.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def prepared_mlp(fields, optimizer_class=torch.optim.AdamW, **keywords):
+    accelerator, model = accelerator_for(fields, **keywords), mlp()
+    return accelerator, *accelerator.prepare(model, optimizer_class(model.parameters(), lr=0.01))
+
+
+class Dictated(nn.Module):
+    """Its gradients are whatever it is called with. `None` leaves a parameter unused."""
+
+    def __init__(self, tensors):
+        super().__init__()
+        self.weights = nn.ParameterList(tensors)
+
+    def forward(self, gradients):
+        pairs = zip(self.weights, gradients)
+        return sum((weight * given.to(weight.dtype)).sum().double() for weight, given in pairs if given is not None)
+
+
+def exchange(model, gradients, scale=1.0):
+    """What the hook makes of `gradients`."""
+    model.zero_grad()
+    (model(gradients) * scale).backward()
+    return gradients_of(model)
+
+
+def gradients_of(model):
+    return [torch.zeros_like(p) if p.grad is None else p.grad.to_dense().clone() for p in model.parameters()]
+
+
+def flat(tensors):
+    parts = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
+    return torch.cat([part.detach().double().flatten() for part in parts])
+
+
+def weights_of(model):
+    return flat(model.parameters())
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / expected.norm().clamp(min=1e-300)).item()
+
+
+def the_same_everywhere(results):
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], rtol=0, atol=0, equal_nan=True)
+    return results[0]
+
+
+def residual_of(optimizer):
+    """The mean residual in the order of the parameters, and zeros where there is none."""
+    (saved,) = optimizer.state_dict()["ddp_comm_state"]["models"]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return flat(saved["residuals"].get(index, torch.zeros_like(p)) for index, p in enumerate(parameters))
