@@ -31,7 +31,7 @@ demo: tree
 	$(BIN)/accelerate launch --config_file examples/demo.yaml examples/demo.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
 
 test: tree $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-gpu: tree $(VENV)/.dev
 	$(BIN)/pytest --require-gpus $(ARGS)

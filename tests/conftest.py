@@ -1,5 +1,12 @@
+import shutil
+import sys
+
 import pytest
 import torch
+from comm_hooks.commands import ROOT, run
+from comm_hooks.conftest import isolated  # noqa: F401
+
+from fork.base import Base
 
 
 def pytest_addoption(parser):
@@ -9,3 +16,13 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--require-gpus") and torch.cuda.device_count() < 2:
         raise pytest.UsageError("This needs two GPUs and a CUDA build of torch. `make test` runs on CPUs.")
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    """Built from a source archive, which is built from a copy of the checkout."""
+    folder = tmp_path_factory.mktemp("wheel")
+    shutil.copytree(ROOT, folder / "checkout", ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info"))
+    variables = {"ACCELERATE_BASE_WHEEL": str(Base.pinned().wheel)}
+    run([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, folder / "checkout"], variables)
+    return next(folder.glob("*.whl"))

@@ -9,7 +9,13 @@ from .ranks import close_pools
 
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, phases=["generate"], suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    phases=["generate"],
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

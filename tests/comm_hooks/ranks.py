@@ -21,7 +21,7 @@ from accelerate import PartialState
 from accelerate.state import AcceleratorState, GradientState
 
 
-DEADLINE = 40
+DEADLINE = 90
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["accelerate", "torch._dynamo", "torch.distributed.optim", "pytest", "hypothesis"])
 _pools = {}

@@ -166,7 +166,7 @@ def own_gradients(step, rank=None):
     return [noise(shape, step, dist.get_rank() if rank is None else rank, i) for i, shape in enumerate(SHAPES)]
 
 
-def mean_gradient(step, ranks=range(2)):
+def mean_gradient(step, ranks=(0, 1)):
     return sum(flat(own_gradients(step, rank)) for rank in ranks) / dist.get_world_size()
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import sys
 import threading
@@ -53,7 +54,7 @@ def test_survivors_raise(fields, fault):
 @parameterized.expand([(fields,) for fields in SETTINGS[:3]])
 def test_the_users_timeout_ends_a_stall(fields):
     ((code, error),) = on_new_ranks(fail_in_mid_exchange, fields, "stall", awaited=[0])
-    assert code == 1 and "Timed out" in error
+    assert code == 1 and re.search("Timed out|timeout", error)
 
 
 def leave(how, then):

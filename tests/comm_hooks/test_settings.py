@@ -102,7 +102,7 @@ def test_the_argument_joins_a_handler_or_its_subclass():
 
     given = Mine(find_unused_parameters=True, init_sync=False)
     handler = Accelerator(cpu=True, kwargs_handlers=[given], comm_hook="INT8").ddp_handler
-    assert handler.comm_hook == "int8" and given.comm_hook == "no"
+    assert (handler.comm_hook.value, given.comm_hook.value) == ("int8", "no")
     assert handler.to_kwargs() == {"find_unused_parameters": True, "init_sync": False}
     with pytest.raises(ValueError, match="one place"):
         Accelerator(cpu=True, kwargs_handlers=[Mine(comm_hook="fp16")], comm_hook="int8")
@@ -116,7 +116,7 @@ def test_with_one_process_the_hook_is_idle_and_the_optimizer_plain():
             model, optimizer = accelerator.prepare(model, torch.optim.LBFGS(model.parameters()))
     assert len(said) == 2 and all("idle" in line for line in said)
     assert set(optimizer.state_dict()) == {"state", "param_groups"} and accelerator.comm_stats()["steps"] == 0
-    assert pickle.loads(pickle.dumps(accelerator)).ddp_handler.comm_hook == "int4"
+    assert pickle.loads(pickle.dumps(accelerator)).ddp_handler.comm_hook.value == "int4"
 
 
 @parameterized.expand([(DistributedType.FSDP, "FSDP"), (DistributedType.DEEPSPEED, "DeepSpeed")])
@@ -125,10 +125,10 @@ def test_other_strategies_warn_of_a_hook_and_refuse_sharding(kind, name):
     hooked, sharded = (Accelerator(cpu=True, comm_hook=fields) for fields in ("int8", {"shard_optimizer": True}))
     hooked.state.distributed_type = kind
     optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
-    with pytest.warns(UserWarning, match=f"no effect under {name}"):
-        hooked.prepare_optimizer(optimizer)
     with pytest.raises(ValueError, match=f"DDP only, and {name}"):
         sharded.prepare(optimizer)
+    with pytest.warns(UserWarning, match=f"no effect under {name}"):
+        hooked.prepare_optimizer(optimizer)
 
 
 def test_importing_accelerate_loads_no_engine():

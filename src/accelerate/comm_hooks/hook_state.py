@@ -60,7 +60,7 @@ def decode(saved: Any, parameters: Sequence[Tensor]) -> list[HookState]:
     _require(isinstance(saved, Mapping) and _is_count(saved.get("format")) and saved["format"], "it has no format")
     if saved["format"] > FORMAT:
         raise ValueError(
-            f"The communication hook's state in this checkpoint has format {saved['format']}, which is newer than this "
+            f"The communication hook's state in this checkpoint has format {saved['format']}, newer than this "
             f"version reads ({FORMAT}). Nothing was loaded. Upgrade accelerate, or delete the key {KEY!r} from the "
             "optimizer's state dict to resume without it."
         )

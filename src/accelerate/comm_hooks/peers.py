@@ -36,7 +36,7 @@ class Peers:
     def __init__(self, group: Any, device: torch.device, what: str) -> None:
         name = shared_name(group, device)
         self._gloo = open_gloo(group, device, name)
-        self._store = dist.PrefixStore(f"{name}/peers", separate_connection(group_store(group)))
+        self._store: Any = dist.PrefixStore(f"{name}/peers", separate_connection(group_store(group)))
         self._timeout = group_timeout(group, device).total_seconds()
         self._what = what
         self.rank: int = group.rank()
@@ -57,7 +57,9 @@ class Peers:
 
     def fence(self) -> None:
         """Waits for all ranks, for a change that no collective of its own keeps this rank from making early."""
-        self._gloo.barrier().wait()
+        if (gloo := self._gloo) is None:
+            raise RuntimeError(f"Cannot update {self._what}: another rank has exited.")
+        gloo.barrier().wait()
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -68,12 +70,12 @@ class Peers:
 
     def collect(self, argument: Any) -> Iterator[Any]:
         """Every rank's part, in rank order. `argument` must fit in JSON."""
-        gloo, own = self._gloo, self._part
-        if gloo is None or own is None:
+        gloo, store, own = self._gloo, self._store, self._part
+        if gloo is None or store is None or own is None:
             raise RuntimeError(self._failure("another rank has exited"))
         try:
-            number = self._store.add("requests", 1)
-            self._store.set(f"request/{number}", json.dumps([self.rank, self._version, argument]))
+            number = store.add("requests", 1)
+            store.set(f"request/{number}", json.dumps([self.rank, self._version, argument]))
         except RuntimeError as error:
             raise RuntimeError(self._failure("the process that holds the store has exited")) from error
         faults = []
@@ -126,7 +128,7 @@ class Peers:
                         # Raises if that rank has died, and so on around the ring.
                         self._gloo.recv([torch.empty(1, device="cpu")], (self.rank + 1) % self.size, SILENT_TAG)
                     polls += 1
-        self._part = self._gloo = None
+        self._part = self._gloo = self._store = None
         self._at_exit.cancel()
 
     def _leave(self) -> None:

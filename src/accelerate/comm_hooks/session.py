@@ -180,7 +180,7 @@ def _remarks(replica: Any, settings: Settings, gradient_state: Any) -> Iterator[
         and gradient_state.num_steps > 1
         and not gradient_state.plugin_kwargs.get("sync_each_batch")
     ):
-        yield "torch's DDP cannot combine `static_graph=True` with gradient accumulation, unless `sync_each_batch` is set."
+        yield "With `static_graph=True`, torch's DDP can accumulate gradients only if `sync_each_batch` is set."
     if settings.name.endswith("powerSGD_hook"):
         yield "torch's PowerSGD hooks can deadlock on gloo when there are several buckets. Use `power_sgd` instead."
     if attachment := REPLICAS[replica]:

@@ -87,6 +87,11 @@ def take_over_zero(zero: Any) -> tuple[Any, dict[str, Any], dict, bool]:
     return optimizer_class, zero._optim_defaults, state, zero._overlap_with_ddp
 
 
+def share_scaler_support(source: Optimizer, target: Optimizer) -> None:
+    """GradScaler leaves unscaling and skipping to a fused optimizer."""
+    vars(target)["_step_supports_amp_scaling"] = getattr(source, "_step_supports_amp_scaling", False)
+
+
 def bare_copy(optimizer: Optimizer) -> Optimizer:
     """An optimizer of the same class and settings, with none of the user's hooks."""
     copy = object.__new__(type(optimizer))

@@ -54,7 +54,7 @@ def format_table(rows: list[Row]) -> str:
             f"{row['hook']:<{width}}  {row['step_ms']:>7.1f} +- {row['spread_ms'] / 2:>5.1f}  {row['speedup']:>7.2f}x  "
             f"{row['over_floor']:>7.2f}  {sent:>9}  {error:>14}"
         )
-    lines.append("`floor` sends nothing and `no` is plain DDP. Times are medians, +- half the interquartile range.")
+    lines.append("`floor` sends nothing and `no` is plain DDP. Medians, +- half the interquartile range.")
     return "\n".join(lines)
 
 

@@ -16,7 +16,7 @@ from .base import Context
 from .blocks import BlockRun, Message, even_ranges
 
 
-# Elements in a job, which bounds the memory in flight, and in a chunk, which on a CPU should fit in the last-level cache.
+# Elements in a job, which bounds the memory in flight, and in a chunk, which on a CPU should stay in the cache.
 _CPU_SIZES = (2**21, 2**19)
 _DEVICE_SIZES = (2**23, 2**23)
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from ..registry import SHARDERS
-from ..torch_internals import bare_copy, has_replaced_step, take_over_zero
+from ..torch_internals import bare_copy, has_replaced_step, share_scaler_support, take_over_zero
 
 
 # Each element's update depends on that element alone, so any slice can be stepped by itself.
@@ -58,8 +58,8 @@ def _refuse_unknown(optimizer: Any) -> None:
     if not _is_one_of(optimizer_class, _ELEMENTWISE | _PER_PARAMETER) or has_replaced_step(optimizer):
         raise ValueError(
             f"`shard_optimizer` does not know how this {optimizer_class.__name__} updates, so it cannot split it "
-            f"safely. It knows torch's own {', '.join(sorted(_ELEMENTWISE | _PER_PARAMETER))}. Turn it off, or, if each "
-            "parameter's update depends on that parameter alone, use `ZeroRedundancyOptimizer(parameters, "
+            f"safely. It knows torch's own {', '.join(sorted(_ELEMENTWISE | _PER_PARAMETER))}. Turn it off, or, if "
+            "each parameter's update depends on that parameter alone, use `ZeroRedundancyOptimizer(parameters, "
             "optimizer_class)`, which gives each rank whole parameters."
         )
 
@@ -72,4 +72,5 @@ def _plain_optimizer_for(zero: Any) -> tuple[Optimizer, bool]:
     if any(float(values.get("step", 1)) for values in state.values() if values):
         raise ValueError("This `ZeroRedundancyOptimizer` has state already. Prepare it first, then step or load it.")
     zero.param_groups, zero.defaults, zero.state = stepper.param_groups, stepper.defaults, stepper.state
+    share_scaler_support(stepper, zero)
     return stepper, overlaps

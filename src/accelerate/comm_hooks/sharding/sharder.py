@@ -1,4 +1,4 @@
-"""Takes over an optimizer's `step` and state dict, and leaves its groups and its identity to schedulers and scalers."""
+"""Takes over an optimizer's `step` and state dict in place, so that schedulers and scalers keep working."""
 
 import weakref
 from collections import defaultdict
@@ -112,7 +112,7 @@ class Sharder:
         return list(attachments)
 
     def _cut_state(self, parameters: list[Tensor]) -> None:
-        """Keeps this rank's share of the whole state of `parameters`, and moves all state to its parameter's device."""
+        """Keeps this rank's share of the whole state of `parameters`, and puts all state on the right device."""
         state = dict(self._optimizer.state)
         for parameter in parameters:
             if kept := cut(state.pop(parameter, {}), parameter, self._shards[parameter], self._link.rank):

@@ -1,0 +1,16 @@
+- title: DDP communication hooks
+  sections:
+  - local: comm_hooks/guide
+    title: Choosing and setting a hook
+  - local: comm_hooks/sharded_optimizer
+    title: The sharded optimizer
+  - local: comm_hooks/checkpoints
+    title: Checkpoints
+  - local: comm_hooks/reference
+    title: Reference
+  - local: comm_hooks/benchmarks
+    title: Benchmarks
+  - local: comm_hooks/limits
+    title: Limits
+  - local: comm_hooks/migrating
+    title: Coming from other tools, and going back

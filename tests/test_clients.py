@@ -1,0 +1,122 @@
+"""Real clients, outside the checkout, against the built wheel. Each saves halfway, and a resume must end the same."""
+
+import shutil
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from comm_hooks.commands import HAS_GPUS, ROOT, SCRIPTS, launch, run, torchrun
+from comm_hooks.ranks import close_pools, on_ranks
+from comm_hooks.test_checkpoints import SHARDED, leg
+from comm_hooks.training import flat, relative_error, the_same_everywhere
+
+from fork.base import Base
+
+
+HARDWARE = ["--multi_gpu" if HAS_GPUS else "--cpu", "--num_processes", "2"]
+LOW_RANK = "matrix_approximation_rank=2,start_powerSGD_iter=2"
+
+
+class Installation:
+    """A virtual environment that borrows torch and the clients, and has its own accelerate."""
+
+    def __init__(self, folder, wheel):
+        venv.create(folder / "venv", symlinks=True)
+        self.python, self.accelerate = folder / "venv/bin/python", [folder / "venv/bin/accelerate"]
+        site = next(folder.glob("venv/lib/*/site-packages"))
+        for archive in (Base.pinned().wheel, wheel):
+            self.pip("install", "--no-deps", archive)
+        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        self.site, self.examples = site, Path(shutil.copytree(ROOT / "examples", folder / "examples"))
+
+    def pip(self, *words):
+        return run([sys.executable, "-m", "pip", "--python", self.python, *words, "--no-index"])
+
+    def launch(self, *flags):
+        return launch(*flags, accelerate=self.accelerate)
+
+    def final_weights(self, starter, script, output, *flags, variables=None):
+        """Also checks that the hook saved bytes."""
+        printed = run([*starter, self.examples / script, output, *flags], variables, cwd=output)
+        assert float(printed.split("x fewer bytes")[0].split()[-1]) > 1.5, printed
+        weights = flat(torch.load(output / "final.pt").values())
+        (output / "final.pt").unlink()
+        return weights
+
+
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    return Installation(tmp_path_factory.mktemp("user"), wheel)
+
+
+def test_the_wheel_replaces_stock_and_survives_installing_clients(installed):
+    assert [path.name for path in installed.site.glob("accelerate-*")] == [
+        f"accelerate-{Base.pinned().fork_version}.dist-info"
+    ]
+    assert (installed.site / "accelerate/comm_hooks/table.py").is_file()
+    plan = installed.pip("install", "--dry-run", "peft", "transformers[torch]")
+    assert "Would install" not in plan and f"in {installed.site}" in plan
+
+
+def test_gpt2_loop(installed, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    starter = installed.launch(*HARDWARE, "--ddp_comm_hook", "int2")
+    whole = installed.final_weights(starter, "gpt2_loop.py", tmp_path)
+    logged = EventAccumulator(str(tmp_path / "logs")).Reload()
+    assert [event.value for event in logged.Scalars("steps")] == list(range(1, 13))
+    assert 0.1 < logged.Scalars("relative_error")[-1].value < 0.7
+    for way in ("state", "hand"):
+        assert torch.equal(installed.final_weights(starter, "gpt2_loop.py", tmp_path, "--resume", way), whole)
+
+
+def test_trainer_under_torchrun_resumes_under_accelerate_launch(installed, tmp_path):
+    settings = {"comm_hook": "power_sgd", "comm_state_option": LOW_RANK}
+    variables = {f"ACCELERATE_DDP_{name.upper()}": value for name, value in settings.items()}
+    whole = installed.final_weights(torchrun(installed.python), "trainer.py", tmp_path, variables=variables)
+    section = "".join(f"  ddp_{name}: {value}\n" for name, value in settings.items())
+    kind = "MULTI_GPU" if HAS_GPUS else "MULTI_CPU"
+    (tmp_path / "config.yaml").write_text(f"distributed_type: {kind}\nnum_processes: 2\nddp_config:\n{section}")
+    resumed = installed.final_weights(
+        installed.launch("--config_file", "config.yaml"), "trainer.py", tmp_path, "--resume"
+    )
+    assert relative_error(resumed, whole) < 1e-5
+
+
+def test_trainer_with_lora_and_a_sharded_optimizer(installed, tmp_path):
+    starter = installed.launch(*HARDWARE, "--ddp_comm_hook", "int4", "--ddp_shard_optimizer")
+    whole = installed.final_weights(starter, "trainer.py", tmp_path, "--lora")
+    assert torch.equal(installed.final_weights(starter, "trainer.py", tmp_path, "--lora", "--resume"), whole)
+
+
+def test_danling(installed, tmp_path):
+    whole, resumed = (
+        installed.final_weights(installed.launch(*HARDWARE), "danling_runner.py", tmp_path, *flags)
+        for flags in ([], ["--resume"])
+    )
+    assert relative_error(resumed, whole) < 1e-5
+
+
+def test_the_sharded_optimizer_example(installed):
+    printed = run([*installed.launch(*HARDWARE), installed.examples / "sharded_optimizer.py"])
+    first, last = map(float, printed.split("Loss went from ")[1].split(". ")[0].split(" to "))
+    assert last < first / 5 and "holds 50% of the state" in printed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_without_a_hook_the_fork_is_stock_and_stock_loads_our_checkpoint(tmp_path):
+    on_ranks(leg, SHARDED, range(4), save=tmp_path / "hooked")
+    close_pools()
+    with zipfile.ZipFile(Base.pinned().wheel) as archive:
+        archive.extractall(tmp_path / "stock")
+    for path in (tmp_path / "stock", ""):
+        run(
+            [*torchrun(), SCRIPTS / "without_hook.py", tmp_path],
+            {"ACCELERATE_USE_CPU": "true", "PYTHONPATH": str(path)},
+        )
+    base = Base.pinned()
+    the_same_everywhere([torch.load(tmp_path / f"{version}.pt") for version in (base.version, base.fork_version)])
