@@ -72,7 +72,7 @@ def run_ranks(
 if __name__ == "__main__":
     target, given, destination = sys.argv[1:]
     state = PartialState(cpu=True)
-    assert state.num_processes == int(os.environ["WORLD_SIZE"]) > 1
+    assert dist.get_world_size() == int(os.environ["WORLD_SIZE"]) > 1
     outcome = resolve_name(target)(*json.loads(given))
     if state.is_main_process:
         Path(destination).write_text(json.dumps(outcome))

@@ -32,7 +32,7 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     ticks = STEPS * accelerator.num_processes
     scheduler = get_linear_schedule_with_warmup(optimizer, 2, ticks)
-    loader = DataLoader(language_model_rows(ticks * ACCUMULATION * BATCH_SIZE), BATCH_SIZE)  # type: ignore[arg-type]
+    loader = DataLoader(language_model_rows(ticks * ACCUMULATION * BATCH_SIZE), BATCH_SIZE)
     model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
     parts = {"model": accelerator.unwrap_model(model), "optimizer": optimizer, "scheduler": scheduler}
 

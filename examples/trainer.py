@@ -36,7 +36,7 @@ def main() -> None:
         per_device_train_batch_size=4,
         gradient_accumulation_steps=2,
     )
-    trainer = Trainer(model, settings, train_dataset=language_model_rows(256))  # type: ignore[arg-type]
+    trainer = Trainer(model, settings, train_dataset=language_model_rows(256))
     trainer.train(resume_from_checkpoint=str(arguments.output / "checkpoint-6") if arguments.resume else None)
     trainer.accelerator.save(model.state_dict(), arguments.output / "final.pt")
     trainer.accelerator.print(f"{trainer.accelerator.comm_stats()['compression_ratio']:.1f}x fewer bytes.")

@@ -198,6 +198,24 @@ def test_a_changing_loss_scale_changes_nothing(hook):
     assert relative_error(growing[0][0], constant[0][0]) < 1e-5
 
 
+def sparse_overflow(hook):
+    accelerator, model = accelerator_for(fields_for(hook)), Tied(sparse=True)
+    weight = model.embedding.weight
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    loss_on_batch(model, 0).backward()
+    before = optimizer.state_dict()["ddp_comm_state"]["models"][0]
+    weight.register_hook(lambda gradient: gradient * (math.inf if dist.get_rank() else 1))
+    loss_on_batch(model, 1).backward()
+    after = optimizer.state_dict()["ddp_comm_state"]["models"][0]
+    assert not weight.grad.to_dense().isfinite().all()
+    the_same_everywhere([(state["steps"], state["residuals"]) for state in (before, after)])
+
+
+@parameterized.expand(ALL_HOOKS)
+def test_an_overflow_in_a_sparse_bucket_leaves_the_state_too(hook):
+    on_ranks(sparse_overflow, hook)
+
+
 def zero_steps(hook, rank):
     options = {"matrix_approximation_rank": rank} if hook in LOW_RANK else {}
     _, model, optimizer = dictated(fields_for(hook, options=options))

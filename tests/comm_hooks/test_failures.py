@@ -65,6 +65,8 @@ def leave(how, then):
         return os._exit(0) if how == "vanish" else None
     if then == "barrier":
         dist.barrier()
+    elif then == "train":
+        train(accelerator, model, optimizer, range(1))
     elif then == "vanish":
         os._exit(0)
     time.sleep(0.5)
@@ -76,8 +78,9 @@ def test_saving_without_a_peer_is_a_clear_error():
     assert code == 1 and "rank 1 is gone" in error
 
 
-def test_a_rank_that_waits_for_the_last_save_holds_up_no_collective():
-    assert [code for code, _ in on_new_ranks(leave, "return", "barrier")] == [1, 0]
+@parameterized.expand(["barrier", "train"])
+def test_a_rank_that_waits_for_the_last_save_holds_up_no_collective(then):
+    assert [code for code, _ in on_new_ranks(leave, "return", then)] == [1, 0]
 
 
 def test_a_rank_does_not_wait_for_a_save_by_a_dead_one():

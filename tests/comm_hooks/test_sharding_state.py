@@ -4,11 +4,12 @@ import pickle
 import pytest
 import torch
 from parameterized import parameterized
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from .ranks import on_ranks
 from .test_conformance import Awkward
 from .test_sharding import WAYS, build
-from .training import Dictated, accelerator_for, relative_error, train, weights_of
+from .training import Dictated, accelerator_for, mlp, relative_error, the_same_everywhere, train, weights_of
 
 
 def state_after_training(way, name, feature):
@@ -59,6 +60,19 @@ def test_checkpoints_move_between_ways_and_world_sizes(before, after, tmp_path):
     """Every rank has the same batch, so the world size changes nothing."""
     on_ranks(leg, before, range(3), save=tmp_path, size=3)
     assert relative_error(on_ranks(leg, after, range(3, 6), tmp_path)[0], on_ranks(leg, "plain", range(6))[0]) < 1e-5
+
+
+def stepped_before_prepare(zero):
+    accelerator, model = accelerator_for({}), mlp()
+    adam = torch.optim.Adam
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), adam) if zero else adam(model.parameters())
+    model(torch.ones(24)).square().sum().backward()
+    optimizer.step()
+    return accelerator.prepare(model, optimizer)[1].state_dict()["state"]
+
+
+def test_state_from_before_prepare_is_kept():
+    the_same_everywhere([on_ranks(stepped_before_prepare, zero)[0] for zero in (False, True)])
 
 
 def load_another_models():

@@ -17,7 +17,6 @@ from .executor import Executor, Job, Schedule
 from .layout import Bucket, Layout, Slot, make_slots
 from .link import Link, all_reduce_bytes, hang_up, is_gloo, open_gloo, shared_name
 from .reducers.base import Context, Exchange, Reducer
-from .reducers.cast import average_in_place
 from .settings import Settings
 from .sharding.partial import PartialGradients
 from .stats import Stats
@@ -128,7 +127,7 @@ class Attachment:
         if first:
             yield from self.reducer.begin(self._exchange)
         if bucket.buffer.is_sparse or bucket.layout.slots[0].parameter.is_complex():
-            yield average_in_place(self._link, bucket.buffer)
+            yield self.reducer.reduce_exactly(bucket.buffer)
         elif bucket.layout.spans:
             if self.settings.has_hook and is_sampled(self._exchanges):
                 self._samples.append(ErrorSample(self._link, bucket, self._exchanges))
@@ -191,7 +190,8 @@ class Attachment:
         return {self.slots[parameter] for parameter in parameters}
 
     def close(self) -> None:
-        if self._in_flight and self._threaded:
+        # This process may linger for a save, and a rank that still expects its gradients must not wait that long.
+        if self._threaded:
             hang_up(self._link.group)
         self._executor.close()
         self.reducer.close()

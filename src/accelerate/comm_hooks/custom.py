@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Callable
 from functools import partial
 from pkgutil import resolve_name
+from typing import Any
 
 from .settings import Settings
 
 
 def load_custom_hook(settings: Settings) -> Callable:
     """The user's hook, wrapped and bound to its state."""
-    hook = settings.hook
+    hook: Any = settings.hook
     if isinstance(hook, str):
         try:
             hook = resolve_name(hook)
@@ -20,7 +21,7 @@ def load_custom_hook(settings: Settings) -> Callable:
                 "package.module:function, from a module that every rank can import."
             ) from error
     try:
-        inspect.signature(hook).bind(None, None)  # type: ignore[arg-type]
+        inspect.signature(hook).bind(None, None)
     except TypeError:
         raise ValueError(f"The communication hook {settings.name} must be a function of (state, bucket).") from None
     if callable(settings.wrapper):
@@ -29,4 +30,4 @@ def load_custom_hook(settings: Settings) -> Callable:
         from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
         hook = getattr(default_hooks, f"{settings.wrapper}_compress_wrapper")(hook)
-    return partial(hook, settings.comm_state)  # type: ignore[arg-type]
+    return partial(hook, settings.comm_state)

@@ -1,7 +1,6 @@
 """Closes things when their owner is collected, or when the process ends."""
 
 import multiprocessing.util
-import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -15,9 +14,7 @@ def at_exit(callback: Callable[[], None], priority: int) -> Any:
 
 def close_with(owner: object, close: Callable[[], None]) -> None:
     """Calls `close` once: when `owner` is collected, or at exit, before any rank lingers for its peers."""
-    once = at_exit(close, priority=1)
-    process = os.getpid()
-    weakref.finalize(owner, lambda: once() if os.getpid() == process else None).atexit = False
+    weakref.finalize(owner, at_exit(close, priority=1))
 
 
 def is_crashing() -> bool:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .clock import Mark, has_streams
 from .lifetime import at_exit, is_crashing
 from .link import SILENT_TAG, hang_up, hang_up_default_group, open_gloo, shared_name
 from .torch_internals import group_store, group_timeout, separate_connection
@@ -39,6 +40,8 @@ class Peers:
         self._store: Any = dist.PrefixStore(f"{name}/peers", separate_connection(group_store(group)))
         self._timeout = group_timeout(group, device).total_seconds()
         self._what = what
+        self._device = device
+        self._last_change = Mark(device)
         self.rank: int = group.rank()
         self.size: int = group.size()
         self._changed = threading.Condition()
@@ -66,6 +69,7 @@ class Peers:
         with self._changed:
             yield
             self._version += 1
+            self._last_change = Mark(self._device)
             self._changed.notify_all()
 
     def collect(self, argument: Any) -> Iterator[Any]:
@@ -106,10 +110,19 @@ class Peers:
             answer: tuple[str | None, Any] = (f"is at update {self._version}, not {version}", None)
             if self._version == version and self._part is not None:
                 try:
-                    answer = (None, self._part(argument))
+                    answer = (None, self._copy_part(self._part, argument))
                 except Exception as error:
                     answer = (f"failed with {error!r}", None)
         _send(self._gloo, answer, requester, number)
+
+    def _copy_part(self, part: Callable[[Any], Any], argument: Any) -> Any:
+        if not has_streams(self._device):
+            return part(argument)
+        # The default stream may be stuck in the next step's collective, which waits for the very rank that asks.
+        self._last_change.wait()
+        module = torch.get_device_module(self._device)
+        with module.stream(module.Stream(self._device)):
+            return part(argument)
 
     def _serve(self) -> None:
         answered, polls = 0, 0

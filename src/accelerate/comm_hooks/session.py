@@ -98,7 +98,7 @@ class CommSession:
             self._say(accelerator, settings.announcement())
         if attachment := REPLICAS[replica]:
             attachment.loss_scale = _LossScale(accelerator)
-        self._connect(accelerator, [prepared.optimizer for prepared in _prepared_optimizers(accelerator)])
+        self._connect(accelerator, _optimizers(accelerator))
         if attachment := REPLICAS[replica]:
             self._replicas[model] = replica
             self._attachments.add(attachment)
@@ -113,32 +113,30 @@ class CommSession:
             requested = accelerator.num_processes > 1 and _settings(accelerator).shard_optimizer
             if shard_if_asked(optimizer, requested, accelerator.device) and accelerator.num_processes > 1:
                 self._say(accelerator, f"The optimizer's state is sharded over {accelerator.num_processes} processes.")
-            self._connect(
-                accelerator, [*(prepared.optimizer for prepared in _prepared_optimizers(accelerator)), optimizer]
-            )
+            self._connect(accelerator, [optimizer])
         return optimizer in SHARDERS
 
-    def _connect(self, accelerator: Any, optimizers: list[Any]) -> None:
-        """Models and optimizers may be prepared in any order, so each arrival goes over all of them."""
-        for optimizer in optimizers:
+    def _connect(self, accelerator: Any, affected: list[Any]) -> None:
+        """Tells models what the optimizers need of them. The two may be prepared in any order."""
+        for optimizer in affected:
             restore_pending(optimizer)
             if optimizer in SHARDERS:
                 self._attachments.update(SHARDERS[optimizer].claim())
-        for optimizer in optimizers:
+        for optimizer in (*_optimizers(accelerator), *affected):
             if optimizer not in SHARDERS and any(REPLICAS.values()):
                 for attachment, share in attachments_of(parameters_of(optimizer)).items():
                     for parameter in share:
                         attachment.claim(parameter, None)
 
     def check_local_sgd(self, accelerator: Any) -> None:
-        if any(prepared.optimizer in SHARDERS for prepared in _prepared_optimizers(accelerator)):
+        if any(optimizer in SHARDERS for optimizer in _optimizers(accelerator)):
             raise ValueError("LocalSGD needs every rank to step the whole model. Do not shard the optimizer.")
         if (settings := _settings(accelerator)).has_hook:
             self._warn(accelerator, f"The DDP communication hook {settings.name} has no effect under LocalSGD.")
 
     @contextmanager
     def join(self, accelerator: Any, joinables: Iterable[Any], enable: bool, join_class: Any) -> Iterator[None]:
-        sharders = [SHARDERS.get(prepared.optimizer) for prepared in _prepared_optimizers(accelerator)]
+        sharders = [SHARDERS.get(optimizer) for optimizer in _optimizers(accelerator)]
         joinables = [item for item in joinables if getattr(item, "optimizer", item) not in SHARDERS]
         with ExitStack() as stack:
             for sharder in filter(None, sharders if enable else ()):
@@ -167,8 +165,8 @@ class CommSession:
         self._replicas.clear()
 
 
-def _prepared_optimizers(accelerator: Any) -> list[Any]:
-    return [prepared for prepared in accelerator._optimizers if hasattr(prepared, "optimizer")]
+def _optimizers(accelerator: Any) -> list[Any]:
+    return [prepared.optimizer for prepared in accelerator._optimizers if hasattr(prepared, "optimizer")]
 
 
 def _remarks(replica: Any, settings: Settings, gradient_state: Any) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -12,7 +12,7 @@ from .clock import Mark, Readout
 from .torch_internals import is_profiling
 
 
-_COUNTS = ("steps", "bytes_sent", "bytes_plain_ddp")
+_BYTES = ("bytes_sent", "bytes_plain_ddp")
 _TIMES = ("wait_seconds", "encode_seconds", "decode_seconds")
 
 
@@ -26,7 +26,7 @@ class Stats:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._lock = threading.Lock()
-        self._totals: Counter = Counter()
+        self._totals: defaultdict[str, float] = defaultdict(float)
         self._intervals: deque[tuple[str, Mark, Mark]] = deque()
         self._samples: deque[Readout] = deque()
         self.squared_error = self.squared_gradient = 0.0
@@ -49,7 +49,7 @@ class Stats:
             yield
         self.add_interval(name, start, Mark(self._device))
 
-    def totals(self, reset: bool = False) -> Counter:
+    def totals(self, reset: bool = False) -> defaultdict[str, float]:
         with self._lock:
             while self._intervals and self._intervals[0][2].has_passed():
                 name, start, end = self._intervals.popleft()
@@ -67,8 +67,8 @@ class Stats:
 def summarize(models: Iterable[Stats], reset: bool = False) -> dict[str, float]:
     models = list(models)
     totals = [stats.totals(reset) for stats in models]
-    summary: dict[str, float] = {name: round(sum(total[name] for total in totals)) for name in _COUNTS}
-    summary["steps"] = max((total["steps"] for total in totals), default=0)
+    summary: dict[str, float] = {name: round(sum(total[name] for total in totals)) for name in _BYTES}
+    summary["steps"] = round(max((total["steps"] for total in totals), default=0))
     summary["compression_ratio"] = summary["bytes_plain_ddp"] / summary["bytes_sent"] if summary["bytes_sent"] else 1.0
     summary.update({name: float(sum(total[name] for total in totals)) for name in _TIMES})
     gradient = sum(stats.squared_gradient for stats in models)

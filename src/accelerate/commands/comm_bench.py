@@ -4,6 +4,7 @@ import argparse
 import copy
 import importlib.util
 import json
+import logging
 import os
 import sys
 from functools import partial
@@ -87,13 +88,22 @@ def _check(args: argparse.Namespace) -> None:
             raise ValueError(f"matplotlib cannot draw {args.plot}. End its name in .png, .svg or .pdf.")
 
 
+def _process_count(launch: argparse.Namespace) -> int:
+    # The launch itself will give the same warnings.
+    logging.disable(logging.WARNING)
+    try:
+        return _validate_launch_command(copy.deepcopy(launch))[0].num_processes
+    finally:
+        logging.disable(logging.NOTSET)
+
+
 def _launch(args: argparse.Namespace) -> None:
     own = [f"--{name}={getattr(args, name)}" for name in _OWN_FLAGS if getattr(args, name) is not None]
     words = [*args.launcher_flags, "--module", "accelerate.commands.comm_bench", *own]
     launch = launch_command_parser().parse_args(words)
     if launch.training_script_args != own:
         raise ValueError(f"It runs no script, so it cannot use {launch.training_script!r}. See `--workload`.")
-    if _validate_launch_command(copy.deepcopy(launch))[0].num_processes < 2:
+    if _process_count(launch) < 2:
         raise ValueError(_ALONE)
     # Without it, a rank that a launcher failed to mark as one would launch ranks of its own.
     with patch_environment(**{_IS_RANK: "1"}):

@@ -51,8 +51,8 @@ def format_table(rows: list[Row]) -> str:
         sent = "-" if row["bytes_per_step"] is None else f"{row['bytes_per_step'] / 1e6:.2f}"
         error = "-" if row["gradient_error"] is None else f"{row['gradient_error']:.2%}"
         lines.append(
-            f"{row['hook']:<{width}}  {row['step_ms']:>7.1f} +- {row['spread_ms'] / 2:>5.1f}  {row['speedup']:>7.2f}x  "
-            f"{row['over_floor']:>7.2f}  {sent:>9}  {error:>14}"
+            f"{row['hook']:<{width}}  {row['step_ms']:>7.1f} +- {row['spread_ms'] / 2:>5.1f}  "
+            f"{row['speedup']:>7.2f}x  {row['over_floor']:>7.2f}  {sent:>9}  {error:>14}"
         )
     lines.append("`floor` sends nothing and `no` is plain DDP. Medians, +- half the interquartile range.")
     return "\n".join(lines)

@@ -50,7 +50,7 @@ class AutoReducer(Reducer):
         if self._unshared is not None:
             yield self._share(*self._unshared)
         timed = counts and not self._pin
-        self._unshared = (candidate, exchange, self._previous and self._previous.end) if timed else None
+        self._unshared = (candidate, exchange, self._previous.end if self._previous else None) if timed else None
         self._previous = exchange
         yield from self._current.begin(exchange)
 
@@ -70,6 +70,9 @@ class AutoReducer(Reducer):
 
     def reduce(self, bucket: Bucket) -> Iterable[Job]:
         return self._current.reduce(bucket)
+
+    def reduce_exactly(self, buffer: torch.Tensor) -> Job:
+        return self._current.reduce_exactly(buffer)
 
     def finish(self) -> None:
         self._current.finish()

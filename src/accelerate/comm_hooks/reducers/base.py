@@ -60,6 +60,8 @@ class Reducer(ABC):
         self.context = context
         self.link = context.link
         self.stats = context.stats
+        # A reducer with state sets this to a list in `begin`, to gather flags on whether the results are finite.
+        self.finite: list[torch.Tensor] | None = None
 
     def begin(self, exchange: Exchange) -> Iterable[Job]:
         """Called before the first bucket."""
@@ -68,6 +70,16 @@ class Reducer(ABC):
     @abstractmethod
     def reduce(self, bucket: Bucket) -> Iterable[Job]:
         """The jobs that average a dense bucket of real numbers."""
+
+    def reduce_exactly(self, buffer: torch.Tensor) -> Job:
+        """The job that averages a sparse or complex bucket."""
+        yield self.link.all_reduce(buffer.div_(self.link.size))
+        if self.finite is not None:
+            self.finite.append((buffer.coalesce().values() if buffer.is_sparse else buffer).isfinite().all())
+
+    def all_finite(self) -> torch.Tensor:
+        flags = [flag.to(self.context.device) for flag in self.finite or ()]
+        return torch.stack(flags).all() if flags else torch.ones((), dtype=torch.bool, device="cpu")
 
     def finish(self) -> None:
         """Called once every job of the exchange is over. This is the one place to change lasting state."""

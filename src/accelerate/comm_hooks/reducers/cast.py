@@ -14,15 +14,11 @@ from .base import Context, Reducer
 from .two_phase import TwoPhase
 
 
-def average_in_place(link: Link, tensor: Tensor) -> Job:
-    yield link.all_reduce(tensor.div_(link.size))
-
-
 def average_spans(link: Link, stats: Stats, buffer: Tensor, spans: Sequence[Span], wire: torch.dtype) -> Job:
     """One collective, which for a whole bucket does the very sums that torch's hook does."""
     spans = join_spans(spans)
     if len(spans) == 1 and wire == buffer.dtype:
-        yield from average_in_place(link, spans[0].of(buffer))
+        yield link.all_reduce(spans[0].of(buffer).div_(link.size))
     elif spans:
         sizes = [span.size for span in spans]
         with stats.timing("encode"):

@@ -94,7 +94,7 @@ class PowerSGDReducer(Reducer):
         self._joined = exchange.joined
         self._loss_scale = exchange.loss_scale() if self._compressing else 1.0
         self._runs: list[_Run] = []
-        self._peaks: list[Tensor] = []
+        self.finite = []
         return ()
 
     def reduce(self, bucket: Bucket) -> Iterator[Job]:
@@ -130,11 +130,15 @@ class PowerSGDReducer(Reducer):
 
     def _average_exactly(self, buffer: Tensor, spans: list[Span]) -> Job:
         yield from average_spans(self.link, self.stats, buffer, spans, buffer.dtype)
-        self._peaks += [peak(span.of(buffer)) for span in spans]
+        self._check([span.of(buffer) for span in spans])
 
     def _average(self, tensors: list[Tensor]) -> Job:
         yield from average_all(self.link, tensors, self._wire or tensors[0].dtype)
-        self._peaks += [peak(tensor) for tensor in tensors]
+        self._check(tensors)
+
+    def _check(self, results: list[Tensor]) -> None:
+        assert self.finite is not None
+        self.finite.append(torch.stack([peak(result) for result in results]).isfinite().all())
 
     def _draw(self, matrix: _Matrix, *step: int) -> Tensor:
         shape = self._rank(*matrix.key[1:]), matrix.key[2]
@@ -178,16 +182,14 @@ class PowerSGDReducer(Reducer):
         yield from self._average([matrix.right for matrix in matrices])
 
     def finish(self) -> None:
-        finite = not self._peaks or bool(
-            torch.stack([p.to(self.context.device) for p in self._peaks]).isfinite().all()
-        )
+        finite = bool(self.all_finite())
         with self.stats.timing("decode"), self._residuals.updating() if self._residuals else nullcontext():
             for run in self._runs:
                 self._write(run, commit=finite)
         self._steps += finite
         if finite and self._runs:
             self._log_compression()
-        self._runs, self._peaks = [], []
+        self._runs = []
 
     def _write(self, run: _Run, commit: bool) -> None:
         """Replaces the gradient with its approximation, and moves the difference into the residual."""

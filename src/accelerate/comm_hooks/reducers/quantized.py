@@ -2,9 +2,6 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-import torch
-from torch import Tensor
-
 from ..clock import Readout
 from ..codecs.base import Codec
 from ..codecs.rotated import Int2Codec
@@ -18,15 +15,14 @@ from .two_phase import TwoPhase
 
 class _QuantizedReducer(Reducer):
     codec: Codec
-    _finite: list[Tensor] | None = None
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._two_phase = TwoPhase(context, exact_below=SMALL_TENSOR)
 
     def reduce(self, bucket: Bucket) -> Iterator[Job]:
-        yield from self._two_phase.all_reduce(bucket, self.codec, self._finite)
-        yield from self._two_phase.scatter(bucket, self.codec, self._finite)
+        yield from self._two_phase.all_reduce(bucket, self.codec, self.finite)
+        yield from self._two_phase.scatter(bucket, self.codec, self.finite)
 
 
 class Int8Reducer(_QuantizedReducer):
@@ -52,12 +48,11 @@ class Int2Reducer(_QuantizedReducer):
     def begin(self, exchange: Exchange) -> Iterable[Job]:
         seed = self.context.options.get("random_seed", 0)
         self.codec = Int2Codec(seed, self._count_steps(), self.link.size + 1, self.context.device)
-        self._finite = []
+        self.finite = []
         return ()
 
     def finish(self) -> None:
-        if self._finite:
-            self._was_finite = Readout(torch.stack(self._finite).all())
+        self._was_finite = Readout(self.all_finite())
 
     def save(self, state: HookState, slots: Collection[Slot]) -> None:
         state.steps = self._count_steps()

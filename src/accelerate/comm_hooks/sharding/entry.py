@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from ..registry import SHARDERS
+from ..registry import SHARDERS, parameters_of
 from ..torch_internals import bare_copy, has_replaced_step, share_scaler_support, take_over_zero
+from .state import to_cpu
 
 
 # Each element's update depends on that element alone, so any slice can be stepped by itself.
@@ -69,8 +70,12 @@ def _plain_optimizer_for(zero: Any) -> tuple[Optimizer, bool]:
     optimizer_class, arguments, state, overlaps = take_over_zero(zero)
     _refuse_lbfgs(optimizer_class)
     stepper = optimizer_class(zero.param_groups, **arguments)
-    if any(float(values.get("step", 1)) for values in state.values() if values):
-        raise ValueError("This `ZeroRedundancyOptimizer` has state already. Prepare it first, then step or load it.")
+    # It may have been loaded or stepped before `prepare`.
+    parameters = parameters_of(zero)
+    parts: list[Any] = [None] * zero.world_size
+    own = {index: to_cpu(state[parameter]) for index, parameter in enumerate(parameters) if state.get(parameter)}
+    dist.all_gather_object(parts, own, zero.process_group)
+    stepper.state.update({parameters[index]: values for part in parts for index, values in part.items()})
     zero.param_groups, zero.defaults, zero.state = stepper.param_groups, stepper.defaults, stepper.state
     share_scaler_support(stepper, zero)
     return stepper, overlaps

@@ -9,8 +9,8 @@ from ..layout import unflatten
 from .ownership import Shard
 
 
-def to_cpu(values: dict[str, Any], copy: bool = True) -> dict[str, Any]:
-    return {name: value.to("cpu", copy=copy) if isinstance(value, Tensor) else value for name, value in values.items()}
+def to_cpu(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value for name, value in values.items()}
 
 
 def cut(values: dict[str, Any], parameter: Tensor, shard: Shard | None, rank: int) -> dict[str, Any]:

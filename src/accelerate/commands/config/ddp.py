@@ -13,7 +13,7 @@ from .config_utils import _ask_options
 def refuse_stray_ddp_keys(unknown_keys: Iterable[Any]) -> None:
     """The general error for an unknown key would advise an upgrade."""
     keys = [f"ddp_{field}" for field in FIELDS]
-    for key in map(str, unknown_keys):
+    for key in (str(key) for key in unknown_keys if key != "ddp_config"):
         for nearest in difflib.get_close_matches(key.lower(), ["ddp_config", *keys], n=1, cutoff=0.8):
             place = "" if nearest == "ddp_config" else ", indented under `ddp_config:`"
             raise ValueError(
