@@ -21,8 +21,8 @@ def needs_cpu_processes(args: argparse.Namespace, defaults: Any) -> bool:
     return bool(on_cpu and several and args.mpirun_hostfile is None and not has_outer_launcher())
 
 
-def cpu_environment(args: argparse.Namespace, environment: dict[str, str]) -> dict[str, str]:
-    """Turns the environment of a multi-GPU launch into that of a multi-CPU one."""
+def cpu_variables(args: argparse.Namespace) -> dict[str, str]:
+    """What makes a multi-GPU launch a multi-CPU one."""
     if args.num_processes % args.num_machines:
         raise ValueError(
             f"`num_processes` ({args.num_processes}) is the total over all machines, so it must be a multiple of "
@@ -30,4 +30,4 @@ def cpu_environment(args: argparse.Namespace, environment: dict[str, str]) -> di
         )
     if args.num_machines > 1 and args.main_process_ip is None:
         raise ValueError("With several machines, pass the first one's address as `--main_process_ip`.")
-    return {**environment, "ACCELERATE_USE_CPU": "true"}
+    return {"ACCELERATE_USE_CPU": "true"}
