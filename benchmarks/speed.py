@@ -11,7 +11,7 @@ from network import Hosts, sent_bytes, shape
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from accelerate.comm_hooks.bench.measure import FLOOR, PLAIN, Case, Run, hook_case, measure_case
+from accelerate.comm_hooks.bench.measure import FLOOR, PLAIN, Case, Measurement, Run, hook_case, take_turns
 from accelerate.comm_hooks.bench.workload import ByteGPT, gpt_workload
 from accelerate.comm_hooks.layout import SMALL_TENSOR
 from accelerate.comm_hooks.table import HOOKS
@@ -25,10 +25,9 @@ LINKS = {
     100: PEERS + OURS,
     300: [*PEERS[:3], *OURS[1:4], "power_sgd"],
     1000: PEERS + OURS + SHARDED,
-    None: PEERS + OURS,
+    None: [*PEERS[:3], *OURS[:5], "power_sgd"],
 }
-BUCKET_SIZES = (0.5, 1, 2, 4, 8, 25)
-ROUNDS = 3
+BUCKET_SIZES = {"int4": (1, 4, 8, 25), "power_sgd": (4, 12, 25)}
 # For each element, with its share of the block's scale.
 _BITS = {"int8": 8 + 16 / 256, "int4": 4 + 16 / 64, "int2": 2 + 16 / 64}
 
@@ -57,34 +56,26 @@ def _torch_zero(optimizer: Any) -> Any:
     return ZeroRedundancyOptimizer(optimizer.param_groups[0]["params"], torch.optim.AdamW, lr=3e-4, fused=True)
 
 
-def time_cases(names: list[str], rounds: int) -> dict[str, Any]:
-    """The cases take turns, so that a drift of the machine falls on all. Each keeps its median round."""
-    rows: dict[str, list] = {name: [] for name in names}
-    for _ in range(rounds):
-        for name in names:
-            row = measure_case(make_case(name), gpt_workload(), make_accelerator, 12, 3, sent_bytes)
-            assert not row["error"], row["error"]
-            rows[name].append(row)
-    return {
-        name: {**sorted(runs, key=lambda row: row["step_ms"])[rounds // 2], "rounds_ms": [r["step_ms"] for r in runs]}
-        for name, runs in rows.items()
-    }
+def time_cases(names: list[str], steps: int) -> dict[str, Any]:
+    measurements = [Measurement(make_case(name), gpt_workload(), make_accelerator, sent_bytes) for name in names]
+    rows = take_turns(measurements, steps, most_seconds=12)
+    assert not any(row["error"] for row in rows), rows
+    return dict(zip(names, rows))
 
 
 def measure_speed(hosts: Hosts) -> dict[str, Any]:
     results = {}
     for mbit, names in LINKS.items():
         hosts.shape(mbit)
-        results[str(mbit or "unshaped")] = run_ranks(hosts, time_cases, names, 1 if mbit == 300 else ROUNDS)
+        results[str(mbit or "unshaped")] = run_ranks(hosts, time_cases, names, 7 if mbit == 300 else 21)
     return results
 
 
 def measure_buckets(hosts: Hosts) -> dict[str, Any]:
-    results = {}
+    names, results = [f"{hook}@{size}" for hook, sizes in BUCKET_SIZES.items() for size in sizes], {}
     for mbit in (100, 1000):
         hosts.shape(mbit)
-        names = [f"{hook}@{size}" for hook in ("int8", "int4") for size in BUCKET_SIZES]
-        results[str(mbit)] = {name: row["step_ms"] for name, row in run_ranks(hosts, time_cases, names, 1).items()}
+        results[str(mbit)] = {name: row["step_ms"] for name, row in run_ranks(hosts, time_cases, names, 11).items()}
     return results
 
 
@@ -116,12 +107,12 @@ def count_on_loopback() -> dict[str, Any]:
         return sent_bytes() // dist.get_world_size()
 
     workload = gpt_workload(batch_size=1)
-    rows = [measure_case(hook_case(name), workload, make_accelerator, 3, 0, own_share) for name in OURS[1:4]]
+    rows = [take_turns([Measurement(hook_case(n), workload, make_accelerator, own_share)], 3, 0)[0] for n in OURS[1:4]]
     return {row["hook"]: {key: row[key] for key in ("bytes_per_step", "gradient_error")} for row in rows}
 
 
 def measure_scaling(hosts: Hosts) -> dict[str, Any]:
-    results = {ranks: run_ranks(hosts, count_on_loopback, ranks=ranks) for ranks in (3, 4, 8)}
+    results = {ranks: run_ranks(hosts, count_on_loopback, ranks=ranks) for ranks in (4, 8)}
     sizes = [parameter.numel() for parameter in ByteGPT(384, 6, 64).parameters()]
     for ranks, rows in results.items():
         for name, row in rows.items():

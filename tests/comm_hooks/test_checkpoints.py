@@ -1,6 +1,7 @@
 import copy
 import gc
 import math
+import sys
 import time
 from pathlib import Path
 
@@ -180,6 +181,8 @@ def summary(optimizer):
 
 def save_alone(fields, meanwhile):
     """The main rank dawdles and then saves, while the others do something else."""
+    # As in a notebook, where an earlier cell has failed.
+    sys.last_value = KeyError()
     accelerator, model, optimizer = prepared_mlp(fields)
     train(accelerator, model, optimizer, range(3))
     older = copy.deepcopy(optimizer.state_dict())

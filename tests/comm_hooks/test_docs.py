@@ -11,7 +11,6 @@ import yaml
 from accelerate.comm_hooks.environment import VARIABLES
 from accelerate.comm_hooks.hook_state import HookState
 from accelerate.comm_hooks.parsing import FIELDS, parse_config_section
-from accelerate.comm_hooks.replica import GLOO_BUCKET_CAP_MB
 from accelerate.comm_hooks.stats import Stats, summarize
 from accelerate.comm_hooks.table import HOOKS, OPTIONS
 from accelerate.commands.comm_bench import comm_bench_command_parser
@@ -39,7 +38,8 @@ def test_settings():
     rows = table("reference", "Settings")
     expected = {field: [f"--ddp_{field}", VARIABLES[field]] for field in FIELDS}
     assert {field: row[:2] for field, row in rows.items()} == {**expected, "comm_state": ["", ""]}
-    assert f"it is {GLOO_BUCKET_CAP_MB} on gloo" in rows["bucket_cap_mb"][2]
+    sizes = {str(hook.gloo_bucket_cap_mb) for hook in HOOKS.values()}
+    assert set(re.findall(r"\d+", rows["bucket_cap_mb"][2])) == sizes
 
 
 def test_hooks_and_options():

@@ -7,7 +7,6 @@ from parameterized import parameterized
 from torch.nn.parallel import DistributedDataParallel
 
 from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.comm_hooks.replica import GLOO_BUCKET_CAP_MB
 from accelerate.local_sgd import LocalSGD
 
 from .ranks import messages, on_ranks
@@ -104,12 +103,12 @@ def test_local_sgd():
 
 
 def bucket_sizes():
-    choices = [{}, "int4", {"comm_hook": "int4", "bucket_cap_mb": 25}, {"bucket_cap_mb": 3}]
+    choices = [{}, "int4", "power_sgd", {"comm_hook": "int4", "bucket_cap_mb": 25}, {"bucket_cap_mb": 3}]
     return [accelerator_for(fields).prepare(mlp()).bucket_bytes_cap / 2**20 for fields in choices]
 
 
 def test_the_bucket_size_follows_the_hook_unless_given():
-    assert on_ranks(bucket_sizes)[0] == [25, GLOO_BUCKET_CAP_MB, 25, 3]
+    assert on_ranks(bucket_sizes)[0] == [25, 4, 12, 25, 3]
 
 
 def registered_by_hand():

@@ -196,6 +196,80 @@ def test_partial_gradients_add_up_and_refuse_misuse(way):
     )
 
 
+def penalty_backward(way, first):
+    accelerator, model, optimizer, _ = build(way, "sgd")
+    terms = [lambda: loss_on_batch(model, 0), lambda: sum(p.abs().sum() for p in model.parameters()) / 100]
+    for term in terms[::-1] if first else terms:
+        accelerator.backward(term())
+    with nullcontext() if first else pytest.raises(RuntimeError, match="did not synchronise"):
+        optimizer.step()
+    return weights_of(model)
+
+
+def test_an_unsynchronised_backward_counts_if_first_and_is_refused_if_last():
+    torch.testing.assert_close(*(on_ranks(penalty_backward, way, True)[0] for way in ("flag", "plain")))
+    on_ranks(penalty_backward, "flag", False)
+
+
+def clip_between_micro_batches(way):
+    accelerator, model, optimizer, _ = build(way, "sgd", UNUSED)
+    for step in range(6):
+        with nullcontext() if step % 2 else accelerator.no_sync(model):
+            accelerator.backward(loss_on_batch(model, step))
+        accelerator.clip_grad_norm_(model.parameters(), 0.05)
+        if step % 2:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+    return weights_of(model)
+
+
+def test_clipping_before_the_exchange_is_local_as_under_plain_ddp():
+    results = [on_ranks(clip_between_micro_batches, way)[0] for way in ("flag", "plain")]
+    assert relative_error(*results) < 1e-6
+
+
+def frozen_between_the_calls(fields):
+    accelerator, model = accelerator_for({**fields, "find_unused_parameters": True}), mlp()
+    model.register_parameter("ignored", nn.Parameter(torch.ones(3)))
+    model._ddp_params_and_buffers_to_ignore = ["ignored"]
+    model = accelerator.prepare(model)
+    model.module[0].requires_grad_(False)
+    train(accelerator, model, accelerator.prepare(optim.SGD(model.parameters(), lr=0.1)), range(3))
+    return weights_of(model)
+
+
+@parameterized.expand(["no", "fp16"])
+def test_parameters_that_are_frozen_late_or_ignored(hook):
+    results = [on_ranks(frozen_between_the_calls, f)[0] for f in ({"comm_hook": hook, "shard_optimizer": True}, {})]
+    assert relative_error(*results) < ERROR[hook]
+
+
+def prepared_again():
+    accelerator, model, optimizer, _ = build("overlapped")
+    train(accelerator, model, optimizer, range(1))
+    optimizer.consolidate_state_dict()
+    accelerator.free_memory()
+    model, optimizer = accelerator.prepare(accelerator.unwrap_model(model), optimizer)
+    train(accelerator, model, optimizer, range(2))
+    return accelerator.comm_stats(model)
+
+
+def test_a_model_that_is_prepared_again_is_scattered_again():
+    stats = on_ranks(prepared_again)[0]
+    assert stats["steps"] == 2 and stats["compression_ratio"] > 0.9
+
+
+def without_a_prepared_model():
+    accelerator, model = accelerator_for({"shard_optimizer": True}), mlp()
+    with messages() as said:
+        train(accelerator, model, accelerator.prepare(optim.SGD(model.parameters())), range(1))
+    return said
+
+
+def test_sharding_nothing_warns():
+    assert "has no effect" in on_ranks(without_a_prepared_model)[0][-1]
+
+
 def shared_and_loose(sharded):
     """One parameter is in two optimizers, one in none, and one is outside the model."""
     accelerator, model = accelerator_for({"shard_optimizer": sharded}), mlp()

@@ -5,9 +5,12 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+
+from .torch_internals import reduced_parameters
 
 
 # Smaller tensors are never quantized: they are a sliver of the bytes, and norms and biases are sensitive.
@@ -57,13 +60,14 @@ class Slot:
         return self.parameter.numel()
 
 
-def averaged_parameters(model: Any) -> dict[Tensor, list[str]]:
-    """The parameters that a DDP model averages, each with all its names."""
-    names: dict[Tensor, list[str]] = {}
-    for name, parameter in model.module.named_parameters(remove_duplicate=False):
-        if parameter.requires_grad and name not in model.parameters_to_ignore:
-            names.setdefault(parameter, []).append(name.replace("_orig_mod.", ""))
-    return names
+_AVERAGED: WeakKeyDictionary[Any, dict[Tensor, bool]] = WeakKeyDictionary()
+
+
+def averaged_parameters(model: Any) -> dict[Tensor, bool]:
+    """As of the first call, since DDP keeps a parameter that is frozen later. The value says whether it is sparse."""
+    if model not in _AVERAGED:
+        _AVERAGED[model] = reduced_parameters(model)
+    return _AVERAGED[model]
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -74,12 +78,13 @@ def _matches(name: str, pattern: str) -> bool:
 def make_slots(model: Any, exclude: Collection[str]) -> tuple[dict[Tensor, Slot], list[str]]:
     """The model's slots, and the patterns that match none of them."""
     slots, unmatched = {}, set(exclude)
-    embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-    sparse = {module.weight for module in model.modules() if isinstance(module, embeddings) and module.sparse}
-    for index, (parameter, names) in enumerate(averaged_parameters(model).items()):
-        matched = {pattern for pattern in exclude if any(_matches(name, pattern) for name in names)}
+    names: dict[Tensor, list[str]] = {}
+    for name, parameter in model.module.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name.replace("_orig_mod.", ""))
+    for index, (parameter, sparse) in enumerate(averaged_parameters(model).items()):
+        matched = {pattern for pattern in exclude if any(_matches(name, pattern) for name in names[parameter])}
         unmatched -= matched
-        slots[parameter] = Slot(index, parameter, memory_order(parameter), bool(matched), parameter in sparse)
+        slots[parameter] = Slot(index, parameter, memory_order(parameter), bool(matched), sparse)
     return slots, sorted(unmatched)
 
 

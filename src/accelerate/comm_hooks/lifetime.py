@@ -17,7 +17,11 @@ def close_with(owner: object, close: Callable[[], None]) -> None:
     weakref.finalize(owner, at_exit(close, priority=1))
 
 
-def is_crashing() -> bool:
-    """Whether an exception is ending the process."""
-    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+def last_error() -> BaseException | None:
+    return getattr(sys, "last_value", None)
+
+
+def is_crashing(earlier: BaseException | None) -> bool:
+    """Whether an exception is ending the process. `earlier` is a `last_error` that it survived, as in a notebook."""
+    error = sys.exc_info()[1] or last_error()
+    return error not in (None, earlier) and not (isinstance(error, SystemExit) and not error.code)

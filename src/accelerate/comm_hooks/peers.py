@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from .clock import Mark, has_streams
-from .lifetime import at_exit, is_crashing
+from .lifetime import at_exit, is_crashing, last_error
 from .link import SILENT_TAG, hang_up, hang_up_default_group, open_gloo, shared_name
 from .torch_internals import group_store, group_timeout, separate_connection
 
@@ -42,6 +42,9 @@ class Peers:
         self._what = what
         self._device = device
         self._last_change = Mark(device)
+        # Streams come from a small pool for each priority, so an ordinary one could be the hook's or NCCL's own.
+        self._stream = torch.get_device_module(device).Stream(device, priority=-1) if has_streams(device) else None
+        self._earlier_error = last_error()
         self.rank: int = group.rank()
         self.size: int = group.size()
         self._changed = threading.Condition()
@@ -116,12 +119,11 @@ class Peers:
         _send(self._gloo, answer, requester, number)
 
     def _copy_part(self, part: Callable[[Any], Any], argument: Any) -> Any:
-        if not has_streams(self._device):
+        if self._stream is None:
             return part(argument)
         # The default stream may be stuck in the next step's collective, which waits for the very rank that asks.
         self._last_change.wait()
-        module = torch.get_device_module(self._device)
-        with module.stream(module.Stream(self._device)):
+        with torch.get_device_module(self._device).stream(self._stream):
             return part(argument)
 
     def _serve(self) -> None:
@@ -158,7 +160,7 @@ class Peers:
     def _linger(self) -> None:
         self.release()
         try:
-            if not is_crashing():
+            if not is_crashing(self._earlier_error):
                 self._thread.join(1)
                 if self._thread.is_alive():
                     # A rank that is waiting for this one in a collective must fail, as it would had we exited.

@@ -19,6 +19,11 @@ REPLICAS: "WeakKeyDictionary[Any, Attachment | None]" = WeakKeyDictionary()
 SHARDERS: "WeakKeyDictionary[Any, Sharder]" = WeakKeyDictionary()
 
 
+def add_replica(model: Any) -> None:
+    averaged_parameters(model)
+    REPLICAS[model] = None
+
+
 def parameters_of(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -38,7 +43,7 @@ def attachments_of(parameters: Iterable[Tensor]) -> "dict[Attachment, list[Tenso
         return {}
     newest: dict[Tensor, Attachment | None] = {}
     for model, attachment in list(REPLICAS.items()):
-        newest.update(dict.fromkeys(attachment.slots if attachment else averaged_parameters(model), attachment))
+        newest.update(dict.fromkeys(averaged_parameters(model), attachment))
     found: dict[Attachment, list[Tensor]] = {}
     for parameter in parameters:
         if attachment := newest.get(parameter):

@@ -12,13 +12,9 @@ from .custom import load_custom_hook
 from .lifetime import close_with
 from .link import is_gloo
 from .registration import register
-from .registry import REPLICAS
+from .registry import REPLICAS, add_replica
 from .settings import Settings
 from .torch_internals import uses_python_reducer
-
-
-# Small buckets reach the wire early. See the benchmarks page; other backends keep DDP's size, for want of a measure.
-GLOO_BUCKET_CAP_MB = 4
 
 
 def wrap_in_ddp(model: torch.nn.Module, handler: Any, device: torch.device, **placement: Any) -> tuple[Any, Settings]:
@@ -37,9 +33,9 @@ def wrap_in_ddp(model: torch.nn.Module, handler: Any, device: torch.device, **pl
         if "bucket_cap_mb" in arguments or settings.has_hook:
             arguments["bucket_cap_mb"] = settings.bucket_cap_mb
     elif settings.built_in and (settings.has_hook or settings.shard_optimizer) and is_gloo(group, device):
-        arguments["bucket_cap_mb"] = GLOO_BUCKET_CAP_MB
+        arguments["bucket_cap_mb"] = settings.built_in.gloo_bucket_cap_mb
     replica = DistributedDataParallel(model, **placement, **arguments)
-    REPLICAS[replica] = None
+    add_replica(replica)
     if handler is not None:
         handler.register_comm_hook(replica)
     return replica, settings

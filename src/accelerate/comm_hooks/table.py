@@ -31,6 +31,8 @@ class Hook:
         takes_wrapper: Whether `comm_wrapper` applies.
         costs_loss: Whether it is known to end at a higher loss, so that speed alone never recommends it.
         start_option: The option that holds the first compressed step, if there is a warm-up.
+        gloo_bucket_cap_mb: The bucket size that measures best on gloo. Small buckets reach the wire early, but each
+            costs collectives of its own.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Hook:
     takes_wrapper: bool = False
     costs_loss: bool = False
     start_option: str | None = None
+    gloo_bucket_cap_mb: int = 4
 
     def with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         return {option.name: options.get(option.name, option.default) for option in self.options}
@@ -105,6 +108,7 @@ HOOKS = {
             takes_wrapper=True,
             costs_loss=True,
             start_option="start_powerSGD_iter",
+            gloo_bucket_cap_mb=12,
         ),
         Hook(
             "batched_power_sgd",
@@ -114,6 +118,7 @@ HOOKS = {
             takes_wrapper=True,
             costs_loss=True,
             start_option="start_powerSGD_iter",
+            gloo_bucket_cap_mb=12,
         ),
         NO_HOOK,
     )

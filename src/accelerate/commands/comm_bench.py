@@ -133,9 +133,10 @@ def _run_rank(args: argparse.Namespace) -> None:
     cases = [measure.FLOOR, measure.PLAIN, *map(measure.hook_case, _hooks(args))]
     for case in (progress := tqdm(cases, unit="hook")):
         progress.set_description(case.name)
-        rows.append(
-            measure.measure_case(case, build, lambda f: Accelerator(cpu=cpu, comm_hook=f), args.steps, _SECONDS_A_HOOK)
-        )
+        # One at a time, since two of the user's models may not fit in memory.
+        alone = [measure.Measurement(case, build, lambda fields: Accelerator(cpu=cpu, comm_hook=fields))]
+        rows += measure.take_turns(alone, args.steps, _SECONDS_A_HOOK)
+        alone.clear()
     report.add_ratios(rows)
     hook = report.recommend(rows)
     accelerator.print(f"\n{report.format_table(rows)}\n\n{report.format_advice(rows, hook)}")

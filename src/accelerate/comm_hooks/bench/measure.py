@@ -1,11 +1,11 @@
 """Measures the link, and one way of communicating at a time."""
 
-import contextlib
 import gc
-import io
 import time
 from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
+from io import StringIO
 from statistics import median, quantiles
 from typing import Any
 
@@ -97,84 +97,100 @@ class Run:
         return _seconds(self._step, self.accelerator.device)
 
 
-class _HookFailed(Exception):
-    pass
-
-
-def _timed_step(runs: list[Run], device: torch.device, may_fail: bool) -> float:
-    """The slowest rank's seconds. If one rank fails, all do, and the group stays usable."""
-    seconds, reason = 0.0, ""
-    try:
-        seconds = runs[0].step()
-    except Exception as error:
-        if not may_fail:
-            raise
-        reason = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-    if reason:
-        # Closing the hook releases ranks that are waiting for this one.
-        runs.clear()
-        gc.collect()
-    seconds, failed = _largest([seconds, bool(reason)], device)
-    if failed:
-        raise _HookFailed(reason or "failed on another rank")
-    return seconds
-
-
-def _measure(
-    case: Case, runs: list[Run], steps: int, seconds: float, count_bytes: Callable[[], int] | None
-) -> dict[str, Any]:
-    device, may_fail = runs[0].accelerator.device, case not in (FLOOR, PLAIN)
-    hook = case.fields.get("comm_hook")
-    has_stats = hook in HOOKS or case.fields.get("shard_optimizer")
-
-    def stats(reset: bool = False) -> dict[str, float]:
-        return runs[0].accelerator.comm_stats(reset=reset) if has_stats else {}
-
-    for _ in range(WARM_UP_STEPS):
-        _timed_step(runs, device, may_fail)
-    while stats().get("auto_bits") == 0:
-        _timed_step(runs, device, may_fail)
-    stats(reset=True)
-    before = count_bytes() if count_bytes else 0
-    times: list[float] = []
-    while len(times) < min(FEWEST_STEPS, steps) or (len(times) < steps and sum(times) < seconds):
-        times.append(_timed_step(runs, device, may_fail))
-    low, _, high = quantiles(times, method="inclusive") if len(times) > 1 else times * 3
-    figures = stats()
-    gradients = [parameter for parameter in runs[0].model.parameters() if parameter.requires_grad]
-    plain_bytes = sum(all_reduce_bytes(parameter, dist.get_world_size()) for parameter in gradients)
-    counted = figures["bytes_sent"] / len(times) if figures else {"floor": 0, "no": plain_bytes}.get(case.name)
-    return {
-        "step_ms": 1000 * median(times),
-        "spread_ms": 1000 * (high - low),
-        "steps": len(times),
-        "bytes_per_step": (count_bytes() - before) / len(times) if count_bytes else counted,
-        "gradient_error": figures.get("relative_error", 0.0 if case is PLAIN else None),
-        "stats": figures,
-    }
-
-
-def measure_case(
-    case: Case,
-    workload: Workload,
-    make_accelerator: Callable[[dict], Any],
-    steps: int,
-    seconds: float,
-    count_bytes: Callable[[], int] | None = None,
-) -> dict[str, Any]:
+class Measurement:
     """
-    Times up to `steps` steps past the warm-up, stopping early after `seconds`. Every rank must call it.
+    The timings of one case. Every rank must make the same calls. If a hook fails on one rank, it stops on all, and
+    its row says why.
 
     Args:
         count_bytes: Reads a counter of bytes sent, to use instead of the hook's own count.
     """
-    row = {"hook": case.name, "options": dict(case.fields.get("comm_state_option", {})), "error": None}
-    gc.collect()
-    try:
+
+    def __init__(
+        self,
+        case: Case,
+        workload: Workload,
+        make_accelerator: Callable[[dict], Any],
+        count_bytes: Callable[[], int] | None = None,
+    ) -> None:
+        self._case = case
+        self._count_bytes = count_bytes
+        self._times: list[float] = []
+        self._counted = 0
+        self._error: str | None = None
+        gc.collect()
         # Announcements would break up the progress bar.
-        with contextlib.redirect_stdout(io.StringIO()):
-            return {**row, **_measure(case, [Run(case, workload, make_accelerator)], steps, seconds, count_bytes)}
-    except (_HookFailed, ValueError) as error:
-        if case in (FLOOR, PLAIN):
-            raise
-        return {**row, "error": str(error), "step_ms": None, "bytes_per_step": None}
+        with redirect_stdout(StringIO()):
+            try:
+                self._run = Run(case, workload, make_accelerator)
+            except ValueError as error:
+                self._fail(error)
+                return
+            self._device = self._run.accelerator.device
+            steps = 0
+            while not self._error and (steps < WARM_UP_STEPS or self._stats().get("auto_bits") == 0):
+                self._step()
+                steps += 1
+        self._stats(reset=True)
+
+    def _fail(self, error: Exception) -> None:
+        # Without these two there is nothing to compare with, and no hook to blame.
+        if self._case in (FLOOR, PLAIN):
+            raise error
+        self._error = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+
+    def _stats(self, reset: bool = False) -> dict[str, float]:
+        measured = self._case.fields.get("comm_hook") in HOOKS or self._case.fields.get("shard_optimizer")
+        return self._run.accelerator.comm_stats(reset=reset) if measured and not self._error else {}
+
+    def _step(self) -> float:
+        """The slowest rank's seconds."""
+        seconds = 0.0
+        try:
+            seconds = self._run.step()
+        except Exception as error:
+            self._fail(error)
+        if self._error:
+            # Closing the hook releases ranks that are waiting for this one.
+            del self._run
+            gc.collect()
+        seconds, failed = _largest([seconds, bool(self._error)], self._device)
+        if failed and not self._error:
+            self._error = "failed on another rank"
+        return seconds
+
+    def take_step(self, most_steps: int, most_seconds: float) -> bool:
+        """Times one more step, unless there are enough. Returns whether it did."""
+        in_time = len(self._times) < FEWEST_STEPS or sum(self._times) < most_seconds
+        if self._error or len(self._times) >= most_steps or not in_time:
+            return False
+        before = self._count_bytes() if self._count_bytes else 0
+        self._times.append(self._step())
+        self._counted += self._count_bytes() - before if self._count_bytes else 0
+        return True
+
+    def row(self) -> dict[str, Any]:
+        case, times, stats = self._case, self._times, self._stats()
+        row = {"hook": case.name, "options": dict(case.fields.get("comm_state_option", {})), "error": self._error}
+        if self._error:
+            return {**row, "step_ms": None, "bytes_per_step": None}
+        gradients = [parameter for parameter in self._run.model.parameters() if parameter.requires_grad]
+        plain_bytes = sum(all_reduce_bytes(parameter, dist.get_world_size()) for parameter in gradients)
+        sent = stats["bytes_sent"] / len(times) if stats else {FLOOR.name: 0, PLAIN.name: plain_bytes}.get(case.name)
+        low, _, high = quantiles(times, method="inclusive") if len(times) > 1 else times * 3
+        return {
+            **row,
+            "step_ms": 1000 * median(times),
+            "spread_ms": 1000 * (high - low),
+            "steps": len(times),
+            "bytes_per_step": self._counted / len(times) if self._count_bytes else sent,
+            "gradient_error": stats.get("relative_error", 0.0 if case is PLAIN else None),
+            "stats": stats,
+        }
+
+
+def take_turns(measurements: list[Measurement], most_steps: int, most_seconds: float) -> list[dict[str, Any]]:
+    """Times the cases a step each in turn, so that any drift of the machine falls on all. Returns their rows."""
+    while any([measurement.take_step(most_steps, most_seconds) for measurement in measurements]):
+        pass
+    return [measurement.row() for measurement in measurements]

@@ -183,18 +183,21 @@ class PowerSGDReducer(Reducer):
 
     def finish(self) -> None:
         finite = bool(self.all_finite())
+        # One read from the device for all of them.
+        flags = [run.active.to(self.context.device, torch.float32) for run in self._runs]
+        active = iter(torch.cat(flags).tolist() if flags else ())
         with self.stats.timing("decode"), self._residuals.updating() if self._residuals else nullcontext():
             for run in self._runs:
-                self._write(run, commit=finite)
+                idle = [index for index in range(len(run.slots)) if next(active) == 0]
+                self._write(run, idle, commit=finite)
         self._steps += finite
         if finite and self._runs:
             self._log_compression()
         self._runs = []
 
-    def _write(self, run: _Run, commit: bool) -> None:
+    def _write(self, run: _Run, idle: list[int], commit: bool) -> None:
         """Replaces the gradient with its approximation, and moves the difference into the residual."""
         sizes = [slot.size for slot in run.slots]
-        idle = [index for index, active in enumerate(run.active.tolist()) if active == 0]
         if len(idle) < len(sizes):
             residuals = run.residual.split(sizes) if idle and run.residual is not None else ()
             kept = [(piece, piece.clone()) for index, piece in enumerate(residuals) if index in idle]

@@ -19,7 +19,7 @@ def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float) 
         link = Link(attachment.group, attachment.count_bytes)
         own = {}
         for slot in (attachment.slots[parameter] for parameter in share):
-            if slot.bounds is not None:
+            if slot.bounds is not None and attachment.partial.are_averaged:
                 piece = gradients[slot.parameter].permute(slot.order).reshape(-1)
                 piece = piece[slot.bounds[link.rank] : slot.bounds[link.rank + 1]]
                 # An empty slice stands in as the one value that leaves the norm as it is.

@@ -5,6 +5,7 @@ Another backward may add to such a gradient. Multiplying it by the world size fi
 as the old average plus the new one, as under plain DDP.
 """
 
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor
@@ -55,6 +56,10 @@ class PartialGradients:
         self._world_size = world_size
         self._watches: dict[Slot, AccumulationWatch] = {}
         self._partial: set[Slot] = set()
+        # Multiplied, and waiting for an exchange to average them.
+        self._restored: set[Slot] = set()
+        # Whether no backward has run since the last exchange. Unlike the sets, this is the same on every rank.
+        self.are_averaged = False
 
     @property
     def in_use(self) -> bool:
@@ -68,7 +73,16 @@ class PartialGradients:
         if slot in self._partial and (gradient := slot.parameter.grad) is not None:
             gradient.__class__ = Tensor
             gradient.detach().mul_(self._world_size)
+            self._restored.add(slot)
         self._partial.discard(slot)
+        self.are_averaged = False
+
+    def require_exchanged(self, parameters: Container[Tensor]) -> None:
+        if any(slot.parameter in parameters and slot.parameter.grad is not None for slot in self._restored):
+            raise RuntimeError(
+                "A backward pass that DDP did not synchronise has added to gradients of which this rank holds only "
+                "slices, so the sharded optimizer cannot step. Add that term to the loss, or run its backward first."
+            )
 
     def restore_in(self, bucket: Bucket) -> bool:
         """Does the same for gradients that this rank's backward never reached. Returns whether there were any."""
@@ -78,10 +92,11 @@ class PartialGradients:
         return bool(missed)
 
     def mark_after_backward(self) -> None:
-        if self._watches and (self._partial or self.in_use):
+        if self._watches and (self._partial or self._restored or self.in_use):
             after_backward(self._mark)
 
     def _mark(self) -> None:
+        self._restored, self.are_averaged = set(), True
         self._partial = {slot for slot in self._watches if slot.bounds is not None}
         for slot in self._watches:
             if slot.parameter.grad is not None:

@@ -1,5 +1,6 @@
 """Takes over an optimizer's `step` and state dict in place, so that schedulers and scalers keep working."""
 
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from ..settings import Settings
 from ..torch_internals import as_step, bare_step, has_comm_hook, share_state_dict_hooks
 from .gather import broadcast_whole, gather_slices, in_chunks
 from .ownership import Ownership, Shard
+from .partial import PartialGradients
 from .state import cut, paste, to_cpu
 
 
@@ -57,6 +59,7 @@ class Sharder:
         self._ownership = Ownership(self._link.size, may_slice)
         self._shards: dict[Tensor, Shard] = {}
         self._claimed_count = 0
+        self._partials: list[PartialGradients] = []
         self._suspended = False
         # The whole state from the last load, until the next step: a peer may not have loaded it yet.
         self._loaded: dict[Tensor, dict] | None = None
@@ -65,11 +68,12 @@ class Sharder:
         share_state_dict_hooks(optimizer, stepper)
         vars(optimizer).update(
             step=as_step(self._reference, self.step),
-            state_dict=self.state_dict,
+            state_dict=partial(self._as_unsharded, "state_dict"),
             load_state_dict=self.load_state_dict,
             add_param_group=partial(_add_param_group, self._reference),
             consolidate_state_dict=lambda to=0: None,
-            __getstate__=self._whole_attributes,
+            # A copy or a pickle of the optimizer is an unsharded one.
+            __getstate__=partial(self._as_unsharded, "__getstate__"),
         )
 
     @property
@@ -109,6 +113,7 @@ class Sharder:
             scatters = self._scatters and attachment.group is self._link.group
             for parameter in share:
                 attachment.claim(parameter, self._shards[parameter].bounds or None if scatters else None)
+        self._partials = [attachment.partial for attachment in attachments]
         return list(attachments)
 
     def _cut_state(self, parameters: list[Tensor]) -> None:
@@ -135,6 +140,10 @@ class Sharder:
             return loss
         if len(parameters) != self._claimed_count:
             self.claim()
+        for gradients in self._partials:
+            gradients.require_exchanged(self._shards)
+        if not self._shards and self._link.rank == 0:
+            warnings.warn("`shard_optimizer` has no effect: no model of these parameters was prepared.", stacklevel=1)
         # A rank that is still saving must find its peers' state as it was.
         self._peers.fence()
         with self._peers.changing(), torch.no_grad():
@@ -189,12 +198,11 @@ class Sharder:
                     paste(whole[parameters[index]], values, parameters[index], shards[parameters[index]], rank)
         return {parameter: values for parameter, values in whole.items() if values}
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._lend(self._optimizer.param_groups, self._whole_state()).state_dict()
-
-    def _whole_attributes(self) -> dict[str, Any]:
-        """A copy or a pickle of the optimizer is an unsharded one."""
-        return self._lend(self._optimizer.param_groups, self._whole_state()).__getstate__()
+    def _as_unsharded(self, method: str) -> dict[str, Any]:
+        try:
+            return getattr(self._lend(self._optimizer.param_groups, self._whole_state()), method)()
+        finally:
+            self._lend([], {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         optimizer = self._optimizer
@@ -217,7 +225,7 @@ class Sharder:
                 "`join_uneven_inputs` cannot be used with `shard_optimizer` or `overlap_with_ddp=True`: a rank that "
                 "has joined never steps its slices. Keep `even_batches=True`, or use an unsharded optimizer."
             )
-        state_dict = self.state_dict()
+        state_dict = self._as_unsharded("state_dict")
         self._suspended, self._local_steps = True, 0
         self.load_state_dict(state_dict)
         yield
@@ -225,7 +233,7 @@ class Sharder:
         group, size = self._link.group, self._link.size
         last = torch.tensor([self._local_steps * size + self._link.rank], device=self._device)
         self._link.all_reduce(last, dist.ReduceOp.MAX).wait()
-        box = [self.state_dict()]
+        box = [self._as_unsharded("state_dict")]
         dist.broadcast_object_list(box, dist.get_global_rank(group, int(last) % size), group, self._device)
         self._suspended = False
         self.load_state_dict(box[0])
