@@ -21,12 +21,7 @@ OURS = [name for name in HOOKS if name != "no"]
 PEERS = ["floor", "no", "torch_fp16", "torch_power_sgd"]
 SHARDED = ["torch_zero", "sharded", "sharded+int8"]
 # Mbit/s, with what is measured there.
-LINKS = {
-    100: PEERS + OURS,
-    300: [*PEERS[:3], *OURS[1:4], "power_sgd"],
-    1000: PEERS + OURS + SHARDED,
-    None: [*PEERS[:3], *OURS[:5], "power_sgd"],
-}
+LINKS = {100: PEERS + OURS, 1000: PEERS[:3] + OURS + SHARDED, None: [*PEERS[:3], *OURS[:4], "power_sgd"]}
 BUCKET_SIZES = {"int4": (1, 4, 8, 25), "power_sgd": (4, 12, 25)}
 # For each element, with its share of the block's scale.
 _BITS = {"int8": 8 + 16 / 256, "int4": 4 + 16 / 64, "int2": 2 + 16 / 64}
@@ -58,7 +53,7 @@ def _torch_zero(optimizer: Any) -> Any:
 
 def time_cases(names: list[str], steps: int) -> dict[str, Any]:
     measurements = [Measurement(make_case(name), gpt_workload(), make_accelerator, sent_bytes) for name in names]
-    rows = take_turns(measurements, steps, most_seconds=12)
+    rows = take_turns(measurements, steps, most_seconds=10)
     assert not any(row["error"] for row in rows), rows
     return dict(zip(names, rows))
 
@@ -67,7 +62,7 @@ def measure_speed(hosts: Hosts) -> dict[str, Any]:
     results = {}
     for mbit, names in LINKS.items():
         hosts.shape(mbit)
-        results[str(mbit or "unshaped")] = run_ranks(hosts, time_cases, names, 7 if mbit == 300 else 21)
+        results[str(mbit or "unshaped")] = run_ranks(hosts, time_cases, names, 15)
     return results
 
 
@@ -75,7 +70,7 @@ def measure_buckets(hosts: Hosts) -> dict[str, Any]:
     names, results = [f"{hook}@{size}" for hook, sizes in BUCKET_SIZES.items() for size in sizes], {}
     for mbit in (100, 1000):
         hosts.shape(mbit)
-        results[str(mbit)] = {name: row["step_ms"] for name, row in run_ranks(hosts, time_cases, names, 11).items()}
+        results[str(mbit)] = {name: row["step_ms"] for name, row in run_ranks(hosts, time_cases, names, 7).items()}
     return results
 
 

@@ -84,6 +84,13 @@ def test_a_block_does_not_depend_on_its_neighbours(name, drawn):
 
 
 @parameterized.expand(NAMES)
+def test_a_long_chunk_gives_the_bits_of_short_ones(name):
+    codec = make(name)
+    blocks = torch.randn(2048, codec.block, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(round_trip(codec, blocks), torch.cat([round_trip(codec, part) for part in blocks.split(100)]))
+
+
+@parameterized.expand(NAMES)
 def test_no_value_is_read_by_the_host(name):
     """A meta tensor has no values, so reading one raises."""
     codec = make(name, device="meta")

@@ -10,8 +10,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from .torch_internals import reduced_parameters
-
 
 # Smaller tensors are never quantized: they are a sliver of the bytes, and norms and biases are sensitive.
 SMALL_TENSOR = 1024
@@ -66,7 +64,13 @@ _AVERAGED: WeakKeyDictionary[Any, dict[Tensor, bool]] = WeakKeyDictionary()
 def averaged_parameters(model: Any) -> dict[Tensor, bool]:
     """As of the first call, since DDP keeps a parameter that is frozen later. The value says whether it is sparse."""
     if model not in _AVERAGED:
-        _AVERAGED[model] = reduced_parameters(model)
+        _AVERAGED[model] = {
+            parameter: isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)) and module.sparse
+            for prefix, module in model.module.named_modules()
+            for name, parameter in module.named_parameters(recurse=False)
+            # DDP joins names in this way even at the top level, and so averages an ignored parameter there.
+            if parameter.requires_grad and f"{prefix}.{name}" not in model.parameters_to_ignore
+        }
     return _AVERAGED[model]
 
 

@@ -53,11 +53,6 @@ def uses_python_reducer(model: Any) -> bool:
     return getattr(model, "_use_python_reducer", False)
 
 
-def reduced_parameters(model: Any) -> dict[torch.Tensor, bool]:
-    """The parameters that DDP would put in buckets now, each with whether its gradient is sparse."""
-    return dict(zip(*model._build_parameters_for_reducer()))
-
-
 def has_comm_hook(model: Any) -> bool:
     return bool(model._comm_hooks)
 

@@ -54,9 +54,7 @@ class CastCodec(Codec):
         planes[0].copy_(values)
 
     def decode(self, planes: Sequence[Tensor], out: Tensor, senders: range, factor: float = 1.0) -> None:
-        out.copy_(planes[0])
-        if factor != 1:
-            out.mul_(factor)
+        torch.mul(planes[0].to(out.dtype), factor, out=out)
 
 
 def block_peaks(values: Tensor, scratch: Tensor) -> Tensor:

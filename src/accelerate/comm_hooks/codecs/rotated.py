@@ -33,6 +33,15 @@ def draw_rotations(seed: int, step: int, count: int, device: torch.device) -> Te
     return first.to(device, non_blocking=True)
 
 
+def _rotate(blocks: Tensor, rotations: Tensor) -> Tensor:
+    """`[senders, blocks, 64] @ [senders, 64, 64]`."""
+    if not (blocks.is_cpu and len(blocks) == 1 and blocks.shape[1] >= 1024 and torch.backends.mkldnn.is_available()):
+        return blocks @ rotations
+    # The same product as a convolution, which the dilation sends to oneDNN: twice as fast as MKL on AMD's CPUs.
+    image, kernel = blocks[None].permute(0, 3, 1, 2), rotations[0].T[:, :, None, None]
+    return torch.nn.functional.conv2d(image, kernel, dilation=2).permute(0, 2, 3, 1)[0].contiguous()
+
+
 class Int2Codec(Codec):
     """
     2.25 bits a value. A block's scale makes the error orthogonal to the block, so it averages to zero over steps.
@@ -52,7 +61,7 @@ class Int2Codec(Codec):
         grid = torch.div(values, peaks, out=scratch).mul_(_GRID).round_()
         # The clamp spares a block of zeros from 0 / 0. Any other block's norm is at least 1.
         norms = torch.linalg.vector_norm(grid, dim=-1, keepdim=True)
-        rotated = grid @ self._rotations[sender]
+        rotated = _rotate(grid[None], self._rotations[sender : sender + 1])[0]
         # The best four even levels for a Gaussian lie one standard deviation apart.
         deviations = norms.clamp(min=1).mul_(_GAIN / _BLOCK**0.5)
         lower = torch.div(rotated, deviations, out=scratch).floor_().clamp_(-2, 1)
@@ -61,6 +70,8 @@ class Int2Codec(Codec):
         planes[1].copy_(norms.square_().mul_(_GAIN).div_(overlaps).mul_(peaks))
 
     def decode(self, planes: Sequence[Tensor], out: Tensor, senders: range, factor: float = 1.0) -> None:
-        levels = unpack_crumbs(planes[0]).mul_(2).sub_(3).to(torch.float32)
-        torch.bmm(levels, self._rotations[senders.start : senders.stop].transpose(1, 2), out=out)
-        out.mul_(planes[1].float().mul_(factor / _GAIN))
+        levels, scales = unpack_crumbs(planes[0]).mul_(2).sub_(3), planes[1].float().mul_(factor / _GAIN)
+        inverses = self._rotations[senders.start : senders.stop].mT
+        # A CPU gains from taking one sender at a time, and a GPU from few kernels.
+        for rows in [slice(row, row + 1) for row in range(len(out))] if out.is_cpu else [slice(None)]:
+            torch.mul(_rotate(out[rows].copy_(levels[rows]), inverses[rows]), scales[rows], out=out[rows])

@@ -106,11 +106,12 @@ class TwoPhase:
         with self._stats.timing("encode"):
             sent = Message(lanes, link.size, device)
             for (codec, run), sections in zip(lanes, sent.planes):
-                planes = codec.empty(run.shard * link.size, device)
+                staged = [] if run.by_shard else codec.empty(run.shard * link.size, device)
                 for first, last in run.chunks:
                     values = run.read(buffer, first, last, self._workspace("values", codec, device, last - first))
-                    self._encode(codec, values, planes, first, link.rank)
-                for section, plane in zip(sections, planes):
+                    planes = staged or [section[first // run.shard] for section in sections]
+                    self._encode(codec, values, planes, first if staged else first % run.shard, link.rank)
+                for section, plane in zip(sections, staged):
                     section.copy_(plane.view_as(section))
         received = Message(lanes, link.size, device)
         return received, link.all_to_all(received.data, sent.data)
@@ -137,15 +138,17 @@ class TwoPhase:
         yield link.all_gather(shares.data, reply.data[0])
         with self._stats.timing("decode"):
             for (codec, run), sections in zip(lanes, shares.planes):
-                planes = [section.reshape(1, -1, section.shape[-1]) for section in sections]
+                joined = [] if run.by_shard else [section.flatten(0, 1)[None] for section in sections]
                 for first, last in run.chunks:
+                    rank, start = (0, first) if joined else divmod(first, run.shard)
+                    planes = [plane[rank : rank + 1, start : start + last - first] for plane in joined or sections]
                     staging = self._workspace("values", codec, device, last - first)
                     values = run.destination(buffer, first, last, staging)
-                    codec.decode([plane[:, first:last] for plane in planes], values.unsqueeze(0), owner)
+                    codec.decode(planes, values.unsqueeze(0), owner)
                     if values is staging:
                         run.write(buffer, first, values)
                 if finite is not None:
-                    finite.append(planes[-1].isfinite().all())
+                    finite.append(sections[-1].isfinite().all())
 
     def _scatter(self, bucket: Bucket, lanes: Lanes, finite: list[Tensor] | None, last: bool) -> Job:
         if lanes:

@@ -8,6 +8,7 @@ from torch.linalg import vector_norm
 
 from ..link import Link
 from ..registry import attachments_of
+from ..torch_internals import without_subclasses
 
 
 @torch.no_grad()
@@ -30,7 +31,8 @@ def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float) 
             received = sent.new_empty(link.size, len(sent))
             link.all_gather(received, sent).wait()
             norms.update(zip(own, received.sum(0) if order == 0 else vector_norm(received, order, dim=0)))
-    each = [norms[parameter] if parameter in norms else vector_norm(g, order) for parameter, g in gradients.items()]
+    with without_subclasses():
+        each = [norms[p] if p in norms else vector_norm(gradient, order) for p, gradient in gradients.items()]
     if not each:
         return torch.zeros(())
     total = vector_norm(torch.stack([norm.to(each[0].device) for norm in each]), order)
