@@ -95,6 +95,8 @@ def prepare_repeatedly(fields):
     accelerator = accelerator_for({})
     loss_on_batch(accelerator.prepare(mlp()), 0).backward()
     before = resources()
+    # Rank 0 holds the store, and so sockets of the other rank.
+    dist.barrier()
     for _ in range(3):
         accelerator, model, optimizer = prepared_mlp(fields)
         train(accelerator, model, optimizer, range(2))
@@ -106,7 +108,9 @@ def prepare_repeatedly(fields):
     deadline = time.monotonic() + 20
     while resources() != before and time.monotonic() < deadline:
         time.sleep(0.05)
-    return before, resources()
+    after = resources()
+    dist.barrier()
+    return before, after
 
 
 @parameterized.expand([(fields_for(hook),) for hook in ALL_HOOKS] + [(SETTINGS[-1],)])
