@@ -46,7 +46,7 @@ def train_gpt(hook: str, seed: int, steps: int = 600) -> dict[str, Any]:
     curve, seconds = [], 0.0
     for step in range(1, steps + 1):
         start = time.perf_counter()
-        accelerator.backward(model(train[torch.randint(len(train), (8,), generator=generator)]))
+        accelerator.backward(model(train[torch.randint(len(train), (16 // dist.get_world_size(),), generator=generator)]))
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()
@@ -118,14 +118,21 @@ def fine_tune(hook: str, seed: int, steps: int = 40) -> dict[str, Any]:
 
 def train_each_hook(workload: str, seed: int) -> dict[str, Any]:
     results = {}
-    for hook in HOOKS:
+    train, _, hooks = _WORKLOADS[workload]
+    for hook in hooks:
         with contextlib.redirect_stdout(io.StringIO()):
-            results[hook] = _WORKLOADS[workload](hook, seed)
+            results[hook] = train(hook, seed)
         PartialState().print(f"{workload}, seed {seed}, {hook}: {results[hook]['loss']:.4f}", file=sys.stderr)
     return results
 
 
-_WORKLOADS: dict[str, Any] = {"gpt": train_gpt, "convnet": train_convnet, "distilgpt2": fine_tune}
+# Each with its ranks and hooks. Beyond two ranks, the INT hooks round a second time.
+_WORKLOADS: dict[str, Any] = {
+    "gpt": (train_gpt, 2, HOOKS),
+    "gpt_4_ranks": (train_gpt, 4, ("no", "int8", "int4", "int2")),
+    "convnet": (train_convnet, 2, HOOKS),
+    "distilgpt2": (fine_tune, 2, HOOKS),
+}
 
 
 def measure_curves(hosts: Hosts) -> dict[str, Any]:
@@ -141,8 +148,8 @@ def measure_loss(hosts: Hosts) -> dict[str, Any]:
     AutoModelForCausalLM.from_pretrained(PRETRAINED)
     hosts.shape(None)
     results = {}
-    for workload in _WORKLOADS:
-        runs = [run_ranks(hosts, train_each_hook, workload, seed) for seed in SEEDS]
+    for workload, (_, ranks, hooks) in _WORKLOADS.items():
+        runs = [run_ranks(hosts, train_each_hook, workload, seed, ranks=ranks) for seed in SEEDS]
         measures = [name for name in ("loss", "accuracy") if name in runs[0]["no"]]
-        results[workload] = {hook: {name: [run[hook][name] for run in runs] for name in measures} for hook in HOOKS}
+        results[workload] = {hook: {name: [run[hook][name] for run in runs] for name in measures} for hook in hooks}
     return results

@@ -53,7 +53,7 @@ def _torch_zero(optimizer: Any) -> Any:
 
 def time_cases(names: list[str], steps: int) -> dict[str, Any]:
     measurements = [Measurement(make_case(name), gpt_workload(), make_accelerator, sent_bytes) for name in names]
-    rows = take_turns(measurements, steps, most_seconds=10)
+    rows = take_turns(measurements, steps, most_seconds=12)
     assert not any(row["error"] for row in rows), rows
     return dict(zip(names, rows))
 
@@ -62,7 +62,7 @@ def measure_speed(hosts: Hosts) -> dict[str, Any]:
     results = {}
     for mbit, names in LINKS.items():
         hosts.shape(mbit)
-        results[str(mbit or "unshaped")] = run_ranks(hosts, time_cases, names, 15)
+        results[str(mbit or "unshaped")] = run_ranks(hosts, time_cases, names, 30)
     return results
 
 
@@ -70,7 +70,7 @@ def measure_buckets(hosts: Hosts) -> dict[str, Any]:
     names, results = [f"{hook}@{size}" for hook, sizes in BUCKET_SIZES.items() for size in sizes], {}
     for mbit in (100, 1000):
         hosts.shape(mbit)
-        results[str(mbit)] = {name: row["step_ms"] for name, row in run_ranks(hosts, time_cases, names, 7).items()}
+        results[str(mbit)] = {name: row["step_ms"] for name, row in run_ranks(hosts, time_cases, names, 11).items()}
     return results
 
 
@@ -94,12 +94,11 @@ def measure_recovery(hosts: Hosts) -> dict[str, Any]:
     return run_ranks(hosts, drop_the_link)
 
 
-def count_on_loopback() -> dict[str, Any]:
-    """All ranks share one interface, so each sent an equal part of what it counted."""
-
+def count_bytes() -> dict[str, Any]:
     def own_share() -> int:
+        """More than two ranks share one interface, so each sent an equal part of what it counted."""
         dist.barrier()
-        return sent_bytes() // dist.get_world_size()
+        return sent_bytes() // (1 if dist.get_world_size() == 2 else dist.get_world_size())
 
     workload = gpt_workload(batch_size=1)
     rows = [take_turns([Measurement(hook_case(n), workload, make_accelerator, own_share)], 3, 0)[0] for n in OURS[1:4]]
@@ -107,7 +106,8 @@ def count_on_loopback() -> dict[str, Any]:
 
 
 def measure_scaling(hosts: Hosts) -> dict[str, Any]:
-    results = {ranks: run_ranks(hosts, count_on_loopback, ranks=ranks) for ranks in (4, 8)}
+    hosts.shape(None)
+    results = {ranks: run_ranks(hosts, count_bytes, ranks=ranks) for ranks in (2, 4, 8)}
     sizes = [parameter.numel() for parameter in ByteGPT(384, 6, 64).parameters()]
     for ranks, rows in results.items():
         for name, row in rows.items():

@@ -10,6 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from accelerate.comm_hooks.table import HOOKS
 
 from .ranks import messages, on_ranks
+from .test_codecs import make, round_trip
 from .test_conformance import SHAPES, Tied, dictated, mean_gradient, own_gradients
 from .training import (
     ALL_HOOKS,
@@ -37,6 +38,27 @@ def outputs(fields, steps=3, magnitude=1.0):
 def test_casts_equal_torchs_bit_for_bit(hook, size):
     torchs = getattr(default_hooks, f"{hook}_compress_hook")
     the_same_everywhere([on_ranks(outputs, fields_for(choice), size=size)[0] for choice in (hook, torchs)])
+
+
+# Longer than a job, so that it is cut into several, and each of those into chunks.
+LONG = 2**21 + 2**19
+
+
+def averaged_long_tensor(hook):
+    model = accelerator_for(fields_for(hook)).prepare(Dictated([torch.zeros(LONG)]))
+    return exchange(model, [noise(LONG, dist.get_rank())])[0]
+
+
+def int_hook_deviation(hook):
+    codec, size = make(hook), dist.get_world_size()
+    shares = [round_trip(codec, noise(LONG, rank).view(-1, codec.block)) / size for rank in range(size)]
+    expected = sum(shares) if size == 2 else round_trip(codec, (shares[0] + shares[2]) + (shares[1] + shares[3]))
+    return (averaged_long_tensor(hook) - expected.flatten()).abs().max().item()
+
+
+@parameterized.expand([(hook, size) for hook in ("int8", "int4") for size in (2, 4)])
+def test_two_ranks_round_once_and_more_round_twice(hook, size):
+    assert on_ranks(int_hook_deviation, hook, size=size) == [0] * size
 
 
 def approximation_error(hook, rank, use_torchs):
@@ -154,13 +176,13 @@ def test_an_unused_branch_loses_no_residual(hook, view):
 
 def excluding(hook):
     sent = outputs(fields_for(hook, options={"exclude": ["weights.2"]}))[-1].split([1320, 7, 3200, 1500])
-    exact = mean_gradient(2).split([1320, 7, 3200, 1500])
+    exact = mean_gradient(2, range(dist.get_world_size())).split([1320, 7, 3200, 1500])
     return list(map(relative_error, sent, exact))
 
 
-@parameterized.expand(ALL_HOOKS)
-def test_excluded_parameters_go_exact(hook):
-    errors = on_ranks(excluding, hook)[0]
+@parameterized.expand([(hook, size) for hook in ALL_HOOKS for size in (2, 3)])
+def test_excluded_parameters_go_exact(hook, size):
+    errors = on_ranks(excluding, hook, size=size)[0]
     assert errors[2] < 1e-6 and errors[0] > 1e-5
     assert not hook.startswith("int") or errors[1] < 1e-6
 

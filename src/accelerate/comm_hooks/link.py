@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,8 @@ from .torch_internals import group_backend, group_store, group_timeout
 # A tag that nothing is ever sent under.
 SILENT_TAG = 2**30
 _EXCHANGE_TAG = SILENT_TAG + 1
+# Up to this size, two ranks on gloo swap and add: one trip, where its ring takes many. It needs a copy's memory.
+_SWAP_BYTES = 2**20
 
 
 def is_gloo(group: Any, device: torch.device) -> bool:
@@ -66,6 +68,18 @@ class _Works(list):
             work.wait()
 
 
+class _Sum(NamedTuple):
+    """Both ranks add in the same order, which decides the bits of a NaN."""
+
+    swap: _Works
+    both: Tensor
+    out: Tensor
+
+    def wait(self) -> None:
+        self.swap.wait()
+        torch.add(self.both[0], self.both[1], out=self.out)
+
+
 class Link:
     """Starts collectives on one group, and reports the bytes that this rank sends. Each call returns its `Work`."""
 
@@ -78,10 +92,18 @@ class Link:
 
     def all_reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Any:
         self._count(all_reduce_bytes(tensor, self.size))
+        if operation == dist.ReduceOp.SUM and self._prefers_swap(tensor):
+            both = tensor.new_empty(2, *tensor.shape)
+            with span("exchange"):
+                return _Sum(self._swap(both, [tensor] * 2), both, tensor)
         options = dist.AllreduceOptions()
         options.reduceOp = operation
         with span("exchange"):
             return self.group.allreduce([torch.view_as_real(tensor) if tensor.is_complex() else tensor], options)
+
+    def _prefers_swap(self, tensor: Tensor) -> bool:
+        is_pair = self.size == 2 and tensor.is_cpu and self._cpu_is_gloo
+        return is_pair and not tensor.is_sparse and 0 < tensor.nbytes <= _SWAP_BYTES
 
     def _swap(self, received: Tensor, sent: Sequence[Tensor]) -> _Works:
         """

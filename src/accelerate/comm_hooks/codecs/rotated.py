@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .base import Codec, block_peaks
-from .packing import pack_crumbs, unpack_crumbs
+from .packing import CRUMBS
 from .seeding import generator_for
 
 
@@ -65,12 +65,15 @@ class Int2Codec(Codec):
         # The best four even levels for a Gaussian lie one standard deviation apart.
         deviations = norms.clamp(min=1).mul_(_GAIN / _BLOCK**0.5)
         lower = torch.div(rotated, deviations, out=scratch).floor_().clamp_(-2, 1)
-        pack_crumbs(lower.to(torch.int8).add_(2), planes[0])
+        CRUMBS.pack(lower.to(torch.int8), planes[0])
         overlaps = lower.add_(0.5).mul_(rotated).sum(-1, keepdim=True).mul_(2 * _GRID).clamp_(min=1)
         planes[1].copy_(norms.square_().mul_(_GAIN).div_(overlaps).mul_(peaks))
 
     def decode(self, planes: Sequence[Tensor], out: Tensor, senders: range, factor: float = 1.0) -> None:
-        levels, scales = unpack_crumbs(planes[0]).mul_(2).sub_(3), planes[1].float().mul_(factor / _GAIN)
+        # The levels are -3, -1, 1 and 3 half steps.
+        half_step = CRUMBS.gain // 2
+        levels = CRUMBS.unpack(planes[0]).add_(half_step)
+        scales = planes[1].float().mul_(factor / (_GAIN * half_step))
         inverses = self._rotations[senders.start : senders.stop].mT
         # A CPU gains from taking one sender at a time, and a GPU from few kernels.
         for rows in [slice(row, row + 1) for row in range(len(out))] if out.is_cpu else [slice(None)]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .base import Codec, block_peaks
-from .packing import pack_nibbles, unpack_nibbles
+from .packing import NIBBLES
 
 
 class _UniformCodec(Codec):
@@ -18,13 +18,13 @@ class _UniformCodec(Codec):
     # Levels on each side of zero.
     levels: int
 
-    def _round(self, values: Tensor, scales: Tensor, scratch: Tensor, offset: int) -> Tensor:
-        """int32 values whose low byte is the nearest level plus `offset`."""
+    def _round(self, values: Tensor, scales: Tensor, scratch: Tensor) -> Tensor:
+        """int32 values whose low byte is the nearest level."""
         steps = block_peaks(values, scratch).div_(self.levels).clamp_(min=torch.finfo(torch.float32).tiny)
         # bfloat16 rounds a step down by at most 2**-8, which is too little to push a value past the last level.
         steps.copy_(scales.copy_(steps))
         # Floats of this size are whole numbers, so one pass divides, rounds and converts.
-        whole = values.new_full((self.block,), 1.5 * 2**23 + offset)
+        whole = values.new_full((self.block,), 1.5 * 2**23)
         return torch.addcdiv(whole, values, steps, out=scratch).view(torch.int32)
 
 
@@ -36,7 +36,7 @@ class Int8Codec(_UniformCodec):
     planes = ((torch.int8, 256), (torch.bfloat16, 1))
 
     def encode(self, values: Tensor, planes: Sequence[Tensor], scratch: Tensor, sender: int) -> None:
-        planes[0].copy_(self._round(values, planes[1], scratch, offset=0))
+        planes[0].copy_(self._round(values, planes[1], scratch))
 
     def decode(self, planes: Sequence[Tensor], out: Tensor, senders: range, factor: float = 1.0) -> None:
         out.copy_(planes[0]).mul_(planes[1].float().mul_(factor))
@@ -50,7 +50,7 @@ class Int4Codec(_UniformCodec):
     planes = ((torch.uint8, 32), (torch.bfloat16, 1))
 
     def encode(self, values: Tensor, planes: Sequence[Tensor], scratch: Tensor, sender: int) -> None:
-        pack_nibbles(self._round(values, planes[1], scratch, offset=8).to(torch.int8), planes[0])
+        NIBBLES.pack(self._round(values, planes[1], scratch).to(torch.int8), planes[0])
 
     def decode(self, planes: Sequence[Tensor], out: Tensor, senders: range, factor: float = 1.0) -> None:
-        out.copy_(unpack_nibbles(planes[0]).sub_(8)).mul_(planes[1].float().mul_(factor))
+        out.copy_(NIBBLES.unpack(planes[0])).mul_(planes[1].float().mul_(factor / NIBBLES.gain))

@@ -1,6 +1,8 @@
 """
 Averaging through owners. Each rank sends each owner its encoded share; the owner decodes, sums, encodes again and
 sends the result to all. A value is rounded twice, and a rank sends under twice the encoded size, at any world size.
+
+Two ranks need no owners: swapping everything sends the same bytes in one trip, and rounds a value once.
 """
 
 import math
@@ -44,13 +46,15 @@ class TwoPhase:
         self._link = context.link
         self._stats = context.stats
         self._exact_below = exact_below
+        self._is_pair = self._link.size == 2
         self._job_size, self._chunk = _CPU_SIZES if context.device.type == "cpu" else _DEVICE_SIZES
         self._workspaces: dict[tuple, Tensor] = {}
 
     def all_reduce(self, bucket: Bucket, codec: Codec, finite: list[Tensor] | None = None) -> Iterator[Job]:
         """Averages the slots that every rank needs whole. Appends to `finite` flags that say whether they all were."""
+        average = self._swap_whole if self._is_pair else self._all_reduce
         for lanes in self._plan(bucket, codec, scatter=False):
-            yield self._all_reduce(bucket.buffer, lanes, finite)
+            yield average(bucket.buffer, lanes, finite)
 
     def scatter(self, bucket: Bucket, codec: Codec, finite: list[Tensor] | None = None) -> Iterator[Job]:
         """The first phase alone, for slots with `bounds`."""
@@ -82,12 +86,12 @@ class TwoPhase:
                 return [[layout.owned_span(slot, rank) for slot in chosen] for rank in range(ranks)]
             return [join_spans(sorted(layout.spans[slot] for slot in chosen), block)]
 
-        lanes = []
+        lanes, shards = [], 1 if self._is_pair and not scatter else ranks
         for chosen, codec in zip((lossy, exact), codecs):
             # Short spans then share a chunk, instead of each taking one between two long ones.
             longest_first = [sorted(spans, key=lambda span: -span.size) for spans in groups(chosen, codec.block)]
             by_part = zip(*(split_spans(spans, parts) for spans in longest_first))
-            lanes.append([BlockRun(codec.block, part, ranks, self._chunk) for part in by_part])
+            lanes.append([BlockRun(codec.block, part, shards, self._chunk) for part in by_part])
         return list(zip(*lanes))
 
     def _workspace(self, name: str, codec: Codec, device: torch.device, *shape: int) -> Tensor:
@@ -101,20 +105,43 @@ class TwoPhase:
         scratch = self._workspace("scratch", codec, values.device, len(values))
         codec.encode(values, [plane[first : first + len(values)] for plane in planes], scratch, sender)
 
-    def _send_shares(self, buffer: Tensor, lanes: Lanes) -> tuple[Message, object]:
-        link, device = self._link, buffer.device
+    def _encode_shards(self, buffer: Tensor, lanes: Lanes, shards: int) -> Message:
+        device = buffer.device
         with self._stats.timing("encode"):
-            sent = Message(lanes, link.size, device)
-            for (codec, run), sections in zip(lanes, sent.planes):
-                staged = [] if run.by_shard else codec.empty(run.shard * link.size, device)
+            message = Message(lanes, shards, device)
+            for (codec, run), sections in zip(lanes, message.planes):
+                staged = [] if run.by_shard else codec.empty(run.shard * shards, device)
                 for first, last in run.chunks:
                     values = run.read(buffer, first, last, self._workspace("values", codec, device, last - first))
                     planes = staged or [section[first // run.shard] for section in sections]
-                    self._encode(codec, values, planes, first if staged else first % run.shard, link.rank)
+                    self._encode(codec, values, planes, first if staged else first % run.shard, self._link.rank)
                 for section, plane in zip(sections, staged):
                     section.copy_(plane.view_as(section))
-        received = Message(lanes, link.size, device)
-        return received, link.all_to_all(received.data, sent.data)
+        return message
+
+    def _send_shares(self, buffer: Tensor, lanes: Lanes) -> tuple[Message, object]:
+        sent = self._encode_shards(buffer, lanes, self._link.size)
+        received = Message(lanes, self._link.size, buffer.device)
+        return received, self._link.all_to_all(received.data, sent.data)
+
+    def _swap_whole(self, buffer: Tensor, lanes: Lanes, finite: list[Tensor] | None) -> Job:
+        device = buffer.device
+        both = Message(lanes, 2, device)
+        yield self._link.all_gather(both.data, self._encode_shards(buffer, lanes, 1).data[0])
+        with self._stats.timing("decode"):
+            for (codec, run), sections in zip(lanes, both.planes):
+                for first, last in run.chunks:
+                    staging = self._workspace("values", codec, device, last - first)
+                    values = run.destination(buffer, first, last, staging)
+                    other = self._workspace("scratch", codec, device, last - first)
+                    for rank, half in enumerate((values, other)):
+                        planes = [section[rank : rank + 1, first:last] for section in sections]
+                        codec.decode(planes, half.unsqueeze(0), range(rank, rank + 1), factor=0.5)
+                    values.add_(other)
+                    if values is staging:
+                        run.write(buffer, first, values)
+                if finite is not None:
+                    finite.append(sections[-1].isfinite().all())
 
     def _means(self, codec: Codec, planes: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
         """The average of this rank's shard, a chunk at a time, each with its first block."""
