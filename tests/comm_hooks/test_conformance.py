@@ -11,6 +11,8 @@ from parameterized import parameterized
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from accelerate.utils import is_torch_version
+
 from .ranks import messages, on_ranks
 from .training import (
     ALL_HOOKS,
@@ -54,7 +56,8 @@ class Awkward(nn.Module):
         torch.manual_seed(0)
         self.scalar, self.empty = nn.Parameter(torch.tensor(1.5)), nn.Parameter(torch.ones(0, 3))
         self.frozen = nn.Parameter(torch.ones(24), requires_grad=False)
-        self.phase = nn.Parameter(torch.randn(24, dtype=torch.complex64))
+        # On gloo, the DDP of older versions cannot broadcast a complex parameter.
+        self.phase = nn.Parameter(torch.randn(24, dtype=torch.complex64)) if is_torch_version(">=", "2.13") else 1
         self.transposed = nn.Parameter(torch.randn(48, 24).T / 5)
         self.strided = nn.Parameter((torch.randn(48, 48) / 7)[:, ::2])
         self.conv = nn.Conv2d(6, 24, 3, padding=1).to(memory_format=torch.channels_last)
