@@ -46,7 +46,9 @@ def train_gpt(hook: str, seed: int, steps: int = 600) -> dict[str, Any]:
     curve, seconds = [], 0.0
     for step in range(1, steps + 1):
         start = time.perf_counter()
-        accelerator.backward(model(train[torch.randint(len(train), (16 // dist.get_world_size(),), generator=generator)]))
+        accelerator.backward(
+            model(train[torch.randint(len(train), (16 // dist.get_world_size(),), generator=generator)])
+        )
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()

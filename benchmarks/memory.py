@@ -1,5 +1,6 @@
 """Peak memory and codec time as the model grows, the sharded optimizer's balance, and what the fork itself costs."""
 
+import os
 import resource
 import subprocess
 import sys
@@ -105,16 +106,30 @@ def stats_share() -> float:
     return spent[0] / seconds
 
 
-def _import_seconds(folder: Path) -> float:
-    code = "import time, torch; start = time.perf_counter(); import accelerate; print(time.perf_counter() - start)"
-    return float(subprocess.run([sys.executable, "-c", code], cwd=folder, check=True, capture_output=True).stdout)
+# As in `timeit`, the collector is off: where its one full pass over torch's objects falls is chance.
+_TIME_IMPORTS = """
+import gc, time
+gc.disable()
+for name in ("torch", "accelerate"):
+    start = time.perf_counter()
+    __import__(name)
+    print(1000 * (time.perf_counter() - start))
+"""
+
+
+def _import_ms(folder: Path) -> list[float]:
+    # An installed package has its bytecode.
+    caching = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    return list(
+        map(float, subprocess.check_output([sys.executable, "-c", _TIME_IMPORTS], cwd=folder, env=caching).split())
+    )
 
 
 def measure_overhead(hosts: Hosts) -> dict[str, Any]:
     hosts.shape(None)
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(Base.pinned().wheel) as wheel:
         wheel.extractall(Path(folder, "stock"))
-        # The first round compiles.
-        rounds = [[_import_seconds(Path(folder, where)) for where in ("stock", ".")] for _ in range(12)][1:]
-    stock, fork = (1000 * min(times) for times in zip(*rounds))
-    return {"import_after_torch_ms": {"stock": stock, "fork": fork}, "stats_share": run_ranks(hosts, stats_share)}
+        rounds = [_import_ms(Path(folder, "stock")) + _import_ms(Path(folder)) for _ in range(12)]
+    torch_ms, stock, _, fork = map(min, zip(*rounds))
+    import_ms = {"torch": torch_ms, "then_stock": stock, "then_fork": fork}
+    return {"import_ms": import_ms, "stats_share": run_ranks(hosts, stats_share)}
