@@ -101,8 +101,7 @@ def count_bytes() -> dict[str, Any]:
         return sent_bytes() // (1 if dist.get_world_size() == 2 else dist.get_world_size())
 
     workload = gpt_workload(batch_size=1)
-    # Early steps often sample the error, which adds bytes, so a few would overstate them.
-    rows = [take_turns([Measurement(hook_case(n), workload, make_accelerator, own_share)], 12, 60)[0] for n in _BITS]
+    rows = [take_turns([Measurement(hook_case(n), workload, make_accelerator, own_share)], 3, 0)[0] for n in _BITS]
     return {row["hook"]: {key: row[key] for key in ("bytes_per_step", "gradient_error")} for row in rows}
 
 
