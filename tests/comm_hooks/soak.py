@@ -1,5 +1,6 @@
 """2,000 steps of each hook, with random overflows and resumes. `make soak` runs it; the suite does not."""
 
+import ctypes
 import gc
 import math
 import random
@@ -14,6 +15,14 @@ from .training import ALL_HOOKS, fields_for, loss_on_batch, prepared_mlp, the_sa
 
 
 STEPS = 2000
+
+
+def memory_in_use():
+    gc.collect()
+    # glibc keeps what the threads of dropped models have freed, which would look like growth.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    return psutil.Process().memory_info().rss
 
 
 def soak(fields, folder):
@@ -37,8 +46,7 @@ def soak(fields, folder):
             accelerator, model, optimizer = prepare()
             accelerator.load_state(folder)
         if step % 100 == 99:
-            gc.collect()
-            memory.append(psutil.Process().memory_info().rss)
+            memory.append(memory_in_use())
     return loss.item(), (min(memory[-5:]) - min(memory[5:10])) / 2**20
 
 
