@@ -106,6 +106,8 @@ def test_the_argument_joins_a_handler_or_its_subclass():
     assert handler.to_kwargs() == {"find_unused_parameters": True, "init_sync": False}
     with pytest.raises(ValueError, match="one place"):
         Accelerator(cpu=True, kwargs_handlers=[Mine(comm_hook="fp16")], comm_hook="int8")
+    with pytest.warns(UserWarning, match="only the last counts"):
+        assert Accelerator(cpu=True, kwargs_handlers=[Handler(comm_hook="fp16"), given]).ddp_handler is given
 
 
 def test_with_one_process_the_hook_is_idle_and_the_optimizer_plain():
@@ -131,7 +133,8 @@ def test_other_strategies_warn_of_a_hook_and_refuse_sharding(kind, name):
         hooked.prepare_optimizer(optimizer)
 
 
-def test_importing_accelerate_loads_no_engine():
+def test_importing_accelerate_loads_only_the_handlers_methods():
     code = "import sys, accelerate; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "comm_hooks.table" in loaded and "comm_hooks.reducers" not in loaded and "ddp_comm_hooks" not in loaded
+    ours = [name for name in loaded.split() if "comm_hooks" in name or name.endswith(("ddp", "config.reading"))]
+    assert sorted(ours) == ["accelerate.comm_hooks", "accelerate.comm_hooks.fields"]

@@ -3,5 +3,5 @@ Gradient communication for DDP. Each layer knows only the ones below it:
 
     session -> attachment -> executor -> reducer -> codec
 
-Nothing here imports the rest of accelerate, and `import accelerate` loads only the modules that read settings.
+Nothing here imports the rest of accelerate, and `import accelerate` loads only `fields`.
 """

@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
-import enum
 import os
+import warnings
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from .environment import read_environment
+from .fields import CommHookFields
 from .parsing import FIELDS, parse_fields
 from .settings import PYTHON, Layers, Settings, merge
 from .table import HOOKS
@@ -21,64 +22,38 @@ _UNSET: dict[str, Any] = {
     "bucket_cap_mb": 25,
     "shard_optimizer": False,
 }
-_NOT_FOR_DDP = ("comm_hook", "comm_wrapper", "comm_state_option", "comm_state", "shard_optimizer")
 
 
 def _parse(values: Mapping[str, Any]) -> dict[str, Any]:
     return parse_fields(values, lambda field: f"`{field}` in Python", from_python=True)
 
 
-class CommHookFields:
-    """
-    Fills the fields left at `None` from the environment or with their defaults, and remembers which those were, so
-    that a value from Python wins even if it equals the default or is assigned later.
-    """
+def _python_fields(handler: CommHookFields) -> dict[str, Any]:
+    filled = getattr(handler, "_filled", {})
+    values = {field: getattr(handler, field) for field in FIELDS}
+    return _parse({field: v for field, v in values.items() if field not in filled or filled[field] != v})
 
-    # Slots keep the bookkeeping out of `vars(handler)`, which callers pass around as arguments.
-    __slots__ = ("_environment", "_filled")
-    _hook_type: ClassVar[type[enum.Enum]]
 
-    def __post_init__(self) -> None:
-        given = self._python_fields()
-        self._environment = read_environment(os.environ)
-        merged = merge({**self._environment, PYTHON: given})
-        filled = {}
-        for field in FIELDS:
-            value = merged[field][0] if field in merged else copy.copy(_UNSET[field])
-            if field in ("comm_hook", "comm_wrapper") and isinstance(value, str) and value in HOOKS:
-                value = self._hook_type(value)
-            # The caller may go on to edit the dictionary that it passed.
-            if not (field in given and isinstance(getattr(self, field), dict)):
-                setattr(self, field, value)
-            if field not in given:
-                filled[field] = copy.deepcopy(value)
-        self._filled = filled
+def fill_fields(handler: CommHookFields) -> None:
+    given = _python_fields(handler)
+    handler._environment = read_environment(os.environ)
+    merged = merge({**handler._environment, PYTHON: given})
+    filled = {}
+    for field in FIELDS:
+        value = merged[field][0] if field in merged else copy.copy(_UNSET[field])
+        if field in ("comm_hook", "comm_wrapper") and isinstance(value, str) and value in HOOKS:
+            value = handler._hook_type(value)
+        # The caller may go on to edit the dictionary that it passed.
+        if not (field in given and isinstance(getattr(handler, field), dict)):
+            setattr(handler, field, value)
+        if field not in given:
+            filled[field] = copy.deepcopy(value)
+    handler._filled = filled
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in getattr(self, "_filled", ()):
-            self._filled = {field: filled for field, filled in self._filled.items() if field != name}
-        super().__setattr__(name, value)
 
-    def _python_fields(self) -> dict[str, Any]:
-        filled = getattr(self, "_filled", {})
-        values = {field: getattr(self, field) for field in FIELDS}
-        return _parse({field: v for field, v in values.items() if field not in filled or filled[field] != v})
-
-    def comm_settings(self) -> Settings:
-        """The validated settings, as of now."""
-        environment: Layers = getattr(self, "_environment", None) or read_environment(os.environ)
-        return Settings.from_layers({**environment, PYTHON: self._python_fields()}, getattr(self, "comm_state", None))
-
-    def to_dict(self, ignore_keys: Collection[str] = _NOT_FOR_DDP) -> dict[str, Any]:
-        # A process group or a user's state cannot be copied. Callers that name keys predate the last two fields.
-        ignored = {*ignore_keys, "comm_state", "shard_optimizer"}
-        return {key: copy.deepcopy(value) for key, value in vars(self).items() if key not in ignored}
-
-    def register_comm_hook(self, model: Any) -> None:
-        """Registers the hook on a `DistributedDataParallel` model. Every rank of the model must call it."""
-        from .replica import register_hook
-
-        register_hook(model, self.comm_settings())
+def settings_of(handler: CommHookFields) -> Settings:
+    environment: Layers = getattr(handler, "_environment", None) or read_environment(os.environ)
+    return Settings.from_layers({**environment, PYTHON: _python_fields(handler)}, getattr(handler, "comm_state", None))
 
 
 def choose_handler(handler: Any, comm_hook: Any, handler_class: Any) -> Any:
@@ -91,7 +66,7 @@ def choose_handler(handler: Any, comm_hook: Any, handler_class: Any) -> Any:
         fields = {choose(key, names, "key in `comm_hook`"): value for key, value in comm_hook.items()}
     if handler is None:
         return handler_class(**fields)
-    already = handler._python_fields()
+    already = _python_fields(handler)
     for field, value in _parse({field: value for field, value in fields.items() if field in FIELDS}).items():
         if already.get(field, value) != value:
             raise ValueError(
@@ -102,13 +77,21 @@ def choose_handler(handler: Any, comm_hook: Any, handler_class: Any) -> Any:
     for field, value in fields.items():
         if value is not None:
             setattr(combined, field, value)
-    CommHookFields.__post_init__(combined)
+    fill_fields(combined)
     return combined
 
 
-def handler_attribute(handler: Any, attributes: Mapping[type, str]) -> str:
-    """The `Accelerator` attribute that holds `handler`, which may be of a subclass."""
-    for handler_class in type(handler).__mro__:
-        if handler_class in attributes:
-            return attributes[handler_class]
-    raise KeyError(type(handler))
+def handler_attribute(handler: Any, attributes: Mapping[type, str], passed: Collection[type] = ()) -> str:
+    """The `Accelerator` attribute that holds `handler`, which may be of a subclass. `passed` has each class so far."""
+
+    def known_base(handler_class: type) -> type:
+        for base in handler_class.__mro__:
+            if base in attributes:
+                return base
+        raise KeyError(handler_class)
+
+    base = known_base(type(handler))
+    if any(other is not type(handler) and known_base(other) is base for other in passed):
+        message = f"`kwargs_handlers` holds several kinds of {base.__name__}, and only the last counts. Merge them."
+        warnings.warn(message, stacklevel=3)
+    return attributes[base]
