@@ -1,9 +1,12 @@
 import os
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
+
+from accelerate.comm_hooks.link import Link
 
 from .ranks import messages, on_ranks
 from .training import ALL_HOOKS, Dictated, accelerator_for, exchange, fields_for, flat, noise, relative_error
@@ -58,6 +61,23 @@ def test_bytes_match_the_kernels_count(hook, sharded, size):
     stats, written, _ = on_ranks(measured, fields_for(hook, shard_optimizer=sharded), size=size)[0]
     assert stats["bytes_sent"] == pytest.approx(written, rel=0.05)
     assert hook != "no" or stats["bytes_sent"] < 1.03 * stats["bytes_plain_ddp"]
+
+
+def bytes_for_small_sums():
+    link, written = Link(dist.group.WORLD, lambda amount: None), []
+    for all_reduce in (link.all_reduce, partial(dist.all_reduce, async_op=True)):
+        tensor, before = torch.ones(64), bytes_written()
+        for _ in range(10):
+            all_reduce(tensor).wait()
+        written.append(bytes_written() - before)
+        assert (tensor == 2**10).all()
+    return written
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's I/O counters")
+def test_two_ranks_sum_a_small_tensor_in_fewer_messages_than_gloos_ring():
+    ours, ring = on_ranks(bytes_for_small_sums)[0]
+    assert ours < 0.8 * ring
 
 
 def by_model():

@@ -39,13 +39,6 @@ def replicas_of(parameters: Iterable[Tensor]) -> dict[Any, list[Tensor]]:
 
 
 def attachments_of(parameters: Iterable[Tensor]) -> "dict[Attachment, list[Tensor]]":
-    if not any(REPLICAS.values()):
-        return {}
-    newest: dict[Tensor, Attachment | None] = {}
-    for model, attachment in list(REPLICAS.items()):
-        newest.update(dict.fromkeys(averaged_parameters(model), attachment))
-    found: dict[Attachment, list[Tensor]] = {}
-    for parameter in parameters:
-        if attachment := newest.get(parameter):
-            found.setdefault(attachment, []).append(parameter)
-    return found
+    """As `replicas_of`, for the models that run one of our reducers."""
+    replicas = replicas_of(parameters) if any(REPLICAS.values()) else {}
+    return {attachment: share for model, share in replicas.items() if (attachment := REPLICAS[model])}

@@ -30,7 +30,7 @@ class BlockRun:
         self._spans = [span for spans in groups for span in spans]
         self._positions = []
         # Whether chunks keep to one rank's shard, and so can be encoded straight into the message.
-        self.by_shard = self.shard * block >= chunk // 4
+        self.by_shard = ranks == 1 or self.shard * block >= chunk // 4
         cuts = {self.shard * rank for rank in (range(ranks + 1) if self.by_shard else (0, ranks))}
         for index, spans in enumerate(groups):
             first = index * self.shard

@@ -42,11 +42,14 @@ class TwoPhase:
         exact_below: Tensors with fewer elements travel exact.
     """
 
+    # Turned off to check, on two GPUs, what three or more would run.
+    pairs_swap = True
+
     def __init__(self, context: Context, exact_below: int) -> None:
         self._link = context.link
         self._stats = context.stats
         self._exact_below = exact_below
-        self._is_pair = self._link.size == 2
+        self._is_pair = self.pairs_swap and self._link.size == 2
         self._job_size, self._chunk = _CPU_SIZES if context.device.type == "cpu" else _DEVICE_SIZES
         self._workspaces: dict[tuple, Tensor] = {}
 
@@ -124,22 +127,27 @@ class TwoPhase:
         received = Message(lanes, self._link.size, buffer.device)
         return received, self._link.all_to_all(received.data, sent.data)
 
+    def _to_fill(self, buffer: Tensor, codec: Codec, run: BlockRun) -> Iterator[tuple[int, int, Tensor]]:
+        """Each chunk's blocks, with a tensor for their values. It is in the bucket once the caller has moved on."""
+        for first, last in run.chunks:
+            staging = self._workspace("values", codec, buffer.device, last - first)
+            values = run.destination(buffer, first, last, staging)
+            yield first, last, values
+            if values is staging:
+                run.write(buffer, first, values)
+
     def _swap_whole(self, buffer: Tensor, lanes: Lanes, finite: list[Tensor] | None) -> Job:
         device = buffer.device
         both = Message(lanes, 2, device)
         yield self._link.all_gather(both.data, self._encode_shards(buffer, lanes, 1).data[0])
         with self._stats.timing("decode"):
             for (codec, run), sections in zip(lanes, both.planes):
-                for first, last in run.chunks:
-                    staging = self._workspace("values", codec, device, last - first)
-                    values = run.destination(buffer, first, last, staging)
+                for first, last, values in self._to_fill(buffer, codec, run):
                     other = self._workspace("scratch", codec, device, last - first)
                     for rank, half in enumerate((values, other)):
                         planes = [section[rank : rank + 1, first:last] for section in sections]
                         codec.decode(planes, half.unsqueeze(0), range(rank, rank + 1), factor=0.5)
                     values.add_(other)
-                    if values is staging:
-                        run.write(buffer, first, values)
                 if finite is not None:
                     finite.append(sections[-1].isfinite().all())
 
@@ -166,14 +174,10 @@ class TwoPhase:
         with self._stats.timing("decode"):
             for (codec, run), sections in zip(lanes, shares.planes):
                 joined = [] if run.by_shard else [section.flatten(0, 1)[None] for section in sections]
-                for first, last in run.chunks:
+                for first, last, values in self._to_fill(buffer, codec, run):
                     rank, start = (0, first) if joined else divmod(first, run.shard)
                     planes = [plane[rank : rank + 1, start : start + last - first] for plane in joined or sections]
-                    staging = self._workspace("values", codec, device, last - first)
-                    values = run.destination(buffer, first, last, staging)
                     codec.decode(planes, values.unsqueeze(0), owner)
-                    if values is staging:
-                        run.write(buffer, first, values)
                 if finite is not None:
                     finite.append(sections[-1].isfinite().all())
 

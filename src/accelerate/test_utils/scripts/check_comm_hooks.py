@@ -8,12 +8,14 @@ import argparse
 import copy
 import json
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from accelerate import Accelerator
+from accelerate.comm_hooks.reducers.two_phase import TwoPhase
 from accelerate.comm_hooks.table import HOOKS
 
 
@@ -72,6 +74,52 @@ def check_hook(name: str, sharded: bool, exact: torch.Tensor) -> None:
     assert name == "no" or run.accelerator.comm_stats()["bytes_sent"] > 0
 
 
+class Demanding(nn.Module):
+    """A transposed weight, a 16-bit one and a branch that is seldom used. On a GPU, a weight takes several jobs."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        width = 300 if device.type == "cpu" else 150_000
+        self.up, self.branch = nn.Linear(64, width), nn.Linear(64, 64, dtype=torch.bfloat16)
+        self.down = nn.Parameter(torch.randn(64, width).T / width)
+
+    def forward(self, inputs: torch.Tensor, branch: bool) -> torch.Tensor:
+        extra = self.branch(inputs.bfloat16()) if branch else 0
+        return (self.up(inputs).tanh() @ self.down + extra - inputs).square().mean()
+
+
+def _train_with_everything(fields: dict[str, Any]) -> torch.Tensor:
+    """With a scaler, accumulation, an overflow at step 3, and saves by the main rank alone."""
+    accelerator = Accelerator(comm_hook={**fields, "find_unused_parameters": True})
+    device, rank = accelerator.device, accelerator.process_index
+    torch.manual_seed(0)
+    module = Demanding(device)
+    # A GPU's scaler cannot unscale bfloat16.
+    stepped = [module.down, *module.up.parameters()]
+    accelerator.scaler = torch.amp.GradScaler(device.type, init_scale=64.0)
+    model, optimizer = accelerator.prepare(module, torch.optim.AdamW(stepped, lr=1e-4))
+    torch.manual_seed(rank)
+    for step in range(6):
+        model.zero_grad()
+        for last in (False, True):
+            with nullcontext() if last else accelerator.no_sync(model):
+                loss = model(torch.randn(16, 64).to(device), branch=step % 3 == rank)
+                accelerator.backward(loss * (math.inf if step == 3 and rank == 1 else 1))
+        optimizer.step()
+        assert optimizer.step_was_skipped == (step == 3), f"{fields} skips the wrong steps"
+        if accelerator.is_main_process:
+            assert optimizer.state_dict()["state"][0]["exp_avg"].shape == module.down.shape
+    return accelerator.gather(torch.cat([parameter.detach().flatten() for parameter in stepped])[None])
+
+
+def check_repeatable(name: str, sharded: bool) -> None:
+    """A race between threads or streams shows as bits that differ between ranks, or between two runs."""
+    options = "start_powerSGD_iter=1" if HOOKS[name].start_option else "pin=int8" if name == "auto" else None
+    fields = {"comm_hook": name, "comm_state_option": options, "shard_optimizer": sharded, "bucket_cap_mb": 0.01}
+    weights = torch.cat([_train_with_everything({**fields, "gradient_as_bucket_view": sharded}) for _ in range(2)])
+    assert (weights == weights[0]).all(), f"{fields} is not repeatable"
+
+
 def check_launched_settings(hook: str, options: str) -> None:
     launched = Run(None).movement(range(5))
     fields = {"comm_hook": hook, "comm_wrapper": "no", "comm_state_option": json.loads(options)}
@@ -91,6 +139,12 @@ def main(words: list[str] | None = None) -> None:
         for name in HOOKS:
             for sharded in (False, True):
                 check_hook(name, sharded, exact)
+                check_repeatable(name, sharded)
+        TwoPhase.pairs_swap = False
+        for name in ("int8", "int4", "int2"):
+            check_hook(name, False, exact)
+            check_repeatable(name, False)
+        TwoPhase.pairs_swap = True
     accelerator = Accelerator()
     print(
         f"Rank {accelerator.process_index} of {accelerator.num_processes} passed on {accelerator.device.type}.\n",
