@@ -59,7 +59,7 @@ benchmark: tree $(VENV)/.dev
 	PYTHONPATH=utils $(BIN)/python benchmarks/run.py $(ARGS)
 
 benchmark-loss: tree $(VENV)/.dev
-	PYTHONPATH=utils $(BIN)/python benchmarks/run.py loss $(ARGS)
+	PYTHONPATH=utils $(BIN)/python benchmarks/run.py loss seeds $(ARGS)
 
 wheel: $(VENV)/.created
 	$(BIN)/pip wheel --no-deps --wheel-dir dist .

@@ -20,8 +20,10 @@ from accelerate.utils import patch_environment
 
 HOOKS = ("no", "fp16", "int8", "int4", "int2", "power_sgd")
 SEEDS = (0, 1, 2)
+MANY_SEEDS = 15
 SLOW_LINK_MBIT = 100
 PRETRAINED = "distilbert/distilgpt2"
+_QUANTIZED = ("no", "int8", "int4", "int2")
 _LOW_RANK = "matrix_approximation_rank=4,start_powerSGD_iter=10"
 
 
@@ -131,7 +133,7 @@ def train_each_hook(workload: str, seed: int) -> dict[str, Any]:
 # Each with its ranks and hooks. Beyond two ranks, the INT hooks round a second time.
 _WORKLOADS: dict[str, Any] = {
     "gpt": (train_gpt, 2, HOOKS),
-    "gpt_4_ranks": (train_gpt, 4, ("no", "int8", "int4", "int2")),
+    "gpt_4_ranks": (train_gpt, 4, _QUANTIZED),
     "convnet": (train_convnet, 2, HOOKS),
     "distilgpt2": (fine_tune, 2, HOOKS),
 }
@@ -140,6 +142,17 @@ _WORKLOADS: dict[str, Any] = {
 def measure_curves(hosts: Hosts) -> dict[str, Any]:
     hosts.shape(SLOW_LINK_MBIT)
     return {hook: run["curve"] for hook, run in run_ranks(hosts, train_each_hook, "gpt", SEEDS[0]).items()}
+
+
+def convnet_losses() -> dict[str, list[float]]:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return {hook: [train_convnet(hook, seed)["loss"] for seed in range(MANY_SEEDS)] for hook in _QUANTIZED}
+
+
+def measure_seeds(hosts: Hosts) -> dict[str, Any]:
+    """The convnet's loss moves by more than its targets with any change of rounding, so 3 seeds say little."""
+    hosts.shape(None)
+    return run_ranks(hosts, convnet_losses)
 
 
 def measure_loss(hosts: Hosts) -> dict[str, Any]:

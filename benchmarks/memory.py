@@ -1,13 +1,6 @@
-"""Peak memory and codec time as the model grows, the sharded optimizer's balance, and what the fork itself costs."""
+"""Peak memory and codec time as the model grows, and the sharded optimizer's balance."""
 
-import os
 import resource
-import subprocess
-import sys
-import tempfile
-import time
-import zipfile
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -18,9 +11,6 @@ from speed import make_case
 
 from accelerate.comm_hooks.bench.measure import Run
 from accelerate.comm_hooks.bench.workload import gpt_workload
-from accelerate.comm_hooks.error_sample import ErrorSample
-from accelerate.comm_hooks.stats import Stats
-from fork.base import Base
 
 
 HOOKS = ("no", "fp16", "bf16", "int8", "int4", "int2", "power_sgd", "batched_power_sgd")
@@ -80,56 +70,3 @@ def measure_memory(hosts: Hosts) -> dict[str, Any]:
         "codec_ns_per_element": run_ranks(hosts, codec_times),
         "state_over_even_share": {str(ranks): run_ranks(hosts, state_shares, ranks=ranks) for ranks in (2, 3)},
     }
-
-
-def stats_share() -> float:
-    """The time inside the code that keeps `comm_stats`, over that of 32 steps, one of which samples the error."""
-    spent = [0.0]
-
-    def timed(function: Any) -> Any:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            start = time.thread_time()
-            result = function(*arguments, **keywords)
-            spent[0] += time.thread_time() - start
-            return result
-
-        return call
-
-    for owner, names in ((Stats, "add add_interval add_error_sample totals"), (ErrorSample, "__init__ squares")):
-        for name in names.split():
-            setattr(owner, name, timed(getattr(owner, name)))
-    run = Run(make_case("int4"), gpt_workload(), make_accelerator)
-    for _ in range(16):
-        run.step()
-    spent[0] = 0.0
-    seconds = sum(run.step() for _ in range(32))
-    return spent[0] / seconds
-
-
-# As in `timeit`, the collector is off: where its one full pass over torch's objects falls is chance.
-_TIME_IMPORTS = """
-import gc, time
-gc.disable()
-for name in ("torch", "accelerate"):
-    start = time.perf_counter()
-    __import__(name)
-    print(1000 * (time.perf_counter() - start))
-"""
-
-
-def _import_ms(folder: Path) -> list[float]:
-    # An installed package has its bytecode.
-    caching = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
-    return list(
-        map(float, subprocess.check_output([sys.executable, "-c", _TIME_IMPORTS], cwd=folder, env=caching).split())
-    )
-
-
-def measure_overhead(hosts: Hosts) -> dict[str, Any]:
-    hosts.shape(None)
-    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(Base.pinned().wheel) as wheel:
-        wheel.extractall(Path(folder, "stock"))
-        rounds = [_import_ms(Path(folder, "stock")) + _import_ms(Path(folder)) for _ in range(12)]
-    torch_ms, stock, _, fork = map(min, zip(*rounds))
-    import_ms = {"torch": torch_ms, "then_stock": stock, "then_fork": fork}
-    return {"import_ms": import_ms, "stats_share": run_ranks(hosts, stats_share)}

@@ -5,9 +5,10 @@ import json
 from pathlib import Path
 
 import torch
-from loss import measure_curves, measure_loss
-from memory import measure_memory, measure_overhead
+from loss import measure_curves, measure_loss, measure_seeds
+from memory import measure_memory
 from network import two_hosts
+from overhead import measure_overhead
 from plots import plot_loss_against_time, plot_step_against_link
 from speed import measure_buckets, measure_recovery, measure_scaling, measure_speed
 from targets import print_targets
@@ -24,13 +25,15 @@ SECTIONS = {
     "overhead": measure_overhead,
     "buckets": measure_buckets,
     "loss": measure_loss,
+    "seeds": measure_seeds,
 }
+SLOW = ("loss", "seeds")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all but loss")
-    names = parser.parse_args().sections or [name for name in SECTIONS if name != "loss"]
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all but the last two")
+    names = parser.parse_args().sections or [name for name in SECTIONS if name not in SLOW]
     if unknown := set(names) - set(SECTIONS):
         parser.error(f"unknown section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

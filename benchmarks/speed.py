@@ -1,5 +1,6 @@
 """Step time and bytes on the reference workload, beside the floor, plain DDP and torch's own tools."""
 
+import math
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -101,7 +102,10 @@ def count_bytes() -> dict[str, Any]:
         return sent_bytes() // (1 if dist.get_world_size() == 2 else dist.get_world_size())
 
     workload = gpt_workload(batch_size=1)
-    rows = [take_turns([Measurement(hook_case(n), workload, make_accelerator, own_share)], 3, 0)[0] for n in _BITS]
+    rows = [
+        take_turns([Measurement(hook_case(name), workload, make_accelerator, own_share)], 13, math.inf)[0]
+        for name in _BITS
+    ]
     return {row["hook"]: {key: row[key] for key in ("bytes_per_step", "gradient_error")} for row in rows}
 
 

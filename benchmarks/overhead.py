@@ -1,0 +1,89 @@
+"""What the fork costs besides its hooks: keeping `comm_stats`, and `import accelerate`."""
+
+import compileall
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+from statistics import median, quantiles
+from typing import Any
+
+from cluster import make_accelerator, run_ranks
+from network import Hosts
+from speed import make_case
+
+from accelerate.comm_hooks.bench.measure import Run
+from accelerate.comm_hooks.bench.workload import gpt_workload
+from accelerate.comm_hooks.error_sample import ErrorSample
+from accelerate.comm_hooks.stats import Stats
+from fork.assemble import assemble
+from fork.base import Base
+
+
+def stats_share() -> float:
+    """The time inside the code that keeps `comm_stats`, over that of 32 steps, one of which samples the error."""
+    spent = [0.0]
+
+    def timed(function: Any) -> Any:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            start = time.thread_time()
+            result = function(*arguments, **keywords)
+            spent[0] += time.thread_time() - start
+            return result
+
+        return call
+
+    for owner, names in ((Stats, "add add_interval add_error_sample totals"), (ErrorSample, "__init__ squares")):
+        for name in names.split():
+            setattr(owner, name, timed(getattr(owner, name)))
+    run = Run(make_case("int4"), gpt_workload(), make_accelerator)
+    for _ in range(16):
+        run.step()
+    spent[0] = 0.0
+    seconds = sum(run.step() for _ in range(32))
+    return spent[0] / seconds
+
+
+# Each import runs in a fork of a process that has torch already, whose time would drown the difference.
+# As in `timeit`, the collector is off: where its one full pass over torch's objects falls is chance.
+_TIME_IMPORTS = """
+import gc, os, sys, time
+
+def report(name):
+    start = time.perf_counter()
+    module = __import__(name)
+    print(1000 * (time.perf_counter() - start), flush=True)
+    return module
+
+gc.disable()
+report("torch")
+for folder in sys.argv[1:]:
+    if not os.fork():
+        sys.path.insert(0, folder)
+        os._exit(not report("accelerate").__file__.startswith(folder))
+    assert os.wait()[1] == 0
+"""
+_IMPORT_PAIRS = 200
+
+
+def import_times() -> dict[str, float]:
+    """Milliseconds. Stock and the fork take turns, from copies in one folder."""
+    base = Base.pinned()
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(base.wheel) as wheel:
+        copies = [Path(folder, "base"), Path(folder, "fork")]
+        wheel.extractall(copies[0])
+        assemble(base, copies[1])
+        # An installed package has its bytecode.
+        compileall.compile_dir(folder, quiet=1)
+        printed = subprocess.check_output([sys.executable, "-c", _TIME_IMPORTS, *copies * _IMPORT_PAIRS])
+    torch_ms, *times = map(float, printed.split())
+    stock, fork = times[::2], times[1::2]
+    low, extra, high = quantiles(ours - theirs for theirs, ours in zip(stock, fork))
+    return {"torch": torch_ms, "then_stock": median(stock), "fork_adds": extra, "spread": high - low}
+
+
+def measure_overhead(hosts: Hosts) -> dict[str, Any]:
+    hosts.shape(None)
+    return {"import_ms": import_times(), "stats_share": run_ranks(hosts, stats_share)}
