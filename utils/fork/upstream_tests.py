@@ -1,6 +1,6 @@
 """
-Runs the tests of the base's source archive against the fork. Whatever fails is run again on stock: a test that fails
-there too needs a GPU, a service or a file that is not here, and only one that passes there is our fault.
+Runs the tests of the base's source archive against the fork. Whatever does not pass is run again on stock: a test
+that does not pass there either needs a GPU, a service or a file that is not here, and any other is our fault.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import xml.etree.ElementTree as ElementTree
+from collections import Counter
 from pathlib import Path
 
 from . import BUILD, BuildError
@@ -17,8 +18,8 @@ from .base import Base
 FOLDER = BUILD / "upstream"
 # The files that exercise what the patches touch.
 QUICK = ["test_cli.py", "test_kwargs_handlers.py", "test_optimizer.py", "test_launch.py"]
-# These download models or read `examples/`, which the archive lacks.
-LEFT_OUT = ["test_examples.py", "test_quantization.py", "test_big_modeling.py"]
+# It reads `examples/`, which the archive lacks.
+LEFT_OUT = ["test_examples.py"]
 
 
 def _run(targets: list[str], on_stock: bool) -> dict[str, str]:
@@ -56,13 +57,14 @@ def main() -> None:
     (FOLDER / "pytest.ini").write_text("[pytest]\n")
     names = QUICK if quick else sorted({path.name for path in Path(FOLDER, "tests").glob("test_*.py")} - set(LEFT_OUT))
     fork = _run([f"tests/{name}" for name in names], on_stock=False)
-    failed = [node for node, outcome in fork.items() if outcome == "failed"]
-    stock = _run(failed, on_stock=True) if failed else {}
-    broken = [node for node in failed if stock.get(node) != "failed"]
-    passed = list(fork.values()).count("passed")
-    print(f"{passed} upstream tests pass on the fork, and {len(failed) - len(broken)} fail on stock as well.")
-    if broken or not passed:
-        sys.exit("These fail on the fork alone:\n" + "\n".join(broken))
+    others = {node: outcome for node, outcome in fork.items() if outcome != "passed"}
+    stock = _run(list(others), on_stock=True) if others else {}
+    broken = [node for node, outcome in others.items() if stock.get(node) != outcome]
+    if broken or not (counts := Counter(fork.values()))["passed"]:
+        sys.exit("These fail or are skipped on the fork alone:\n" + "\n".join(broken))
+    print(
+        f"{counts['passed']} upstream tests pass. As on stock, {counts['failed']} fail and {counts['skipped']} skip."
+    )
 
 
 if __name__ == "__main__":
