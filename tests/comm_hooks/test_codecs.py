@@ -97,6 +97,10 @@ def test_no_value_is_read_by_the_host(name):
     assert round_trip(codec, torch.empty(5, codec.block, device="meta")).is_meta
 
 
+def test_int2_follows_a_model_onto_a_second_device():
+    assert round_trip(make("int2"), torch.empty(5, 64, device="meta")).is_meta
+
+
 def test_low_rank_algebra_reads_no_value():
     factor = torch.empty(2, 9, device="meta")
     assert next_start(orthonormalize(factor, 1e-8), factor).shape == (2, 9)

@@ -52,6 +52,12 @@ def test_every_hook_under_accelerate_launch():
     assert both_passed(output) and ("passed on cuda" in output) == HAS_GPUS
 
 
+def test_a_bare_partial_state_joins_the_cpu_ranks():
+    script = "import accelerate; s = accelerate.PartialState(); print(f'<{s.process_index} of {s.num_processes}>')"
+    output = run(launch("--cpu", "--num_processes", 2, "--no_python", sys.executable, "-c", script))
+    assert "<0 of 2>" in output and "<1 of 2>" in output
+
+
 def test_variables_under_torchrun():
     output = run([*torchrun(), *CHECK, "--expect", "bf16"], {**ON_CPUS, "ACCELERATE_DDP_COMM_HOOK": "BF16"})
     assert both_passed(output) and "bf16, set by the environment" in output

@@ -1,5 +1,8 @@
 """What `prepare` says, refuses and sets up, on real ranks."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -121,6 +124,32 @@ def registered_by_hand():
 
 def test_the_handler_registers_on_any_ddp_model():
     assert 1e-4 < on_ranks(registered_by_hand)[0] < 0.02
+
+
+@dataclass
+class WithGroup(DistributedDataParallelKwargs):
+    process_group: Any = None
+
+
+def averaged_in_pairs():
+    group = [dist.new_group([0, 1]), dist.new_group([2, 3])][dist.get_rank() // 2]
+    model = accelerator_for("int8", kwargs_handlers=[WithGroup(process_group=group)]).prepare(mlp())
+    loss_on_batch(model, 0).backward()
+    return flat(gradients_of(model)).sum().item()
+
+
+def test_a_subclass_may_name_ddps_process_group():
+    sums = on_ranks(averaged_in_pairs, size=4)
+    assert sums[0] == sums[1] != sums[2] == sums[3]
+
+
+def can_consolidate():
+    choices = ({}, "int8", {"shard_optimizer": True})
+    return [hasattr(prepared_mlp(fields)[2], "consolidate_state_dict") for fields in choices]
+
+
+def test_only_a_sharded_optimizer_offers_to_consolidate():
+    assert on_ranks(can_consolidate)[0] == [False, False, True]
 
 
 def prepared_loss():

@@ -16,9 +16,9 @@ from .error_sample import ErrorSample, is_sampled
 from .executor import Executor, Job, Schedule
 from .layout import Bucket, Layout, Slot, make_slots
 from .link import Link, all_reduce_bytes, hang_up, is_gloo, open_gloo, shared_name
+from .partial_gradients import PartialGradients
 from .reducers.base import Context, Exchange, Reducer
 from .settings import Settings
-from .sharding.partial import PartialGradients
 from .stats import Stats
 from .torch_internals import averages_over_active_ranks, has_joined, is_in_join, is_profiling
 
@@ -102,6 +102,9 @@ class Attachment:
         result = entry.future.then(self._deliver)
         self._in_flight.append(entry)
         self._executor.submit(self._task(bucket, entry, first, last), now, on_this_thread=self._profiling)
+        if not self._threaded:
+            # At once, or DDP's next collective on the shared group would meet a peer's bucket.
+            self._raise_if_failed()
         return result
 
     def _begin(self, now: Mark) -> None:
@@ -170,12 +173,15 @@ class Attachment:
         entry = self._in_flight.popleft()
         entry.future.set_result(entry.buffer)
 
-    def _deliver(self, future: torch.futures.Future) -> Tensor:
-        # DDP sees an error only if a callback raises it.
+    def _raise_if_failed(self) -> None:
         if self._error is not None:
             raise RuntimeError(
                 f"The {self.settings.name} communication hook failed on rank {self._link.rank}: {self._error!r}"
             ) from self._error
+
+    def _deliver(self, future: torch.futures.Future) -> Tensor:
+        # DDP sees an error only if a callback raises it.
+        self._raise_if_failed()
         return future.value()
 
     def _fail(self, error: BaseException) -> None:

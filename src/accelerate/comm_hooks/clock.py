@@ -10,6 +10,22 @@ def has_streams(device: torch.device) -> bool:
     return device.type in ("cuda", "xpu")
 
 
+def is_supported(device: torch.device) -> bool:
+    """On any other, all work shares one stream, and a `Mark` tells only when the host queued it."""
+    return device.type == "cpu" or has_streams(device)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
+
+
+def adopt_device(device: torch.device) -> None:
+    """For a new thread, which starts on GPU 0: leaving a stream's context there would take memory on that GPU."""
+    if has_streams(device):
+        torch.get_device_module(device).set_device(device)
+
+
 class Mark:
     """The moment at which the device gets through the work queued on its current stream so far."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .clock import Mark
+from .clock import Mark, adopt_device
 from .stats import span
 
 
@@ -81,6 +81,7 @@ class Executor:
     def _work(self) -> None:
         # A new thread takes on the process's thread count only at a call such as this.
         torch.get_num_threads()
+        adopt_device(self._device)
         while (item := self._queue.get()) is not None:
             self._run(*item)
             del item

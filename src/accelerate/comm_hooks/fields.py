@@ -47,10 +47,12 @@ class CommHookFields:
     def to_dict(self, ignore_keys: Collection[str] = _NOT_FOR_DDP) -> dict[str, Any]:
         # A process group or a user's state cannot be copied. Callers that name keys predate the last two fields.
         ignored = {*ignore_keys, "comm_state", "shard_optimizer"}
-        return {key: copy.deepcopy(value) for key, value in vars(self).items() if key not in ignored}
+        kept = {key: value for key, value in vars(self).items() if key not in ignored}
+        # A subclass may add DDP's `process_group`.
+        return {key: value if key == "process_group" else copy.deepcopy(value) for key, value in kept.items()}
 
     def register_comm_hook(self, model: Any) -> None:
         """Registers the hook on a `DistributedDataParallel` model. Every rank of the model must call it."""
-        from .replica import register_hook
+        from .registration import register_hook
 
         register_hook(model, self.comm_settings())

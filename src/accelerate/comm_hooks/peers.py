@@ -9,6 +9,7 @@ import io
 import json
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .clock import Mark, has_streams
+from .clock import Mark, adopt_device, has_streams, is_supported
 from .lifetime import at_exit, is_crashing, last_error
 from .link import SILENT_TAG, hang_up, hang_up_default_group, open_gloo, shared_name
 from .torch_internals import group_store, group_timeout, separate_connection
@@ -47,6 +48,9 @@ class Peers:
         self._earlier_error = last_error()
         self.rank: int = group.rank()
         self.size: int = group.size()
+        if self.rank == 0 and not is_supported(device):
+            message = f"Saving {what} can time out on {device.type} devices. Try a save early in the run."
+            warnings.warn(message, stacklevel=2)
         self._changed = threading.Condition()
         # Counts changes that all ranks make together. It is never restored from a checkpoint.
         self._version = 0
@@ -121,6 +125,7 @@ class Peers:
     def _copy_part(self, part: Callable[[Any], Any], argument: Any) -> Any:
         if self._stream is None:
             return part(argument)
+        adopt_device(self._device)
         # The default stream may be stuck in the next step's collective, which waits for the very rank that asks.
         self._last_change.wait()
         with torch.get_device_module(self._device).stream(self._stream):

@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 
-from .torch_internals import forward_pre_hooks
+from .attachment import Attachment
+from .custom import load_custom_hook
+from .lifetime import close_with
+from .registry import REPLICAS
+from .settings import Settings
+from .torch_internals import forward_pre_hooks, uses_python_reducer
 
 
 class _Registered:
@@ -51,8 +56,37 @@ def _refuse_unsynchronised_start(model: Any, inputs: Any) -> None:
         del forward_pre_hooks(model)["comm_hook_static_graph"]
 
 
-def register(model: Any, hook: Callable, name: str) -> None:
+def _register(model: Any, hook: Callable, name: str) -> None:
     """`hook` takes a bucket and returns a future."""
     model.register_comm_hook(None, _Registered(hook, name, model))
     if model.static_graph:
         forward_pre_hooks(model)["comm_hook_static_graph"] = _refuse_unsynchronised_start
+
+
+def register_hook(model: Any, settings: Settings) -> None:
+    if not settings.has_hook:
+        return
+    if settings.built_in is None:
+        _refuse_python_reducer(model)
+        _register(model, load_custom_hook(settings), settings.name)
+    elif model.process_group.size() > 1:
+        attach(model, settings)
+
+
+def attach(model: Any, settings: Settings) -> Attachment:
+    _refuse_python_reducer(model)
+    if getattr(model, "skip_all_reduce_unused_params", False):
+        raise ValueError("A communication hook needs every bucket. Turn `skip_all_reduce_unused_params` off.")
+    attachment = Attachment(model, settings)
+    close_with(model, attachment.close)
+    _register(model, attachment, settings.name)
+    REPLICAS[model] = attachment
+    return attachment
+
+
+def _refuse_python_reducer(model: Any) -> None:
+    if uses_python_reducer(model):
+        raise ValueError(
+            "Communication hooks and sharded gradients do not work in Dynamo's `python_reducer` mode, which drops "
+            "their result. Leave `torch._dynamo.config.optimize_ddp` at its default, or set no hook."
+        )

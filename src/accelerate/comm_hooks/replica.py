@@ -7,14 +7,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from .agreement import require_agreement
-from .attachment import Attachment
 from .custom import load_custom_hook
-from .lifetime import close_with
 from .link import is_gloo
-from .registration import register
-from .registry import REPLICAS, add_replica
+from .registry import add_replica
 from .settings import Settings
-from .torch_internals import uses_python_reducer
 
 
 def wrap_in_ddp(model: torch.nn.Module, handler: Any, device: torch.device, **placement: Any) -> tuple[Any, Settings]:
@@ -22,8 +18,8 @@ def wrap_in_ddp(model: torch.nn.Module, handler: Any, device: torch.device, **pl
     arguments = {}
     try:
         if handler is not None:
-            arguments, outcome = handler.to_kwargs(), handler.comm_settings()
-            if isinstance(outcome, Settings) and outcome.built_in is None:
+            arguments = handler.to_kwargs()
+            if (outcome := handler.comm_settings()).built_in is None:
                 load_custom_hook(outcome)
     except Exception as error:
         outcome = error
@@ -39,32 +35,3 @@ def wrap_in_ddp(model: torch.nn.Module, handler: Any, device: torch.device, **pl
     if handler is not None:
         handler.register_comm_hook(replica)
     return replica, settings
-
-
-def register_hook(model: Any, settings: Settings) -> None:
-    if not settings.has_hook:
-        return
-    if settings.built_in is None:
-        _refuse_python_reducer(model)
-        register(model, load_custom_hook(settings), settings.name)
-    elif model.process_group.size() > 1:
-        attach(model, settings)
-
-
-def attach(model: Any, settings: Settings) -> Attachment:
-    _refuse_python_reducer(model)
-    if getattr(model, "skip_all_reduce_unused_params", False):
-        raise ValueError("A communication hook needs every bucket. Turn `skip_all_reduce_unused_params` off.")
-    attachment = Attachment(model, settings)
-    close_with(model, attachment.close)
-    register(model, attachment, settings.name)
-    REPLICAS[model] = attachment
-    return attachment
-
-
-def _refuse_python_reducer(model: Any) -> None:
-    if uses_python_reducer(model):
-        raise ValueError(
-            "Communication hooks and sharded gradients do not work in Dynamo's `python_reducer` mode, which drops "
-            "their result. Leave `torch._dynamo.config.optimize_ddp` at its default, or set no hook."
-        )

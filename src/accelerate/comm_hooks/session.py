@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .checkpoint import restore_pending
+from .clock import is_supported
 from .registry import REPLICAS, SHARDERS, attachments_of, parameters_of
 from .settings import Settings
 from .stats import summarize
@@ -128,8 +129,11 @@ class CommSession:
                     for parameter in share:
                         attachment.claim(parameter, None)
 
+    def is_sharded(self, accelerator: Any) -> bool:
+        return any(optimizer in SHARDERS for optimizer in _optimizers(accelerator))
+
     def check_local_sgd(self, accelerator: Any) -> None:
-        if any(optimizer in SHARDERS for optimizer in _optimizers(accelerator)):
+        if self.is_sharded(accelerator):
             raise ValueError("LocalSGD needs every rank to step the whole model. Do not shard the optimizer.")
         if (settings := _settings(accelerator)).has_hook:
             self._warn(accelerator, f"The DDP communication hook {settings.name} has no effect under LocalSGD.")
@@ -182,6 +186,8 @@ def _remarks(replica: Any, settings: Settings, gradient_state: Any) -> Iterator[
     if settings.name.endswith("powerSGD_hook"):
         yield "torch's PowerSGD hooks can deadlock on gloo when there are several buckets. Use `power_sgd` instead."
     if attachment := REPLICAS[replica]:
+        if settings.hook == "auto" and settings.all_options["pin"] is None and not is_supported(attachment.device):
+            yield f"`auto` cannot time {attachment.device.type} devices. Name a hook from `accelerate comm-bench`."
         for pattern in attachment.unmatched_patterns:
             yield f"The `exclude` pattern {pattern!r} matches no trained parameter. See `model.named_parameters()`."
         if settings.hook in ("fp16", "bf16") and any(parameter.element_size() == 2 for parameter in attachment.slots):

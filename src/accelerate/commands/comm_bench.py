@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..accelerator import Accelerator
+from ..comm_hooks.bench.workload import HEAD_WIDTH, SIZES, gpt_workload, load_workload
 from ..comm_hooks.environment import clear_variables
 from ..comm_hooks.parsing import parse_hook
 from ..comm_hooks.table import HOOKS, NO_HOOK
@@ -33,8 +34,7 @@ _ALONE = (
 )
 _IS_RANK = "ACCELERATE_COMM_BENCH_RANK"
 _SECONDS_A_HOOK = 5
-_SIZES = {"width": 384, "layers": 6, "batch_size": 4, "context": 64}
-_OWN_FLAGS = ("hooks", "workload", "steps", "json", "plot", *_SIZES)
+_OWN_FLAGS = ("hooks", "workload", "steps", "json", "plot", *SIZES)
 
 
 def comm_bench_command_parser(subparsers: Any = None) -> argparse.ArgumentParser:
@@ -46,7 +46,7 @@ def comm_bench_command_parser(subparsers: Any = None) -> argparse.ArgumentParser
         help="Your own workload, as package.module:function. It takes a device and returns (model, optimizer, "
         "compute_loss), where compute_loss(model) gives one batch's loss.",
     )
-    for name, default in _SIZES.items():
+    for name, default in SIZES.items():
         parser.add_argument(f"--{name}", type=int, help=f"Of the built-in transformer. Defaults to {default}.")
     parser.add_argument("--steps", type=int, default=12, help="The most steps to time for each hook. Defaults to 12.")
     parser.add_argument("--json", help="A file to write the results to.")
@@ -69,13 +69,13 @@ def _hooks(args: argparse.Namespace) -> list[str]:
 
 def _check(args: argparse.Namespace) -> None:
     _hooks(args)
-    for name in ("steps", *_SIZES):
+    for name in ("steps", *SIZES):
         if getattr(args, name) is not None:
             named(f"--{name}", number(1, whole=True), getattr(args, name))
-            if args.workload and name in _SIZES:
+            if args.workload and name in SIZES:
                 raise ValueError(f"`--{name}` sizes the built-in transformer, so it cannot go with `--workload`.")
-    if args.width and args.width % 32:
-        raise ValueError(f"`--width` must be a multiple of 32, the width of a head, not {args.width}.")
+    if args.width and args.width % HEAD_WIDTH:
+        raise ValueError(f"`--width` must be a multiple of {HEAD_WIDTH}, the width of a head, not {args.width}.")
     for path in map(Path, filter(None, (args.json, args.plot))):
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
@@ -111,7 +111,7 @@ def _launch(args: argparse.Namespace) -> None:
 
 
 def _run_rank(args: argparse.Namespace) -> None:
-    from ..comm_hooks.bench import measure, report, workload
+    from ..comm_hooks.bench import measure, report
 
     # Each row sets its own hook, and all of them are DDP.
     clear_variables(os.environ)
@@ -122,8 +122,8 @@ def _run_rank(args: argparse.Namespace) -> None:
     accelerator = Accelerator(cpu=cpu)
     if accelerator.num_processes < 2:
         raise ValueError(_ALONE)
-    sizes = {name: getattr(args, name) or default for name, default in _SIZES.items()}
-    build = workload.load_workload(args.workload) if args.workload else workload.gpt_workload(**sizes)
+    sizes = {name: getattr(args, name) or default for name, default in SIZES.items()}
+    build = load_workload(args.workload) if args.workload else gpt_workload(**sizes)
     link = measure.measure_link(accelerator.device)
     accelerator.print(
         f"{accelerator.num_processes} ranks on {accelerator.device.type}. Link: {link['mbit_per_s']:,.0f} Mbit/s, "

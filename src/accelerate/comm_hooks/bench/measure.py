@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
-from ..clock import Mark
-from ..link import all_reduce_bytes
+from ..clock import synchronize
+from ..link import all_reduce_bytes, is_gloo
 from ..table import HOOKS
 from .workload import Workload
 
@@ -56,7 +56,7 @@ def _largest(values: list[float], device: torch.device) -> list[float]:
 def _seconds(action: Callable[[], Any], device: torch.device) -> float:
     start = time.perf_counter()
     action()
-    Mark(device).wait()
+    synchronize(device)
     return time.perf_counter() - start
 
 
@@ -100,7 +100,7 @@ class Run:
 class Measurement:
     """
     The timings of one case. Every rank must make the same calls. If a hook fails on one rank, it stops on all, and
-    its row says why.
+    on gloo its row says why.
 
     Args:
         count_bytes: Reads a counter of bytes sent, to use instead of the hook's own count.
@@ -149,6 +149,9 @@ class Measurement:
         try:
             seconds = self._run.step()
         except Exception as error:
+            # Elsewhere the peers are still in the hook's collective, on the group that this rank would use next.
+            if not is_gloo(dist.group.WORLD, self._device):
+                raise RuntimeError(f"{self._case.name} failed. Leave it out of `--hooks` to time the rest.") from error
             self._fail(error)
         if self._error:
             # Closing the hook releases ranks that are waiting for this one.

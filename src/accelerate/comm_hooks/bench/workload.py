@@ -12,6 +12,7 @@ from torch import Tensor, nn
 Workload = Callable[[torch.device], tuple[nn.Module, torch.optim.Optimizer, Callable[[nn.Module], Tensor]]]
 
 HEAD_WIDTH = 32
+SIZES = {"width": 384, "layers": 6, "batch_size": 4, "context": 64}
 
 
 class _Block(nn.Module):
@@ -46,7 +47,12 @@ class ByteGPT(nn.Module):
         return nn.functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
 
 
-def gpt_workload(width: int = 384, layers: int = 6, batch_size: int = 4, context: int = 64) -> Workload:
+def gpt_workload(
+    width: int = SIZES["width"],
+    layers: int = SIZES["layers"],
+    batch_size: int = SIZES["batch_size"],
+    context: int = SIZES["context"],
+) -> Workload:
     def build(device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer, Callable[[nn.Module], Tensor]]:
         model = ByteGPT(width, layers, context).to(device)
         optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=device.type in ("cpu", "cuda") or None)

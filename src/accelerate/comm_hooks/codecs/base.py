@@ -20,10 +20,6 @@ class Codec(ABC):
     # The type and the row length of each plane. The last one is non-finite wherever the block was.
     planes: tuple[tuple[torch.dtype, int], ...]
 
-    @property
-    def bytes_per_block(self) -> int:
-        return sum(dtype.itemsize * width for dtype, width in self.planes)
-
     def empty(self, blocks: int, device: torch.device) -> list[Tensor]:
         return [torch.empty(blocks, width, dtype=dtype, device=device) for dtype, width in self.planes]
 

@@ -35,6 +35,8 @@ def draw_rotations(seed: int, step: int, count: int, device: torch.device) -> Te
 
 def _rotate(blocks: Tensor, rotations: Tensor) -> Tensor:
     """`[senders, blocks, 64] @ [senders, 64, 64]`."""
+    # A model may span several devices.
+    rotations = rotations.to(blocks.device)
     if not (blocks.is_cpu and len(blocks) == 1 and blocks.shape[1] >= 1024 and torch.backends.mkldnn.is_available()):
         return blocks @ rotations
     # The same product as a convolution, which the dilation sends to oneDNN: twice as fast as MKL on AMD's CPUs.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from ..layout import flatten
 from ..link import Link
 from ..registry import attachments_of
 from ..torch_internals import without_subclasses
@@ -21,7 +22,7 @@ def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float) 
         own = {}
         for slot in (attachment.slots[parameter] for parameter in share):
             if slot.bounds is not None and attachment.partial.are_averaged:
-                piece = gradients[slot.parameter].permute(slot.order).reshape(-1)
+                piece = flatten(gradients[slot.parameter], slot.order)
                 piece = piece[slot.bounds[link.rank] : slot.bounds[link.rank + 1]]
                 # An empty slice stands in as the one value that leaves the norm as it is.
                 piece = piece if len(piece) else piece.new_full((1,), math.inf if order < 0 else 0)

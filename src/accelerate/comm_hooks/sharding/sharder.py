@@ -17,14 +17,14 @@ from ..attachment import Attachment
 from ..executor import Job, run_overlapped
 from ..lifetime import close_with
 from ..link import Link
+from ..partial_gradients import PartialGradients
 from ..peers import Peers
+from ..registration import attach
 from ..registry import attachments_of, parameters_of, replicas_of
-from ..replica import attach
 from ..settings import Settings
 from ..torch_internals import as_step, bare_step, has_comm_hook, share_state_dict_hooks
 from .gather import broadcast_whole, gather_slices, in_chunks
 from .ownership import Ownership, Shard
-from .partial import PartialGradients
 from .state import cut, paste, to_cpu
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..accumulation import AccumulationWatch
-from ..layout import Bucket, Slot
-from ..torch_internals import after_backward, without_subclasses
+from .accumulation import AccumulationWatch
+from .layout import Bucket, Slot
+from .torch_internals import after_backward, without_subclasses
 
 
 _NORMS = {"norm", "_foreach_norm", "linalg_norm", "linalg_vector_norm", "linalg_matrix_norm"}
