@@ -13,9 +13,9 @@ MIDDLING = {"no": 0.3, "bf16": 0.1, "int8": 0.025, "int4": 0.02}
 SLOW = {"no": 3.3, "bf16": 1.6, "int8": 0.7, "int4": 0.3}
 
 
-def simulate(waits_at, steps, rest_at=lambda step: 0.1, jitter=0.0):
+def simulate(waits_at, steps, rest_at=lambda step: 0.1, jitter=0.0, seed=0):
     """The choice after each step. A timing arrives two steps late, as it does between ranks."""
-    policy, late, choices, chance = AutoPolicy(list(FAST)), deque([None, None]), [], random.Random(0)
+    policy, late, choices, chance = AutoPolicy(list(FAST)), deque([None, None]), [], random.Random(seed)
     for step in range(steps):
         if timing := late.popleft():
             policy.record(timing)
@@ -35,6 +35,16 @@ def test_pauses_stalls_and_jitter_change_nothing():
     stalls = {name: 5.0 for name in FAST}
     choices = simulate(lambda n: stalls if n % 17 == 16 else SLOW, 1000, lambda n: 60 if n % 10 == 3 else 0.1, 0.3)
     assert set(choices[29:]) == {"int4"}
+
+
+def choices_under_noise(waits):
+    """A step of about 0.5 s varies by a tenth either way."""
+    return [simulate(lambda step: waits, 30, jitter=0.25, seed=seed)[-1] for seed in range(200)]
+
+
+def test_noise_seldom_buys_a_lossy_hook_and_hides_no_clear_gain():
+    assert choices_under_noise(dict.fromkeys(FAST, 0.2)).count("no") > 140
+    assert choices_under_noise({"no": 0.33, "bf16": 0.2, "int8": 0.2, "int4": 0.2}).count("no") == 0
 
 
 def test_a_loader_that_slows_down_starts_no_search():

@@ -11,6 +11,8 @@ WARM_UP_STEPS = 2
 TRIAL_STEPS = 24
 # A more exact candidate wins unless it is slower than the fastest by more than this.
 TOLERANCE = 1.03
+# The timings' noise widens that, by at most this share of a step: luck alone should not buy a lossy hook.
+_MOST_NOISE = 0.05
 # A candidate drops out early if even its best trial is this much slower than another's usual one.
 _HOPELESS = 1.25
 _WINDOW, _LONGEST_WINDOW = 20, 60
@@ -87,6 +89,11 @@ class AutoPolicy:
 
         return [candidate for candidate in self.candidates if not hopeless(candidate)]
 
+    def _noise(self) -> float:
+        """The median deviation of a trial, which for six trials each is about the error of two medians' difference."""
+        spans = [[trial.span for trial in self._trials[candidate]] for candidate in self._contenders()]
+        return median(abs(span - median(own)) for own in spans for span in own)
+
     def record(self, timing: Timing) -> bool:
         """Returns whether this timing ends a search."""
         if self.choice is not None:
@@ -97,7 +104,9 @@ class AutoPolicy:
         if sum(map(len, self._trials.values())) < TRIAL_STEPS and len(self._contenders()) > 1:
             return False
         seconds = self.step_seconds()
-        choice = next(name for name, step in seconds.items() if step <= TOLERANCE * min(seconds.values()))
+        fastest = min(seconds.values())
+        limit = TOLERANCE * fastest + min(self._noise(), _MOST_NOISE * fastest)
+        choice = next(name for name, step in seconds.items() if step <= limit)
         # A search that changed nothing makes the next one harder to set off.
         self._window = min(2 * self._window, _LONGEST_WINDOW) if choice == self._previous else _WINDOW
         self.settle(choice, median(trial.wait for trial in self._trials[choice]))
