@@ -9,6 +9,10 @@ FORK := PYTHONPATH=utils $(BIN)/python -m fork
 OUR_CODE := setup.py src utils tests examples benchmarks
 
 export PATH := $(BIN):$(PATH)
+# As typed: make would otherwise expand a `$` in them.
+override TEXT := $(value TEXT)
+override BASE := $(value BASE)
+export TEXT BASE
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
@@ -27,8 +31,10 @@ $(VENV)/.dev: $(VENV)/.installed requirements-dev.txt
 tree: $(VENV)/.installed
 	@$(FORK) tree
 
+# Checked first, since the launcher would bury the error under its own.
 demo: tree
-	$(BIN)/accelerate launch --config_file examples/demo.yaml examples/demo.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
+	@$(if $(TEXT),$(BIN)/python examples/demo.py --check --text="$$TEXT")
+	$(BIN)/accelerate launch --config_file examples/demo.yaml examples/demo.py $(if $(TEXT),--text="$$TEXT") $(ARGS)
 
 test: tree $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)

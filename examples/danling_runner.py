@@ -1,6 +1,7 @@
 """
 danling builds `Accelerator(**config.accelerate)`, so the hook is plain data in that section.
 
+    pip install "danling[torch]==0.3.17" chanfig==0.0.109
     accelerate launch --cpu --num_processes 2 examples/danling_runner.py OUTPUT [--resume]
 """
 

@@ -22,6 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Trains a small GPT, and reports its loss and the bytes sent.")
     parser.add_argument("--text", help="a file to train on, instead of Python's language reference")
     parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--check", action="store_true", help="check the other flags, and do not train")
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
@@ -29,8 +30,14 @@ def main() -> None:
         train, held_out = byte_windows(CONTEXT + 1, arguments.text)
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot train on --text {arguments.text}: {error}")
+    if arguments.check:
+        return
 
     accelerator = Accelerator()
+    if accelerator.num_processes == 1:
+        sys.exit(
+            "One process sends nothing. Run `accelerate launch --config_file examples/demo.yaml examples/demo.py`."
+        )
     torch.manual_seed(0)
     model = ByteGPT(width=128, layers=3, context=CONTEXT)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)

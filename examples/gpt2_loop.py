@@ -1,6 +1,7 @@
 """
 A GPT-2 loop with accumulation, a scheduler and a tracker. It saves halfway, in both usual ways.
 
+    pip install transformers tensorboard
     accelerate launch --cpu --num_processes 2 --ddp_comm_hook int8 examples/gpt2_loop.py OUTPUT [--resume state|hand]
 """
 
@@ -8,7 +9,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from corpus import language_model_rows
+from corpus import TINY_GPT2, language_model_rows
 from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel, get_linear_schedule_with_warmup
 
@@ -28,7 +29,7 @@ def main() -> None:
     accelerator = Accelerator(gradient_accumulation_steps=ACCUMULATION, log_with="tensorboard", project_dir=output)
     accelerator.init_trackers("logs")
     torch.manual_seed(0)
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=256, n_positions=32, n_embd=64, n_layer=2, n_head=2))
+    model = GPT2LMHeadModel(GPT2Config(**TINY_GPT2))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     ticks = STEPS * accelerator.num_processes
     scheduler = get_linear_schedule_with_warmup(optimizer, 2, ticks)

@@ -1,6 +1,7 @@
 """
 An ordinary Trainer script, which knows nothing of hooks. The launcher or the environment gives it one:
 
+    pip install transformers peft
     accelerate launch --cpu --num_processes 2 --ddp_comm_hook int8 examples/trainer.py OUTPUT [--lora] [--resume]
     ACCELERATE_DDP_COMM_HOOK=int8 torchrun --nproc_per_node 2 examples/trainer.py OUTPUT
 """
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from corpus import language_model_rows
+from corpus import TINY_GPT2, language_model_rows
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 
@@ -22,7 +23,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
-    model: Any = GPT2LMHeadModel(GPT2Config(vocab_size=256, n_positions=32, n_embd=64, n_layer=2, n_head=2))
+    model: Any = GPT2LMHeadModel(GPT2Config(**TINY_GPT2))
     if arguments.lora:
         from peft import LoraConfig, get_peft_model
 

@@ -127,3 +127,10 @@ def test_uv_installs_the_same_package_from_git(checkout, wheel, tmp_path):
     run([sys.executable, "-m", "uv", "pip", "install", *target, f"accelerate @ git+{checkout.as_uri()}"], archives())
     assert package_files(tmp_path / "site") == wheel_files(wheel)
     assert (tmp_path / f"site/accelerate-{BASE.fork_version}.dist-info").is_dir()
+
+
+def test_make_demo_takes_a_file_name_as_typed(tmp_path):
+    name = f"{tmp_path}/it's $1 $(shell touch {tmp_path}/ran) `x`.txt"
+    output = run(["make", "--assume-old=tree", "demo", f"VENV={sys.prefix}", f"TEXT={name}"], succeeds=False, cwd=ROOT)
+    assert f"Cannot train on --text {name}:" in output and "Traceback" not in output
+    assert not (tmp_path / "ran").exists()

@@ -2,8 +2,9 @@ import json
 import sys
 
 import pytest
+import torch
 
-from accelerate.comm_hooks.bench.report import add_ratios, format_advice, recommend
+from accelerate.comm_hooks.bench.report import add_ratios, format_advice, format_table, recommend
 from accelerate.comm_hooks.table import HOOKS
 from accelerate.commands.comm_bench import comm_bench_command, comm_bench_command_parser
 
@@ -35,6 +36,7 @@ def test_it_launches_its_ranks_and_times_every_hook(tmp_path):
     assert sorted(exactness, key=lambda name: rows[name]["gradient_error"]) == exactness
     assert rows["power_sgd"]["bytes_per_step"] < rows["int4"]["bytes_per_step"]
     assert report["world_size"] == 2 and report["link"]["mbit_per_s"] > 0 and "100%" in output
+    assert "`auto` chose `" in output and "No GPU" not in output
     assert (f"--ddp_comm_hook {report['recommendation']}" if report["recommendation"] else "No hook pays") in output
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
 
@@ -45,6 +47,7 @@ def test_a_users_workload_and_a_failing_hook_under_torchrun(tmp_path):
     output = run([*torchrun(), "-m", ACCELERATE[-1], "comm-bench", *flags], cwd=tmp_path)
     _, plain, broken, absent, bf16 = json.loads((tmp_path / "report.json").read_text())["results"]
     assert "no luck" in broken["error"] and "Cannot import" in absent["error"] and "failed: " in output
+    assert ("No GPU" in output) != torch.accelerator.is_available()
     assert plain["bytes_per_step"] == 4 * 65 * 64 and bf16["bytes_per_step"] == pytest.approx(2 * 65 * 64, rel=0.01)
 
 
@@ -83,3 +86,11 @@ def test_the_recommendation(times, spread, expected):
     ]
     add_ratios(rows)
     assert recommend(rows) == expected and "known to cost loss" in format_advice(rows, expected)
+
+
+@pytest.mark.parametrize("floor, drifts", [(101, False), (120, True)])
+def test_a_floor_above_plain_ddp_is_called_out(floor, drifts):
+    shared = {"spread_ms": 1, "gradient_error": None, "bytes_per_step": 0, "error": None}
+    rows = [{"hook": "floor", "step_ms": floor, **shared}, {"hook": "no", "step_ms": 100, **shared}]
+    add_ratios(rows)
+    assert ("timings drift" in format_table(rows)) == drifts

@@ -5,6 +5,7 @@ import os
 import sys
 
 import pytest
+import torch
 
 from accelerate import DistributedDataParallelKwargs
 from accelerate.commands import launch as launch_module
@@ -61,6 +62,12 @@ def test_a_bare_partial_state_joins_the_cpu_ranks():
 def test_variables_under_torchrun():
     output = run([*torchrun(), *CHECK, "--expect", "bf16"], {**ON_CPUS, "ACCELERATE_DDP_COMM_HOOK": "BF16"})
     assert both_passed(output) and "bf16, set by the environment" in output
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU the ranks do join")
+def test_ranks_that_train_alone_are_told_the_fix():
+    script = "import accelerate, torch; accelerate.Accelerator(comm_hook='int8').prepare(torch.nn.Linear(1, 1))"
+    assert "set ACCELERATE_USE_CPU=true" in run([*torchrun(), "--no_python", sys.executable, "-c", script])
 
 
 def test_variables_under_notebook_launcher():

@@ -1,5 +1,6 @@
 """Everything that an `Accelerator` asks of the hooks. It is passed in, so that nothing here imports it."""
 
+import os
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
@@ -30,6 +31,12 @@ def _other_strategy(accelerator: Any) -> str | None:
         return "tensor parallelism"
     names = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
     return None if kind == "NO" or kind.startswith("MULTI_") else names.get(kind, kind)
+
+
+def _why_alone() -> str:
+    if os.environ.get("WORLD_SIZE", "") not in ("", "1"):
+        return "the launcher's processes formed no group, and each trains alone. On CPUs, set ACCELERATE_USE_CPU=true."
+    return "there is only one process. For more, launch with `--multi_gpu` or `--cpu`, and `--num_processes`."
 
 
 class _LossScale:
@@ -84,9 +91,9 @@ class CommSession:
         if settings.has_hook and strategy:
             self._warn(accelerator, f"The DDP communication hook {settings.name} has no effect under {strategy}.")
         elif settings.has_hook:
-            self._say(accelerator, f"DDP communication hook: {settings.name} is idle, as there is only one process.")
+            self._say(accelerator, f"DDP communication hook: {settings.name} is idle, as {_why_alone()}")
         if settings.shard_optimizer:
-            self._say(accelerator, "`shard_optimizer` is idle, as there is only one process.")
+            self._say(accelerator, f"`shard_optimizer` is idle, as {_why_alone()}")
 
     def wrap_model(self, accelerator: Any, model: torch.nn.Module, **placement: Any) -> Any:
         from .replica import wrap_in_ddp

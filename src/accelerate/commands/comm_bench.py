@@ -19,7 +19,7 @@ from ..comm_hooks.environment import clear_variables
 from ..comm_hooks.parsing import parse_hook
 from ..comm_hooks.table import HOOKS, NO_HOOK
 from ..comm_hooks.values import named, number
-from ..utils import patch_environment, tqdm
+from ..utils import parse_flag_from_env, patch_environment, tqdm
 from .launch import _validate_launch_command, launch_command, launch_command_parser
 from .launch_cpu import has_outer_launcher
 
@@ -118,10 +118,13 @@ def _run_rank(args: argparse.Namespace) -> None:
     for strategy in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
         os.environ.pop(f"ACCELERATE_USE_{strategy}", None)
     sys.path.append(os.getcwd())
-    cpu = "--cpu" in args.launcher_flags or not torch.accelerator.is_available()
+    asked_for_cpu = "--cpu" in args.launcher_flags or parse_flag_from_env("ACCELERATE_USE_CPU")
+    cpu = asked_for_cpu or not torch.accelerator.is_available()
     accelerator = Accelerator(cpu=cpu)
     if accelerator.num_processes < 2:
         raise ValueError(_ALONE)
+    if cpu and not asked_for_cpu:
+        accelerator.print("No GPU is available to torch here, so this times CPUs. The advice will not hold for GPUs.")
     sizes = {name: getattr(args, name) or default for name, default in SIZES.items()}
     build = load_workload(args.workload) if args.workload else gpt_workload(**sizes)
     link = measure.measure_link(accelerator.device)

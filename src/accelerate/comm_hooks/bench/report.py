@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..reducers.auto_policy import TOLERANCE
-from ..table import HOOKS
+from ..table import AUTO_CANDIDATES, HOOKS
 from .measure import FLOOR, PLAIN
 
 
@@ -55,6 +55,11 @@ def format_table(rows: list[Row]) -> str:
             f"{row['speedup']:>7.2f}x  {row['over_floor']:>7.2f}  {sent:>9}  {error:>14}"
         )
     lines.append("`floor` sends nothing and `no` is plain DDP. Medians, +- half the interquartile range.")
+    lines.append("The gradient error is the norm of the error over that of the exact average.")
+    for bits in filter(None, (row.get("stats", {}).get("auto_bits") for row in rows)):
+        lines.append(f"`auto` chose `{next(name for name, sent in AUTO_CANDIDATES.items() if sent == bits)}`.")
+    if _row(rows, FLOOR.name)["step_ms"] > _WORTH_IT * _row(rows, PLAIN.name)["step_ms"]:
+        lines.append("The floor came out slower than plain DDP, so these timings drift. Repeat on idle machines.")
     return "\n".join(lines)
 
 
