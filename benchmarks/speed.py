@@ -68,7 +68,7 @@ def measure_speed(hosts: Hosts) -> dict[str, Any]:
 
 
 def measure_buckets(hosts: Hosts) -> dict[str, Any]:
-    names, results = [f"{hook}@{size}" for hook, sizes in BUCKET_SIZES.items() for size in sizes], {}
+    names, results = ["int4", *(f"{hook}@{size}" for hook, sizes in BUCKET_SIZES.items() for size in sizes)], {}
     for mbit in (100, 1000):
         hosts.shape(mbit)
         results[str(mbit)] = {name: row["step_ms"] for name, row in run_ranks(hosts, time_cases, names, 11).items()}

@@ -96,6 +96,8 @@ FEATURES = {
     "three_ranks": {"size": 3},
     "four_ranks": {"size": 4},
     "one_bucket": {"ddp": {"bucket_cap_mb": 25}},
+    "default_buckets": {"ddp": {"bucket_cap_mb": None}},
+    "default_buckets_static": {"ddp": {"bucket_cap_mb": None, "static_graph": True}},
     "bucket_view": {"ddp": {"gradient_as_bucket_view": True}},
     "static_graph": {"ddp": {"static_graph": True}},
     "no_sync": {"backwards": 3, "no_sync": True},

@@ -10,7 +10,9 @@ from parameterized import parameterized
 from torch.nn.parallel import DistributedDataParallel
 
 from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.comm_hooks.registry import REPLICAS
 from accelerate.local_sgd import LocalSGD
+from accelerate.utils import is_torch_version
 
 from .ranks import messages, on_ranks
 from .training import accelerator_for, flat, gradients_of, loss_on_batch, mlp, prepared_mlp, relative_error, train
@@ -112,6 +114,23 @@ def bucket_sizes():
 
 def test_the_bucket_size_follows_the_hook_unless_given():
     assert on_ranks(bucket_sizes)[0] == [25, 4, 12, 25, 3]
+
+
+def megabytes_by_bucket(fields):
+    model = accelerator_for(fields).prepare(
+        torch.nn.Sequential(*(torch.nn.Linear(256, 256, False) for _ in range(45)))
+    )
+    for _ in range(3):
+        model(torch.ones(256)).sum().backward()
+    return [
+        sum(slot.parameter.nbytes for slot in layout.slots) / 2**20 for layout in REPLICAS[model]._layouts.values()
+    ]
+
+
+@pytest.mark.skipif(is_torch_version("<", "2.13"), reason="older versions may take one size only")
+def test_the_first_buckets_are_small_unless_a_size_is_given():
+    assert on_ranks(megabytes_by_bucket, "int4")[0] == [0.25, 1, 2, 2, 4, 2]
+    assert on_ranks(megabytes_by_bucket, {"comm_hook": "int4", "bucket_cap_mb": 4})[0] == [4, 4, 3.25]
 
 
 def registered_by_hand():

@@ -11,6 +11,7 @@ from .custom import load_custom_hook
 from .link import is_gloo
 from .registry import add_replica
 from .settings import Settings
+from .torch_internals import takes_bucket_list
 
 
 def wrap_in_ddp(model: torch.nn.Module, handler: Any, device: torch.device, **placement: Any) -> tuple[Any, Settings]:
@@ -29,7 +30,9 @@ def wrap_in_ddp(model: torch.nn.Module, handler: Any, device: torch.device, **pl
         if "bucket_cap_mb" in arguments or settings.has_hook:
             arguments["bucket_cap_mb"] = settings.bucket_cap_mb
     elif settings.built_in and (settings.has_hook or settings.shard_optimizer) and is_gloo(group, device):
-        arguments["bucket_cap_mb"] = settings.built_in.gloo_bucket_cap_mb
+        arguments["bucket_cap_mb"] = cap = settings.built_in.gloo_bucket_cap_mb
+        if (first := settings.built_in.gloo_first_buckets_mb) and takes_bucket_list():
+            arguments.setdefault("bucket_cap_mb_list", [*first, cap])
     replica = DistributedDataParallel(model, **placement, **arguments)
     add_replica(replica)
     if handler is not None:

@@ -33,6 +33,7 @@ class Hook:
         start_option: The option that holds the first compressed step, if there is a warm-up.
         gloo_bucket_cap_mb: The bucket size that measures best on gloo. Small buckets reach the wire early, but each
             costs collectives of its own.
+        gloo_first_buckets_mb: Smaller sizes for the first buckets, before which a slow link has nothing to carry.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Hook:
     costs_loss: bool = False
     start_option: str | None = None
     gloo_bucket_cap_mb: int = 4
+    gloo_first_buckets_mb: tuple[float, ...] = (0.25, 1, 2, 2)
 
     def with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         return {option.name: options.get(option.name, option.default) for option in self.options}
@@ -109,6 +111,7 @@ HOOKS = {
             costs_loss=True,
             start_option="start_powerSGD_iter",
             gloo_bucket_cap_mb=12,
+            gloo_first_buckets_mb=(),
         ),
         Hook(
             "batched_power_sgd",
@@ -119,6 +122,7 @@ HOOKS = {
             costs_loss=True,
             start_option="start_powerSGD_iter",
             gloo_bucket_cap_mb=12,
+            gloo_first_buckets_mb=(),
         ),
         NO_HOOK,
     )

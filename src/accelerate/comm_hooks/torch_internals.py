@@ -53,6 +53,12 @@ def uses_python_reducer(model: Any) -> bool:
     return getattr(model, "_use_python_reducer", False)
 
 
+def takes_bucket_list() -> bool:
+    """Whether DDP can give each bucket a size of its own. Older versions and the Python reducer cannot."""
+    known = "bucket_cap_mb_list" in inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
+    return known and torch._dynamo.utils.get_optimize_ddp_mode() != "python_reducer"
+
+
 def has_comm_hook(model: Any) -> bool:
     return bool(model._comm_hooks)
 
