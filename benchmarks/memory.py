@@ -27,19 +27,21 @@ def peak_of(name: str, width: int) -> dict[str, float]:
     return {"peak": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, "gradients": gradients}
 
 
-def codec_time(name: str, width: int) -> float:
-    """Nanoseconds an element, encoding and decoding."""
-    run = Run(make_case(name), gpt_workload(width), make_accelerator)
-    seconds = []
-    for _ in range(7):
-        run.step()
-        stats = run.accelerator.comm_stats(reset=True)
-        seconds.append(stats["encode_seconds"] + stats["decode_seconds"])
-    return 1e9 * median(seconds[2:]) / sum(parameter.numel() for parameter in run.model.parameters())
+def codec_time(name: str) -> dict[str, float]:
+    """Nanoseconds an element, encoding and decoding. The sizes take turns, so that a drift falls on both."""
+    runs = {size: Run(make_case(name), gpt_workload(width), make_accelerator) for size, width in WIDTHS.items()}
+    times: dict[str, list[float]] = {size: [] for size in runs}
+    for _ in range(11):
+        for size, run in runs.items():
+            run.step()
+            stats = run.accelerator.comm_stats(reset=True)
+            elements = sum(parameter.numel() for parameter in run.model.parameters())
+            times[size].append(1e9 * (stats["encode_seconds"] + stats["decode_seconds"]) / elements)
+    return {size: median(each[2:]) for size, each in times.items()}
 
 
 def codec_times() -> dict[str, Any]:
-    return {name: {size: codec_time(name, width) for size, width in WIDTHS.items()} for name in HOOKS[3:6]}
+    return {name: codec_time(name) for name in HOOKS[3:6]}
 
 
 def state_shares() -> dict[str, float]:
