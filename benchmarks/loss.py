@@ -150,7 +150,7 @@ def convnet_losses() -> dict[str, list[float]]:
 
 
 def measure_seeds(hosts: Hosts) -> dict[str, Any]:
-    """The convnet's loss moves by more than its targets with any change of rounding, so 3 seeds say little."""
+    """The convnet's seeds scatter by more than its targets, so a mean of 3 says little."""
     hosts.shape(None)
     return run_ranks(hosts, convnet_losses)
 
