@@ -31,6 +31,9 @@ def soak(fields, folder):
 
     chance = random.Random(0)
     accelerator, model, optimizer = prepare()
+    # torch records its last 2,000 collectives, in 1.5 MB. Filled during the run, that would look like growth.
+    for _ in range(2000):
+        dist.barrier()
     memory = []
     for step in range(STEPS):
         overflows, culprit = chance.random() < 0.02, chance.randrange(2)
