@@ -30,6 +30,7 @@ def distance_between_paths(fields):
         with context():
             accelerator, model, optimizer = prepared_mlp({**fields, "find_unused_parameters": True}, torch.optim.SGD)
             train(accelerator, model, optimizer, range(4))
+            assert accelerator.comm_stats()["steps"] == 4 and REPLICAS[model]._threaded == (context is ExitStack)
             weights.append(weights_of(model))
     return relative_error(*weights)
 

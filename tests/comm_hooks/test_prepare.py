@@ -152,8 +152,10 @@ class WithGroup(DistributedDataParallelKwargs):
 
 def averaged_in_pairs():
     group = [dist.new_group([0, 1]), dist.new_group([2, 3])][dist.get_rank() // 2]
-    model = accelerator_for("int8", kwargs_handlers=[WithGroup(process_group=group)]).prepare(mlp())
+    accelerator = accelerator_for("int8", kwargs_handlers=[WithGroup(process_group=group)])
+    model = accelerator.prepare(mlp())
     loss_on_batch(model, 0).backward()
+    assert accelerator.comm_stats()["compression_ratio"] > 2
     return flat(gradients_of(model)).sum().item()
 
 

@@ -60,7 +60,8 @@ def main() -> None:
     others = {node: outcome for node, outcome in fork.items() if outcome != "passed"}
     stock = _run(list(others), on_stock=True) if others else {}
     broken = [node for node, outcome in others.items() if stock.get(node) != outcome]
-    if broken or not (counts := Counter(fork.values()))["passed"]:
+    counts = Counter(fork.values())
+    if broken or not counts["passed"]:
         sys.exit("These fail or are skipped on the fork alone:\n" + "\n".join(broken))
     print(
         f"{counts['passed']} upstream tests pass. As on stock, {counts['failed']} fail and {counts['skipped']} skip."

@@ -109,6 +109,7 @@ def _train_with_everything(fields: dict[str, Any]) -> torch.Tensor:
         assert optimizer.step_was_skipped == (step == 3), f"{fields} skips the wrong steps"
         if accelerator.is_main_process:
             assert optimizer.state_dict()["state"][0]["exp_avg"].shape == module.down.shape
+    assert fields["comm_hook"] == "no" or accelerator.comm_stats()["bytes_sent"] > 0, f"{fields} ran no hook"
     return accelerator.gather(torch.cat([parameter.detach().flatten() for parameter in stepped])[None])
 
 
