@@ -13,7 +13,7 @@ MIDDLING = {"no": 0.3, "bf16": 0.1, "int8": 0.025, "int4": 0.02}
 SLOW = {"no": 3.3, "bf16": 1.6, "int8": 0.7, "int4": 0.3}
 
 
-def simulate(waits_at, steps, rest_at=lambda step: 0.1, jitter=0.0, seed=0):
+def simulate(waits_at, steps, rest_at=lambda step: 0.1, jitter=0.0, seed=0, backward_jitter=0.0):
     """The choice after each step. A timing arrives two steps late, as it does between ranks."""
     policy, late, choices, chance = AutoPolicy(list(FAST)), deque([None, None]), [], random.Random(seed)
     for step in range(steps):
@@ -21,7 +21,8 @@ def simulate(waits_at, steps, rest_at=lambda step: 0.1, jitter=0.0, seed=0):
             policy.record(timing)
         candidate, counts = policy.next_candidate()
         wait = waits_at(step)[candidate] * chance.uniform(1 - jitter, 1 + jitter)
-        late.append(Timing(candidate, 0.2 + wait, wait, rest_at(step)) if counts else None)
+        backward = 0.2 * chance.uniform(1 - backward_jitter, 1 + backward_jitter)
+        late.append(Timing(candidate, backward + wait, wait, rest_at(step)) if counts else None)
         choices.append(policy.choice)
     return choices
 
@@ -45,6 +46,11 @@ def choices_under_noise(waits):
 def test_noise_seldom_buys_a_lossy_hook_and_hides_no_clear_gain():
     assert choices_under_noise(dict.fromkeys(FAST, 0.2)).count("no") > 140
     assert choices_under_noise({"no": 0.33, "bf16": 0.2, "int8": 0.2, "int4": 0.2}).count("no") == 0
+
+
+def test_a_noisy_backward_never_buys_a_lossy_hook_on_a_fast_link():
+    waits = dict.fromkeys(FAST, 0.01)
+    assert {simulate(lambda step: waits, 30, seed=seed, backward_jitter=0.2)[-1] for seed in range(200)} == {"no"}
 
 
 def test_a_loader_that_slows_down_starts_no_search():

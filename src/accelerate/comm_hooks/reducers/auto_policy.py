@@ -13,6 +13,9 @@ TRIAL_STEPS = 24
 TOLERANCE = 1.03
 # The timings' noise widens that, by at most this share of a step: luck alone should not buy a lossy hook.
 _MOST_NOISE = 0.05
+# A candidate that waits for less than this share of its step leaves a coarser one nothing to win. Waits are far less
+# noisy than whole steps.
+_NEGLIGIBLE_WAIT = 0.05
 # A candidate drops out early if even its best trial is this much slower than another's usual one.
 _HOPELESS = 1.25
 _WINDOW, _LONGEST_WINDOW = 20, 60
@@ -106,10 +109,15 @@ class AutoPolicy:
         seconds = self.step_seconds()
         fastest = min(seconds.values())
         limit = TOLERANCE * fastest + min(self._noise(), _MOST_NOISE * fastest)
-        choice = next(name for name, step in seconds.items() if step <= limit)
+        waits = {name: median(trial.wait for trial in self._trials[name]) for name in seconds}
+        choice = next(
+            name
+            for name in self._contenders()
+            if name in seconds and (seconds[name] <= limit or waits[name] <= _NEGLIGIBLE_WAIT * seconds[name])
+        )
         # A search that changed nothing makes the next one harder to set off.
         self._window = min(2 * self._window, _LONGEST_WINDOW) if choice == self._previous else _WINDOW
-        self.settle(choice, median(trial.wait for trial in self._trials[choice]))
+        self.settle(choice, waits[choice])
         return True
 
     def _watch(self, timing: Timing) -> None:
