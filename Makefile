@@ -20,7 +20,7 @@ $(VENV)/.created:
 
 $(VENV)/.installed: $(VENV)/.created base.toml
 	$(BIN)/pip install torch==$(TORCH)
-	$(BIN)/pip install --editable .
+	$(BIN)/pip install --editable '.[kernels]'
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed requirements-dev.txt
@@ -37,7 +37,7 @@ demo: tree
 	$(BIN)/accelerate launch --config_file examples/demo.yaml examples/demo.py $(if $(TEXT),--text="$$TEXT") $(ARGS)
 
 test: tree $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-gpu: tree $(VENV)/.dev
 	$(BIN)/pytest --require-gpus $(ARGS)
@@ -65,7 +65,7 @@ benchmark: tree $(VENV)/.dev
 	PYTHONPATH=utils $(BIN)/python benchmarks/run.py $(ARGS)
 
 benchmark-loss: tree $(VENV)/.dev
-	PYTHONPATH=utils $(BIN)/python benchmarks/run.py loss seeds $(ARGS)
+	PYTHONPATH=utils $(BIN)/python benchmarks/run.py --loss $(ARGS)
 
 wheel: $(VENV)/.created
 	$(BIN)/pip wheel --no-deps --wheel-dir dist .

@@ -18,6 +18,11 @@ def pytest_configure(config):
         raise pytest.UsageError("This needs two GPUs and a CUDA build of torch. `make test` runs on CPUs.")
 
 
+def pytest_collection_modifyitems(items):
+    """Starts the files of long tests first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_clients", "test_launch", "test_build"))
+
+
 @pytest.fixture(scope="session")
 def wheel(tmp_path_factory):
     """Built from a source archive, which is built from a copy of the checkout."""

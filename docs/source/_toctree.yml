@@ -10,6 +10,8 @@
     title: Reference
   - local: comm_hooks/benchmarks
     title: Benchmarks
+  - local: comm_hooks/wire_format
+    title: The wire format
   - local: comm_hooks/limits
     title: Limits
   - local: comm_hooks/migrating

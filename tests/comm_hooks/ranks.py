@@ -14,6 +14,7 @@ import traceback
 import warnings
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -23,7 +24,8 @@ from accelerate.state import AcceleratorState, GradientState
 
 DEADLINE = 90
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["accelerate", "torch._dynamo", "torch.distributed.optim", "pytest", "hypothesis"])
+FUSED = "accelerate.comm_hooks.codecs.kernels.numba_cpu"
+_context.set_forkserver_preload([FUSED, "torch._dynamo", "torch.distributed.optim", "pytest", "hypothesis"])
 _pools = {}
 
 
@@ -141,6 +143,15 @@ def on_new_ranks(function, *arguments, size=2, awaited=None):
         return [(process.exitcode, result) for process, result in outcomes]
     finally:
         _stop(ranks)
+
+
+counts_bytes = pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's I/O counters")
+
+
+def bytes_written():
+    """By this process, to sockets and all else, as the kernel counts."""
+    with open("/proc/self/io") as counters:
+        return int(dict(line.split() for line in counters)["wchar:"])
 
 
 @contextlib.contextmanager

@@ -3,17 +3,20 @@
 import copy
 import math
 import pickle
+import re
 from contextlib import nullcontext
 
+import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from accelerate.comm_hooks.table import HOOKS
 from accelerate.utils import is_torch_version
 
-from .ranks import messages, on_ranks
+from .ranks import bytes_written, counts_bytes, messages, on_ranks
 from .training import (
     ALL_HOOKS,
     ERROR,
@@ -157,6 +160,34 @@ def test_a_model_learns(hook):
     weights, ratios = zip(*on_ranks(learn, hook))
     the_same_everywhere(weights)
     assert max(ratios) < 0.3
+
+
+def claimed_ratio(hook):
+    """What the hook's line in `--help` promises. At rank 2, two factors stand for a matrix of side 1,024."""
+    if hook in LOW_RANK:
+        return 1024 / 4
+    claim = HOOKS["int4" if hook == "auto" else hook].help
+    return 2 if claim.startswith("half the bytes") else int(re.match(r"(\d+)x fewer bytes", claim)[1])
+
+
+def bytes_a_step(hook):
+    """By the kernel's count and by the hook's own, in steps that sample no error."""
+    accelerator = accelerator_for(fields_for(hook))
+    model, gradients = accelerator.prepare(Dictated([torch.zeros(1024, 1024)])), [noise((1024, 1024), dist.get_rank())]
+    for step in range(7):
+        if step == 4:
+            accelerator.comm_stats(reset=True)
+            before = bytes_written()
+        exchange(model, gradients)
+    return (bytes_written() - before) / 3, accelerator.comm_stats()["bytes_sent"] / 3
+
+
+@counts_bytes
+@pytest.mark.parametrize("hook", ALL_HOOKS)
+def test_a_hook_sends_no_more_than_it_claims(hook):
+    for written, counted in on_ranks(bytes_a_step, hook):
+        assert counted <= written < 1.01 * counted + 2000
+        assert counted < 1.02 * 4 * 1024**2 / claimed_ratio(hook)
 
 
 SHAPES = [(40, 33), (7,), (64, 50), (1500,)]

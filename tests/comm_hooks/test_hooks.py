@@ -2,6 +2,7 @@
 
 import logging
 
+import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
@@ -10,10 +11,10 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from accelerate.comm_hooks.table import HOOKS
 
 from .ranks import messages, on_ranks
-from .test_codecs import make, round_trip
 from .test_conformance import SHAPES, Tied, dictated, mean_gradient, own_gradients
 from .training import (
     ALL_HOOKS,
+    CODECS,
     LOW_RANK,
     Dictated,
     accelerator_for,
@@ -40,25 +41,30 @@ def test_casts_equal_torchs_bit_for_bit(hook, size):
     the_same_everywhere([on_ranks(outputs, fields_for(choice), size=size)[0] for choice in (hook, torchs)])
 
 
-# Longer than a job, so that it is cut into several, and each of those into chunks.
-LONG = 2**21 + 2**19
+# Larger than a job, so that it is cut into several.
+LARGE = (1280, 2048)
 
 
-def averaged_long_tensor(hook):
-    model = accelerator_for(fields_for(hook)).prepare(Dictated([torch.zeros(LONG)]))
-    return exchange(model, [noise(LONG, dist.get_rank())])[0]
+def squared_error(hook):
+    model = accelerator_for(fields_for(hook)).prepare(Dictated([torch.zeros(LARGE)]))
+    exact = sum(noise(LARGE, rank) for rank in range(dist.get_world_size())) / dist.get_world_size()
+    return relative_error(exchange(model, [noise(LARGE, dist.get_rank())])[0], exact) ** 2
 
 
-def int_hook_deviation(hook):
-    codec, size = make(hook), dist.get_world_size()
-    shares = [round_trip(codec, noise(LONG, rank).view(-1, codec.block)) / size for rank in range(size)]
-    expected = sum(shares) if size == 2 else round_trip(codec, (shares[0] + shares[2]) + (shares[1] + shares[3]))
-    return (averaged_long_tensor(hook) - expected.flatten()).abs().max().item()
-
-
-@parameterized.expand([(hook, size) for hook in ("int8", "int4") for size in (2, 4)])
+@parameterized.expand([(hook, size) for hook in CODECS for size in (2, 4)])
 def test_two_ranks_round_once_and_more_round_twice(hook, size):
-    assert on_ranks(int_hook_deviation, hook, size=size) == [0] * size
+    there, back = (CODECS[name].typical_error ** 2 for name in (hook, "int2" if hook == "int1" else hook))
+    expected = there if size == 2 else (1 + there) * (1 + back) - 1
+    assert on_ranks(squared_error, hook, size=size)[0] == pytest.approx(expected, rel=0.05)
+
+
+@parameterized.expand(CODECS)
+def test_random_seed_changes_the_draws(hook):
+    default, same, other = (
+        on_ranks(outputs, fields_for(hook, options=options))[0]
+        for options in ({}, {"random_seed": 0}, {"random_seed": 7})
+    )
+    assert torch.equal(default, same) and relative_error(other, default) > CODECS[hook].typical_error / 4
 
 
 def approximation_error(hook, rank, use_torchs):

@@ -99,7 +99,7 @@ def test_buckets_do_not_matter(hook, data, buckets, size):
     assert relative_error(first, second) <= (0 if bit_for_bit else ERROR[hook])
 
 
-@pytest.mark.parametrize("hook", ["int8", "int4", "int2"])
+@pytest.mark.parametrize("hook", ["int8", "int4", "int2", "int1"])
 def test_buckets_do_not_matter_when_one_is_cut_into_jobs(hook):
     parameters = [(shape, torch.float32, "dense") for shape in [(1500, 1499), (64,), (700, 640), (5,), (2000,)]]
     first, second = (on_ranks(run, hook, parameters, bucket, scales=(1, 1), size=3)[0] for bucket in (1e-6, 25))

@@ -95,7 +95,7 @@ def test_the_demo(tmp_path):
     demo = ["--config_file", ROOT / "examples/demo.yaml", ROOT / "examples/demo.py"]
     output = run([*ACCELERATE, "launch", *demo, "--steps", 20, "--text", tmp_path / "my text.txt"])
     last, first = (float(word) for word in output.split("Held-out loss: ")[1].split(".\n")[0].split()[::6])
-    assert "Training on 2 ranks: 100%" in output and last < first / 2 and "7.1x fewer" in output
+    assert "Training on 2 ranks: 100%" in output and last < first / 2 and "7.2x fewer" in output
 
 
 def validated(*words):

@@ -1,4 +1,3 @@
-import os
 from functools import partial
 
 import pytest
@@ -8,7 +7,7 @@ from parameterized import parameterized
 
 from accelerate.comm_hooks.link import Link
 
-from .ranks import messages, on_ranks
+from .ranks import bytes_written, counts_bytes, messages, on_ranks
 from .training import ALL_HOOKS, Dictated, accelerator_for, exchange, fields_for, flat, noise, relative_error
 
 
@@ -22,12 +21,6 @@ def gradients(step, rank):
 def prepare(accelerator):
     model = Dictated([torch.zeros(shape) for shape in SHAPES])
     return accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1))
-
-
-def bytes_written():
-    """By this process, to sockets and all else, as the kernel counts."""
-    with open("/proc/self/io") as counters:
-        return int(dict(line.split() for line in counters)["wchar:"])
 
 
 def measured(fields):
@@ -54,13 +47,29 @@ def test_figures_match_what_happened(hook, size):
     assert min(stats["wait_seconds"], stats["encode_seconds"], stats["decode_seconds"]) > 0
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's I/O counters")
+@counts_bytes
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("hook, sharded", [("fp16", False), ("int4", False), ("no", True), ("int8", True)])
 def test_bytes_match_the_kernels_count(hook, sharded, size):
     stats, written, _ = on_ranks(measured, fields_for(hook, shard_optimizer=sharded), size=size)[0]
     assert stats["bytes_sent"] == pytest.approx(written, rel=0.05)
     assert hook != "no" or stats["bytes_sent"] < 1.03 * stats["bytes_plain_ddp"]
+
+
+def errors_beside_a_large_column(hook, sharded):
+    """In fp16 the second tensor's other columns underflow, as if a codec had rounded them away."""
+    accelerator = accelerator_for(fields_for(hook, shard_optimizer=sharded))
+    model, given = prepare(accelerator)[0], gradients(0, dist.get_rank())
+    given[1] *= torch.where(torch.arange(700) % 8 == 0, 1, 1e-9)
+    exchange(model, given)
+    return accelerator.comm_stats()
+
+
+@parameterized.expand([False, True])
+def test_the_worst_tensors_error_shows_weights_that_get_no_gradient(sharded):
+    starved, fed = (on_ranks(errors_beside_a_large_column, hook, sharded)[0] for hook in ("fp16", "int8"))
+    assert starved["relative_error"] < 0.001 and starved["worst_tensor_error"] == pytest.approx(7 / 8, abs=0.05)
+    assert 0.01 < fed["worst_tensor_error"] < 0.06
 
 
 def bytes_for_small_sums():
@@ -74,7 +83,7 @@ def bytes_for_small_sums():
     return written
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's I/O counters")
+@counts_bytes
 def test_two_ranks_sum_a_small_tensor_in_fewer_messages_than_gloos_ring():
     ours, ring = on_ranks(bytes_for_small_sums)[0]
     assert ours < 0.8 * ring

@@ -4,6 +4,7 @@ import pexpect
 import pytest
 import yaml
 
+from accelerate.comm_hooks.table import HOOKS
 from accelerate.commands.config.ddp import ask_ddp_config
 from accelerate.utils import DistributedType
 
@@ -41,7 +42,7 @@ def test_choosing_a_hook_and_correcting_answers(tmp_path):
     replies = [
         ("communication hook?", "perhaps"),
         ("communication hook?", "yes"),
-        ("Which communication hook", "6"),
+        ("Which communication hook", str(list(HOOKS).index("power_sgd"))),
         ("matrix_approximation_rank", "0"),
         ("matrix_approximation_rank", "4"),
         ("exclude", "wte, lm_head"),

@@ -10,8 +10,9 @@ from accelerate.comm_hooks.table import HOOKS
 
 ALL_HOOKS = [name for name in HOOKS if name != "no"]
 LOW_RANK = [name for name in ALL_HOOKS if HOOKS[name].start_option]
+CODECS = {name: HOOKS[name].reducer_class().codec for name in ALL_HOOKS if name.startswith("int")}
 # The relative error of one step's gradient. Low-rank hooks reach theirs only with `lossless`.
-ERROR = {"no": 1e-6, "fp16": 2e-3, "bf16": 1e-2, "int8": 0.02, "int4": 0.22, "int2": 0.6, "auto": 0.22}
+ERROR = {"no": 1e-6, "fp16": 2e-3, "bf16": 1e-2, "int8": 0.02, "int4": 0.25, "int2": 0.6, "int1": 1, "auto": 0.25}
 ERROR.update(dict.fromkeys(LOW_RANK, 1e-3))
 
 

@@ -23,6 +23,7 @@ from .patching import apply_patch, stored_patches
 
 PIN = ROOT / "base.toml"
 DOWNLOADS = BUILD / "base"
+OWN_EXTRAS = {"kernels": ["numba>=0.60"]}
 
 
 def sha256(path: Path) -> str:
@@ -118,7 +119,7 @@ class Base:
         return path
 
     def setup_arguments(self) -> dict[str, Any]:
-        """The dependencies, extras and entry points that the fork inherits."""
+        """The dependencies, extras and entry points that the fork inherits, and its own extras."""
         metadata = email.message_from_string(self._metadata_file("METADATA"))
         required: list[str] = []
         extras: dict[str, list[str]] = {extra: [] for extra in metadata.get_all("Provides-Extra", [])}
@@ -132,7 +133,7 @@ class Base:
         return {
             "python_requires": metadata["Requires-Python"],
             "install_requires": required,
-            "extras_require": extras,
+            "extras_require": {**extras, **OWN_EXTRAS},
             "entry_points": {
                 group: [f"{name} = {target}" for name, target in entry_points[group].items()]
                 for group in entry_points.sections()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .accumulation import AccumulationWatch
 from .clock import Mark, has_streams
-from .error_sample import ErrorSample, is_sampled
+from .error_sample import ErrorSample, combine, is_sampled
 from .executor import Executor, Job, Schedule
 from .layout import Bucket, Layout, Slot, make_slots
 from .link import Link, all_reduce_bytes, hang_up, is_gloo, open_gloo, shared_name
@@ -158,7 +158,7 @@ class Attachment:
     def _finish(self) -> None:
         self.reducer.finish()
         if self._samples and not self._exchange.joined:
-            self.stats.add_error_sample(torch.stack([s.squares().to(self.device) for s in self._samples]).sum(0))
+            self.stats.add_error_sample(combine(self._samples, self.device))
         self._samples = []
         self._exchange.end = Mark(self.device)
         assert self._exchange.last_bucket is not None

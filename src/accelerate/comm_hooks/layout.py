@@ -1,7 +1,6 @@
 """Where each parameter's gradient lies in a bucket. Everything that lasts is keyed by parameter, never by bucket."""
 
-import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -10,11 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-
-# Smaller tensors are never quantized: they are a sliver of the bytes, and norms and biases are sensitive.
-SMALL_TENSOR = 1024
-# A parameter is only ever cut at a multiple of this, which every codec's block divides.
-GRANULE = 256
+from .collectives.segment import Segment
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
@@ -56,6 +51,10 @@ class Slot:
     @property
     def size(self) -> int:
         return self.parameter.numel()
+
+    def segment(self, offset: int) -> Segment:
+        shape = tuple(self.parameter.shape[dimension] for dimension in self.order)
+        return Segment(offset, shape, self.index, self.exact, self.bounds or ())
 
 
 _AVERAGED: WeakKeyDictionary[Any, dict[Tensor, bool]] = WeakKeyDictionary()
@@ -104,29 +103,15 @@ class Span(NamedTuple):
         return buffer[self.start : self.stop]
 
 
-def join_spans(spans: Iterable[Span], block: int = 1) -> list[Span]:
-    """Joins neighbours, wherever the first ends on a whole block."""
+def join_spans(spans: Iterable[Span]) -> list[Span]:
+    """Joins neighbours."""
     joined: list[Span] = []
     for span in spans:
-        if joined and joined[-1].stop == span.start and joined[-1].size % block == 0:
+        if joined and joined[-1].stop == span.start:
             joined[-1] = Span(joined[-1].start, span.stop)
         else:
             joined.append(span)
     return joined
-
-
-def split_spans(spans: Collection[Span], parts: int) -> list[list[Span]]:
-    """Deals `spans` into parts of about one size, cutting them only at whole granules from their starts."""
-    share = math.ceil(sum(span.size for span in spans) / parts)
-    result: list[list[Span]] = [[] for _ in range(parts)]
-    dealt = 0
-    for start, stop in spans:
-        while start < stop:
-            part = dealt // share
-            size = min(stop - start, math.ceil(((part + 1) * share - dealt) / GRANULE) * GRANULE)
-            result[part].append(Span(start, start + size))
-            start, dealt = start + size, dealt + size
-    return result
 
 
 class Layout:
@@ -141,18 +126,9 @@ class Layout:
             if slot.size:
                 self.spans[slot] = Span(start, start + slot.size)
             start += slot.size
-
-    def owned_span(self, slot: Slot, rank: int) -> Span:
-        assert slot.bounds is not None
-        start = self.spans[slot].start
-        return Span(start + slot.bounds[rank], start + slot.bounds[rank + 1])
-
-    def foreign_spans(self, rank: int) -> Iterator[Span]:
-        """What only other ranks need."""
-        for slot, span in self.spans.items():
-            if slot.bounds is not None:
-                owned = self.owned_span(slot, rank)
-                yield from (Span(span.start, owned.start), Span(owned.stop, span.stop))
+        self.segments = tuple(slot.segment(span.start) for slot, span in self.spans.items())
+        self.whole_segments = tuple(segment for segment in self.segments if not segment.bounds)
+        self.sharded_segments = tuple(segment for segment in self.segments if segment.bounds)
 
 
 @dataclass

@@ -95,7 +95,7 @@ class Link:
         if operation == dist.ReduceOp.SUM and self._prefers_swap(tensor):
             both = tensor.new_empty(2, *tensor.shape)
             with span("exchange"):
-                return _Sum(self._swap(both, [tensor] * 2), both, tensor)
+                return _Sum(self._swap(both.unbind(), [tensor] * 2), both, tensor)
         options = dist.AllreduceOptions()
         options.reduceOp = operation
         with span("exchange"):
@@ -105,32 +105,43 @@ class Link:
         is_pair = self.size == 2 and tensor.is_cpu and self._cpu_is_gloo
         return is_pair and not tensor.is_sparse and 0 < tensor.nbytes <= _SWAP_BYTES
 
-    def _swap(self, received: Tensor, sent: Sequence[Tensor]) -> _Works:
+    def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> _Works:
         """
         gloo sends only once the receiver has said that it is ready, and its own collectives say so behind their data,
         which leaves one direction of the link idle. Asking to receive first keeps both busy.
         """
         peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
-        works = _Works(self.group.recv([received[peer]], peer, _EXCHANGE_TAG) for peer in reversed(peers))
-        works += [self.group.send([sent[peer]], peer, _EXCHANGE_TAG) for peer in peers]
-        received[self.rank] = sent[self.rank]
+        works = _Works(self.group.recv([received[p]], p, _EXCHANGE_TAG) for p in peers[::-1] if received[p].numel())
+        works += [self.group.send([sent[p]], p, _EXCHANGE_TAG) for p in peers if sent[p].numel()]
+        received[self.rank].copy_(sent[self.rank])
         return works
 
-    def all_to_all(self, received: Tensor, sent: Tensor) -> Any:
-        """Both are `[ranks, length]`."""
-        self._count(sent[0].nbytes * (self.size - 1))
+    def all_to_all(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Any:
+        """Sends `sizes[r]` elements of `sent` to rank `r`. `received` is `[ranks, sizes[own rank]]`."""
+        self._count(sent.nbytes - received[0].nbytes)
         with span("exchange"):
             if sent.is_cpu and self._cpu_is_gloo:
-                return self._swap(received, list(sent))
-            return self.group.alltoall_base(received, sent, [], [], dist.AllToAllOptions())
+                return self._swap(received.unbind(), sent.split(sizes))
+            own = [sizes[self.rank]] * self.size
+            return self.group.alltoall_base(received.view(-1), sent, own, sizes, dist.AllToAllOptions())
 
     def all_gather(self, received: Tensor, sent: Tensor) -> Any:
         """`received` is `[ranks, length]`."""
         self._count(sent.nbytes * (self.size - 1))
         with span("exchange"):
             if sent.is_cpu and self._cpu_is_gloo:
-                return self._swap(received, [sent] * self.size)
+                return self._swap(received.unbind(), [sent] * self.size)
             return self.group.allgather([list(received)], [sent])
+
+    def all_gather_uneven(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Any:
+        """Rank `r` sends `sizes[r]` elements, and `received` takes them end to end."""
+        self._count(sent.nbytes * (self.size - 1))
+        with span("exchange"):
+            if sent.is_cpu and self._cpu_is_gloo:
+                return self._swap(received.split(sizes), [sent] * self.size)
+            # Not every backend's all-gather takes uneven sizes.
+            own = [len(sent)] * self.size
+            return self.group.alltoall_base(received, sent.repeat(self.size), sizes, own, dist.AllToAllOptions())
 
     def broadcast(self, tensor: Tensor, source: int) -> Any:
         self._count(tensor.nbytes * (self.size - 1) * (source == self.rank))

@@ -103,7 +103,7 @@ class CommSession:
         for notice in (*settings.notices, *_remarks(replica, settings, accelerator.gradient_state)):
             self._warn(accelerator, notice)
         if settings.has_hook and accelerator.num_processes > 1:
-            self._say(accelerator, settings.announcement())
+            self._say(accelerator, settings.announcement() + _kernels_note(REPLICAS[replica]))
         if attachment := REPLICAS[replica]:
             attachment.loss_scale = _LossScale(accelerator)
         self._connect(accelerator, _optimizers(accelerator))
@@ -178,6 +178,14 @@ class CommSession:
 
 def _optimizers(accelerator: Any) -> list[Any]:
     return [prepared.optimizer for prepared in accelerator._optimizers if hasattr(prepared, "optimizer")]
+
+
+def _kernels_note(attachment: "Attachment | None") -> str:
+    from .codecs.kernels import describe_kernels
+
+    if attachment is None or not attachment.reducer.uses_kernels:
+        return ""
+    return f" The INT codecs run on {describe_kernels(attachment.device)}."
 
 
 def _remarks(replica: Any, settings: Settings, gradient_state: Any) -> Iterator[str]:

@@ -29,7 +29,7 @@ class Stats:
         self._totals: defaultdict[str, float] = defaultdict(float)
         self._intervals: deque[tuple[str, Mark, Mark]] = deque()
         self._samples: deque[Readout] = deque()
-        self.squared_error = self.squared_gradient = 0.0
+        self.squared_error = self.squared_gradient = self.worst_tensor_error = 0.0
         self.auto_bits: int | None = None
 
     def add(self, name: str, amount: float) -> None:
@@ -39,8 +39,8 @@ class Stats:
     def add_interval(self, name: str, start: Mark, end: Mark) -> None:
         self._intervals.append((f"{name}_seconds", start, end))
 
-    def add_error_sample(self, squares: torch.Tensor) -> None:
-        self._samples.append(Readout(squares))
+    def add_error_sample(self, figures: torch.Tensor) -> None:
+        self._samples.append(Readout(figures))
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
@@ -55,9 +55,9 @@ class Stats:
                 name, start, end = self._intervals.popleft()
                 self._totals[name] += end.seconds_since(start)
             while self._samples and self._samples[0].arrival.has_passed():
-                error, gradient = self._samples.popleft().get().tolist()
+                error, gradient, worst = self._samples.popleft().get().tolist()
                 if math.isfinite(error + gradient):
-                    self.squared_error, self.squared_gradient = error, gradient
+                    self.squared_error, self.squared_gradient, self.worst_tensor_error = error, gradient, worst
             totals = self._totals.copy()
             if reset:
                 self._totals.clear()
@@ -73,6 +73,7 @@ def summarize(models: Iterable[Stats], reset: bool = False) -> dict[str, float]:
     summary.update({name: float(sum(total[name] for total in totals)) for name in _TIMES})
     gradient = sum(stats.squared_gradient for stats in models)
     summary["relative_error"] = math.sqrt(sum(stats.squared_error for stats in models) / gradient) if gradient else 0.0
+    summary["worst_tensor_error"] = max((stats.worst_tensor_error for stats in models), default=0.0)
     if bits := [stats.auto_bits for stats in models if stats.auto_bits is not None]:
         summary["auto_bits"] = min(bits)
     return summary

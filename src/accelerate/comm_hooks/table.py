@@ -11,7 +11,7 @@ from .values import boolean, choose, is_off, number, patterns, show
 
 
 # What `auto` chooses from, most exact first, with the bits that each sends for an element.
-AUTO_CANDIDATES = {"no": 32, "bf16": 16, "int8": 8, "int4": 4, "int2": 2}
+AUTO_CANDIDATES = {"no": 32, "bf16": 16, "int8": 8, "int4": 4, "int2": 2, "int1": 1}
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ _count = number(0, whole=True)
 _seed = number(0, 2**32 - 1, whole=True)
 _EXCLUDE = Option("exclude", patterns, (), "Patterns of parameter names to send exact", in_wizard=True)
 _SEED = Option("random_seed", _seed, 0, "Seed of the hook's own random numbers")
+_INT = (_EXCLUDE, _SEED)
 _POWER_SGD = (
     Option("matrix_approximation_rank", number(1, whole=True), 1, "Rank of the approximation", in_wizard=True),
     Option("start_powerSGD_iter", _count, 1000, "Steps to run before compression starts", in_wizard=True),
@@ -83,7 +84,7 @@ _POWER_SGD = (
 _AUTO = (
     Option("allow_int2", boolean, False, "Let int2 take part", in_wizard=True),
     Option("pin", _auto_candidate, None, "Use this candidate and never search"),
-    _EXCLUDE,
+    *_INT,
 )
 
 NO_HOOK = Hook("no", "exact all-reduce, as in plain DDP", "cast:ExactReducer")
@@ -91,15 +92,10 @@ HOOKS = {
     hook.name: hook
     for hook in (
         Hook("auto", "times your steps, then keeps the most exact fast hook", "auto:AutoReducer", _AUTO),
-        Hook("int8", "4x fewer bytes, in 8-bit blocks", "quantized:Int8Reducer", (_EXCLUDE,)),
-        Hook("int4", "7x fewer bytes, in 4-bit blocks", "quantized:Int4Reducer", (_EXCLUDE,)),
-        Hook(
-            "int2",
-            "14x fewer bytes, at some cost in loss",
-            "quantized:Int2Reducer",
-            (_EXCLUDE, _SEED),
-            costs_loss=True,
-        ),
+        Hook("int8", "4x fewer bytes, in 8-bit blocks", "quantized:Int8Reducer", _INT),
+        Hook("int4", "7x fewer bytes, in 4-bit blocks", "quantized:Int4Reducer", _INT),
+        Hook("int2", "14x fewer bytes, at some cost in loss", "quantized:Int2Reducer", _INT, costs_loss=True),
+        Hook("int1", "27x fewer bytes, at more cost in loss", "quantized:Int1Reducer", _INT, costs_loss=True),
         Hook("bf16", "half the bytes, with float32's range", "cast:Bf16Reducer", (_EXCLUDE,)),
         Hook("fp16", "half the bytes, finer than bf16 but can overflow", "cast:Fp16Reducer", (_EXCLUDE,)),
         Hook(

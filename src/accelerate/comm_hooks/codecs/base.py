@@ -1,59 +1,41 @@
-"""What a block codec is, and the one that only casts."""
+"""The interface of a codec."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from .tiles import Tile, TileTable
+
 
 class Codec(ABC):
-    """
-    Turns blocks of `block` values into planes: tensors with one row a block. A block's rows depend on that block
-    alone, so blocks can be cut into chunks and shards anywhere without changing a bit.
-    """
+    """Encodes tiles of a flat tensor into bytes. A tile's bytes depend on that tile alone."""
 
-    block: int
-    # The type of the values that `encode` takes and `decode` gives.
-    dtype: torch.dtype = torch.float32
-    # The type and the row length of each plane. The last one is non-finite wherever the block was.
-    planes: tuple[tuple[torch.dtype, int], ...]
+    # Tensors with fewer values travel exact.
+    smallest_tensor: ClassVar[int] = 0
 
-    def empty(self, blocks: int, device: torch.device) -> list[Tensor]:
-        return [torch.empty(blocks, width, dtype=dtype, device=device) for dtype, width in self.planes]
+    def fold(self, shape: Sequence[int]) -> tuple[int, int]:
+        """The rows and columns of the matrix that a tensor's tiles are cut from."""
+        return 1, math.prod(shape)
 
     @abstractmethod
-    def encode(self, values: Tensor, planes: Sequence[Tensor], scratch: Tensor, sender: int) -> None:
-        """
-        Fills `planes` from `values`, which is `[blocks, block]` and stays as it is. `scratch` is like `values` and
-        is overwritten. A random codec draws anew for each `sender`.
-        """
+    def for_vectors(self, dtype: torch.dtype) -> "Codec":
+        """The codec for tiles of one row, whose values are of type `dtype`."""
 
     @abstractmethod
-    def decode(self, planes: Sequence[Tensor], out: Tensor, senders: range, factor: float = 1.0) -> None:
-        """Fills `out`, `[senders, blocks, block]`, with `factor` times what `planes`, `[senders, blocks, _]`, hold."""
+    def encoded_bytes(self, tile: Tile) -> int:
+        """The length of the tile's encoding."""
 
+    @abstractmethod
+    def encode(self, values: Tensor, table: TileTable, payload: Tensor, sender: int) -> None:
+        """Writes the tiles of `values` into the bytes `payload`. A random codec draws anew for each `sender`."""
 
-@dataclass(frozen=True)
-class CastCodec(Codec):
-    """Sends each value in the type `wire`, which is exact if that is the gradient's own."""
-
-    wire: torch.dtype
-    block = 1
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", torch.promote_types(self.wire, torch.float32))
-        object.__setattr__(self, "planes", ((self.wire, 1),))
-
-    def encode(self, values: Tensor, planes: Sequence[Tensor], scratch: Tensor, sender: int) -> None:
-        planes[0].copy_(values)
-
-    def decode(self, planes: Sequence[Tensor], out: Tensor, senders: range, factor: float = 1.0) -> None:
-        torch.mul(planes[0].to(out.dtype), factor, out=out)
-
-
-def block_peaks(values: Tensor, scratch: Tensor) -> Tensor:
-    """The largest magnitude in each block, `[blocks, 1]`, or NaN."""
-    # Without their sign, floats order as their bits do, NaN last, and the integer maximum is the faster one.
-    return torch.abs(values, out=scratch).view(torch.int32).amax(-1, keepdim=True).view(torch.float32)
+    @abstractmethod
+    def decode(self, payloads: Tensor, table: TileTable, out: Tensor, factor: float = 1.0) -> None:
+        """
+        Fills the tiles of `out` with `factor` times the sum of what the rows of `payloads`, `[senders, bytes]`, hold.
+        The result has the same bits on every machine.
+        """

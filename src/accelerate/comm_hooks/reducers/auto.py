@@ -21,9 +21,11 @@ class AutoReducer(Reducer):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._pin = context.options["pin"]
-        allowed = [name for name in AUTO_CANDIDATES if name != "int2" or context.options["allow_int2"]]
+        asked = ["int2"] if context.options["allow_int2"] else []
+        allowed = [name for name in AUTO_CANDIDATES if not HOOKS[name].costs_loss or name in asked]
         self._candidates = [self._pin] if self._pin else allowed
         self._reducers: dict[str, Reducer] = {name: HOOKS[name].reducer_class()(context) for name in self._candidates}
+        self.uses_kernels = any(reducer.uses_kernels for reducer in self._reducers.values())
         self._restart()
 
     def _restart(self) -> None:
@@ -52,7 +54,6 @@ class AutoReducer(Reducer):
         timed = counts and not self._pin
         self._unshared = (candidate, exchange, self._previous.end if self._previous else None) if timed else None
         self._previous = exchange
-        yield from self._current.begin(exchange)
 
     def _share(self, candidate: str, exchange: Exchange, earlier_end: Mark | None) -> Job:
         seconds = [math.inf] * 3
@@ -71,20 +72,10 @@ class AutoReducer(Reducer):
     def reduce(self, bucket: Bucket) -> Iterable[Job]:
         return self._current.reduce(bucket)
 
-    def reduce_exactly(self, buffer: torch.Tensor) -> Job:
-        return self._current.reduce_exactly(buffer)
-
-    def finish(self) -> None:
-        self._current.finish()
-
     def save(self, state: HookState, slots: Collection[Slot]) -> None:
-        for reducer in self._reducers.values():
-            reducer.save(state, slots)
         state.choice, state.wait_seconds = self._policy.choice, self._policy.wait
 
     def load(self, state: HookState, slots: Collection[Slot]) -> list[str]:
-        for reducer in self._reducers.values():
-            reducer.load(state, slots)
         self._restart()
         if self._pin or state.choice is None:
             return []

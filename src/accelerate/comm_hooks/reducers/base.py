@@ -55,6 +55,8 @@ class Reducer(ABC):
     defers_results = False
     # Whether it needs `Bucket.unused`.
     tracks_unused = False
+    # Whether it runs the quantized codecs' kernels.
+    uses_kernels = False
 
     def __init__(self, context: Context) -> None:
         self.context = context

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..codecs.base import CastCodec
+from ..codecs.cast import EXACT, CastCodec
+from ..collectives.encoded import EncodedCollective
 from ..executor import Job
 from ..layout import Bucket, Span, join_spans
 from ..link import Link
 from ..stats import Stats
 from .base import Context, Reducer
-from .two_phase import TwoPhase
 
 
 def average_spans(link: Link, stats: Stats, buffer: Tensor, spans: Sequence[Span], wire: torch.dtype) -> Job:
@@ -37,7 +37,8 @@ class ExactReducer(Reducer):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._two_phase = TwoPhase(context, exact_below=0)
+        codec = EXACT if self.wire is None else CastCodec(self.wire)
+        self._collective = EncodedCollective(self.link, codec, timing=self.stats.timing)
 
     def reduce(self, bucket: Bucket) -> Iterator[Job]:
         buffer = bucket.buffer
@@ -46,7 +47,7 @@ class ExactReducer(Reducer):
         for exact, dtype in ((False, wire), (True, buffer.dtype)):
             if spans := [span for slot, span in whole.items() if slot.exact == exact]:
                 yield average_spans(self.link, self.stats, buffer, spans, dtype)
-        yield from self._two_phase.scatter(bucket, CastCodec(wire))
+        yield from self._collective.reduce_scatter(buffer, bucket.layout.sharded_segments)
 
 
 class Fp16Reducer(ExactReducer):

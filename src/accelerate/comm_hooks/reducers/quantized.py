@@ -1,62 +1,48 @@
-"""The INT hooks: a block codec, averaged in two phases."""
+"""The INT hooks. They keep no state."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
+from typing import ClassVar
 
-from ..clock import Readout
-from ..codecs.base import Codec
-from ..codecs.rotated import Int2Codec
-from ..codecs.uniform import Int4Codec, Int8Codec
+from ..codecs.kernels import kernels_for
+from ..codecs.quantized import Int1Codec, Int2Codec, Int4Codec, Int8Codec, QuantizedCodec
+from ..collectives.encoded import EncodedCollective
 from ..executor import Job
-from ..hook_state import HookState
-from ..layout import SMALL_TENSOR, Bucket, Slot
-from .base import Context, Exchange, Reducer
-from .two_phase import TwoPhase
+from ..layout import Bucket
+from .base import Context, Reducer
 
 
-class _QuantizedReducer(Reducer):
-    codec: Codec
+class QuantizedReducer(Reducer):
+    """Averages in `codec`. Beyond two ranks, the averages come back in `reply_codec` if there is one."""
+
+    codec: ClassVar[type[QuantizedCodec]]
+    reply_codec: ClassVar[type[QuantizedCodec] | None] = None
+    uses_kernels = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._two_phase = TwoPhase(context, exact_below=SMALL_TENSOR)
+        seed = context.options["random_seed"]
+        reply_codec = (self.reply_codec or self.codec)(seed)
+        self._collective = EncodedCollective(self.link, self.codec(seed), reply_codec, self.stats.timing)
+        # Now, rather than in the middle of a backward pass that `auto` may be timing.
+        kernels_for(context.device)
 
     def reduce(self, bucket: Bucket) -> Iterator[Job]:
-        yield from self._two_phase.all_reduce(bucket, self.codec, self.finite)
-        yield from self._two_phase.scatter(bucket, self.codec, self.finite)
+        yield from self._collective.all_reduce(bucket.buffer, bucket.layout.whole_segments)
+        yield from self._collective.reduce_scatter(bucket.buffer, bucket.layout.sharded_segments)
 
 
-class Int8Reducer(_QuantizedReducer):
-    codec = Int8Codec()
+class Int8Reducer(QuantizedReducer):
+    codec = Int8Codec
 
 
-class Int4Reducer(_QuantizedReducer):
-    codec = Int4Codec()
+class Int4Reducer(QuantizedReducer):
+    codec = Int4Codec
 
 
-class Int2Reducer(_QuantizedReducer):
-    """Its only state is the count of finite steps, which picks the rotations."""
+class Int2Reducer(QuantizedReducer):
+    codec = Int2Codec
 
-    _steps = 0
-    _was_finite: Readout | None = None
 
-    def _count_steps(self) -> int:
-        if self._was_finite is not None:
-            self._steps += bool(self._was_finite.get())
-            self._was_finite = None
-        return self._steps
-
-    def begin(self, exchange: Exchange) -> Iterable[Job]:
-        seed = self.context.options.get("random_seed", 0)
-        self.codec = Int2Codec(seed, self._count_steps(), self.link.size + 1, self.context.device)
-        self.finite = []
-        return ()
-
-    def finish(self) -> None:
-        self._was_finite = Readout(self.all_finite())
-
-    def save(self, state: HookState, slots: Collection[Slot]) -> None:
-        state.steps = self._count_steps()
-
-    def load(self, state: HookState, slots: Collection[Slot]) -> list[str]:
-        self._steps, self._was_finite = state.steps, None
-        return []
+class Int1Reducer(QuantizedReducer):
+    codec = Int1Codec
+    reply_codec = Int2Codec

@@ -5,7 +5,11 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from ..layout import GRANULE, SMALL_TENSOR, flatten, memory_order
+from ..layout import flatten, memory_order
+
+
+# Slices of all but small tensors are whole multiples of this, which keeps an optimizer's kernels vectorised.
+_GRANULE = 256
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Ownership:
             self._loads[by_load[0]] += size
             return Shard(order, owner=by_load[0])
         if bounds is None:
-            granule = GRANULE if size >= SMALL_TENSOR else 1
+            granule = _GRANULE if size >= 4 * _GRANULE else 1
             each, spare = divmod(-(-size // granule), len(by_load))
             lucky = set(by_load[:spare])
             sizes = [(each + (rank in lucky)) * granule for rank in range(len(by_load))]

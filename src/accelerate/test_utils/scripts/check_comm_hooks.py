@@ -15,12 +15,12 @@ import torch
 from torch import nn
 
 from accelerate import Accelerator
-from accelerate.comm_hooks.reducers.two_phase import TwoPhase
+from accelerate.comm_hooks.collectives.encoded import EncodedCollective
 from accelerate.comm_hooks.table import HOOKS
 
 
 # The relative error of a step. The low-rank hooks are given a full rank here.
-_ERRORS = {"no": 1e-5, "fp16": 2e-3, "bf16": 1e-2, "int8": 0.02, "int4": 0.25, "int2": 0.6, "auto": 0.25}
+_ERRORS = {"no": 1e-5, "fp16": 2e-3, "bf16": 1e-2, "int8": 0.02, "int4": 0.25, "int2": 0.6, "int1": 1, "auto": 0.25}
 _FULL_RANK = {"start_powerSGD_iter": 1, "matrix_approximation_rank": 1000, "min_compression_rate": 0}
 
 
@@ -141,11 +141,11 @@ def main(words: list[str] | None = None) -> None:
             for sharded in (False, True):
                 check_hook(name, sharded, exact)
                 check_repeatable(name, sharded)
-        TwoPhase.pairs_swap = False
-        for name in ("int8", "int4", "int2"):
+        EncodedCollective.pairs_swap = False
+        for name in ("int8", "int4", "int2", "int1"):
             check_hook(name, False, exact)
             check_repeatable(name, False)
-        TwoPhase.pairs_swap = True
+        EncodedCollective.pairs_swap = True
     accelerator = Accelerator()
     print(
         f"Rank {accelerator.process_index} of {accelerator.num_processes} passed on {accelerator.device.type}.\n",

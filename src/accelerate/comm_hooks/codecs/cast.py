@@ -1,0 +1,65 @@
+"""Sends values in a floating-point type."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .base import Codec
+from .tiles import Tile, TileTable
+
+
+# Values summed at once on a CPU, which should stay in its cache.
+_CPU_BATCH = 2**18
+
+
+@dataclass(frozen=True)
+class CastCodec(Codec):
+    """Rounds each value to `dtype`. Its tiles have one row."""
+
+    dtype: torch.dtype
+
+    def for_vectors(self, dtype: torch.dtype) -> "CastCodec":
+        """Values that are no wider keep their own type, and so are exact."""
+        return self if dtype.itemsize > self.dtype.itemsize else CastCodec(dtype)
+
+    def encoded_bytes(self, tile: Tile) -> int:
+        return tile.size * self.dtype.itemsize
+
+    def _batches(self, table: TileTable, flat: Tensor) -> Iterator[tuple[list[Tensor], slice]]:
+        """Views of the tiles whose bytes are neighbours, and where those bytes lie."""
+        views: list[Tensor] = []
+        first = last = 0
+        for tile, start in table:
+            if views and (start != last or (flat.is_cpu and last - first >= _CPU_BATCH * self.dtype.itemsize)):
+                yield views, slice(first, last)
+                views = []
+            first, last = first if views else start, start + self.encoded_bytes(tile)
+            views.append(flat[tile.offset : tile.offset + tile.size])
+        if views:
+            yield views, slice(first, last)
+
+    def encode(self, values: Tensor, table: TileTable, payload: Tensor, sender: int) -> None:
+        for views, where in self._batches(table, values):
+            torch.cat(views, out=payload[where].view(self.dtype))
+
+    def decode(self, payloads: Tensor, table: TileTable, out: Tensor, factor: float = 1.0) -> None:
+        wide = torch.promote_types(self.dtype, torch.float32)
+        for views, where in self._batches(table, out):
+            shares = payloads[:, where].view(self.dtype)
+            total = shares[0] if len(shares) == factor == 1 else _sum_rows(shares.to(wide) * factor)
+            torch.split_with_sizes_copy(total.to(out.dtype), [len(view) for view in views], out=views)
+
+
+EXACT = CastCodec(torch.float64)
+
+
+def _sum_rows(rows: Tensor) -> Tensor:
+    """Adds in place, in an order fixed by the number of rows. That of `sum` depends on their length too."""
+    count = len(rows)
+    while count > 1:
+        half = count // 2
+        count -= half
+        rows[:half].add_(rows[count : count + half])
+    return rows[0]

@@ -1,0 +1,97 @@
+"""
+The codecs of the INT hooks.
+
+Adam divides each weight's gradient by its own history, so a small gradient matters as much as a large neighbour. Each
+codec therefore first balances a tile: it divides it by a scale for each row and each column, until all are of about
+one size. The error of a value then follows its own row and column, and a row or column of zeros stays zero.
+
+The random draws are seeded by the values' mantissas. So they need no state, and ignore a doubled loss scale.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .base import Codec
+from .cast import CastCodec
+from .kernels import kernels_for
+from .tiles import Tile, TileTable
+from .wire_format import GOLDEN, MIX_FIRST, ROTATED_BLOCK, Format
+
+
+@dataclass(frozen=True)
+class QuantizedCodec(Codec):
+    """
+    An unbiased codec of a few bits a value. It computes in float32.
+
+    Args:
+        seed: Changes every random draw.
+    """
+
+    format: ClassVar[Format]
+    # A balanced block's error is at most this share of its largest value, or for a rotating format of its norm.
+    error_bound: ClassVar[float]
+    # The norm of the error over that of a tile of Gaussian values.
+    typical_error: ClassVar[float]
+    # Smaller ones are a sliver of the bytes, and norms and biases are sensitive.
+    smallest_tensor = 1024
+    seed: int = 0
+
+    def fold(self, shape: Sequence[int]) -> tuple[int, int]:
+        """Of all ways to fold `shape`, the one that needs the fewest scales."""
+        size = math.prod(shape)
+        rows = min((math.prod(shape[:cut]) for cut in range(len(shape) + 1)), key=lambda rows: rows + size // rows)
+        return rows, size // rows
+
+    def for_vectors(self, dtype: torch.dtype) -> Codec:
+        """No scale fits several values of a vector, so they travel in 16 bits."""
+        return CastCodec(torch.bfloat16).for_vectors(dtype)
+
+    def encoded_bytes(self, tile: Tile) -> int:
+        return sum(self.format.sections(tile.rows, tile.columns))
+
+    def encode(self, values: Tensor, table: TileTable, payload: Tensor, sender: int) -> None:
+        salt = (sender * GOLDEN + self.seed * MIX_FIRST) % 2**32
+        kernels_for(values.device).encode(self.format, values, table, payload, salt)
+
+    def decode(self, payloads: Tensor, table: TileTable, out: Tensor, factor: float = 1.0) -> None:
+        kernels_for(out.device).decode(self.format, payloads, table, out, factor)
+
+
+class Int8Codec(QuantizedCodec):
+    """Rounds up or down at random, to one of 255 even levels that span the block. A zero stays zero."""
+
+    format = Format(bits=8, block=256, rotates=False)
+    error_bound = 1.01 / 127
+    typical_error = 0.0099
+
+
+class Int4Codec(QuantizedCodec):
+    """As `Int8Codec`, with 15 levels. Shorter blocks keep the levels closer together."""
+
+    format = Format(bits=4, block=128, rotates=False)
+    error_bound = 1.01 / 7
+    typical_error = 0.166
+
+
+class Int2Codec(QuantizedCodec):
+    """
+    Rotates a block at random, which makes any block look Gaussian, and keeps the nearest of four levels. The step
+    size makes the error orthogonal to the block, so that it averages to zero over rotations.
+    """
+
+    format = Format(bits=2, block=ROTATED_BLOCK, rotates=True)
+    error_bound = 0.5
+    typical_error = 0.367
+
+
+class Int1Codec(QuantizedCodec):
+    """As `Int2Codec`, but keeps only the signs."""
+
+    format = Format(bits=1, block=ROTATED_BLOCK, rotates=True)
+    error_bound = 1.0
+    typical_error = 0.755
