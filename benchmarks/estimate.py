@@ -4,7 +4,7 @@ TOKENS_A_GPU = 8192
 FLOPS = 200e12
 # About 100 bytes of memory traffic a parameter, at 2 TB/s.
 CODEC_SECONDS = 0.05e-9
-BITS = {"fp16": 16, "int8": 8.0625, "int4": 4.25}
+BITS = {"fp16": 16, "int8": 8.11, "int4": 4.18}
 
 
 def step_seconds(bits: float, gpus: int, gbit: float) -> float:

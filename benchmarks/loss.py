@@ -1,11 +1,17 @@
-"""What each hook does to the held-out loss, on three workloads and real ranks."""
+"""What each hook does to the held-out loss, on five workloads and real ranks."""
 
 import contextlib
+import gc
 import io
+import math
 import sys
 import tempfile
 import time
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from statistics import mean, stdev
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,12 +24,11 @@ from accelerate.comm_hooks.bench.workload import ByteGPT
 from accelerate.utils import patch_environment
 
 
-HOOKS = ("no", "fp16", "int8", "int4", "int2", "power_sgd")
-SEEDS = (0, 1, 2)
-MANY_SEEDS = 15
+INT_HOOKS = ("int8", "int4", "int2", "int1")
+HOOKS = ("no", "fp16", *INT_HOOKS, "power_sgd")
+GPT_STEPS, LONGER_GPT_STEPS = 600, 750
 SLOW_LINK_MBIT = 100
 PRETRAINED = "distilbert/distilgpt2"
-_QUANTIZED = ("no", "int8", "int4", "int2")
 _LOW_RANK = "matrix_approximation_rank=4,start_powerSGD_iter=10"
 
 
@@ -35,7 +40,7 @@ def _own_batches(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(1000 * seed + dist.get_rank())
 
 
-def train_gpt(hook: str, seed: int, steps: int = 600) -> dict[str, Any]:
+def train_gpt(hook: str, seed: int, steps: int = GPT_STEPS) -> dict[str, Any]:
     from corpus import byte_windows
 
     train, held_out = byte_windows(65)
@@ -56,11 +61,18 @@ def train_gpt(hook: str, seed: int, steps: int = 600) -> dict[str, Any]:
         scheduler.step()
         optimizer.zero_grad()
         seconds += time.perf_counter() - start
-        if step == steps or (seed == SEEDS[0] and step % 50 == 0):
+        if step == steps or (seed == 0 and step % 50 == 0):
             with torch.no_grad():
                 own = module(held_out[dist.get_rank() :: dist.get_world_size()])
             curve.append((seconds, accelerator.reduce(own, "mean").item()))
     return {"loss": curve[-1][1], "curve": curve}
+
+
+@torch.no_grad()
+def _score(classifier: nn.Module, inputs: torch.Tensor, labels: torch.Tensor) -> dict[str, float]:
+    logits = classifier(inputs)
+    accuracy = (logits.argmax(1) == labels).float().mean().item()
+    return {"loss": nn.functional.cross_entropy(logits, labels).item(), "accuracy": accuracy}
 
 
 def train_convnet(hook: str, seed: int, steps: int = 300) -> dict[str, Any]:
@@ -82,13 +94,33 @@ def train_convnet(hook: str, seed: int, steps: int = 300) -> dict[str, Any]:
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
-    with torch.no_grad():
-        logits = module(images[cut:])
-    accuracy = (logits.argmax(1) == labels[cut:]).float().mean().item()
-    return {"loss": nn.functional.cross_entropy(logits, labels[cut:]).item(), "accuracy": accuracy}
+    return _score(module, images[cut:], labels[cut:])
 
 
-def fine_tune(hook: str, seed: int, steps: int = 40) -> dict[str, Any]:
+def train_on_table(hook: str, seed: int, steps: int = 400) -> dict[str, Any]:
+    """The features are left unscaled: their means run from 0.004 to 880."""
+    from sklearn.datasets import load_breast_cancer
+
+    table, diagnoses = load_breast_cancer(return_X_y=True)
+    order = torch.randperm(len(table), generator=torch.Generator().manual_seed(0))
+    features, labels, cut = torch.tensor(table, dtype=torch.float32)[order], torch.tensor(diagnoses)[order], 400
+    accelerator, generator = make_accelerator(_fields(hook)), _own_batches(seed)
+    torch.manual_seed(seed)
+    module = nn.Sequential(nn.Linear(30, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2))
+    optimizer = torch.optim.Adam(module.parameters(), lr=1e-3)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    model, optimizer = accelerator.prepare(module, optimizer)
+    for _ in range(steps):
+        batch = torch.randint(cut, (32,), generator=generator)
+        accelerator.backward(nn.functional.cross_entropy(model(features[batch]), labels[batch]))
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    return _score(module, features[cut:], labels[cut:])
+
+
+def fine_tune(hook: str, seed: int, steps: int = 40, lora: bool = False) -> dict[str, Any]:
+    import peft
     import transformers
     from corpus import read_text, split_tokens
 
@@ -106,13 +138,17 @@ def fine_tune(hook: str, seed: int, steps: int = 40) -> dict[str, Any]:
             use_cpu=True,
             max_steps=steps,
             per_device_train_batch_size=2,
-            learning_rate=1e-4,
+            learning_rate=2e-3 if lora else 1e-4,
             seed=seed,
             save_strategy="no",
             disable_tqdm=True,
             ddp_find_unused_parameters=False,
         )
         model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED)
+        if lora:
+            torch.manual_seed(seed)
+            adapters = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear", fan_in_fan_out=True)
+            model = peft.get_peft_model(model, adapters)
         trainer = transformers.Trainer(model, arguments, train_dataset=train, eval_dataset=held_out[:64])
         trainer.train()
         assert trainer.accelerator.num_processes == 2
@@ -120,51 +156,66 @@ def fine_tune(hook: str, seed: int, steps: int = 40) -> dict[str, Any]:
         return {"loss": trainer.evaluate()["eval_loss"]}
 
 
-def train_each_hook(workload: str, seed: int) -> dict[str, Any]:
-    results = {}
-    train, _, hooks = _WORKLOADS[workload]
-    for hook in hooks:
-        with contextlib.redirect_stdout(io.StringIO()):
-            results[hook] = train(hook, seed)
-        PartialState().print(f"{workload}, seed {seed}, {hook}: {results[hook]['loss']:.4f}", file=sys.stderr)
-    return results
+class Workload(NamedTuple):
+    train: Callable[[str, int], dict[str, Any]]
+    hooks: tuple[str, ...]
+    seeds: int
+    ranks: int = 2
 
 
-# Each with its ranks and hooks. Beyond two ranks, the INT hooks round a second time.
-_WORKLOADS: dict[str, Any] = {
-    "gpt": (train_gpt, 2, HOOKS),
-    "gpt_4_ranks": (train_gpt, 4, _QUANTIZED),
-    "convnet": (train_convnet, 2, HOOKS),
-    "distilgpt2": (fine_tune, 2, HOOKS),
+# The more a workload's seeds scatter, the more it gets. Beyond two ranks, the INT hooks round a second time.
+WORKLOADS = {
+    "gpt": Workload(train_gpt, HOOKS, seeds=6),
+    "gpt_4_ranks": Workload(train_gpt, ("no", *INT_HOOKS), seeds=6, ranks=4),
+    "gpt_longer": Workload(partial(train_gpt, steps=LONGER_GPT_STEPS), INT_HOOKS, seeds=2),
+    "convnet": Workload(train_convnet, HOOKS, seeds=15),
+    "table": Workload(train_on_table, HOOKS, seeds=30),
+    "distilgpt2": Workload(fine_tune, HOOKS, seeds=3),
+    "lora": Workload(partial(fine_tune, lora=True), ("no", *INT_HOOKS), seeds=3),
 }
+
+
+def train_each_hook(name: str, seeds: int) -> dict[str, dict[str, list]]:
+    """By hook and by figure, a value for each seed."""
+    results: dict[str, dict[str, list]] = {}
+    for seed, hook in product(range(seeds), WORKLOADS[name].hooks):
+        with contextlib.redirect_stdout(io.StringIO()):
+            figures = WORKLOADS[name].train(hook, seed)
+        gc.collect()
+        PartialState().print(f"{name}, seed {seed}, {hook}: {figures['loss']:.4f}", file=sys.stderr)
+        for figure, value in figures.items():
+            results.setdefault(hook, {}).setdefault(figure, []).append(value)
+    return results
 
 
 def measure_curves(hosts: Hosts) -> dict[str, Any]:
     hosts.shape(SLOW_LINK_MBIT)
-    return {hook: run["curve"] for hook, run in run_ranks(hosts, train_each_hook, "gpt", SEEDS[0]).items()}
+    return {hook: figures["curve"][0] for hook, figures in run_ranks(hosts, train_each_hook, "gpt", 1).items()}
 
 
-def convnet_losses() -> dict[str, list[float]]:
-    with contextlib.redirect_stdout(io.StringIO()):
-        return {hook: [train_convnet(hook, seed)["loss"] for seed in range(MANY_SEEDS)] for hook in _QUANTIZED}
+def measure_loss(name: str, hosts: Hosts) -> dict[str, Any]:
+    if name in ("distilgpt2", "lora"):
+        from transformers import AutoModelForCausalLM, AutoTokenizer
 
-
-def measure_seeds(hosts: Hosts) -> dict[str, Any]:
-    """The convnet's seeds scatter by more than its targets, so a mean of 3 says little."""
+        # The ranks' namespaces reach no hub.
+        AutoTokenizer.from_pretrained(PRETRAINED)
+        AutoModelForCausalLM.from_pretrained(PRETRAINED)
     hosts.shape(None)
-    return run_ranks(hosts, convnet_losses)
+    results = run_ranks(hosts, train_each_hook, name, WORKLOADS[name].seeds, ranks=WORKLOADS[name].ranks)
+    return {hook: {key: figures[key] for key in figures if key != "curve"} for hook, figures in results.items()}
 
 
-def measure_loss(hosts: Hosts) -> dict[str, Any]:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def excess_loss(results: dict[str, Any], hook: str) -> tuple[float, float]:
+    """The hook's loss over plain DDP's in percent, and its standard error, from runs paired by seed."""
+    plain = results["no"]["loss"]
+    excesses = [100 * (ours - theirs) / mean(plain) for ours, theirs in zip(results[hook]["loss"], plain)]
+    return mean(excesses), stdev(excesses) / math.sqrt(len(excesses))
 
-    # The ranks' namespaces reach no hub.
-    AutoTokenizer.from_pretrained(PRETRAINED)
-    AutoModelForCausalLM.from_pretrained(PRETRAINED)
-    hosts.shape(None)
-    results = {}
-    for workload, (_, ranks, hooks) in _WORKLOADS.items():
-        runs = [run_ranks(hosts, train_each_hook, workload, seed, ranks=ranks) for seed in SEEDS]
-        measures = [name for name in ("loss", "accuracy") if name in runs[0]["no"]]
-        results[workload] = {hook: {name: [run[hook][name] for run in runs] for name in measures} for hook in hooks}
-    return results
+
+def steps_to_plain_loss(results: dict[str, Any], hook: str) -> float:
+    """The length of schedule that ends at plain DDP's loss, on a line through the hook's loss at two lengths."""
+    if hook == "no":
+        return GPT_STEPS
+    usual, longer = results["gpt"][hook]["loss"], results["gpt_longer"][hook]["loss"]
+    gain_a_step = (mean(usual[: len(longer)]) - mean(longer)) / (LONGER_GPT_STEPS - GPT_STEPS)
+    return GPT_STEPS + (mean(usual) - mean(results["gpt"]["no"]["loss"])) / gain_a_step

@@ -1,11 +1,14 @@
 """Peak memory and codec time as the model grows, and the sharded optimizer's balance."""
 
 import resource
+import subprocess
+import sys
 from statistics import median
 from typing import Any
 
 import torch
 from cluster import make_accelerator, run_ranks
+from codec_speed import CODECS
 from network import Hosts
 from speed import make_case
 
@@ -13,13 +16,22 @@ from accelerate.comm_hooks.bench.measure import Run
 from accelerate.comm_hooks.bench.workload import gpt_workload
 
 
-HOOKS = ("no", "fp16", "bf16", "int8", "int4", "int2", "power_sgd", "batched_power_sgd")
+HOOKS = ("no", "fp16", "bf16", "int8", "int4", "int2", "int1", "power_sgd", "batched_power_sgd")
 WIDTHS = {"reference": 384, "ten_times": 1216}
 # glibc then returns large blocks at once, so that the resident size follows what is in use.
 _EAGER_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "131072"}
+_LOAD_KERNELS = """
+import pathlib, torch
+from accelerate.comm_hooks.codecs.kernels import kernels_for
+
+for load in (lambda: None, lambda: kernels_for(torch.device("cpu"))):
+    load()
+    print(pathlib.Path("/proc/self/statm").read_text().split()[1])
+"""
 
 
 def peak_of(name: str, width: int) -> dict[str, float]:
+    """Every case has numba loaded, whose size does not depend on the model."""
     run = Run(make_case(name), gpt_workload(width), make_accelerator)
     for _ in range(5):
         run.step()
@@ -41,7 +53,7 @@ def codec_time(name: str) -> dict[str, float]:
 
 
 def codec_times() -> dict[str, Any]:
-    return {name: codec_time(name) for name in HOOKS[3:6]}
+    return {name: codec_time(name) for name in CODECS}
 
 
 def state_shares() -> dict[str, float]:
@@ -61,6 +73,13 @@ def state_shares() -> dict[str, float]:
     return shares
 
 
+def numba_megabytes() -> float:
+    """What loading the fused kernels adds to a process's resident size."""
+    printed = subprocess.check_output([sys.executable, "-c", _LOAD_KERNELS])
+    before, after = map(int, printed.split())
+    return (after - before) * resource.getpagesize() / 1e6
+
+
 def measure_memory(hosts: Hosts) -> dict[str, Any]:
     hosts.shape(None)
     extra = {}
@@ -69,6 +88,7 @@ def measure_memory(hosts: Hosts) -> dict[str, Any]:
         extra[size] = {name: (run["peak"] - runs["no"]["peak"]) / run["gradients"] for name, run in runs.items()}
     return {
         "extra_over_gradients": extra,
+        "numba_mb": numba_megabytes(),
         "codec_ns_per_element": run_ranks(hosts, codec_times),
         "state_over_even_share": {str(ranks): run_ranks(hosts, state_shares, ranks=ranks) for ranks in (2, 3)},
     }

@@ -35,7 +35,7 @@ def stats_share() -> float:
 
         return call
 
-    for owner, names in ((Stats, "add add_interval add_error_sample totals"), (ErrorSample, "__init__ squares")):
+    for owner, names in ((Stats, "add add_interval add_error_sample totals"), (ErrorSample, "__init__ compare")):
         for name in names.split():
             setattr(owner, name, timed(getattr(owner, name)))
     run = Run(make_case("int4"), gpt_workload(), make_accelerator)

@@ -2,38 +2,53 @@
 
 import argparse
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
-from loss import measure_curves, measure_loss, measure_seeds
+from codec_speed import measure_codecs
+from cpu_time import measure_cpu_time
+from loss import WORKLOADS, measure_curves, measure_loss
 from memory import measure_memory
-from network import two_hosts
+from network import Hosts, two_hosts
 from overhead import measure_overhead
 from plots import plot_loss_against_time, plot_step_against_link
-from speed import measure_buckets, measure_recovery, measure_scaling, measure_speed
-from targets import print_targets
+from speed import (
+    measure_buckets,
+    measure_fast_link,
+    measure_recovery,
+    measure_scaling,
+    measure_small_gpt,
+    measure_speed,
+)
+from targets import print_targets, print_times_to_loss
 
 
 RESULTS = Path(__file__).with_name("results.json")
 PLOTS = Path(__file__).resolve().parents[1] / "docs/source/comm_hooks"
-SECTIONS = {
+TIMED = {
     "speed": measure_speed,
+    "fast_link": measure_fast_link,
+    "codecs": measure_codecs,
+    "cpu_time": measure_cpu_time,
+    "small_gpt": measure_small_gpt,
     "recovery": measure_recovery,
     "curves": measure_curves,
     "scaling": measure_scaling,
     "memory": measure_memory,
     "overhead": measure_overhead,
     "buckets": measure_buckets,
-    "loss": measure_loss,
-    "seeds": measure_seeds,
 }
-SLOW = ("loss", "seeds")
+SECTIONS: dict[str, Callable[[Hosts], dict]] = {**TIMED, **{name: partial(measure_loss, name) for name in WORKLOADS}}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all but the last two")
-    names = parser.parse_args().sections or [name for name in SECTIONS if name not in SLOW]
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all that are timed")
+    parser.add_argument("--loss", action="store_true", help="by default, run the training workloads instead")
+    arguments = parser.parse_args()
+    names = arguments.sections or list(WORKLOADS if arguments.loss else TIMED)
     if unknown := set(names) - set(SECTIONS):
         parser.error(f"unknown section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
@@ -49,6 +64,8 @@ def main() -> None:
     if "speed" in names:
         plot_step_against_link(results["speed"], PLOTS / "step_against_link.png")
     print_targets({name: results[name] for name in names})
+    if {"gpt", "gpt_longer", "small_gpt"} <= set(results):
+        print_times_to_loss(results)
 
 
 if __name__ == "__main__":

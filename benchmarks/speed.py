@@ -1,6 +1,7 @@
 """Step time and bytes on the reference workload, beside the floor, plain DDP and torch's own tools."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -8,13 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from cluster import make_accelerator, run_ranks
+from codec_speed import CODECS, encoded_bytes
 from network import Hosts, sent_bytes, shape
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from accelerate.comm_hooks.bench.measure import FLOOR, PLAIN, Case, Measurement, Run, hook_case, take_turns
-from accelerate.comm_hooks.bench.workload import ByteGPT, gpt_workload
-from accelerate.comm_hooks.layout import SMALL_TENSOR
+from accelerate.comm_hooks.bench.workload import gpt_workload
 from accelerate.comm_hooks.table import HOOKS
 
 
@@ -22,10 +23,8 @@ OURS = [name for name in HOOKS if name != "no"]
 PEERS = ["floor", "no", "torch_fp16", "torch_power_sgd"]
 SHARDED = ["torch_zero", "sharded", "sharded+int8"]
 # Mbit/s, with what is measured there.
-LINKS = {100: PEERS + OURS, 1000: PEERS[:3] + OURS + SHARDED, None: [*PEERS[:3], *OURS[:4], "power_sgd"]}
+LINKS = {100: PEERS + OURS, 1000: PEERS[:3] + OURS + SHARDED, None: [*PEERS[:3], *OURS[:5], "power_sgd"]}
 BUCKET_SIZES = {"int4": (1, 4, 8, 25), "power_sgd": (4, 12, 25)}
-# For each element, with its share of the block's scale.
-_BITS = {"int8": 8 + 16 / 256, "int4": 4 + 16 / 64, "int2": 2 + 16 / 64}
 
 
 def make_case(name: str) -> Case:
@@ -52,9 +51,9 @@ def _torch_zero(optimizer: Any) -> Any:
     return ZeroRedundancyOptimizer(optimizer.param_groups[0]["params"], torch.optim.AdamW, lr=3e-4, fused=True)
 
 
-def time_cases(names: list[str], steps: int) -> dict[str, Any]:
-    measurements = [Measurement(make_case(name), gpt_workload(), make_accelerator, sent_bytes) for name in names]
-    rows = take_turns(measurements, steps, most_seconds=12)
+def time_cases(names: list[str], steps: int, seconds: float = 12, sizes: Sequence[int] = ()) -> dict[str, Any]:
+    measurements = [Measurement(make_case(name), gpt_workload(*sizes), make_accelerator, sent_bytes) for name in names]
+    rows = take_turns(measurements, steps, seconds)
     assert not any(row["error"] for row in rows), rows
     return dict(zip(names, rows))
 
@@ -64,6 +63,22 @@ def measure_speed(hosts: Hosts) -> dict[str, Any]:
     for mbit, names in LINKS.items():
         hosts.shape(mbit)
         results[str(mbit or "unshaped")] = run_ranks(hosts, time_cases, names, 30)
+    return results
+
+
+def measure_fast_link(hosts: Hosts) -> dict[str, Any]:
+    """`auto` must be within 3% of plain DDP, which takes more steps to tell."""
+    hosts.shape(None)
+    return run_ranks(hosts, time_cases, ["no", "auto"], 150, math.inf)
+
+
+def measure_small_gpt(hosts: Hosts) -> dict[str, Any]:
+    """The step of the model whose loss is measured, for the time to a loss."""
+    results = {}
+    for mbit in (10, 100, 1000):
+        hosts.shape(mbit)
+        rows = run_ranks(hosts, time_cases, ["no", *CODECS], 100, 6, (128, 3, 8))
+        results[str(mbit)] = {name: row["step_ms"] for name, row in rows.items()}
     return results
 
 
@@ -104,7 +119,7 @@ def count_bytes() -> dict[str, Any]:
     workload = gpt_workload(batch_size=1)
     rows = [
         take_turns([Measurement(hook_case(name), workload, make_accelerator, own_share)], 13, math.inf)[0]
-        for name in _BITS
+        for name in CODECS
     ]
     return {row["hook"]: {key: row[key] for key in ("bytes_per_step", "gradient_error")} for row in rows}
 
@@ -112,9 +127,8 @@ def count_bytes() -> dict[str, Any]:
 def measure_scaling(hosts: Hosts) -> dict[str, Any]:
     hosts.shape(None)
     results = {ranks: run_ranks(hosts, count_bytes, ranks=ranks) for ranks in (2, 4, 8)}
-    sizes = [parameter.numel() for parameter in ByteGPT(384, 6, 64).parameters()]
     for ranks, rows in results.items():
         for name, row in rows.items():
-            encoded = sum(4 * size if size < SMALL_TENSOR else size * _BITS[name] / 8 for size in sizes)
-            row["over_bound"] = row["bytes_per_step"] / (2 * (ranks - 1) / ranks * encoded)
+            back = "int2" if name == "int1" and ranks > 2 else name
+            row["over_bound"] = row["bytes_per_step"] / ((ranks - 1) / ranks * sum(map(encoded_bytes, (name, back))))
     return {str(ranks): rows for ranks, rows in results.items()}

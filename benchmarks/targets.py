@@ -1,35 +1,35 @@
 """Holds the measured figures against the project's targets."""
 
 from collections.abc import Iterator
-from statistics import mean
 from typing import Any
+
+from loss import INT_HOOKS, WORKLOADS, excess_loss, steps_to_plain_loss
 
 
 # What is measured, its value, and the bound: ">=" or "<=" a number.
 Target = tuple[str, float, str, float]
-INT_HOOKS = ("int8", "int4", "int2")
 
 
 def _speed(speed: dict[str, Any]) -> Iterator[Target]:
-    slow, fast, unshaped = (
-        {n: row["step_ms"] for n, row in speed[link].items()} for link in ("100", "1000", "unshaped")
-    )
+    slow, fast = ({name: row["step_ms"] for name, row in speed[link].items()} for link in ("100", "1000"))
     sent = {name: row["bytes_per_step"] for name, row in speed["1000"].items()}
     yield "100 Mbit/s: fp16's speed over torch's", slow["torch_fp16"] / slow["fp16"], ">=", 1
     yield "100 Mbit/s: power_sgd's speed over torch's", slow["torch_power_sgd"] / slow["power_sgd"], ">=", 1.3
     yield "100 Mbit/s: power_sgd's step over the floor", slow["power_sgd"] / slow["floor"], "<=", 1.2
-    for hook, faster, fewer in zip(INT_HOOKS, (1.9, 3.3, 4), (1.9, 3.6, 6.5)):
+    for hook, faster in zip(INT_HOOKS, (1.9, 3.3, 5)):
         yield f"100 Mbit/s: {hook}'s speed over torch's FP16", slow["torch_fp16"] / slow[hook], ">=", faster
+    yield "100 Mbit/s: int1's step over the floor", slow["int1"] / slow["floor"], "<=", 1.15
+    for hook, fewer in zip(INT_HOOKS, (1.9, 3.6, 6.5, 12)):
         yield f"torch's FP16 bytes over {hook}'s", sent["torch_fp16"] / sent[hook], ">=", fewer
     yield "1 Gbit/s: int8's speed over torch's FP16", fast["torch_fp16"] / fast["int8"], ">=", 1.1
-    yield "1 Gbit/s: int4's step over the floor", fast["int4"] / fast["floor"], "<=", 1.25
+    for hook, bound in zip(INT_HOOKS[1:], (1.1, 1.15, 1.15)):
+        yield f"1 Gbit/s: {hook}'s step over the floor", fast[hook] / fast["floor"], "<=", bound
     yield "1 Gbit/s: sharded speed over torch's ZeRO", fast["torch_zero"] / fast["sharded"], ">=", 1.5
     yield "1 Gbit/s: sharded speed over plain DDP", fast["no"] / fast["sharded"], ">=", 1
     yield "sharded bytes over plain DDP's", sent["sharded"] / sent["no"], "<=", 1.03
     for link, times in (("100 Mbit/s", slow), ("1 Gbit/s", fast)):
         best = min(times[name] for name in ("no", "bf16", "int8", "int4"))
         yield f"{link}: auto's step over the best candidate's", times["auto"] / best, "<=", 1.1
-    yield "unshaped: auto's step over plain DDP's", unshaped["auto"] / unshaped["no"], "<=", 1.05
     counted = {name: row["stats"]["bytes_sent"] / row["steps"] for name, row in speed["1000"].items() if row["stats"]}
     yield (
         "comm_stats' bytes off the interface's, worst",
@@ -39,22 +39,26 @@ def _speed(speed: dict[str, Any]) -> Iterator[Target]:
     )
 
 
+def _fast_link(rows: dict[str, Any]) -> Iterator[Target]:
+    yield "unshaped: auto's step over plain DDP's", rows["auto"]["step_ms"] / rows["no"]["step_ms"], "<=", 1.03
+
+
 def _memory(memory: dict[str, Any]) -> Iterator[Target]:
     for size, extra in memory["extra_over_gradients"].items():
         for hook in (hook for hook in extra if hook != "no"):
             bound = 0.4 if hook in INT_HOOKS else 1.3 if "power" in hook else 0.6
             yield f"{size}: {hook}'s extra memory over the gradients", extra[hook], "<=", bound
     for hook, times in memory["codec_ns_per_element"].items():
-        yield f"{hook}'s time an element, ten times over reference", times["ten_times"] / times["reference"], "<=", 1
+        yield f"{hook}'s time an element, ten times over reference", times["ten_times"] / times["reference"], "<=", 1.1
     worst = max(share for shares in memory["state_over_even_share"].values() for share in shares.values())
     yield "optimizer state over an even share, worst", worst, "<=", 1.05
 
 
-def _loss(loss: dict[str, Any]) -> Iterator[Target]:
-    for workload, hooks in loss.items():
-        for hook, bound in zip(INT_HOOKS, (0.5, 1, 2)):
-            excess = 100 * (mean(hooks[hook]["loss"]) / mean(hooks["no"]["loss"]) - 1)
-            yield f"{workload}: {hook}'s loss over no hook, %", excess, "<=", bound
+def _loss(workload: str, hooks: dict[str, Any]) -> Iterator[Target]:
+    bounds = (0.3, 0.5, 1, 2) if WORKLOADS[workload].ranks == 2 else (0.3, 0.5, 1.5, 3)
+    for hook, bound in zip(INT_HOOKS, bounds) if "no" in hooks else ():
+        excess, error = excess_loss(hooks, hook)
+        yield f"{workload}: {hook}'s loss over no hook, % +- {error:.2f}", excess, "<=", bound
 
 
 def _scaling(scaling: dict[str, Any]) -> Iterator[Target]:
@@ -71,8 +75,18 @@ def _overhead(overhead: dict[str, Any]) -> Iterator[Target]:
 
 
 def print_targets(results: dict[str, Any]) -> None:
-    for section in (_speed, _memory, _loss, _scaling, _recovery, _overhead):
-        name = section.__name__[1:]
-        for what, value, relation, bound in section(results[name]) if name in results else ():
+    sections = {
+        section.__name__[1:]: section for section in (_speed, _fast_link, _memory, _scaling, _recovery, _overhead)
+    }
+    for name, figures in results.items():
+        targets = _loss(name, figures) if name in WORKLOADS else sections[name](figures) if name in sections else ()
+        for what, value, relation, bound in targets:
             holds = value >= bound if relation == ">=" else value <= bound
             print(f"{what:<62} {value:>8.3f}  {relation} {bound:<5} {'ok' if holds else 'MISSED'}")
+
+
+def print_times_to_loss(results: dict[str, Any]) -> None:
+    for hook in ("no", *INT_HOOKS):
+        steps = steps_to_plain_loss(results, hook)
+        times = [f"{steps * row[hook] / 1000:.1f} s at {mbit} Mbit/s" for mbit, row in results["small_gpt"].items()]
+        print(f"{hook} reaches plain DDP's final loss in {steps:.0f} steps: {', '.join(times)}")

@@ -1,0 +1,59 @@
+"""Each codec alone, on one core and with no network, beside a copy and beside the torch operations."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from network import Hosts
+
+from accelerate.comm_hooks.bench.workload import ByteGPT
+from accelerate.comm_hooks.codecs.kernels import Kernels, numba_cpu, torch_ops
+from accelerate.comm_hooks.codecs.quantized import Int1Codec, Int2Codec, Int4Codec, Int8Codec
+from accelerate.comm_hooks.codecs.tiles import Tile, TileTable, split_into_tiles
+
+
+CODECS = {"int8": Int8Codec(), "int4": Int4Codec(), "int2": Int2Codec(), "int1": Int1Codec()}
+KERNELS: dict[str, Kernels] = {"numba": numba_cpu, "torch": torch_ops}
+ROUNDS = 9
+
+
+def reference_tiles() -> list[Tile]:
+    """Those of the reference model's matrices, side by side."""
+    tiles: list[Tile] = []
+    for parameter in ByteGPT(384, 6, 64).parameters():
+        if parameter.dim() == 2:
+            rows, columns = parameter.shape
+            tiles += split_into_tiles(Tile(sum(tile.size for tile in tiles), rows, columns, columns))
+    return tiles
+
+
+def encoded_bytes(name: str) -> int:
+    """Of the reference model's gradients, with its vectors in their own type or in 16 bits."""
+    codec, vectors = CODECS[name], [len(p) for p in ByteGPT(384, 6, 64).parameters() if p.dim() == 1]
+    matrices = sum(map(codec.encoded_bytes, reference_tiles()))
+    return matrices + sum(size * (4 if size < codec.smallest_tensor else 2) for size in vectors)
+
+
+def measure_codecs(hosts: Hosts) -> dict[str, Any]:
+    """Nanoseconds an element. The cases take turns, so that a drift falls on all."""
+    torch.set_num_threads(1)
+    tiles = reference_tiles()
+    values = torch.randn(sum(tile.size for tile in tiles))
+    out = torch.zeros_like(values)
+    cases: dict[str, Callable[[], Any]] = {"copy": partial(out.copy_, values)}
+    for name, codec in CODECS.items():
+        edges = torch.tensor([0, *map(codec.encoded_bytes, tiles)]).cumsum(0).tolist()
+        table, payload = TileTable(tiles, edges[:-1]), torch.zeros(1, edges[-1], dtype=torch.uint8)
+        for path, kernels in KERNELS.items():
+            cases[f"{name} {path} encode"] = partial(kernels.encode, codec.format, values, table, payload[0], 0)
+            cases[f"{name} {path} decode"] = partial(kernels.decode, codec.format, payload, table, out, 1.0)
+    times: dict[str, list[float]] = {name: [] for name in cases}
+    for _ in range(ROUNDS):
+        for name, case in cases.items():
+            start = time.perf_counter()
+            case()
+            times[name].append(1e9 * (time.perf_counter() - start) / len(values))
+    return {name: median(each) for name, each in times.items()}
