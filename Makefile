@@ -52,6 +52,7 @@ test-upstream-quick: tree $(VENV)/.dev
 quality: tree $(VENV)/.dev
 	$(BIN)/ruff check $(OUR_CODE)
 	$(BIN)/ruff format --check $(OUR_CODE)
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy $$(cd src && find accelerate -name '*.py' | sed 's|^|build/tree/|') utils/fork benchmarks examples
 
 style: $(VENV)/.dev

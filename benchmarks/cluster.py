@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
 
 import torch.distributed as dist
 from network import INTERFACE, Hosts
@@ -22,8 +21,8 @@ def make_accelerator(fields: dict) -> Accelerator:
 
 
 def run_ranks(
-    hosts: Hosts, function: Callable, *arguments: Any, ranks: int = 2, environment: Mapping[str, str] | None = None
-) -> Any:
+    hosts: Hosts, function: Callable, *arguments: object, ranks: int = 2, environment: Mapping[str, str] | None = None
+) -> dict:
     """Rank 0's result. Two ranks talk over the link; more share the first host's loopback. Each has one thread."""
     shared = {
         **os.environ,

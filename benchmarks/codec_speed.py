@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
-from typing import Any
 
 import torch
 from network import Hosts
@@ -37,13 +36,13 @@ def encoded_bytes(name: str) -> int:
     return matrices + sum(size * (4 if size < codec.smallest_tensor else 2) for size in vectors)
 
 
-def measure_codecs(hosts: Hosts) -> dict[str, Any]:
+def measure_codecs(hosts: Hosts) -> dict:
     """Nanoseconds an element. The cases take turns, so that a drift falls on all."""
     torch.set_num_threads(1)
     tiles = reference_tiles()
     values = torch.randn(sum(tile.size for tile in tiles))
     out = torch.zeros_like(values)
-    cases: dict[str, Callable[[], Any]] = {"copy": partial(out.copy_, values)}
+    cases: dict[str, Callable[[], object]] = {"copy": partial(out.copy_, values)}
     for name, codec in CODECS.items():
         edges = torch.tensor([0, *map(codec.encoded_bytes, tiles)]).cumsum(0).tolist()
         table, payload = TileTable(tiles, edges[:-1]), torch.zeros(1, edges[-1], dtype=torch.uint8)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch.distributed as dist
 from cluster import make_accelerator, run_ranks
@@ -15,7 +14,7 @@ from codec_speed import CODECS
 from network import Hosts
 from speed import make_case
 
-from accelerate.comm_hooks.bench.measure import Run
+from accelerate.comm_hooks.bench.measure import TrainingLoop
 from accelerate.comm_hooks.bench.workload import gpt_workload
 from accelerate.comm_hooks.codecs.kernels import numba_cpu
 
@@ -29,18 +28,18 @@ def seconds_by_thread() -> dict[str, float]:
     return seconds
 
 
-def profile_steps(steps: int) -> dict[str, Any]:
+def profile_steps(steps: int) -> dict:
     """Median milliseconds a step. `kernels` is part of `hook`, and in `idle` no thread of this rank ran."""
     in_kernels = [0.0]
 
-    def timed(kernel: Callable, *arguments: Any) -> None:
+    def timed(kernel: Callable, *arguments: object) -> None:
         start = time.thread_time()
         kernel(*arguments)
         in_kernels[0] += time.thread_time() - start
 
     for name in ("encode", "decode"):
         setattr(numba_cpu, name, partial(timed, getattr(numba_cpu, name)))
-    runs = {name: Run(make_case(name), gpt_workload(), make_accelerator) for name in ("floor", *CODECS)}
+    runs = {name: TrainingLoop(make_case(name), gpt_workload(), make_accelerator) for name in ("floor", *CODECS)}
     parts: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in runs}
     for _ in range(steps):
         for name, run in runs.items():
@@ -58,6 +57,6 @@ def profile_steps(steps: int) -> dict[str, Any]:
     return {name: {part: median(each[3:]) for part, each in own.items()} for name, own in parts.items()}
 
 
-def measure_cpu_time(hosts: Hosts) -> dict[str, Any]:
+def measure_cpu_time(hosts: Hosts) -> dict:
     hosts.shape(1000)
     return run_ranks(hosts, profile_steps, 33)

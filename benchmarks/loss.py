@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import product
 from statistics import mean, stdev
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -32,7 +32,7 @@ PRETRAINED = "distilbert/distilgpt2"
 _LOW_RANK = "matrix_approximation_rank=4,start_powerSGD_iter=10"
 
 
-def _fields(hook: str) -> dict[str, Any]:
+def _fields(hook: str) -> dict:
     return {"comm_hook": hook, "comm_state_option": _LOW_RANK if hook == "power_sgd" else None}
 
 
@@ -40,7 +40,7 @@ def _own_batches(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(1000 * seed + dist.get_rank())
 
 
-def train_gpt(hook: str, seed: int, steps: int = GPT_STEPS) -> dict[str, Any]:
+def train_gpt(hook: str, seed: int, steps: int = GPT_STEPS) -> dict:
     from corpus import byte_windows
 
     train, held_out = byte_windows(65)
@@ -75,7 +75,7 @@ def _score(classifier: nn.Module, inputs: torch.Tensor, labels: torch.Tensor) ->
     return {"loss": nn.functional.cross_entropy(logits, labels).item(), "accuracy": accuracy}
 
 
-def train_convnet(hook: str, seed: int, steps: int = 300) -> dict[str, Any]:
+def train_convnet(hook: str, seed: int, steps: int = 300) -> dict:
     from sklearn.datasets import load_digits
 
     pixels, digits = load_digits(return_X_y=True)
@@ -97,7 +97,7 @@ def train_convnet(hook: str, seed: int, steps: int = 300) -> dict[str, Any]:
     return _score(module, images[cut:], labels[cut:])
 
 
-def train_on_table(hook: str, seed: int, steps: int = 400) -> dict[str, Any]:
+def train_on_table(hook: str, seed: int, steps: int = 400) -> dict:
     """The features are left unscaled: their means run from 0.004 to 880."""
     from sklearn.datasets import load_breast_cancer
 
@@ -119,7 +119,7 @@ def train_on_table(hook: str, seed: int, steps: int = 400) -> dict[str, Any]:
     return _score(module, features[cut:], labels[cut:])
 
 
-def fine_tune(hook: str, seed: int, steps: int = 40, lora: bool = False) -> dict[str, Any]:
+def fine_tune(hook: str, seed: int, steps: int = 40, lora: bool = False) -> dict:
     import peft
     import transformers
     from corpus import read_text, split_tokens
@@ -157,7 +157,7 @@ def fine_tune(hook: str, seed: int, steps: int = 40, lora: bool = False) -> dict
 
 
 class Workload(NamedTuple):
-    train: Callable[[str, int], dict[str, Any]]
+    train: Callable[[str, int], dict]
     hooks: tuple[str, ...]
     seeds: int
     ranks: int = 2
@@ -175,10 +175,10 @@ WORKLOADS = {
 }
 
 
-def train_each_hook(name: str, seeds: int) -> dict[str, dict[str, list]]:
+def train_each_hook(name: str, hooks: list[str], seeds: list[int]) -> dict[str, dict[str, list]]:
     """By hook and by figure, a value for each seed."""
     results: dict[str, dict[str, list]] = {}
-    for seed, hook in product(range(seeds), WORKLOADS[name].hooks):
+    for seed, hook in product(seeds, hooks):
         with contextlib.redirect_stdout(io.StringIO()):
             figures = WORKLOADS[name].train(hook, seed)
         gc.collect()
@@ -188,12 +188,13 @@ def train_each_hook(name: str, seeds: int) -> dict[str, dict[str, list]]:
     return results
 
 
-def measure_curves(hosts: Hosts) -> dict[str, Any]:
+def measure_curves(hosts: Hosts) -> dict:
     hosts.shape(SLOW_LINK_MBIT)
-    return {hook: figures["curve"][0] for hook, figures in run_ranks(hosts, train_each_hook, "gpt", 1).items()}
+    results = run_ranks(hosts, train_each_hook, "gpt", HOOKS, [0])
+    return {hook: figures["curve"][0] for hook, figures in results.items()}
 
 
-def measure_loss(name: str, hosts: Hosts) -> dict[str, Any]:
+def measure_loss(name: str, hosts: Hosts) -> dict:
     if name in ("distilgpt2", "lora"):
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -201,18 +202,19 @@ def measure_loss(name: str, hosts: Hosts) -> dict[str, Any]:
         AutoTokenizer.from_pretrained(PRETRAINED)
         AutoModelForCausalLM.from_pretrained(PRETRAINED)
     hosts.shape(None)
-    results = run_ranks(hosts, train_each_hook, name, WORKLOADS[name].seeds, ranks=WORKLOADS[name].ranks)
+    _, hooks, seeds, ranks = WORKLOADS[name]
+    results = run_ranks(hosts, train_each_hook, name, hooks, list(range(seeds)), ranks=ranks)
     return {hook: {key: figures[key] for key in figures if key != "curve"} for hook, figures in results.items()}
 
 
-def excess_loss(results: dict[str, Any], hook: str) -> tuple[float, float]:
+def excess_loss(results: dict, hook: str) -> tuple[float, float]:
     """The hook's loss over plain DDP's in percent, and its standard error, from runs paired by seed."""
     plain = results["no"]["loss"]
     excesses = [100 * (ours - theirs) / mean(plain) for ours, theirs in zip(results[hook]["loss"], plain)]
     return mean(excesses), stdev(excesses) / math.sqrt(len(excesses))
 
 
-def steps_to_plain_loss(results: dict[str, Any], hook: str) -> float:
+def steps_to_plain_loss(results: dict, hook: str) -> float:
     """The length of schedule that ends at plain DDP's loss, on a line through the hook's loss at two lengths."""
     if hook == "no":
         return GPT_STEPS

@@ -4,7 +4,6 @@ import resource
 import subprocess
 import sys
 from statistics import median
-from typing import Any
 
 import torch
 from cluster import make_accelerator, run_ranks
@@ -12,7 +11,7 @@ from codec_speed import CODECS
 from network import Hosts
 from speed import make_case
 
-from accelerate.comm_hooks.bench.measure import Run
+from accelerate.comm_hooks.bench.measure import TrainingLoop
 from accelerate.comm_hooks.bench.workload import gpt_workload
 
 
@@ -32,7 +31,7 @@ for load in (lambda: None, lambda: kernels_for(torch.device("cpu"))):
 
 def peak_of(name: str, width: int) -> dict[str, float]:
     """Every case has numba loaded, whose size does not depend on the model."""
-    run = Run(make_case(name), gpt_workload(width), make_accelerator)
+    run = TrainingLoop(make_case(name), gpt_workload(width), make_accelerator)
     for _ in range(5):
         run.step()
     gradients = sum(parameter.nbytes for parameter in run.model.parameters())
@@ -41,7 +40,9 @@ def peak_of(name: str, width: int) -> dict[str, float]:
 
 def codec_time(name: str) -> dict[str, float]:
     """Nanoseconds an element, encoding and decoding. The sizes take turns, so that a drift falls on both."""
-    runs = {size: Run(make_case(name), gpt_workload(width), make_accelerator) for size, width in WIDTHS.items()}
+    runs = {
+        size: TrainingLoop(make_case(name), gpt_workload(width), make_accelerator) for size, width in WIDTHS.items()
+    }
     times: dict[str, list[float]] = {size: [] for size in runs}
     for _ in range(11):
         for size, run in runs.items():
@@ -52,7 +53,7 @@ def codec_time(name: str) -> dict[str, float]:
     return {size: median(each[2:]) for size, each in times.items()}
 
 
-def codec_times() -> dict[str, Any]:
+def codec_times() -> dict:
     return {name: codec_time(name) for name in CODECS}
 
 
@@ -80,7 +81,7 @@ def numba_megabytes() -> float:
     return (after - before) * resource.getpagesize() / 1e6
 
 
-def measure_memory(hosts: Hosts) -> dict[str, Any]:
+def measure_memory(hosts: Hosts) -> dict:
     hosts.shape(None)
     extra = {}
     for size, width in WIDTHS.items():

@@ -6,18 +6,18 @@ import sys
 import tempfile
 import time
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median, quantiles
-from typing import Any
 
 from cluster import make_accelerator, run_ranks
 from network import Hosts
 from speed import make_case
 
-from accelerate.comm_hooks.bench.measure import Run
+from accelerate.comm_hooks.bench.measure import TrainingLoop
 from accelerate.comm_hooks.bench.workload import gpt_workload
-from accelerate.comm_hooks.error_sample import ErrorSample
 from accelerate.comm_hooks.stats import Stats
+from accelerate.comm_hooks.strategies.ddp.error_sample import ErrorSample
 from fork.assemble import assemble
 from fork.base import Base
 
@@ -26,8 +26,8 @@ def stats_share() -> float:
     """The time inside the code that keeps `comm_stats`, over that of 32 steps, one of which samples the error."""
     spent = [0.0]
 
-    def timed(function: Any) -> Any:
-        def call(*arguments: Any, **keywords: Any) -> Any:
+    def timed(function: Callable) -> Callable:
+        def call(*arguments: object, **keywords: object) -> object:
             start = time.thread_time()
             result = function(*arguments, **keywords)
             spent[0] += time.thread_time() - start
@@ -38,7 +38,7 @@ def stats_share() -> float:
     for owner, names in ((Stats, "add add_interval add_error_sample totals"), (ErrorSample, "__init__ compare")):
         for name in names.split():
             setattr(owner, name, timed(getattr(owner, name)))
-    run = Run(make_case("int4"), gpt_workload(), make_accelerator)
+    run = TrainingLoop(make_case("int4"), gpt_workload(), make_accelerator)
     for _ in range(16):
         run.step()
     spent[0] = 0.0
@@ -84,6 +84,6 @@ def import_times() -> dict[str, float]:
     return {"torch": torch_ms, "then_stock": median(stock), "fork_adds": extra, "spread": high - low}
 
 
-def measure_overhead(hosts: Hosts) -> dict[str, Any]:
+def measure_overhead(hosts: Hosts) -> dict:
     hosts.shape(None)
     return {"import_ms": import_times(), "stats_share": run_ranks(hosts, stats_share)}

@@ -1,7 +1,6 @@
 """Draws the two plots of the manual."""
 
 from pathlib import Path
-from typing import Any
 
 from loss import SLOW_LINK_MBIT
 from matplotlib.figure import Figure
@@ -10,7 +9,7 @@ from matplotlib.figure import Figure
 _LABELS = {"no": "plain DDP", "torch_fp16": "torch's FP16 hook", "floor": "floor (sends nothing)"}
 
 
-def plot_loss_against_time(curves: dict[str, Any], path: Path) -> None:
+def plot_loss_against_time(curves: dict, path: Path) -> None:
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
     for hook, curve in curves.items():
@@ -24,7 +23,7 @@ def plot_loss_against_time(curves: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def plot_step_against_link(speed: dict[str, Any], path: Path) -> None:
+def plot_step_against_link(speed: dict, path: Path) -> None:
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
     for name in (name for name in speed["100"] if all(name in rows for rows in speed.values())):

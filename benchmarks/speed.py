@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,9 +13,9 @@ from network import Hosts, sent_bytes, shape
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from accelerate.comm_hooks.bench.measure import FLOOR, PLAIN, Case, Measurement, Run, hook_case, take_turns
+from accelerate.comm_hooks.bench.measure import FLOOR, PLAIN, Case, Measurement, TrainingLoop, hook_case, take_turns
 from accelerate.comm_hooks.bench.workload import gpt_workload
-from accelerate.comm_hooks.table import HOOKS
+from accelerate.comm_hooks.config.table import HOOKS
 
 
 OURS = [name for name in HOOKS if name != "no"]
@@ -47,18 +46,18 @@ def make_case(name: str) -> Case:
     return next((case for case in others if case.name == name), hook_case(name))
 
 
-def _torch_zero(optimizer: Any) -> Any:
+def _torch_zero(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     return ZeroRedundancyOptimizer(optimizer.param_groups[0]["params"], torch.optim.AdamW, lr=3e-4, fused=True)
 
 
-def time_cases(names: list[str], steps: int, seconds: float = 12, sizes: Sequence[int] = ()) -> dict[str, Any]:
+def time_cases(names: list[str], steps: int, seconds: float = 12, sizes: Sequence[int] = ()) -> dict:
     measurements = [Measurement(make_case(name), gpt_workload(*sizes), make_accelerator, sent_bytes) for name in names]
     rows = take_turns(measurements, steps, seconds)
     assert not any(row["error"] for row in rows), rows
     return dict(zip(names, rows))
 
 
-def measure_speed(hosts: Hosts) -> dict[str, Any]:
+def measure_speed(hosts: Hosts) -> dict:
     results = {}
     for mbit, names in LINKS.items():
         hosts.shape(mbit)
@@ -66,13 +65,13 @@ def measure_speed(hosts: Hosts) -> dict[str, Any]:
     return results
 
 
-def measure_fast_link(hosts: Hosts) -> dict[str, Any]:
+def measure_fast_link(hosts: Hosts) -> dict:
     """`auto` must be within 3% of plain DDP, which takes more steps to tell."""
     hosts.shape(None)
     return run_ranks(hosts, time_cases, ["no", "auto"], 150, math.inf)
 
 
-def measure_small_gpt(hosts: Hosts) -> dict[str, Any]:
+def measure_small_gpt(hosts: Hosts) -> dict:
     """The step of the model whose loss is measured, for the time to a loss."""
     results = {}
     for mbit in (10, 100, 1000):
@@ -82,7 +81,7 @@ def measure_small_gpt(hosts: Hosts) -> dict[str, Any]:
     return results
 
 
-def measure_buckets(hosts: Hosts) -> dict[str, Any]:
+def measure_buckets(hosts: Hosts) -> dict:
     names, results = ["int4", *(f"{hook}@{size}" for hook, sizes in BUCKET_SIZES.items() for size in sizes)], {}
     for mbit in (100, 1000):
         hosts.shape(mbit)
@@ -90,9 +89,9 @@ def measure_buckets(hosts: Hosts) -> dict[str, Any]:
     return results
 
 
-def drop_the_link() -> dict[str, Any]:
+def drop_the_link() -> dict:
     """Counts the steps from the drop until `auto` has settled again."""
-    run = Run(hook_case("auto"), gpt_workload(), make_accelerator)
+    run = TrainingLoop(hook_case("auto"), gpt_workload(), make_accelerator)
     for _ in range(40):
         run.step()
     before = run.accelerator.comm_stats()["auto_bits"]
@@ -105,12 +104,12 @@ def drop_the_link() -> dict[str, Any]:
     return {"bits_before": before, "bits_after": bits[-1], "steps": len(bits), "step_ms": step_ms}
 
 
-def measure_recovery(hosts: Hosts) -> dict[str, Any]:
+def measure_recovery(hosts: Hosts) -> dict:
     hosts.shape(None)
     return run_ranks(hosts, drop_the_link)
 
 
-def count_bytes() -> dict[str, Any]:
+def count_bytes() -> dict:
     def own_share() -> int:
         """More than two ranks share one interface, so each sent an equal part of what it counted."""
         dist.barrier()
@@ -121,10 +120,12 @@ def count_bytes() -> dict[str, Any]:
         take_turns([Measurement(hook_case(name), workload, make_accelerator, own_share)], 13, math.inf)[0]
         for name in CODECS
     ]
-    return {row["hook"]: {key: row[key] for key in ("bytes_per_step", "gradient_error")} for row in rows}
+    return {
+        row["hook"]: {"bytes_per_step": row["bytes_per_step"], "gradient_error": row["gradient_error"]} for row in rows
+    }
 
 
-def measure_scaling(hosts: Hosts) -> dict[str, Any]:
+def measure_scaling(hosts: Hosts) -> dict:
     hosts.shape(None)
     results = {ranks: run_ranks(hosts, count_bytes, ranks=ranks) for ranks in (2, 4, 8)}
     for ranks, rows in results.items():

@@ -1,7 +1,6 @@
 """Holds the measured figures against the project's targets."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from loss import INT_HOOKS, WORKLOADS, excess_loss, steps_to_plain_loss
 
@@ -10,7 +9,7 @@ from loss import INT_HOOKS, WORKLOADS, excess_loss, steps_to_plain_loss
 Target = tuple[str, float, str, float]
 
 
-def _speed(speed: dict[str, Any]) -> Iterator[Target]:
+def _speed(speed: dict) -> Iterator[Target]:
     slow, fast = ({name: row["step_ms"] for name, row in speed[link].items()} for link in ("100", "1000"))
     sent = {name: row["bytes_per_step"] for name, row in speed["1000"].items()}
     yield "100 Mbit/s: fp16's speed over torch's", slow["torch_fp16"] / slow["fp16"], ">=", 1
@@ -39,11 +38,11 @@ def _speed(speed: dict[str, Any]) -> Iterator[Target]:
     )
 
 
-def _fast_link(rows: dict[str, Any]) -> Iterator[Target]:
+def _fast_link(rows: dict) -> Iterator[Target]:
     yield "unshaped: auto's step over plain DDP's", rows["auto"]["step_ms"] / rows["no"]["step_ms"], "<=", 1.03
 
 
-def _memory(memory: dict[str, Any]) -> Iterator[Target]:
+def _memory(memory: dict) -> Iterator[Target]:
     for size, extra in memory["extra_over_gradients"].items():
         for hook in (hook for hook in extra if hook != "no"):
             bound = 0.4 if hook in INT_HOOKS else 1.3 if "power" in hook else 0.6
@@ -54,27 +53,27 @@ def _memory(memory: dict[str, Any]) -> Iterator[Target]:
     yield "optimizer state over an even share, worst", worst, "<=", 1.05
 
 
-def _loss(workload: str, hooks: dict[str, Any]) -> Iterator[Target]:
+def _loss(workload: str, hooks: dict) -> Iterator[Target]:
     bounds = (0.3, 0.5, 1, 2) if WORKLOADS[workload].ranks == 2 else (0.3, 0.5, 1.5, 3)
     for hook, bound in zip(INT_HOOKS, bounds) if "no" in hooks else ():
         excess, error = excess_loss(hooks, hook)
         yield f"{workload}: {hook}'s loss over no hook, % +- {error:.2f}", excess, "<=", bound
 
 
-def _scaling(scaling: dict[str, Any]) -> Iterator[Target]:
+def _scaling(scaling: dict) -> Iterator[Target]:
     worst = max(row["over_bound"] for rows in scaling.values() for row in rows.values())
     yield "bytes a rank over 2(W-1)/W of the encoded size, worst", worst, "<=", 1.05
 
 
-def _recovery(recovery: dict[str, Any]) -> Iterator[Target]:
+def _recovery(recovery: dict) -> Iterator[Target]:
     yield "steps until auto settles after the link drops", recovery["steps"], "<=", 100
 
 
-def _overhead(overhead: dict[str, Any]) -> Iterator[Target]:
+def _overhead(overhead: dict) -> Iterator[Target]:
     yield "comm_stats' share of a step, %", 100 * overhead["stats_share"], "<=", 1
 
 
-def print_targets(results: dict[str, Any]) -> None:
+def print_targets(results: dict) -> None:
     sections = {
         section.__name__[1:]: section for section in (_speed, _fast_link, _memory, _scaling, _recovery, _overhead)
     }
@@ -85,7 +84,7 @@ def print_targets(results: dict[str, Any]) -> None:
             print(f"{what:<62} {value:>8.3f}  {relation} {bound:<5} {'ok' if holds else 'MISSED'}")
 
 
-def print_times_to_loss(results: dict[str, Any]) -> None:
+def print_times_to_loss(results: dict) -> None:
     for hook in ("no", *INT_HOOKS):
         steps = steps_to_plain_loss(results, hook)
         times = [f"{steps * row[hook] / 1000:.1f} s at {mbit} Mbit/s" for mbit, row in results["small_gpt"].items()]

@@ -8,7 +8,6 @@ An ordinary Trainer script, which knows nothing of hooks. The launcher or the en
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import torch
 from corpus import TINY_GPT2, language_model_rows
@@ -23,7 +22,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
-    model: Any = GPT2LMHeadModel(GPT2Config(**TINY_GPT2))
+    model = GPT2LMHeadModel(GPT2Config(**TINY_GPT2))
     if arguments.lora:
         from peft import LoraConfig, get_peft_model
 

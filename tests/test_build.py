@@ -113,7 +113,8 @@ def test_the_series_applies_imports_at_each_patch_and_ends_at_the_wheel(checkout
     ours = {
         path.relative_to(ROOT)
         for folder in ("tests/comm_hooks", "docs/source/comm_hooks")
-        for path in (ROOT / folder).glob("*.*")
+        for path in (ROOT / folder).rglob("*.*")
+        if "__pycache__" not in path.parts
     }
     assert [path for path in ours if not (upstream / path).exists()] == []
     commits = git(upstream, "rev-list", "--reverse", "base..HEAD").split()

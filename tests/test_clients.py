@@ -11,7 +11,7 @@ import pytest
 import torch
 from comm_hooks.commands import HAS_GPUS, ROOT, SCRIPTS, launch, run, torchrun
 from comm_hooks.ranks import close_pools, on_ranks
-from comm_hooks.test_checkpoints import SHARDED, leg
+from comm_hooks.test_checkpoint import SHARDED, leg
 from comm_hooks.training import flat, relative_error, the_same_everywhere
 
 from fork.base import Base
@@ -57,7 +57,7 @@ def test_the_wheel_replaces_stock_and_survives_installing_clients(installed):
     assert [path.name for path in installed.site.glob("accelerate-*")] == [
         f"accelerate-{Base.pinned().fork_version}.dist-info"
     ]
-    assert (installed.site / "accelerate/comm_hooks/table.py").is_file()
+    assert (installed.site / "accelerate/comm_hooks/session.py").is_file()
     plan = installed.pip("install", "--dry-run", "peft", "transformers[torch]")
     assert "Would install" not in plan and f"in {installed.site}" in plan
 

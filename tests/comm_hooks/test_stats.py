@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from parameterized import parameterized
 
-from accelerate.comm_hooks.link import Link
+from accelerate.comm_hooks.runtime.transport import Transport
 
 from .ranks import bytes_written, counts_bytes, messages, on_ranks
 from .training import ALL_HOOKS, Dictated, accelerator_for, exchange, fields_for, flat, noise, relative_error
@@ -73,8 +73,8 @@ def test_the_worst_tensors_error_shows_weights_that_get_no_gradient(sharded):
 
 
 def bytes_for_small_sums():
-    link, written = Link(dist.group.WORLD, lambda amount: None), []
-    for all_reduce in (link.all_reduce, partial(dist.all_reduce, async_op=True)):
+    transport, written = Transport(dist.group.WORLD), []
+    for all_reduce in (transport.all_reduce, partial(dist.all_reduce, async_op=True)):
         tensor, before = torch.ones(64), bytes_written()
         for _ in range(10):
             all_reduce(tensor).wait()

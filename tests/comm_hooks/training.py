@@ -5,15 +5,16 @@ import torch.distributed as dist
 from torch import nn
 
 from accelerate import Accelerator
-from accelerate.comm_hooks.table import HOOKS
+from accelerate.comm_hooks.codecs.quantized import QuantizedCodec
+from accelerate.comm_hooks.config.table import HOOKS
+from accelerate.comm_hooks.strategies.registry import process_registry
 
 
 ALL_HOOKS = [name for name in HOOKS if name != "no"]
 LOW_RANK = [name for name in ALL_HOOKS if HOOKS[name].start_option]
-CODECS = {name: HOOKS[name].reducer_class().codec for name in ALL_HOOKS if name.startswith("int")}
+CODECS = {name: hook.load()() for name, hook in HOOKS.items() if issubclass(hook.load(), QuantizedCodec)}
 # The relative error of one step's gradient. Low-rank hooks reach theirs only with `lossless`.
-ERROR = {"no": 1e-6, "fp16": 2e-3, "bf16": 1e-2, "int8": 0.02, "int4": 0.25, "int2": 0.6, "int1": 1, "auto": 0.25}
-ERROR.update(dict.fromkeys(LOW_RANK, 1e-3))
+ERROR = {name: hook.load().average_error_bound for name, hook in HOOKS.items()}
 
 
 def fields_for(hook, lossless=False, pinned=True, **fields):
@@ -34,6 +35,10 @@ def accelerator_for(fields, scaler=None, **keywords):
         accelerator.scaler = scaler
         accelerator.unscale_gradients = lambda: [scaler.unscale_(o.optimizer) for o in accelerator._optimizers]
     return accelerator
+
+
+def strategy_of(model):
+    return process_registry().models.strategies[model]
 
 
 def noise(shape, *key):

@@ -15,7 +15,6 @@ import zipfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from . import BUILD, ROOT, BuildError
 from .patching import apply_patch, stored_patches
@@ -118,7 +117,7 @@ class Base:
         path.write_text(self._metadata_file("licenses/LICENSE"), encoding="utf-8")
         return path
 
-    def setup_arguments(self) -> dict[str, Any]:
+    def setup_arguments(self) -> dict:
         """The dependencies, extras and entry points that the fork inherits, and its own extras."""
         metadata = email.message_from_string(self._metadata_file("METADATA"))
         required: list[str] = []

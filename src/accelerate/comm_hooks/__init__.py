@@ -1,7 +1,7 @@
 """
-Gradient communication for DDP. Each layer knows only the ones below it:
+Gradient communication. Each layer knows only the ones below it:
 
-    session -> attachment -> reducer -> executor and codec
+    session -> checkpoint -> strategies -> reducers -> collectives -> runtime, codecs, config
 
 Nothing here imports the rest of accelerate, and `import accelerate` loads only `fields`.
 """

@@ -1,22 +1,23 @@
-"""Hands a hook to DDP in the form that it demands, and makes copies of the model say that they lack it."""
+"""
+Registers a hook with DDP in the form that it demands, and makes copies of the model say that they lack it.
+
+Pickled models name this module's functions, so neither it nor they may move or be renamed.
+"""
 
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
-from .attachment import Attachment
-from .custom import load_custom_hook
-from .lifetime import close_with
-from .registry import REPLICAS
-from .settings import Settings
-from .torch_internals import forward_pre_hooks, uses_python_reducer
+from .runtime.torch_internals import forward_pre_hooks
 
 
 class _Registered:
-    def __init__(self, hook: Callable, name: str, model: Any) -> None:
+    """Adapts a hook to DDP's signature. A copy or a pickle of the model drops it, and warns if it is trained."""
+
+    def __init__(self, hook: Callable, name: str, model: DistributedDataParallel) -> None:
         self._hook = hook
         self._name = name
         self._pre_hooks = forward_pre_hooks(model)
@@ -32,11 +33,11 @@ class _Registered:
 
 
 def _mark_copy(pre_hooks: dict, name: str) -> None:
-    """Copying or unpickling the model calls this with the copy's hooks. torch has dropped ours by then."""
+    """Adds the warning to the forward hooks of a copied or unpickled model, from which torch has dropped ours."""
     pre_hooks["comm_hook_dropped"] = partial(_warn_if_trained, name, [])
 
 
-def _warn_if_trained(name: str, warned: list[bool], model: torch.nn.Module, inputs: Any) -> None:
+def _warn_if_trained(name: str, warned: list[bool], model: torch.nn.Module, inputs: tuple) -> None:
     if not warned and model.training and torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters()):
         warned.append(True)
         warnings.warn(
@@ -46,7 +47,7 @@ def _warn_if_trained(name: str, warned: list[bool], model: torch.nn.Module, inpu
         )
 
 
-def _refuse_unsynchronised_start(model: Any, inputs: Any) -> None:
+def _refuse_unsynchronised_start(model: DistributedDataParallel, inputs: tuple) -> None:
     if torch.is_grad_enabled():
         if not model.require_backward_grad_sync:
             raise RuntimeError(
@@ -56,37 +57,8 @@ def _refuse_unsynchronised_start(model: Any, inputs: Any) -> None:
         del forward_pre_hooks(model)["comm_hook_static_graph"]
 
 
-def _register(model: Any, hook: Callable, name: str) -> None:
-    """`hook` takes a bucket and returns a future."""
+def register_with_ddp(model: DistributedDataParallel, hook: Callable, name: str) -> None:
+    """Makes `hook`, which takes a bucket and returns a future, the model's communication hook."""
     model.register_comm_hook(None, _Registered(hook, name, model))
     if model.static_graph:
         forward_pre_hooks(model)["comm_hook_static_graph"] = _refuse_unsynchronised_start
-
-
-def register_hook(model: Any, settings: Settings) -> None:
-    if not settings.has_hook:
-        return
-    if settings.built_in is None:
-        _refuse_python_reducer(model)
-        _register(model, load_custom_hook(settings), settings.name)
-    elif model.process_group.size() > 1:
-        attach(model, settings)
-
-
-def attach(model: Any, settings: Settings) -> Attachment:
-    _refuse_python_reducer(model)
-    if getattr(model, "skip_all_reduce_unused_params", False):
-        raise ValueError("A communication hook needs every bucket. Turn `skip_all_reduce_unused_params` off.")
-    attachment = Attachment(model, settings)
-    close_with(model, attachment.close)
-    _register(model, attachment, settings.name)
-    REPLICAS[model] = attachment
-    return attachment
-
-
-def _refuse_python_reducer(model: Any) -> None:
-    if uses_python_reducer(model):
-        raise ValueError(
-            "Communication hooks and sharded gradients do not work in Dynamo's `python_reducer` mode, which drops "
-            "their result. Leave `torch._dynamo.config.optimize_ddp` at its default, or set no hook."
-        )

@@ -4,20 +4,15 @@ import math
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 
-from .clock import Mark, Readout
-from .torch_internals import is_profiling
+from .runtime.clock import HostCopy, Timestamp, span
 
 
 _BYTES = ("bytes_sent", "bytes_plain_ddp")
 _TIMES = ("wait_seconds", "encode_seconds", "decode_seconds")
-
-
-def span(name: str) -> AbstractContextManager:
-    return torch.profiler.record_function(f"comm_hook::{name}") if is_profiling() else nullcontext()
 
 
 class Stats:
@@ -27,8 +22,8 @@ class Stats:
         self._device = device
         self._lock = threading.Lock()
         self._totals: defaultdict[str, float] = defaultdict(float)
-        self._intervals: deque[tuple[str, Mark, Mark]] = deque()
-        self._samples: deque[Readout] = deque()
+        self._intervals: deque[tuple[str, Timestamp, Timestamp]] = deque()
+        self._samples: deque[HostCopy] = deque()
         self.squared_error = self.squared_gradient = self.worst_tensor_error = 0.0
         self.auto_bits: int | None = None
 
@@ -36,20 +31,22 @@ class Stats:
         with self._lock:
             self._totals[name] += amount
 
-    def add_interval(self, name: str, start: Mark, end: Mark) -> None:
+    def add_interval(self, name: str, start: Timestamp, end: Timestamp) -> None:
         self._intervals.append((f"{name}_seconds", start, end))
 
     def add_error_sample(self, figures: torch.Tensor) -> None:
-        self._samples.append(Readout(figures))
+        self._samples.append(HostCopy(figures))
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
-        start = Mark(self._device)
+        """Adds the block's time on the device to the total `name`."""
+        start = Timestamp(self._device)
         with span(name):
             yield
-        self.add_interval(name, start, Mark(self._device))
+        self.add_interval(name, start, Timestamp(self._device))
 
     def totals(self, reset: bool = False) -> defaultdict[str, float]:
+        """The totals so far, after taking in what the device has finished."""
         with self._lock:
             while self._intervals and self._intervals[0][2].has_passed():
                 name, start, end = self._intervals.popleft()
@@ -65,6 +62,7 @@ class Stats:
 
 
 def summarize(models: Iterable[Stats], reset: bool = False) -> dict[str, float]:
+    """Adds up the models' figures under the keys of `comm_stats`."""
     models = list(models)
     totals = [stats.totals(reset) for stats in models]
     summary: dict[str, float] = {name: round(sum(total[name] for total in totals)) for name in _BYTES}

@@ -7,18 +7,18 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ..accelerator import Accelerator
 from ..comm_hooks.bench.workload import HEAD_WIDTH, SIZES, gpt_workload, load_workload
-from ..comm_hooks.environment import clear_variables
-from ..comm_hooks.parsing import parse_hook
-from ..comm_hooks.table import HOOKS, NO_HOOK
-from ..comm_hooks.values import named, number
+from ..comm_hooks.config.environment import clear_variables
+from ..comm_hooks.config.parsing import parse_hook
+from ..comm_hooks.config.table import HOOKS, NO_HOOK
+from ..comm_hooks.config.values import named, number
 from ..utils import parse_flag_from_env, patch_environment, tqdm
 from .launch import _validate_launch_command, launch_command, launch_command_parser
 from .launch_cpu import has_outer_launcher
@@ -37,8 +37,8 @@ _SECONDS_A_HOOK = 5
 _OWN_FLAGS = ("hooks", "workload", "steps", "json", "plot", *SIZES)
 
 
-def comm_bench_command_parser(subparsers: Any = None) -> argparse.ArgumentParser:
-    settings: dict[str, Any] = {"description": _DESCRIPTION, "allow_abbrev": False}
+def comm_bench_command_parser(subparsers: argparse._SubParsersAction | None = None) -> argparse.ArgumentParser:
+    settings: dict = {"description": _DESCRIPTION, "allow_abbrev": False}
     parser = subparsers.add_parser("comm-bench", **settings) if subparsers else argparse.ArgumentParser(**settings)
     parser.add_argument("--hooks", help="The hooks to time, separated by commas. Defaults to all the built-in ones.")
     parser.add_argument(
@@ -56,10 +56,12 @@ def comm_bench_command_parser(subparsers: Any = None) -> argparse.ArgumentParser
     return parser
 
 
-def _keep_launcher_flags(parse: Any, args: Any = None, namespace: Any = None) -> tuple[argparse.Namespace, list]:
-    namespace, unknown = parse(args, namespace)
-    namespace.launcher_flags = unknown
-    return namespace, []
+def _keep_launcher_flags(
+    parse: Callable, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
+) -> tuple[argparse.Namespace, list]:
+    parsed, unknown = parse(args, namespace)
+    parsed.launcher_flags = unknown
+    return parsed, []
 
 
 def _hooks(args: argparse.Namespace) -> list[str]:

@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from typing import Any
+
+from .config.config_args import BaseConfig
 
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")
@@ -14,7 +15,7 @@ def has_outer_launcher() -> bool:
     return any(os.environ.get(name, "-1") not in ("", "-1") for name in (*_RANK_VARIABLES, *_SIZE_VARIABLES))
 
 
-def needs_cpu_processes(args: argparse.Namespace, defaults: Any) -> bool:
+def needs_cpu_processes(args: argparse.Namespace, defaults: BaseConfig | None) -> bool:
     """Whether several CPU processes were asked for, and neither mpirun nor an outer launcher will start them."""
     on_cpu = args.cpu or args.use_cpu or (defaults is not None and defaults.distributed_type == "MULTI_CPU")
     several = (args.num_processes or 1) > 1

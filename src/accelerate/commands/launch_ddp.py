@@ -7,13 +7,13 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
-from ..comm_hooks.environment import clear_variables, read_environment, write_environment
-from ..comm_hooks.parsing import FIELDS, parse_config_section, parse_fields
-from ..comm_hooks.settings import CONFIG_FILE, FLAG, Layers, Settings
-from ..comm_hooks.table import HOOKS, OPTIONS, WRAPPERS
-from ..comm_hooks.values import is_boolean
+from ..comm_hooks.config.environment import clear_variables, read_environment, write_environment
+from ..comm_hooks.config.parsing import FIELDS, parse_config_section, parse_fields
+from ..comm_hooks.config.settings import CONFIG_FILE, FLAG, Layers, Settings
+from ..comm_hooks.config.table import HOOKS, OPTIONS, WRAPPERS
+from ..comm_hooks.config.values import is_boolean
+from .config.config_args import BaseConfig
 from .config.reading import read_config_file
 
 
@@ -38,17 +38,19 @@ def add_ddp_arguments(parser: argparse.ArgumentParser) -> None:
     vars(parser)["parse_known_args"] = partial(_parse_with_bare_flag, parser.parse_known_args)
 
 
-def _parse_with_bare_flag(parse: Callable, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+def _parse_with_bare_flag(
+    parse: Callable, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
+) -> tuple[argparse.Namespace, list[str]]:
     """Lets `--ddp_shard_optimizer` stand alone. As an optional value, argparse would swallow the script's name."""
     given = list(sys.argv[1:] if args is None else args)
     completed = [
         f"{word}=true" if word.replace("-", "_") == "__ddp_shard_optimizer" and not is_boolean(following) else word
         for word, following in zip(given, [*given[1:], ""])
     ]
-    namespace, unknown = parse(completed, namespace)
-    if completed != given and (count := len(getattr(namespace, "training_script_args", None) or ())):
-        namespace.training_script_args = given[-count:]
-    return namespace, unknown
+    parsed, unknown = parse(completed, namespace)
+    if completed != given and (count := len(getattr(parsed, "training_script_args", None) or ())):
+        parsed.training_script_args = given[-count:]
+    return parsed, unknown
 
 
 def launch_layers(args: argparse.Namespace) -> Layers:
@@ -62,7 +64,7 @@ def launch_layers(args: argparse.Namespace) -> Layers:
     return {**layers, **{source: fields for source, fields in given.items() if fields}}
 
 
-def check_ddp_arguments(args: argparse.Namespace, defaults: Any, default_config_file: str) -> None:
+def check_ddp_arguments(args: argparse.Namespace, defaults: BaseConfig | None, default_config_file: str) -> None:
     """Refuses bad settings before any process starts."""
     args.ddp_config = getattr(defaults, "ddp_config", None)
     settings = Settings.from_layers(launch_layers(args))

@@ -7,15 +7,18 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from io import StringIO
 from statistics import median, quantiles
-from typing import Any
+from typing import Protocol, TypedDict
 
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.optim import Optimizer
 
-from ..clock import synchronize
-from ..link import all_reduce_bytes, is_gloo
-from ..table import HOOKS
+from ..config.table import HOOKS
+from ..runtime.clock import synchronize
+from ..runtime.gloo import is_gloo
+from ..runtime.torch_internals import default_group
+from ..runtime.transport import all_reduce_bytes
 from .workload import Workload
 
 
@@ -25,17 +28,49 @@ FEWEST_STEPS = 3
 _LOW_RANK = {"matrix_approximation_rank": 4, "start_powerSGD_iter": 2}
 
 
+class AcceleratorView(Protocol):
+    """What a measurement uses of an `Accelerator`."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def prepare(self) -> Callable: ...
+
+    def backward(self, loss: torch.Tensor) -> None: ...
+
+    def comm_stats(self, *, reset: bool = False) -> dict[str, float]: ...
+
+
+class Row(TypedDict, total=False):
+    """The figures of one case. One with an `error` has no timings, and `report.add_ratios` fills in the last two."""
+
+    hook: str
+    options: dict
+    error: str | None
+    step_ms: float
+    spread_ms: float
+    steps: int
+    bytes_per_step: float | None
+    gradient_error: float | None
+    stats: dict[str, float]
+    speedup: float
+    over_floor: float
+
+
 @dataclass(frozen=True)
 class Case:
     """
+    One way of communicating.
+
     Args:
         fields: Those of `DistributedDataParallelKwargs`.
         wrap_optimizer: Replaces the optimizer. The result is used as it is, unprepared.
     """
 
     name: str
-    fields: Mapping[str, Any] = field(default_factory=dict)
-    wrap_optimizer: Callable[[Any], Any] | None = None
+    fields: Mapping = field(default_factory=dict)
+    wrap_optimizer: Callable[[Optimizer], Optimizer] | None = None
 
 
 FLOOR = Case("floor", {"comm_hook": noop_hook})
@@ -53,7 +88,7 @@ def _largest(values: list[float], device: torch.device) -> list[float]:
     return shared.tolist()
 
 
-def _seconds(action: Callable[[], Any], device: torch.device) -> float:
+def _seconds(action: Callable[[], object], device: torch.device) -> float:
     start = time.perf_counter()
     action()
     synchronize(device)
@@ -77,10 +112,10 @@ def measure_link(device: torch.device) -> dict[str, float]:
     }
 
 
-class Run:
+class TrainingLoop:
     """One case, prepared and ready to step. `make_accelerator` takes the case's fields."""
 
-    def __init__(self, case: Case, workload: Workload, make_accelerator: Callable[[dict], Any]) -> None:
+    def __init__(self, case: Case, workload: Workload, make_accelerator: Callable[[dict], AcceleratorView]) -> None:
         self.accelerator = make_accelerator(dict(case.fields))
         torch.manual_seed(0)
         model, optimizer, self._compute_loss = workload(self.accelerator.device)
@@ -110,7 +145,7 @@ class Measurement:
         self,
         case: Case,
         workload: Workload,
-        make_accelerator: Callable[[dict], Any],
+        make_accelerator: Callable[[dict], AcceleratorView],
         count_bytes: Callable[[], int] | None = None,
     ) -> None:
         self._case = case
@@ -122,11 +157,11 @@ class Measurement:
         # Announcements would break up the progress bar.
         with redirect_stdout(StringIO()):
             try:
-                self._run = Run(case, workload, make_accelerator)
+                self._loop = TrainingLoop(case, workload, make_accelerator)
             except ValueError as error:
                 self._fail(error)
                 return
-            self._device = self._run.accelerator.device
+            self._device = self._loop.accelerator.device
             steps = 0
             while not self._error and (steps < WARM_UP_STEPS or self._stats().get("auto_bits") == 0):
                 self._step()
@@ -141,21 +176,21 @@ class Measurement:
 
     def _stats(self, reset: bool = False) -> dict[str, float]:
         measured = self._case.fields.get("comm_hook") in HOOKS or self._case.fields.get("shard_optimizer")
-        return self._run.accelerator.comm_stats(reset=reset) if measured and not self._error else {}
+        return self._loop.accelerator.comm_stats(reset=reset) if measured and not self._error else {}
 
     def _step(self) -> float:
         """The slowest rank's seconds."""
         seconds = 0.0
         try:
-            seconds = self._run.step()
+            seconds = self._loop.step()
         except Exception as error:
             # Elsewhere the peers are still in the hook's collective, on the group that this rank would use next.
-            if not is_gloo(dist.group.WORLD, self._device):
+            if not is_gloo(default_group(), self._device):
                 raise RuntimeError(f"{self._case.name} failed. Leave it out of `--hooks` to time the rest.") from error
             self._fail(error)
         if self._error:
             # Closing the hook releases ranks that are waiting for this one.
-            del self._run
+            del self._loop
             gc.collect()
         seconds, failed = _largest([seconds, bool(self._error)], self._device)
         if failed and not self._error:
@@ -172,12 +207,12 @@ class Measurement:
         self._counted += self._count_bytes() - before if self._count_bytes else 0
         return True
 
-    def row(self) -> dict[str, Any]:
+    def row(self) -> Row:
         case, times, stats = self._case, self._times, self._stats()
-        row = {"hook": case.name, "options": dict(case.fields.get("comm_state_option", {})), "error": self._error}
+        row = Row(hook=case.name, options=dict(case.fields.get("comm_state_option", {})), error=self._error)
         if self._error:
-            return {**row, "step_ms": None, "bytes_per_step": None}
-        gradients = [parameter for parameter in self._run.model.parameters() if parameter.requires_grad]
+            return {**row, "step_ms": None, "bytes_per_step": None}  # type: ignore[typeddict-item]
+        gradients = [parameter for parameter in self._loop.model.parameters() if parameter.requires_grad]
         plain_bytes = sum(all_reduce_bytes(parameter, dist.get_world_size()) for parameter in gradients)
         sent = stats["bytes_sent"] / len(times) if stats else {FLOOR.name: 0, PLAIN.name: plain_bytes}.get(case.name)
         low, _, high = quantiles(times, method="inclusive") if len(times) > 1 else times * 3
@@ -192,7 +227,7 @@ class Measurement:
         }
 
 
-def take_turns(measurements: list[Measurement], most_steps: int, most_seconds: float) -> list[dict[str, Any]]:
+def take_turns(measurements: list[Measurement], most_steps: int, most_seconds: float) -> list[Row]:
     """Times the cases a step each in turn, so that any drift of the machine falls on all. Returns their rows."""
     while any([measurement.take_step(most_steps, most_seconds) for measurement in measurements]):
         pass

@@ -1,13 +1,9 @@
 """Turns measured rows into a table, a recommendation and a plot."""
 
-from typing import Any
-
+from ..config.table import AUTO_CANDIDATES, HOOKS
 from ..reducers.auto_policy import TOLERANCE
-from ..table import AUTO_CANDIDATES, HOOKS
-from .measure import FLOOR, PLAIN
+from .measure import FLOOR, PLAIN, Row
 
-
-Row = dict[str, Any]
 
 # A hook must beat plain DDP by this much, and by more than the timings' spread, to be worth its rounding.
 _WORTH_IT = 1.05
@@ -38,7 +34,7 @@ def recommend(rows: list[Row]) -> str | None:
         > max(_WORTH_IT * row["step_ms"], row["step_ms"] + (row["spread_ms"] + plain["spread_ms"]) / 2)
     ]
     fastest = [row for row in paying if row["step_ms"] <= TOLERANCE * min(other["step_ms"] for other in paying)]
-    return min(fastest, key=lambda row: row["gradient_error"])["hook"] if fastest else None
+    return min(fastest, key=lambda row: row["gradient_error"] or 0)["hook"] if fastest else None
 
 
 def format_table(rows: list[Row]) -> str:

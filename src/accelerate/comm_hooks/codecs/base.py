@@ -12,18 +12,37 @@ from .tiles import Tile, TileTable
 
 
 class Codec(ABC):
-    """Encodes tiles of a flat tensor into bytes. A tile's bytes depend on that tile alone."""
+    """
+    Encodes tiles of a flat tensor into bytes. A tile's bytes depend on that tile alone.
 
+    A codec is hashable, and its constructor needs no argument.
+    """
+
+    # The relative error of an average, at any world size, that the conformance suite holds its hook to.
+    average_error_bound: ClassVar[float]
     # Tensors with fewer values travel exact.
     smallest_tensor: ClassVar[int] = 0
+
+    @classmethod
+    def seeded(cls, seed: int) -> "Codec":
+        """The codec for the option `random_seed`, which only a random one has a use for."""
+        return cls()
+
+    def load_kernels(self, device: torch.device) -> str:
+        """Does any slow set-up for `device`. Returns a sentence on what will run there, if there is a choice."""
+        return ""
+
+    def for_averages(self) -> "Codec":
+        """The codec in which an all-reduce returns its averages. It must fold a tensor as this one does."""
+        return self
 
     def fold(self, shape: Sequence[int]) -> tuple[int, int]:
         """The rows and columns of the matrix that a tensor's tiles are cut from."""
         return 1, math.prod(shape)
 
-    @abstractmethod
     def for_vectors(self, dtype: torch.dtype) -> "Codec":
-        """The codec for tiles of one row, whose values are of type `dtype`."""
+        """The codec for tiles of one row and type `dtype`. Unless `fold` is overridden, every tile has one row."""
+        return self
 
     @abstractmethod
     def encoded_bytes(self, tile: Tile) -> int:

@@ -16,13 +16,13 @@ _CPU_BATCH = 2**18
 
 @dataclass(frozen=True)
 class CastCodec(Codec):
-    """Rounds each value to `dtype`. Its tiles have one row."""
+    """Rounds each value to `dtype`, a type that the backend can sum in an all-reduce. Its tiles have one row."""
 
     dtype: torch.dtype
 
     def for_vectors(self, dtype: torch.dtype) -> "CastCodec":
-        """Values that are no wider keep their own type, and so are exact."""
-        return self if dtype.itemsize > self.dtype.itemsize else CastCodec(dtype)
+        """This codec, or one of `dtype` itself if that is no wider."""
+        return CastCodec(self.dtype if dtype.itemsize > self.dtype.itemsize else dtype)
 
     def encoded_bytes(self, tile: Tile) -> int:
         return tile.size * self.dtype.itemsize
@@ -52,7 +52,31 @@ class CastCodec(Codec):
             torch.split_with_sizes_copy(total.to(out.dtype), [len(view) for view in views], out=views)
 
 
-EXACT = CastCodec(torch.float64)
+@dataclass(frozen=True)
+class Fp16Codec(CastCodec):
+    """Sends float16, which is finer than bfloat16 but overflows beyond 65,504."""
+
+    dtype: torch.dtype = torch.float16
+    average_error_bound = 2e-3
+
+
+@dataclass(frozen=True)
+class Bf16Codec(CastCodec):
+    """Sends bfloat16, which has the range of float32."""
+
+    dtype: torch.dtype = torch.bfloat16
+    average_error_bound = 1e-2
+
+
+@dataclass(frozen=True)
+class ExactCodec(CastCodec):
+    """Sends values unchanged: `for_vectors` gives their own type, since none is wider than float64."""
+
+    dtype: torch.dtype = torch.float64
+    average_error_bound = 1e-6
+
+
+EXACT = ExactCodec()
 
 
 def _sum_rows(rows: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .base import Codec
 from .cast import CastCodec
-from .kernels import kernels_for
+from .kernels import describe_kernels, kernels_for
 from .tiles import Tile, TileTable
 from .wire_format import GOLDEN, MIX_FIRST, ROTATED_BLOCK, Format
 
@@ -41,6 +41,13 @@ class QuantizedCodec(Codec):
     smallest_tensor = 1024
     seed: int = 0
 
+    @classmethod
+    def seeded(cls, seed: int) -> Codec:
+        return cls(seed)
+
+    def load_kernels(self, device: torch.device) -> str:
+        return f"The INT codecs run on {describe_kernels(device)}."
+
     def fold(self, shape: Sequence[int]) -> tuple[int, int]:
         """Of all ways to fold `shape`, the one that needs the fewest scales."""
         size = math.prod(shape)
@@ -48,7 +55,7 @@ class QuantizedCodec(Codec):
         return rows, size // rows
 
     def for_vectors(self, dtype: torch.dtype) -> Codec:
-        """No scale fits several values of a vector, so they travel in 16 bits."""
+        """16 bits, since no scale fits several values of a vector."""
         return CastCodec(torch.bfloat16).for_vectors(dtype)
 
     def encoded_bytes(self, tile: Tile) -> int:
@@ -68,6 +75,7 @@ class Int8Codec(QuantizedCodec):
     format = Format(bits=8, block=256, rotates=False)
     error_bound = 1.01 / 127
     typical_error = 0.0099
+    average_error_bound = 0.02
 
 
 class Int4Codec(QuantizedCodec):
@@ -76,6 +84,7 @@ class Int4Codec(QuantizedCodec):
     format = Format(bits=4, block=128, rotates=False)
     error_bound = 1.01 / 7
     typical_error = 0.166
+    average_error_bound = 0.25
 
 
 class Int2Codec(QuantizedCodec):
@@ -87,6 +96,7 @@ class Int2Codec(QuantizedCodec):
     format = Format(bits=2, block=ROTATED_BLOCK, rotates=True)
     error_bound = 0.5
     typical_error = 0.367
+    average_error_bound = 0.6
 
 
 class Int1Codec(QuantizedCodec):
@@ -95,3 +105,8 @@ class Int1Codec(QuantizedCodec):
     format = Format(bits=1, block=ROTATED_BLOCK, rotates=True)
     error_bound = 1.0
     typical_error = 0.755
+    average_error_bound = 1.0
+
+    def for_averages(self) -> Codec:
+        """Two bits. The senders' errors shrink as they are averaged, and this one does not."""
+        return Int2Codec(self.seed)

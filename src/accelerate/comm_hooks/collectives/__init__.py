@@ -1,1 +1,1 @@
-"""All-reduce and reduce-scatter of flat tensors in any codec. They need a process group, and no model."""
+"""All-reduce, reduce-scatter and all-gather of flat tensors. They need a process group, and no model."""

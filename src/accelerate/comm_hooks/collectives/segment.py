@@ -1,9 +1,35 @@
 """Describes the tensors that lie side by side in a flat tensor."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import Tensor
+
+
+class Span(NamedTuple):
+    """A range of a flat tensor."""
+
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def of(self, flat: Tensor) -> Tensor:
+        return flat[self.start : self.stop]
+
+
+def join_spans(spans: Iterable[Span]) -> list[Span]:
+    """Merges each span into the one before it, if the two touch."""
+    joined: list[Span] = []
+    for span in spans:
+        if joined and joined[-1].stop == span.start:
+            joined[-1] = Span(joined[-1].start, span.stop)
+        else:
+            joined.append(span)
+    return joined
 
 
 class Segment(NamedTuple):
@@ -27,6 +53,10 @@ class Segment(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def span(self) -> Span:
+        return Span(self.offset, self.offset + self.size)
 
     def split(self, flat: Tensor, rank: int) -> list[Tensor]:
         """Views of its values before `rank`'s shard, in it, and after it."""

@@ -1,1 +1,1 @@
-"""The algorithms. Each turns a bucket into jobs that leave the average of the ranks' gradients in it."""
+"""A reducer for each family of hooks. It decides what is sent for a bucket of gradients, and keeps any state."""

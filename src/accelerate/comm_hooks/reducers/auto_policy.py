@@ -39,6 +39,8 @@ class Timing(NamedTuple):
 
 class AutoPolicy:
     """
+    Tries the candidates in turn, settles on one, and searches again if its wait changes for long.
+
     Args:
         candidates: Most exact first.
     """

@@ -1,32 +1,38 @@
 """What a reducer is given, and what it must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import torch
+import torch.distributed as dist
 
-from ..clock import Mark
-from ..executor import Job
-from ..hook_state import HookState
-from ..layout import Bucket, Slot
-from ..link import Link
+from ..config.table import Options
+from ..runtime.clock import Timestamp
+from ..runtime.executor import Job
+from ..runtime.transport import Transport
 from ..stats import Stats
+from .bucket import Bucket, ParameterSpec
+from .hook_state import HookState
 
 
 @dataclass(frozen=True)
 class Context:
     """
+    What a reducer is built from.
+
     Args:
-        group: The group whose ranks are averaged. Collectives go through `link`, which has the same ranks.
+        group: The process group whose ranks are averaged. `transport` has the same ranks, maybe on a private group.
+        options: The hook's options, with their defaults.
+        wrapper: The value of `comm_wrapper`.
     """
 
-    group: Any
-    link: Link
+    group: dist.ProcessGroup
+    transport: Transport
     device: torch.device
     stats: Stats
-    options: Mapping[str, Any]
+    options: Options
     wrapper: str
 
 
@@ -41,26 +47,31 @@ class Exchange:
 
     joined: bool
     loss_scale: Callable[[], float]
-    first_bucket: Mark
-    last_bucket: Mark | None = None
-    end: Mark | None = None
+    first_bucket: Timestamp
+    last_bucket: Timestamp | None = None
+    end: Timestamp | None = None
 
 
 class Reducer(ABC):
-    """Every rank must start the same collectives in the same order, whatever its gradients hold."""
+    """
+    Averages one model's buckets. Every rank must start the same collectives in the same order, whatever its gradients
+    hold.
+    """
 
-    # Whether it honours `Slot.bounds`, leaving zeros in what other ranks own.
+    # The relative error of an average that the conformance suite holds a hook to, if its row names this class.
+    average_error_bound: ClassVar[float]
+    # Whether it honours `ParameterSpec.bounds`, leaving zeros in what other ranks own.
     scatters = True
     # Whether results are written only by `finish`.
     defers_results = False
     # Whether it needs `Bucket.unused`.
     tracks_unused = False
-    # Whether it runs the quantized codecs' kernels.
-    uses_kernels = False
+    # A sentence for the start-up line, or nothing.
+    remark = ""
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.link = context.link
+        self.transport = context.transport
         self.stats = context.stats
         # A reducer with state sets this to a list in `begin`, to gather flags on whether the results are finite.
         self.finite: list[torch.Tensor] | None = None
@@ -75,25 +86,27 @@ class Reducer(ABC):
 
     def reduce_exactly(self, buffer: torch.Tensor) -> Job:
         """The job that averages a sparse or complex bucket."""
-        yield self.link.all_reduce(buffer.div_(self.link.size))
+        yield self.transport.all_reduce(buffer.div_(self.transport.size))
         if self.finite is not None:
             self.finite.append((buffer.coalesce().values() if buffer.is_sparse else buffer).isfinite().all())
 
     def all_finite(self) -> torch.Tensor:
+        """Whether every flag in `finite` is set."""
         flags = [flag.to(self.context.device) for flag in self.finite or ()]
         return torch.stack(flags).all() if flags else torch.ones((), dtype=torch.bool, device="cpu")
 
     def finish(self) -> None:
-        """Called once every job of the exchange is over. This is the one place to change lasting state."""
+        """Called once every job of the exchange is over. State that depends on gradients changes only here."""
         return
 
-    def save(self, state: HookState, slots: Collection[Slot]) -> None:
+    def save(self, state: HookState, specs: Collection[ParameterSpec]) -> None:
         """Adds to `state` what a resumed run needs. One rank may call it alone."""
         return
 
-    def load(self, state: HookState, slots: Collection[Slot]) -> list[str]:
-        """Replaces the state of `slots` with what fits of `state`. Returns a note on each thing that did not."""
+    def load(self, state: HookState, specs: Collection[ParameterSpec]) -> list[str]:
+        """Replaces the state of `specs` with what fits of `state`. Returns a note on each thing that did not."""
         return []
 
     def close(self) -> None:
+        """Frees any threads and process groups of its own."""
         return

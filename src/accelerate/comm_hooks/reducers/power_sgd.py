@@ -15,24 +15,27 @@ from torch import Tensor
 
 from ..codecs.low_rank import next_start, orthonormalize_each
 from ..codecs.seeding import generator_for
-from ..executor import Job
-from ..hook_state import HookState
-from ..layout import Bucket, Slot, Span
+from ..collectives.cast import average_spans
+from ..collectives.packed import average_all, peak
+from ..collectives.segment import Span
+from ..runtime.executor import Job
 from .base import Context, Exchange, Reducer
-from .cast import average_spans
-from .narrow import average_all, peak
+from .bucket import Bucket, ParameterSpec
+from .hook_state import HookState
 from .residuals import Residuals
 
 
 logger = logging.getLogger(__name__)
 
 _WIRES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-# The index of a matrix's first slot, and its rows and columns.
+# The index of a matrix's first parameter, and its rows and columns.
 MatrixKey = tuple[int, int, int]
 
 
 @dataclass
 class _Matrix:
+    """A gradient viewed as a matrix, and its factors during one exchange."""
+
     key: MatrixKey
     gradient: Tensor
     residual: Tensor | None
@@ -42,14 +45,14 @@ class _Matrix:
 
 
 @dataclass
-class _Run:
-    """Neighbouring slots, and the matrices that cover them."""
+class _Chunk:
+    """Neighbouring parameters of a bucket, and the matrices that cover them."""
 
-    slots: tuple[Slot, ...]
+    specs: tuple[ParameterSpec, ...]
     gradient: Tensor
     residual: Tensor | None
     matrices: list[_Matrix]
-    # For each slot, more than zero if any rank has a gradient for it.
+    # For each parameter, more than zero if any rank has a gradient for it.
     active: Tensor = field(init=False)
 
 
@@ -61,6 +64,10 @@ def _is_nonzero(gradient: Tensor) -> Tensor:
 
 
 class PowerSGDReducer(Reducer):
+    """Sends two factors of each matrix that they shrink enough, and the other gradients as they are."""
+
+    # At full rank. At a lower one, what is missed is sent later.
+    average_error_bound = 1e-3
     scatters = False
     defers_results = True
     tracks_unused = True
@@ -77,23 +84,23 @@ class PowerSGDReducer(Reducer):
     def _rank(self, rows: int, columns: int) -> int:
         return min(self._options["matrix_approximation_rank"], rows, columns)
 
-    def _key(self, slot: Slot) -> MatrixKey:
-        rows = slot.parameter.shape[slot.order[0]] if slot.order else 1
-        return slot.index, rows, slot.size // max(rows, 1)
+    def _key(self, spec: ParameterSpec) -> MatrixKey:
+        rows = spec.parameter.shape[spec.order[0]] if spec.order else 1
+        return spec.index, rows, spec.size // max(rows, 1)
 
-    def _cover(self, slots: list[Slot]) -> Iterator[tuple[tuple[Slot, ...], list[MatrixKey]]]:
-        """The runs of `slots` to compress, each with its matrices."""
-        for slot in slots:
-            _, rows, columns = key = self._key(slot)
+    def _cover(self, specs: list[ParameterSpec]) -> Iterator[tuple[tuple[ParameterSpec, ...], list[MatrixKey]]]:
+        """The chunks of `specs` to compress, each with its matrices."""
+        for spec in specs:
+            _, rows, columns = key = self._key(spec)
             factors = (rows + columns) * self._rank(rows, columns)
-            if not slot.exact and factors * self._options["min_compression_rate"] < slot.size:
-                yield (slot,), [key]
+            if not spec.exact and factors * self._options["min_compression_rate"] < spec.size:
+                yield (spec,), [key]
 
     def begin(self, exchange: Exchange) -> Iterable[Job]:
         self._compressing = self._steps >= self._options["start_powerSGD_iter"]
         self._joined = exchange.joined
         self._loss_scale = exchange.loss_scale() if self._compressing else 1.0
-        self._runs: list[_Run] = []
+        self._chunks: list[_Chunk] = []
         self.finite = []
         return ()
 
@@ -101,23 +108,24 @@ class PowerSGDReducer(Reducer):
         spans = bucket.layout.spans
         if self._compressing and self not in bucket.layout.plans:
             bucket.layout.plans[self] = list(self._cover(list(spans)))
-        runs = [self._open(bucket, *run) for run in bucket.layout.plans[self]] if self._compressing else []
-        compressed = {slot for run in runs for slot in run.slots}
+        chunks = [self._open(bucket, *chunk) for chunk in bucket.layout.plans[self]] if self._compressing else []
+        compressed = {spec for chunk in chunks for spec in chunk.specs}
         # With no wrapper, a warm-up bucket is averaged where it lies.
         narrowed = self._wire is not None and bucket.buffer.element_size() > 2
-        exact = [slot for slot in spans if slot.exact or not (runs or narrowed)]
-        riders = [span.of(bucket.buffer) for slot, span in spans.items() if slot not in compressed and not slot.exact]
+        exact = [spec for spec in spans if spec.exact or not (chunks or narrowed)]
+        riders = [span.of(bucket.buffer) for spec, span in spans.items() if spec not in compressed and not spec.exact]
         if exact:
-            yield self._average_exactly(bucket.buffer, [spans[slot] for slot in exact])
-        if runs:
-            self._runs += runs
-            yield self._factorize(runs, riders, bucket.unused)
+            yield self._average_exactly(bucket.buffer, [spans[spec] for spec in exact])
+        if chunks:
+            self._chunks += chunks
+            yield self._factorize(chunks, riders, bucket.unused)
         elif narrowed and riders:
             yield self._average(riders)
 
-    def _open(self, bucket: Bucket, slots: tuple[Slot, ...], keys: list[MatrixKey]) -> _Run:
-        gradient = bucket.buffer[bucket.layout.spans[slots[0]].start : bucket.layout.spans[slots[-1]].stop]
-        residual = self._residuals.of(slots, gradient) if self._residuals else None
+    def _open(self, bucket: Bucket, specs: tuple[ParameterSpec, ...], keys: list[MatrixKey]) -> _Chunk:
+        """Views of the gradients and residuals of `specs`, as the matrices `keys`."""
+        gradient = bucket.buffer[bucket.layout.spans[specs[0]].start : bucket.layout.spans[specs[-1]].stop]
+        residual = self._residuals.of(specs, gradient) if self._residuals else None
         # A joined rank sends zeros and leaves its residual alone.
         residual = None if self._joined else residual
         matrices, start = [], 0
@@ -126,14 +134,14 @@ class PowerSGDReducer(Reducer):
             own = None if residual is None else span.of(residual).view(shape)
             matrices.append(_Matrix(key, span.of(gradient).view(shape), own))
             start = span.stop
-        return _Run(slots, gradient, residual, matrices)
+        return _Chunk(specs, gradient, residual, matrices)
 
     def _average_exactly(self, buffer: Tensor, spans: list[Span]) -> Job:
-        yield from average_spans(self.link, self.stats, buffer, spans, buffer.dtype)
+        yield from average_spans(self.transport, self.stats.timing, buffer, spans, buffer.dtype)
         self._check([span.of(buffer) for span in spans])
 
     def _average(self, tensors: list[Tensor]) -> Job:
-        yield from average_all(self.link, tensors, self._wire or tensors[0].dtype)
+        yield from average_all(self.transport, tensors, self._wire or tensors[0].dtype)
         self._check(tensors)
 
     def _check(self, results: list[Tensor]) -> None:
@@ -147,6 +155,7 @@ class PowerSGDReducer(Reducer):
         return random.to(matrix.gradient.device, torch.promote_types(matrix.gradient.dtype, torch.float32))
 
     def _start(self, matrix: _Matrix) -> Tensor:
+        """The right factor that the iteration starts from."""
         if not self._options["warm_start"]:
             return self._draw(matrix, self._steps)
         if matrix.key not in self._randoms:
@@ -162,17 +171,18 @@ class PowerSGDReducer(Reducer):
             wide.add_(matrix.residual, alpha=self._loss_scale)
         return wide
 
-    def _factorize(self, runs: list[_Run], riders: list[Tensor], unused: Collection[Slot]) -> Job:
-        matrices = [matrix for run in runs for matrix in run.matrices]
+    def _factorize(self, chunks: list[_Chunk], riders: list[Tensor], unused: Collection[ParameterSpec]) -> Job:
+        """One step of power iteration. The uncompressed `riders` travel with the first factor."""
+        matrices = [matrix for chunk in chunks for matrix in chunk.matrices]
         with self.stats.timing("encode"):
-            for run in runs:
-                pieces = zip(run.slots, run.gradient.split([slot.size for slot in run.slots]))
-                flags = torch.stack([_is_nonzero(piece) & (slot not in unused) for slot, piece in pieces])
-                for matrix in run.matrices:
+            for chunk in chunks:
+                pieces = zip(chunk.specs, chunk.gradient.split([spec.size for spec in chunk.specs]))
+                flags = torch.stack([_is_nonzero(piece) & (spec not in unused) for spec, piece in pieces])
+                for matrix in chunk.matrices:
                     left = self._corrected(matrix, first=True) @ self._start(matrix).T
                     matrix.left = left.div_(self._loss_scale).T
-                run.active = flags.to(left.dtype)
-        yield from self._average([matrix.left for matrix in matrices] + [run.active for run in runs] + riders)
+                chunk.active = flags.to(left.dtype)
+        yield from self._average([matrix.left for matrix in matrices] + [chunk.active for chunk in chunks] + riders)
         with self.stats.timing("encode"):
             epsilon, batch = self._options["orthogonalization_epsilon"], self._options["batch_tensors_with_same_shape"]
             for matrix, left in zip(matrices, orthonormalize_each([m.left for m in matrices], epsilon, batch)):
@@ -184,29 +194,29 @@ class PowerSGDReducer(Reducer):
     def finish(self) -> None:
         finite = bool(self.all_finite())
         # One read from the device for all of them.
-        flags = [run.active.to(self.context.device, torch.float32) for run in self._runs]
+        flags = [chunk.active.to(self.context.device, torch.float32) for chunk in self._chunks]
         active = iter(torch.cat(flags).tolist() if flags else ())
         with self.stats.timing("decode"), self._residuals.updating() if self._residuals else nullcontext():
-            for run in self._runs:
-                idle = [index for index in range(len(run.slots)) if next(active) == 0]
-                self._write(run, idle, commit=finite)
+            for chunk in self._chunks:
+                idle = [index for index in range(len(chunk.specs)) if next(active) == 0]
+                self._write(chunk, idle, commit=finite)
         self._steps += finite
-        if finite and self._runs:
+        if finite and self._chunks:
             self._log_compression()
-        self._runs = []
+        self._chunks = []
 
-    def _write(self, run: _Run, idle: list[int], commit: bool) -> None:
+    def _write(self, chunk: _Chunk, idle: list[int], commit: bool) -> None:
         """Replaces the gradient with its approximation, and moves the difference into the residual."""
-        sizes = [slot.size for slot in run.slots]
+        sizes = [spec.size for spec in chunk.specs]
         if len(idle) < len(sizes):
-            residuals = run.residual.split(sizes) if idle and run.residual is not None else ()
+            residuals = chunk.residual.split(sizes) if idle and chunk.residual is not None else ()
             kept = [(piece, piece.clone()) for index, piece in enumerate(residuals) if index in idle]
-            for matrix in run.matrices:
+            for matrix in chunk.matrices:
                 self._write_matrix(matrix, commit)
             for piece, saved in kept:
                 piece.copy_(saved)
         for index in idle:
-            run.gradient.split(sizes)[index].zero_()
+            chunk.gradient.split(sizes)[index].zero_()
 
     def _write_matrix(self, matrix: _Matrix, commit: bool) -> None:
         scale, left = self._loss_scale, matrix.left.T
@@ -222,29 +232,29 @@ class PowerSGDReducer(Reducer):
 
     def _log_compression(self) -> None:
         if self._steps % max(self._options["compression_stats_logging_frequency"], 1) == 0:
-            matrices = [matrix for run in self._runs for matrix in run.matrices]
+            matrices = [matrix for chunk in self._chunks for matrix in chunk.matrices]
             before = sum(matrix.gradient.numel() for matrix in matrices)
             after = sum(matrix.left.numel() + matrix.right.numel() for matrix in matrices)
             logger.info("PowerSGD step %d: %d matrix elements sent as %d.", self._steps, before, after)
 
-    def save(self, state: HookState, slots: Collection[Slot]) -> None:
+    def save(self, state: HookState, specs: Collection[ParameterSpec]) -> None:
         state.steps = self._steps
-        state.residuals = self._residuals.means(slots) if self._residuals else {}
-        keys = {slot.parameter: self._key(slot) for slot in slots}
+        state.residuals = self._residuals.means(specs) if self._residuals else {}
+        keys = {spec.parameter: self._key(spec) for spec in specs}
         state.factors = {p: self._starts[key].to("cpu", copy=True) for p, key in keys.items() if key in self._starts}
 
-    def load(self, state: HookState, slots: Collection[Slot]) -> list[str]:
+    def load(self, state: HookState, specs: Collection[ParameterSpec]) -> list[str]:
         notes = set()
         self._steps = state.steps
         if self._residuals:
-            self._residuals.load(state.residuals, slots)
+            self._residuals.load(state.residuals, specs)
         elif state.residuals:
             notes.add("the residual is dropped, as `use_error_feedback` is off")
-        indices = {slot.index for slot in slots}
+        indices = {spec.index for spec in specs}
         self._starts = {key: start for key, start in self._starts.items() if key[0] not in indices}
-        for slot in slots:
-            _, rows, columns = key = self._key(slot)
-            if (factor := state.factors.get(slot.parameter)) is not None and factor.shape[1] == columns:
+        for spec in specs:
+            _, rows, columns = key = self._key(spec)
+            if (factor := state.factors.get(spec.parameter)) is not None and factor.shape[1] == columns:
                 self._starts[key] = factor.to("cpu", copy=True)
                 if len(factor) != self._rank(rows, columns):
                     notes.add("the PowerSGD rank has changed, so the residual is kept and the factors are resized")
@@ -258,16 +268,16 @@ class PowerSGDReducer(Reducer):
 class BatchedPowerSGDReducer(PowerSGDReducer):
     """Folds each bucket into a square. Factors then depend on the bucket layout, so checkpoints leave them out."""
 
-    def _cover(self, slots: list[Slot]) -> Iterator[tuple[tuple[Slot, ...], list[MatrixKey]]]:
-        for exact, neighbours in groupby(slots, key=lambda slot: slot.exact):
-            run = tuple(neighbours)
-            size = sum(slot.size for slot in run)
+    def _cover(self, specs: list[ParameterSpec]) -> Iterator[tuple[tuple[ParameterSpec, ...], list[MatrixKey]]]:
+        for exact, neighbours in groupby(specs, key=lambda spec: spec.exact):
+            chunk = tuple(neighbours)
+            size = sum(spec.size for spec in chunk)
             columns = math.isqrt(size - 1) + 1
             # What does not fill a row is a matrix of one row, which its factors hold exactly.
             shapes = [(size // columns, columns), (1, size % columns)]
             if not exact:
-                yield run, [(run[0].index, *shape) for shape in shapes if shape[1]]
+                yield chunk, [(chunk[0].index, *shape) for shape in shapes if shape[1]]
 
-    def save(self, state: HookState, slots: Collection[Slot]) -> None:
-        super().save(state, slots)
+    def save(self, state: HookState, specs: Collection[ParameterSpec]) -> None:
+        super().save(state, specs)
         state.factors = {}

@@ -6,70 +6,72 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ..layout import Slot, flatten, unflatten
-from ..peers import Peers
+from ..collectives.memory_order import flatten, unflatten
+from ..runtime.state_server import StateServer
 from .base import Context
+from .bucket import ParameterSpec
 
 
 class Residuals:
-    """Flat, in memory order, float32 or wider, and free of the loss scale."""
+    """Holds each parameter's residual: flat, in memory order, float32 or wider, and free of the loss scale."""
 
     def __init__(self, context: Context) -> None:
-        self._by_slot: dict[Slot, Tensor] = {}
-        self._by_run: dict[tuple[Slot, ...], Tensor] = {}
-        # Slots whose residual has just been loaded, and so is the mean already.
-        self._loaded: set[Slot] = set()
-        self._peers = Peers(context.group, context.device, "PowerSGD's residual")
+        self._by_spec: dict[ParameterSpec, Tensor] = {}
+        self._by_chunk: dict[tuple[ParameterSpec, ...], Tensor] = {}
+        # Parameters whose residual has just been loaded, and so is the mean already.
+        self._loaded: set[ParameterSpec] = set()
+        self._server = StateServer(context.group, context.device, "PowerSGD's residual")
         self._publish()
 
     def _publish(self) -> None:
-        residuals = self._by_slot
-        self._peers.publish(lambda wanted: _host_copies(residuals, wanted))
+        residuals = self._by_spec
+        self._server.publish(lambda wanted: _host_copies(residuals, wanted))
 
-    def of(self, slots: tuple[Slot, ...], like: Tensor) -> Tensor:
-        """The residuals of `slots`, end to end in one tensor."""
-        if slots not in self._by_run:
-            self._by_run = {run: flat for run, flat in self._by_run.items() if set(slots).isdisjoint(run)}
-            sizes = [slot.size for slot in slots]
+    def of(self, specs: tuple[ParameterSpec, ...], like: Tensor) -> Tensor:
+        """The residuals of `specs`, end to end in one tensor."""
+        if specs not in self._by_chunk:
+            self._by_chunk = {chunk: flat for chunk, flat in self._by_chunk.items() if set(specs).isdisjoint(chunk)}
+            sizes = [spec.size for spec in specs]
             flat = like.new_zeros(sum(sizes), dtype=torch.promote_types(like.dtype, torch.float32))
-            for slot, piece in zip(slots, flat.split(sizes)):
-                self._by_slot[slot] = piece.copy_(self._by_slot[slot]) if slot in self._by_slot else piece
-            self._by_run[slots] = flat
-        return self._by_run[slots]
+            for spec, piece in zip(specs, flat.split(sizes)):
+                self._by_spec[spec] = piece.copy_(self._by_spec[spec]) if spec in self._by_spec else piece
+            self._by_chunk[specs] = flat
+        return self._by_chunk[specs]
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        with self._peers.changing():
+        """A block in which all ranks change their residuals."""
+        with self._server.changing():
             yield
             self._loaded.clear()
             self._publish()
 
-    def means(self, slots: Collection[Slot]) -> dict[Tensor, Tensor]:
-        """Only the mean over ranks affects training, so it is what a checkpoint holds."""
-        held = {slot.index: slot for slot in slots if slot in self._by_slot}
-        means = _host_copies(self._by_slot, [index for index, slot in held.items() if slot in self._loaded])
+    def means(self, specs: Collection[ParameterSpec]) -> dict[Tensor, Tensor]:
+        """The residuals' means over ranks, for a checkpoint. Only those affect training."""
+        held = {spec.index: spec for spec in specs if spec in self._by_spec}
+        means = _host_copies(self._by_spec, [index for index, spec in held.items() if spec in self._loaded])
         if differing := [index for index in held if index not in means]:
-            for part in self._peers.collect(differing):
+            for part in self._server.collect(differing):
                 for index, residual in part.items():
-                    share = residual.div_(self._peers.size)
+                    share = residual.div_(self._server.size)
                     means[index] = means[index].add_(share) if index in means else share
         return {
-            slot.parameter: unflatten(means[index], slot.parameter.shape, slot.order) for index, slot in held.items()
+            spec.parameter: unflatten(means[index], spec.parameter.shape, spec.order) for index, spec in held.items()
         }
 
-    def load(self, means: dict[Tensor, Tensor], slots: Collection[Slot]) -> None:
+    def load(self, means: dict[Tensor, Tensor], specs: Collection[ParameterSpec]) -> None:
         # A new dictionary, since a slower rank may yet ask for the one that was published.
-        self._by_slot = {slot: residual for slot, residual in self._by_slot.items() if slot not in slots}
-        self._by_run = {}
-        self._loaded.update(slots)
-        for slot in slots:
-            if slot.parameter in means:
-                self._by_slot[slot] = flatten(means[slot.parameter], slot.order).to("cpu", copy=True)
+        self._by_spec = {spec: residual for spec, residual in self._by_spec.items() if spec not in specs}
+        self._by_chunk = {}
+        self._loaded.update(specs)
+        for spec in specs:
+            if spec.parameter in means:
+                self._by_spec[spec] = flatten(means[spec.parameter], spec.order).to("cpu", copy=True)
 
     def close(self) -> None:
-        self._peers.release()
+        self._server.release()
 
 
-def _host_copies(residuals: dict[Slot, Tensor], indices: Sequence[int]) -> dict[int, Tensor]:
+def _host_copies(residuals: dict[ParameterSpec, Tensor], indices: Sequence[int]) -> dict[int, Tensor]:
     wanted = set(indices)
-    return {slot.index: flat.to("cpu", copy=True) for slot, flat in list(residuals.items()) if slot.index in wanted}
+    return {spec.index: flat.to("cpu", copy=True) for spec, flat in list(residuals.items()) if spec.index in wanted}

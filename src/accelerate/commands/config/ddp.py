@@ -4,13 +4,14 @@ import difflib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ...comm_hooks.parsing import FIELDS
-from ...comm_hooks.table import HOOKS, NO_HOOK, WRAPPERS
-from ...comm_hooks.values import boolean, choose
+from ...comm_hooks.config.parsing import FIELDS
+from ...comm_hooks.config.table import HOOKS, NO_HOOK, WRAPPERS
+from ...comm_hooks.config.values import boolean, choose
+from ...utils import DistributedType
 from .config_utils import _ask_options
 
 
-def refuse_stray_ddp_keys(unknown_keys: Iterable[Any]) -> None:
+def refuse_stray_ddp_keys(unknown_keys: Iterable[object]) -> None:
     """The general error for an unknown key would advise an upgrade."""
     keys = [f"ddp_{field}" for field in FIELDS]
     for key in (str(key) for key in unknown_keys if key != "ddp_config"):
@@ -32,7 +33,7 @@ def _ask(question: str, parse: Callable[[str], Any], default: Any) -> Any:
             print(f"Please try again: {error}")
 
 
-def _shown(default: Any) -> str:
+def _shown(default: object) -> str:
     if isinstance(default, bool):
         return "YES/no" if default else "yes/NO"
     return "none" if default == () else str(default)
@@ -58,7 +59,7 @@ def _ask_hook() -> dict[str, Any]:
     return section
 
 
-def ask_ddp_config(distributed_type: Any) -> dict[str, Any]:
+def ask_ddp_config(distributed_type: DistributedType) -> dict[str, Any]:
     """The `ddp_config` section. It is empty if the set-up is not DDP or the user declines, and so is not written."""
     if not distributed_type.value.startswith("MULTI_"):
         return {}

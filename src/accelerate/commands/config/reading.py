@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from ...comm_hooks.values import boolean, is_blank, named, number
+from ...comm_hooks.config.values import boolean, is_blank, named, number
 
 
 _INTEGERS = {"num_processes", "num_machines", "machine_rank", "main_process_port"}
@@ -35,7 +35,7 @@ def _normalize(key: str, value: Any) -> Any:
     return value
 
 
-def _repeated_keys(node: Any, section: str | None) -> list[str]:
+def _repeated_keys(node: yaml.Node | None, section: str | None) -> list[str]:
     """The keys that repeat inside `section`, or anywhere if that is `None`."""
     if not isinstance(node, yaml.MappingNode):
         return []

@@ -9,23 +9,22 @@ import copy
 import json
 import math
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import nn
 
 from accelerate import Accelerator
+from accelerate.comm_hooks.codecs.quantized import QuantizedCodec
 from accelerate.comm_hooks.collectives.encoded import EncodedCollective
-from accelerate.comm_hooks.table import HOOKS
+from accelerate.comm_hooks.config.table import HOOKS
 
 
-# The relative error of a step. The low-rank hooks are given a full rank here.
-_ERRORS = {"no": 1e-5, "fp16": 2e-3, "bf16": 1e-2, "int8": 0.02, "int4": 0.25, "int2": 0.6, "int1": 1, "auto": 0.25}
+# The low-rank hooks meet their error bound only at full rank.
 _FULL_RANK = {"start_powerSGD_iter": 1, "matrix_approximation_rank": 1000, "min_compression_rate": 0}
 
 
 class Run:
-    def __init__(self, fields: Any) -> None:
+    def __init__(self, fields: dict | str | None) -> None:
         self.accelerator = Accelerator(comm_hook=fields)
         assert self.accelerator.num_processes > 1, "launch this script on two or more ranks"
         torch.manual_seed(0)
@@ -60,7 +59,8 @@ def _distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
 def check_hook(name: str, sharded: bool, exact: torch.Tensor) -> None:
     options = _FULL_RANK if HOOKS[name].start_option else {}
     fields = {"comm_hook": name, "comm_state_option": options, "bucket_cap_mb": 0.01, "shard_optimizer": sharded}
-    run, bound = Run(fields), _ERRORS.get(name, 1e-2)
+    # Over several steps, the order of summation alone moves the weights by more than one step's bound.
+    run, bound = Run(fields), max(HOOKS[name].load().average_error_bound, 1e-2 if options else 1e-5)
     assert _distance(run.movement(range(8)), exact) < bound, f"{name} is too far from plain DDP"
 
     run.backward(0, math.inf if run.accelerator.process_index == 1 else 1)
@@ -88,7 +88,7 @@ class Demanding(nn.Module):
         return (self.up(inputs).tanh() @ self.down + extra - inputs).square().mean()
 
 
-def _train_with_everything(fields: dict[str, Any]) -> torch.Tensor:
+def _train_with_everything(fields: dict) -> torch.Tensor:
     """With a scaler, accumulation, an overflow at step 3, and saves by the main rank alone."""
     accelerator = Accelerator(comm_hook={**fields, "find_unused_parameters": True})
     device, rank = accelerator.device, accelerator.process_index
@@ -142,7 +142,7 @@ def main(words: list[str] | None = None) -> None:
                 check_hook(name, sharded, exact)
                 check_repeatable(name, sharded)
         EncodedCollective.pairs_swap = False
-        for name in ("int8", "int4", "int2", "int1"):
+        for name in (name for name, hook in HOOKS.items() if issubclass(hook.load(), QuantizedCodec)):
             check_hook(name, False, exact)
             check_repeatable(name, False)
         EncodedCollective.pairs_swap = True

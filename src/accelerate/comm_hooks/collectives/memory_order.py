@@ -1,0 +1,24 @@
+"""Converts between a tensor and its values in the order in which they lie in memory."""
+
+import torch
+from torch import Tensor
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """The dimensions from outermost to innermost, as DDP lays out this parameter's gradient."""
+    identity = tuple(range(tensor.dim()))
+    if tensor.is_contiguous():
+        return identity
+    order = tuple(sorted(identity, key=lambda dimension: -tensor.stride(dimension)))
+    return order if tensor.permute(order).is_contiguous() else identity
+
+
+def flatten(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    """The values of `tensor` in `order`: a view if that is how they lie."""
+    return tensor.permute(order).reshape(-1)
+
+
+def unflatten(flat: Tensor, shape: torch.Size, order: tuple[int, ...]) -> Tensor:
+    """Undoes `flatten`, as a view."""
+    inverse = [order.index(dimension) for dimension in range(len(order))]
+    return flat.view([shape[dimension] for dimension in order]).permute(inverse)

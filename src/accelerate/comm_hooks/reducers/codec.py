@@ -1,0 +1,32 @@
+"""The reducer of every hook that is only a codec."""
+
+from collections.abc import Iterator
+
+from ..codecs.base import Codec
+from ..collectives.selection import make_collective
+from ..config.table import Hook
+from ..runtime.executor import Job
+from .base import Context, Reducer
+from .bucket import Bucket
+
+
+class CodecReducer(Reducer):
+    """Hands each bucket to a collective in `codec`, and keeps no state."""
+
+    def __init__(self, context: Context, codec: Codec) -> None:
+        super().__init__(context)
+        self._collective = make_collective(self.transport, codec, self.stats.timing)
+        # Now, rather than in the middle of a backward pass that `auto` may be timing.
+        self.remark = codec.load_kernels(context.device)
+
+    def reduce(self, bucket: Bucket) -> Iterator[Job]:
+        yield from self._collective.all_reduce(bucket.buffer, bucket.layout.whole_segments)
+        yield from self._collective.reduce_scatter(bucket.buffer, bucket.layout.sharded_segments)
+
+
+def make_reducer(hook: Hook, context: Context) -> Reducer:
+    """The reducer that the hook's row names, or else one for the codec that it names."""
+    implementation = hook.load()
+    if issubclass(implementation, Codec):
+        return CodecReducer(context, implementation.seeded(context.options.get("random_seed", 0)))
+    return implementation(context)

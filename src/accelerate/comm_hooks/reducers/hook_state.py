@@ -1,0 +1,108 @@
+"""The checkpoint format of hook state: plain data, checked in full before any of it is used."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ..config.table import AUTO_CANDIDATES
+from ..config.values import show
+
+
+KEY = "ddp_comm_state"
+FORMAT = 1
+
+
+@dataclass
+class HookState:
+    """One model's state, as far as it concerns `parameters`. The defaults are those of a fresh start."""
+
+    hook: str
+    world_size: int
+    parameters: list[Tensor]
+    steps: int = 0
+    residuals: dict[Tensor, Tensor] = field(default_factory=dict)
+    factors: dict[Tensor, Tensor] = field(default_factory=dict)
+    choice: str | None = None
+    wait_seconds: float = 0.0
+
+
+def encode(states: Sequence[HookState], parameters: Sequence[Tensor]) -> dict[str, object]:
+    """The states as plain data. As in the optimizer's own state, a parameter is named by its index."""
+    index = {parameter: number for number, parameter in enumerate(parameters)}
+    models = [
+        {
+            **vars(state),
+            "parameters": [index[parameter] for parameter in state.parameters],
+            "residuals": {index[parameter]: tensor for parameter, tensor in state.residuals.items()},
+            "factors": {index[parameter]: tensor for parameter, tensor in state.factors.items()},
+        }
+        for state in states
+    ]
+    return {"format": FORMAT, "models": models}
+
+
+def _require(condition: object, fault: str) -> None:
+    if not condition:
+        raise ValueError(
+            f"The communication hook's state in this checkpoint is damaged or belongs to another model: {fault}. "
+            f"Nothing was loaded. To resume without it, delete the key {KEY!r} from the optimizer's state dict."
+        )
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value >= 0
+
+
+def decode(saved: Mapping, parameters: Sequence[Tensor]) -> list[HookState]:
+    """Undoes `encode`, and raises if anything in `saved` is damaged."""
+    _require(isinstance(saved, Mapping) and _is_count(saved.get("format")) and saved["format"], "it has no format")
+    if saved["format"] > FORMAT:
+        raise ValueError(
+            f"The communication hook's state in this checkpoint has format {saved['format']}, newer than this "
+            f"version reads ({FORMAT}). Nothing was loaded. Upgrade accelerate, or delete the key {KEY!r} from the "
+            "optimizer's state dict to resume without it."
+        )
+    _require(isinstance(saved.get("models"), (list, tuple)), "`models` is not a list")
+    return [_decode_model(model, parameters) for model in saved["models"]]
+
+
+def _decode_model(model: Mapping, parameters: Sequence[Tensor]) -> HookState:
+    checks = {
+        "hook": lambda value: isinstance(value, str),
+        "world_size": _is_count,
+        "parameters": lambda value: isinstance(value, (list, tuple))
+        and all(_is_count(index) and index < len(parameters) for index in value),
+        "steps": _is_count,
+        "residuals": lambda value: isinstance(value, Mapping),
+        "factors": lambda value: isinstance(value, Mapping),
+        "choice": lambda value: value is None or (isinstance(value, str) and value in AUTO_CANDIDATES),
+        "wait_seconds": lambda value: isinstance(value, float) and math.isfinite(value),
+    }
+    _require(isinstance(model, Mapping), f"a model's entry is {show(model)}")
+    for name, check in checks.items():
+        _require(name in model, f"`{name}` is missing")
+        _require(check(model[name]), f"`{name}` is {show(model[name])}")
+    fields = {name: model[name] for name in checks}
+    fields["parameters"] = [parameters[index] for index in model["parameters"]]
+    for name in ("residuals", "factors"):
+        for index, tensor in model[name].items():
+            where = f"`{name}[{show(index)}]`"
+            _require(_is_count(index) and index in model["parameters"], f"{where} belongs to no parameter")
+            _require(isinstance(tensor, Tensor) and tensor.is_floating_point(), f"{where} is no floating-point tensor")
+            _require(not tensor.is_sparse and tensor.isfinite().all(), f"{where} is not finite")
+            fits = _residual_fits if name == "residuals" else _factor_fits
+            _require(fits(tensor, parameters[index]), f"{where} has the wrong shape, {tuple(tensor.shape)}")
+        fields[name] = {parameters[index]: tensor for index, tensor in model[name].items()}
+    return HookState(**fields)
+
+
+def _residual_fits(residual: Tensor, parameter: Tensor) -> bool:
+    return residual.shape == parameter.shape
+
+
+def _factor_fits(factor: Tensor, parameter: Tensor) -> bool:
+    """The parameter's memory layout decides which dimension gives the rows, and may have changed."""
+    columns = {parameter.numel() // max(rows, 1) for rows in (*parameter.shape, *[1] * (parameter.dim() == 0))}
+    return factor.dim() == 2 and len(factor) > 0 and factor.shape[1] in columns

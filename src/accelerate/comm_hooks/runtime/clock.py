@@ -1,0 +1,71 @@
+"""Reads times and values from a device without making the host wait for it."""
+
+import time
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from .torch_internals import is_profiling
+
+
+def has_streams(device: torch.device) -> bool:
+    return device.type in ("cuda", "xpu")
+
+
+def is_supported(device: torch.device) -> bool:
+    """Whether work on `device` can be timed. If not, a `Timestamp` tells only when the host queued it."""
+    return device.type == "cpu" or has_streams(device)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
+
+
+def adopt_device(device: torch.device) -> None:
+    """Makes `device` current. A new thread starts on GPU 0, where leaving a stream's context would take memory."""
+    if has_streams(device):
+        torch.get_device_module(device).set_device(device)
+
+
+class Timestamp:
+    """The moment at which the device gets through the work queued on its current stream so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._host_time = time.perf_counter()
+        self.event = None
+        if has_streams(device):
+            module = torch.get_device_module(device)
+            self.event = module.Event(enable_timing=True)
+            self.event.record(module.current_stream(device))
+
+    def has_passed(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def wait(self) -> None:
+        if self.event is not None:
+            self.event.synchronize()
+
+    def seconds_since(self, start: "Timestamp") -> float:
+        if start.event is None:
+            return self._host_time - start._host_time
+        self.wait()
+        return start.event.elapsed_time(self.event) / 1000
+
+
+class HostCopy:
+    """Copies a small tensor to the host without waiting for it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=has_streams(tensor.device))
+        self.arrival = Timestamp(tensor.device)
+
+    def get(self) -> Tensor:
+        self.arrival.wait()
+        return self._copy
+
+
+def span(name: str) -> AbstractContextManager:
+    """A named range in the torch profiler, if that is running."""
+    return torch.profiler.record_function(f"comm_hook::{name}") if is_profiling() else nullcontext()

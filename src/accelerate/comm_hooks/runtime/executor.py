@@ -1,0 +1,125 @@
+"""Runs collectives while backward goes on, in an order that is the same on every rank."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import Protocol
+
+import torch
+
+from .clock import Timestamp, adopt_device, span
+
+
+class Work(Protocol):
+    """A collective that has been started."""
+
+    def wait(self) -> object: ...
+
+
+# Straight-line code that yields each collective it starts, and goes on once that has finished.
+Job = Iterator[Work]
+
+
+class Schedule:
+    """
+    Overlaps jobs: each new one starts, and then every earlier one moves on by one collective. So a bucket is encoded
+    while others are on the wire, few are in flight at once, and the order never depends on timing.
+    """
+
+    def __init__(self) -> None:
+        self._running: list[tuple[Job, Work]] = []
+
+    def add(self, job: Job) -> Job:
+        """Starts `job`, and moves the earlier ones on. It yields what the caller must wait for meanwhile."""
+        earlier, self._running = self._running, []
+        first = next(job, None)
+        for other, work in earlier:
+            yield work
+            if (following := next(other, None)) is not None:
+                self._running.append((other, following))
+        if first is not None:
+            self._running.append((job, first))
+
+    def drain(self) -> Job:
+        """Moves all jobs on until they are over."""
+        while self._running:
+            yield from self.add(iter(()))
+
+
+def run_overlapped(jobs: Iterable[Job]) -> None:
+    """Runs `jobs` to their end on the calling thread, overlapped as by `Schedule`."""
+    schedule = Schedule()
+    for job in jobs:
+        for work in schedule.add(job):
+            work.wait()
+    for work in schedule.drain():
+        work.wait()
+
+
+class Executor:
+    """
+    Runs tasks first in, first out. Where waiting for a collective blocks the host, as on gloo, a worker thread does
+    it. Where it only orders streams, as on NCCL, the calling thread does.
+
+    Args:
+        stream: A side stream for the tasks' kernels, or `None`.
+        on_failure: Called with the first error, and again in place of each later task.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        stream: torch.Stream | None,
+        threaded: bool,
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        self._device = device
+        self._stream = stream
+        self._on_failure = on_failure
+        self._error: BaseException | None = None
+        self._queue: queue.SimpleQueue[tuple[Job, Timestamp] | None] = queue.SimpleQueue()
+        self._worker = threading.Thread(target=self._work, name="comm-hook", daemon=True) if threaded else None
+        if self._worker:
+            self._worker.start()
+
+    def submit(self, task: Job, submitted: Timestamp, on_this_thread: bool) -> None:
+        """
+        Queues `task`, to start once the device has reached `submitted`.
+
+        `on_this_thread` is for the profiler, which sees no other. It may change only while no task is open.
+        """
+        if self._worker and not on_this_thread:
+            self._queue.put((task, submitted))
+        else:
+            self._run(task, submitted)
+
+    def _work(self) -> None:
+        # A new thread takes on the process's thread count only at a call such as this.
+        torch.get_num_threads()
+        adopt_device(self._device)
+        while (item := self._queue.get()) is not None:
+            self._run(*item)
+            del item
+
+    def _run(self, task: Job, submitted: Timestamp) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.autocast(self._device.type, enabled=False))
+            if self._stream is not None and submitted.event is not None:
+                self._stream.wait_event(submitted.event)
+                stack.enter_context(torch.get_device_module(self._device).stream(self._stream))
+            try:
+                for work in task if self._error is None else ():
+                    with span("exchange"):
+                        work.wait()
+            except Exception as error:
+                self._error = error
+            if self._error is not None:
+                self._on_failure(self._error)
+
+    def close(self) -> None:
+        self._queue.put(None)
+        # The garbage collector may close us from the worker itself.
+        if self._worker and self._worker is not threading.current_thread():
+            self._worker.join()

@@ -1,0 +1,37 @@
+"""The interface of a strategy."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from ..config.settings import Settings
+from ..reducers.hook_state import HookState
+from ..stats import Stats
+
+
+class Strategy(ABC):
+    """
+    Joins a hook to one model under one kind of parallel training. Checkpoints and `comm_stats` need only this of it.
+
+    Args:
+        world_size: The number of ranks whose gradients are averaged.
+    """
+
+    def __init__(self, settings: Settings, device: torch.device, world_size: int) -> None:
+        self.settings = settings
+        self.device = device
+        self.world_size = world_size
+        self.stats = Stats(device)
+
+    @abstractmethod
+    def save(self, parameters: list[Tensor]) -> HookState:
+        """The hook's state, as far as it concerns `parameters`. One rank may call it alone."""
+
+    @abstractmethod
+    def load(self, state: HookState, parameters: list[Tensor]) -> list[str]:
+        """Replaces the hook's state for `parameters`. Returns a note on each thing in `state` that did not fit."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Frees its threads and process groups."""

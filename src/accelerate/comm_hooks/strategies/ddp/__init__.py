@@ -1,0 +1,1 @@
+"""Runs a reducer as the communication hook of a `DistributedDataParallel` model."""

@@ -1,0 +1,91 @@
+"""Measures a hook's true error, by averaging a thin sample of the gradient exactly as well."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ...reducers.bucket import Bucket
+from ...runtime.executor import Job
+from ...runtime.transport import Transport
+from ...stats import Stats
+
+
+# A prime, so that the sample does not run down one column of a matrix.
+_STRIDE = 257
+_EVERY = 32
+# Tensors with fewer sampled values are judged together.
+_FEWEST_VALUES = 16
+
+
+def is_sampled(exchange: int) -> bool:
+    """Whether to sample this exchange, counting from 1. Powers of two give a short training run a figure too."""
+    return exchange % _EVERY == 0 or exchange.bit_count() == 1
+
+
+class ErrorSample:
+    """Copies some of a bucket's values before the hook replaces them."""
+
+    def __init__(self, transport: Transport, bucket: Bucket, exchange: int) -> None:
+        self._transport = transport
+        self._bucket = bucket
+        self._first = exchange % min(_STRIDE, len(bucket.buffer))
+        self._exact = bucket.buffer[self._first :: _STRIDE].to(torch.float32, copy=True)
+
+    def average(self) -> Job:
+        yield self._transport.all_reduce(self._exact.div_(self._transport.size))
+
+    def _sampled_before(self, index: int) -> int:
+        return -((self._first - index) // _STRIDE)
+
+    def compare(self) -> Tensor:
+        """The squared norms of the error and of the exact average, and `_worst`. The bucket must hold its result."""
+        error = self._bucket.buffer[self._first :: _STRIDE].float() - self._exact
+        for segment in self._bucket.layout.sharded_segments:
+            edges = 0, *segment.bounds[self._transport.rank : self._transport.rank + 2], segment.size
+            first, start, stop, last = (self._sampled_before(segment.offset + edge) for edge in edges)
+            for foreign in (slice(first, start), slice(stop, last)):
+                error[foreign] = self._exact[foreign] = 0
+        return torch.stack([error.square().sum(), self._exact.square().sum(), self._worst(error)])
+
+    def _worst(self, error: Tensor) -> Tensor:
+        """The mean error of a tensor's values, each as a share of itself and at most 1, for the worst tensor."""
+        judged = self._exact != 0
+        shares = torch.where(judged, (error / self._exact).abs_().clamp_(max=1), 0)
+        running = torch.nn.functional.pad(torch.stack([shares, judged]).cumsum(1), (1, 0))
+        edges = [self._sampled_before(segment.offset) for segment in self._bucket.layout.segments] + [len(error)]
+        by_tensor = running[:, torch.tensor(edges, device="cpu").to(error.device, non_blocking=True)].diff()
+        pooled = (by_tensor * (by_tensor[1] < _FEWEST_VALUES)).sum(1, keepdim=True)
+        sums, counts = torch.cat([by_tensor, pooled], 1)
+        return torch.where(counts < _FEWEST_VALUES, 0, sums / counts).max()
+
+
+class ErrorSampler:
+    """Samples the buckets of some exchanges, and reports the error to `stats`."""
+
+    def __init__(self, transport: Transport, stats: Stats, device: torch.device, enabled: bool) -> None:
+        self._transport = transport
+        self._stats = stats
+        self._device = device
+        self._enabled = enabled
+        self._exchanges = 0
+        self._samples: list[ErrorSample] = []
+        # Whether the current exchange is sampled.
+        self.active = False
+
+    def begin(self) -> None:
+        self._exchanges += 1
+        self.active = self._enabled and is_sampled(self._exchanges)
+
+    def sample(self, bucket: Bucket) -> Iterator[Job]:
+        """The job that averages a sample exactly, if one is due. Call it before the bucket is reduced."""
+        if self.active:
+            self._samples.append(ErrorSample(self._transport, bucket, self._exchanges))
+            yield self._samples[-1].average()
+
+    def finish(self, reports: bool) -> None:
+        """Compares the samples with the results, which all buckets must hold by now."""
+        if self._samples and reports:
+            each = torch.stack([sample.compare().to(self._device) for sample in self._samples])
+            self._stats.add_error_sample(torch.cat([each[:, :2].sum(0), each[:, 2:].amax(0)]))
+        self._samples = []

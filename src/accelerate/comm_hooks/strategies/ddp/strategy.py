@@ -1,0 +1,142 @@
+"""Takes DDP's buckets to a reducer."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ...config.settings import Settings
+from ...reducers.base import Context, Exchange
+from ...reducers.bucket import Bucket, Layout, ParameterSpec
+from ...reducers.codec import make_reducer
+from ...reducers.hook_state import HookState
+from ...runtime.clock import Timestamp
+from ...runtime.executor import Job
+from ...runtime.gloo import private_if_gloo
+from ...runtime.torch_internals import averages_over_active_ranks, has_joined, is_in_join
+from ...runtime.transport import Transport, all_reduce_bytes
+from ..base import Strategy
+from .accumulation import UsedParameters
+from .error_sample import ErrorSampler
+from .parameters import make_specs
+from .partial_gradients import PartialGradients
+from .pipeline import BucketPipeline
+
+
+class DDPStrategy(Strategy):
+    """
+    The communication hook of one DDP model, which calls it with each bucket.
+
+    It holds the model only weakly: torch keeps the hook where the garbage collector cannot see it.
+
+    Args:
+        averaged: The parameters that DDP averages, each with whether its gradient is sparse.
+    """
+
+    def __init__(self, model: DistributedDataParallel, averaged: Mapping[Tensor, bool], settings: Settings) -> None:
+        assert settings.built_in is not None
+        options = settings.all_options
+        self.group: dist.ProcessGroup = options.get("process_group") or model.process_group
+        devices = list(dict.fromkeys(parameter.device for parameter in averaged))
+        super().__init__(settings, devices[0], self.group.size())
+        self._model = weakref.ref(model)
+        self.specs, self.unmatched_patterns = make_specs(model, averaged, options.get("exclude", ()))
+        self.loss_scale: Callable[[], float] = lambda: 1.0
+        self.count_bytes = partial(self.stats.add, "bytes_sent")
+
+        transport = Transport(private_if_gloo(self.group, self.device), self.count_bytes)
+        context = Context(self.group, transport, self.device, self.stats, options, str(settings.wrapper))
+        self.reducer = make_reducer(settings.built_in, context)
+        self.pipeline = BucketPipeline(settings.name, transport, devices, threaded=transport.group is not self.group)
+        self.partial = PartialGradients(self.world_size)
+        self._sampler = ErrorSampler(transport, self.stats, self.device, enabled=settings.has_hook)
+        # With bucket views DDP keeps every result, so it does not matter which parameters were used.
+        skips_unused = (model.find_unused_parameters or model.static_graph) and not model.gradient_as_bucket_view
+        self._used = UsedParameters(self.specs.values() if skips_unused and self.reducer.tracks_unused else ())
+        self._layouts: dict[int, Layout] = {}
+        self._requested: set[ParameterSpec] = set()
+
+    def request_shards(self, parameter: Tensor, bounds: tuple[int, ...] | None) -> None:
+        """
+        Asks for a gradient to be reduce-scattered at `bounds`, or with `None` to be whole on every rank. If two
+        optimizers ask for different things, it stays whole.
+        """
+        spec = self.specs[parameter]
+        conflicts = spec in self._requested and spec.bounds != bounds
+        self._requested.add(spec)
+        shardable = self.reducer.scatters and not (spec.sparse or parameter.is_complex())
+        spec.bounds = bounds if shardable and not conflicts else None
+        self._layouts.clear()
+        if spec.bounds is not None:
+            self.partial.watch(spec)
+
+    def __call__(self, torch_bucket: dist.GradBucket) -> torch.futures.Future:
+        now, buffer, layout = Timestamp(self.device), torch_bucket.buffer(), self._layout(torch_bucket)
+        first, last = torch_bucket.index() == 0, torch_bucket.is_last()
+        if first:
+            self._begin(now)
+        bucket = Bucket(buffer, layout, self._used.unused_in(layout))
+        if self.partial.restore_in(bucket):
+            now = Timestamp(self.device)
+        self.stats.add("bytes_plain_ddp", all_reduce_bytes(buffer, self.world_size))
+        if last:
+            self._exchange.last_bucket = now
+            self._used.reset()
+            self.partial.mark_after_backward()
+        return self.pipeline.submit(buffer, self._jobs(bucket, first), now, self._finish if last else None)
+
+    def _begin(self, now: Timestamp) -> None:
+        model = self._model()
+        assert model is not None
+        if is_in_join(model) and self.partial.in_use:
+            raise RuntimeError("A rank that has joined never steps its slices. Do not join with a sharded optimizer.")
+        if averages_over_active_ranks(model):
+            raise RuntimeError(
+                "Communication hooks divide by the initial world size. Join with `divide_by_initial_world_size=True`."
+            )
+        self._exchange = Exchange(has_joined(model), self.loss_scale, now)
+        self._sampler.begin()
+        self.pipeline.begin(holds_buckets=self.reducer.defers_results or self._sampler.active)
+
+    def _layout(self, torch_bucket: dist.GradBucket) -> Layout:
+        """The bucket's layout, which is kept until DDP rebuilds its buckets."""
+        specs = [self.specs[parameter] for parameter in torch_bucket.parameters()]
+        index = torch_bucket.index()
+        if index not in self._layouts or self._layouts[index].specs != specs:
+            self._layouts[index] = Layout(specs)
+        return self._layouts[index]
+
+    def _jobs(self, bucket: Bucket, first: bool) -> Iterator[Job]:
+        if first:
+            yield from self.reducer.begin(self._exchange)
+        if bucket.buffer.is_sparse or bucket.layout.specs[0].parameter.is_complex():
+            yield self.reducer.reduce_exactly(bucket.buffer)
+        elif bucket.layout.spans:
+            yield from self._sampler.sample(bucket)
+            yield from self.reducer.reduce(bucket)
+
+    def _finish(self) -> None:
+        self.reducer.finish()
+        self._sampler.finish(reports=not self._exchange.joined)
+        self._exchange.end = Timestamp(self.device)
+        assert self._exchange.last_bucket is not None
+        self.stats.add_interval("wait", self._exchange.last_bucket, self._exchange.end)
+        self.stats.add("steps", 1)
+        # Adds up the intervals, which would otherwise pile up until someone asks.
+        self.stats.totals()
+
+    def save(self, parameters: list[Tensor]) -> HookState:
+        state = HookState(self.settings.name, self.world_size, parameters)
+        self.reducer.save(state, {self.specs[parameter] for parameter in parameters})
+        return state
+
+    def load(self, state: HookState, parameters: list[Tensor]) -> list[str]:
+        return self.reducer.load(state, {self.specs[parameter] for parameter in parameters})
+
+    def close(self) -> None:
+        for part in (self.pipeline, self.reducer, self.partial, self._used):
+            part.close()

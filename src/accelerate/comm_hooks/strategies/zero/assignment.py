@@ -1,0 +1,58 @@
+"""Places an optimizer's parameters on the ranks, and asks their DDP models for the matching gradients."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ...config.settings import Settings
+from ...runtime.torch_internals import has_comm_hook
+from ..ddp.install import install_strategy
+from ..ddp.models import PreparedModels
+from ..ddp.strategy import DDPStrategy
+from .placement import Placement, PlacementPlanner
+
+
+class Assignment:
+    """
+    Assigns shards of one optimizer's parameters to ranks, and adds to that as models and groups arrive.
+
+    Args:
+        may_cut: Whether the update is elementwise. If not, each rank gets whole parameters.
+        scatters: Whether DDP should average each shard for its owner alone.
+        known_to_be_alike: Whether the user vouches that all ranks have the same gradients. If not, a parameter is
+            placed only once a DDP model averages it.
+    """
+
+    def __init__(
+        self, models: PreparedModels, group: dist.ProcessGroup, may_cut: bool, scatters: bool, known_to_be_alike: bool
+    ) -> None:
+        self._models = models
+        self.group = group
+        self.may_cut = may_cut
+        self.scatters = scatters
+        self._known_to_be_alike = known_to_be_alike
+        self._planner = PlacementPlanner(group.size(), may_cut)
+        self.placements: dict[Tensor, Placement] = {}
+
+    def place(self, parameters: list[Tensor]) -> list[Tensor]:
+        """Places those of `parameters` that are ready and have no place yet, and returns them."""
+        ready = set(parameters) if self._known_to_be_alike else set()
+        for model, share in self._models.models_of(parameters).items():
+            ready.update(share)
+            if self.scatters and self.may_cut and self.group.size() > 1 and not has_comm_hook(model):
+                install_strategy(model, Settings(), self._models)
+        strategies = self._models.strategies_of(parameters)
+        taken = {p: strategy.specs[p].bounds for strategy, share in strategies.items() for p in share}
+        new = [parameter for parameter in parameters if parameter in ready and parameter not in self.placements]
+        # Largest first, so that the small ones even out the rest.
+        for parameter in sorted(new, key=lambda parameter: -parameter.numel()):
+            self.placements[parameter] = self._planner.assign(parameter, taken.get(parameter))
+        return new
+
+    def request_gradients(self, parameters: list[Tensor]) -> list[DDPStrategy]:
+        """Tells the models' strategies which part of each gradient a rank needs, and returns those strategies."""
+        strategies = self._models.strategies_of(parameters)
+        for strategy, share in strategies.items():
+            scatters = self.scatters and strategy.group is self.group
+            for parameter in share:
+                strategy.request_shards(parameter, self.placements[parameter].bounds or None if scatters else None)
+        return list(strategies)

@@ -1,0 +1,43 @@
+"""Clips by the true norm when each rank holds only shards of the gradients."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from ...collectives.memory_order import flatten
+from ...runtime.torch_internals import without_subclasses
+from ...runtime.transport import Transport
+from ..ddp.models import PreparedModels
+
+
+@torch.no_grad()
+def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float, models: PreparedModels) -> Tensor:
+    """As torch's `clip_grad_norm_`, but every rank must call it."""
+    order = float(norm_type)
+    gradients = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
+    norms: dict[Tensor, Tensor] = {}
+    for strategy, share in models.strategies_of(gradients).items():
+        transport = Transport(strategy.group, strategy.count_bytes)
+        own = {}
+        for spec in (strategy.specs[parameter] for parameter in share):
+            if spec.bounds is not None and strategy.partial.are_averaged:
+                shard = flatten(gradients[spec.parameter], spec.order)
+                shard = shard[spec.bounds[transport.rank] : spec.bounds[transport.rank + 1]]
+                # An empty shard stands in as the one value that leaves the norm as it is.
+                shard = shard if len(shard) else shard.new_full((1,), math.inf if order < 0 else 0)
+                own[spec.parameter] = vector_norm(shard, order, dtype=torch.promote_types(shard.dtype, torch.float32))
+        if own:
+            sent = torch.stack([norm.to(strategy.device) for norm in own.values()])
+            received = sent.new_empty(transport.size, len(sent))
+            transport.all_gather(received, sent).wait()
+            norms.update(zip(own, received.sum(0) if order == 0 else vector_norm(received, order, dim=0)))
+    with without_subclasses():
+        each = [norms[p] if p in norms else vector_norm(gradient, order) for p, gradient in gradients.items()]
+    if not each:
+        return torch.zeros(())
+    total = vector_norm(torch.stack([norm.to(each[0].device) for norm in each]), order)
+    if max_norm != math.inf:
+        torch.nn.utils.clip_grads_with_norm_(list(gradients), max_norm, total)
+    return total

@@ -1,0 +1,35 @@
+"""Lets the ranks of a sharded optimizer take different numbers of steps, as under `join_uneven_inputs`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from ...runtime.transport import Transport
+from .state import ShardedState
+
+
+@contextmanager
+def unsharded(
+    optimizer: Optimizer, state: ShardedState, transport: Transport, device: torch.device, steps: Callable[[], int]
+) -> Iterator[None]:
+    """
+    Gives every rank the whole state within the block. As DDP does with the weights, it then keeps that of the last
+    rank to finish.
+
+    Args:
+        steps: Counts this rank's steps.
+    """
+    state_dict, before = state.as_unsharded(optimizer), steps()
+    state.is_whole = True
+    state.load(optimizer, state_dict)
+    yield
+    last = torch.tensor([(steps() - before) * transport.size + transport.rank], device=device)
+    transport.all_reduce(last, dist.ReduceOp.MAX).wait()
+    box = [state.as_unsharded(optimizer)]
+    source = dist.get_global_rank(transport.group, int(last) % transport.size)
+    dist.broadcast_object_list(box, source, transport.group, device)
+    state.is_whole = False
+    state.load(optimizer, box[0])

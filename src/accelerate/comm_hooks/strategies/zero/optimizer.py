@@ -1,0 +1,104 @@
+"""Takes over an optimizer's `step` and state dict in place, so that schedulers and scalers keep working."""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+from torch.optim import Optimizer
+
+from ...runtime.executor import run_overlapped
+from ...runtime.lifetime import close_with
+from ...runtime.state_server import StateServer
+from ...runtime.torch_internals import Closure, as_step, share_state_dict_hooks
+from ...runtime.transport import Transport
+from ..ddp.partial_gradients import PartialGradients
+from ..ddp.strategy import DDPStrategy
+from ..optimizers import parameters_of
+from .assignment import Assignment
+from .join import unsharded
+from .state import ShardedState
+from .stepping import Stepper
+
+
+class OptimizerSharding:
+    """
+    Shards one optimizer, which holds it. It holds the optimizer only weakly, so that dropping that frees the state.
+
+    Args:
+        inner: A real torch optimizer of the same class and settings, to do the work.
+    """
+
+    def __init__(self, optimizer: Optimizer, inner: Optimizer, assignment: Assignment, device: torch.device) -> None:
+        self._reference = weakref.ref(optimizer)
+        self._assignment = assignment
+        self._device = device
+        self._transport = Transport(assignment.group, self._count_bytes)
+        self._stepper = Stepper(inner, self._transport)
+        server = StateServer(assignment.group, device, "the sharded optimizer's state")
+        close_with(optimizer, server.release)
+        self._state = ShardedState(self._stepper, assignment.placements, server)
+        self._meter: Callable[[float], None] | None = None
+        self._partials: list[PartialGradients] = []
+        self._known_parameters = 0
+        self._unsharded_steps = 0
+        share_state_dict_hooks(optimizer, inner)
+        vars(optimizer).update(
+            step=as_step(self._optimizer, self._step),
+            state_dict=lambda: self._state.as_unsharded(self._optimizer()),
+            load_state_dict=lambda state_dict: self._state.load(self._optimizer(), state_dict),
+            # The next step shards it.
+            add_param_group=lambda param_group: Optimizer.add_param_group(self._optimizer(), param_group),
+            consolidate_state_dict=lambda to=0: None,
+            # A copy or a pickle of the optimizer is an unsharded one.
+            __getstate__=lambda: self._state.as_unsharded(self._optimizer(), "__getstate__"),
+        )
+
+    def _optimizer(self) -> Optimizer:
+        optimizer = self._reference()
+        assert optimizer is not None
+        return optimizer
+
+    def _count_bytes(self, amount: float) -> None:
+        if self._meter is not None:
+            self._meter(amount)
+
+    def connect(self) -> list[DDPStrategy]:
+        """Shards the parameters that are ready for it, and returns their models' strategies. All ranks call it."""
+        parameters = parameters_of(self._optimizer())
+        self._known_parameters = len(parameters)
+        self._state.keep_own_shards(self._optimizer(), self._assignment.place(parameters))
+        strategies = self._assignment.request_gradients(parameters)
+        self._meter = strategies[-1].count_bytes if strategies else self._meter
+        self._partials = [strategy.partial for strategy in strategies]
+        return strategies
+
+    def _step(self, closure: Closure) -> object:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        optimizer = self._optimizer()
+        parameters = parameters_of(optimizer)
+        if self._state.is_whole:
+            self._unsharded_steps += 1
+            with torch.no_grad():
+                self._stepper.step(optimizer, parameters, {})
+            return loss
+        if len(parameters) != self._known_parameters:
+            self.connect()
+        for gradients in self._partials:
+            gradients.require_exchanged(self._assignment.placements)
+        if not self._assignment.placements and self._transport.rank == 0:
+            warnings.warn("`shard_optimizer` has no effect: no model of these parameters was prepared.", stacklevel=1)
+        with self._state.updating(optimizer), torch.no_grad():
+            run_overlapped(self._stepper.step_and_gather(optimizer, self._assignment))
+        return loss
+
+    def joining(self) -> AbstractContextManager:
+        """A block in which ranks may take different numbers of steps."""
+        if self._assignment.scatters:
+            raise ValueError(
+                "`join_uneven_inputs` cannot be used with `shard_optimizer` or `overlap_with_ddp=True`: a rank that "
+                "has joined never steps its slices. Keep `even_batches=True`, or use an unsharded optimizer."
+            )
+        return unsharded(self._optimizer(), self._state, self._transport, self._device, lambda: self._unsharded_steps)

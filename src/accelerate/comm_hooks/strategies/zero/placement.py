@@ -1,0 +1,58 @@
+"""Decides who steps which part of a parameter. It follows from the parameters alone, never from DDP's buckets."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from torch import Tensor
+
+from ...collectives.memory_order import flatten, memory_order
+
+
+# Shards of all but small tensors are whole multiples of this, which keeps an optimizer's kernels vectorised.
+_GRANULE = 256
+
+
+@dataclass(frozen=True)
+class Placement:
+    """
+    How one parameter is spread over the ranks: in shards, or whole on one.
+
+    Args:
+        bounds: Rank `r` owns elements `bounds[r]:bounds[r + 1]`, in the memory order `order`.
+        owner: The one rank that steps the parameter in its own shape, if it is not cut.
+    """
+
+    order: tuple[int, ...]
+    bounds: tuple[int, ...] = ()
+    owner: int | None = None
+
+    def shard_of(self, tensor: Tensor, rank: int) -> Tensor:
+        return flatten(tensor, self.order).detach()[self.bounds[rank] : self.bounds[rank + 1]]
+
+    def is_held_by(self, rank: int) -> bool:
+        return rank == self.owner if self.owner is not None else self.bounds[rank] < self.bounds[rank + 1]
+
+
+class PlacementPlanner:
+    """Places parameters one by one. What does not divide evenly goes to the ranks that own least so far."""
+
+    def __init__(self, world_size: int, may_cut: bool) -> None:
+        self._loads = [0] * world_size
+        self._may_cut = may_cut
+
+    def assign(self, parameter: Tensor, bounds: tuple[int, ...] | None = None) -> Placement:
+        """Places `parameter`, at `bounds` if another optimizer has cut it there."""
+        size, order = parameter.numel(), memory_order(parameter)
+        by_load = sorted(range(len(self._loads)), key=self._loads.__getitem__)
+        # With one element, state for each element could not be told from state such as a step count.
+        if not (self._may_cut and size > 1 and parameter.permute(order).is_contiguous()):
+            self._loads[by_load[0]] += size
+            return Placement(order, owner=by_load[0])
+        if bounds is None:
+            granule = _GRANULE if size >= 4 * _GRANULE else 1
+            each, spare = divmod(-(-size // granule), len(by_load))
+            lucky = set(by_load[:spare])
+            sizes = [(each + (rank in lucky)) * granule for rank in range(len(by_load))]
+            bounds = tuple(min(edge, size) for edge in accumulate(sizes, initial=0))
+        self._loads = [load + bounds[rank + 1] - bounds[rank] for rank, load in enumerate(self._loads)]
+        return Placement(order, bounds)

@@ -1,0 +1,98 @@
+"""
+The paths that other backends take: the calling thread, DDP's own group, and the backend's all-to-all and all-gather.
+The collectives are real, and gloo's. Only the hooks' question whether this is gloo gets another answer.
+"""
+
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import pytest
+import torch
+from parameterized import parameterized
+
+from accelerate import Accelerator
+
+from ..ranks import messages, on_ranks
+from ..training import (
+    ALL_HOOKS,
+    fields_for,
+    loss_on_batch,
+    prepared_mlp,
+    relative_error,
+    strategy_of,
+    train,
+    weights_of,
+)
+
+
+def as_if_not_gloo():
+    stack = ExitStack()
+    for module in ("runtime.gloo", "runtime.transport"):
+        stack.enter_context(patch(f"accelerate.comm_hooks.{module}.is_gloo", return_value=False))
+    return stack
+
+
+def distance_between_paths(fields):
+    weights = []
+    for context in (ExitStack, as_if_not_gloo):
+        with context():
+            accelerator, model, optimizer = prepared_mlp({**fields, "find_unused_parameters": True}, torch.optim.SGD)
+            train(accelerator, model, optimizer, range(4))
+            assert accelerator.comm_stats()["steps"] == 4
+            assert strategy_of(model).pipeline.threaded == (context is ExitStack)
+            weights.append(weights_of(model))
+    return relative_error(*weights)
+
+
+@parameterized.expand([(hook, size, sharded) for hook in ALL_HOOKS for size in (2, 3) for sharded in (False, True)])
+def test_both_paths_give_the_same_weights(hook, size, sharded):
+    assert on_ranks(distance_between_paths, fields_for(hook, shard_optimizer=sharded), size=size) == [0] * size
+
+
+def buckets_after_a_failure():
+    with as_if_not_gloo():
+        model = prepared_mlp(fields_for("int8"))[1]
+    for step in range(2):
+        loss_on_batch(model, step).backward()
+    strategy_of(model).reducer.reduce = lambda bucket: 1 / 0
+    reached = []
+    next(model.parameters()).register_hook(reached.append)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        loss_on_batch(model, 2).backward()
+    return len(reached)
+
+
+def test_a_failure_ends_backward_before_another_collective():
+    assert on_ranks(buckets_after_a_failure) == [0, 0]
+
+
+def where_state_is_loaded(fields, folder):
+    accelerator = prepared_mlp(fields)[0]
+    with (
+        patch.object(Accelerator, "multi_device", True),
+        patch("accelerate.accelerator.load_accelerator_state", return_value={}) as load,
+    ):
+        accelerator.load_state(folder)
+    return {"cpu", "on_device"} & {argument for argument in load.call_args.args if isinstance(argument, str)}
+
+
+@pytest.mark.parametrize("sharded, place", [(True, "cpu"), (False, "on_device")])
+def test_a_sharded_optimizers_whole_state_never_reaches_a_device(sharded, place, tmp_path):
+    assert on_ranks(where_state_is_loaded, {"shard_optimizer": sharded}, str(tmp_path))[0] == {place}
+
+
+def said_on_an_unknown_device(fields, module):
+    with patch(f"accelerate.comm_hooks.{module}.is_supported", return_value=False), messages() as said:
+        prepared_mlp(fields)
+    return " ".join(said)
+
+
+@parameterized.expand(
+    [
+        ("auto", "strategies.ddp.wrap", "cannot time"),
+        ("power_sgd", "runtime.state_server", "Saving"),
+        ({"shard_optimizer": True}, "runtime.state_server", "Saving"),
+    ]
+)
+def test_what_needs_streams_warns_without_them(fields, module, words):
+    assert words in on_ranks(said_on_an_unknown_device, fields, module)[0]
