@@ -27,6 +27,7 @@ def isolated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("ACCELERATE_") and "_BASE_" not in name]:
             patch.delenv(name)
+        patch.delenv("GROUP_RANK", raising=False)
         # Or each launched process would compile the package anew.
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("home")))

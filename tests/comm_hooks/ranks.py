@@ -27,12 +27,23 @@ _context = multiprocessing.get_context("forkserver")
 FUSED = "accelerate.comm_hooks.codecs.kernels.numba_cpu"
 _context.set_forkserver_preload([FUSED, "torch._dynamo", "torch.distributed.optim", "pytest", "hypothesis"])
 _pools = {}
+# Wherever a number of ranks is asked for, a layout may be given: a letter for each rank, which names its machine.
+TWO_BY_TWO, THREE_BY_TWO, UNEQUAL = LAYOUTS = "aabb", "abccba", "aba"
 
 
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def count_of(size):
+    return size if isinstance(size, int) else len(size)
+
+
+def _take_place(rank, size):
+    if isinstance(size, str):
+        os.environ["ACCELERATE_DDP_NODE"] = size[rank]
 
 
 def _become_rank(rank, size, port):
@@ -49,7 +60,8 @@ def _serve(rank, size, port, pipe):
     assert PartialState(cpu=True).num_processes == dist.get_world_size() == size
     environment = dict(os.environ)
     while True:
-        function, arguments, keywords = pickle.loads(pipe.recv_bytes())
+        layout, function, arguments, keywords = pickle.loads(pipe.recv_bytes())
+        _take_place(rank, layout)
         try:
             outcome = (None, function(*arguments, **keywords))
         except BaseException:
@@ -95,11 +107,12 @@ def close_pools():
 
 def on_ranks(function, *arguments, size=2, deadline=DEADLINE, **keywords):
     """Each rank's result. The ranks are kept for the next call unless one fails."""
+    layout, size = size, count_of(size)
     ranks = _pools.pop(size, None) or _start(_serve, size)
     results, end = {}, time.monotonic() + deadline
     try:
         for _, pipe in ranks:
-            pipe.send_bytes(pickle.dumps((function, arguments, keywords)))
+            pipe.send_bytes(pickle.dumps((layout, function, arguments, keywords)))
         while waiting := {pipe: rank for rank, (_, pipe) in enumerate(ranks) if rank not in results}:
             ready = wait(waiting, max(end - time.monotonic(), 0))
             if not ready:
@@ -115,8 +128,9 @@ def on_ranks(function, *arguments, size=2, deadline=DEADLINE, **keywords):
     return [results[rank] for rank in range(size)]
 
 
-def _live_once(rank, size, port, pipe, function, arguments):
+def _live_once(rank, size, port, pipe, layout, function, arguments):
     _become_rank(rank, size, port)
+    _take_place(rank, layout)
     try:
         pipe.send_bytes(pickle.dumps(function(*arguments)))
     except BaseException as error:
@@ -126,7 +140,8 @@ def _live_once(rank, size, port, pipe, function, arguments):
 
 def on_new_ranks(function, *arguments, size=2, awaited=None):
     """Each rank's exit code, and its result or its error as text. Ranks that are not `awaited` are killed."""
-    ranks = _start(_live_once, size, function, arguments)
+    layout, size = size, count_of(size)
+    ranks = _start(_live_once, size, layout, function, arguments)
     try:
         outcomes = []
         for rank in range(size) if awaited is None else awaited:

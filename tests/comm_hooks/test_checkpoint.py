@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from parameterized import parameterized
 
-from .ranks import messages, on_new_ranks, on_ranks
+from .ranks import LAYOUTS, messages, on_new_ranks, on_ranks
 from .strategies.ddp.test_conformance import dictated, own_gradients
 from .training import (
     ALL_HOOKS,
@@ -65,6 +65,37 @@ def test_the_world_size_may_change(tmp_path):
     resumed = on_ranks(leg, LOW_RANK, range(4, 6), tmp_path)[0]
     the_same_everywhere([saved["residuals"], resumed["loaded"]["models"][0]["residuals"]])
     assert len(saved["residuals"]) == 3 and resumed["final"]["models"][0]["steps"] == 6
+
+
+def resumed_state(fields, load, save):
+    """The state on loading, and that saved two steps later."""
+    accelerator, model, optimizer = prepared_mlp(fields)
+    if load:
+        accelerator.load_state(load)
+    loaded = load and torch.cat([weights_of(model), summary(optimizer)])
+    train(accelerator, model, optimizer, range(3))
+    accelerator.save_state(save)
+    return loaded, torch.cat([weights_of(model), summary(optimizer)])
+
+
+@pytest.mark.parametrize("fields", [SHARDED, fields_for("int4", shard_optimizer=True)])
+def test_a_checkpoint_moves_between_layouts(fields, tmp_path):
+    path = saved = None
+    for number, layout in enumerate([*LAYOUTS, 2, LAYOUTS[0]]):
+        loaded, after = on_ranks(resumed_state, fields, path, tmp_path / str(number), size=layout)[-1]
+        assert path is None or torch.equal(loaded, saved)
+        path, saved = tmp_path / str(number), after
+
+
+@pytest.mark.parametrize("hook, layout", [*zip(["int2", "int1", "int4"], LAYOUTS)])
+def test_a_resume_on_the_same_machines_is_exact(hook, layout, tmp_path):
+    fields = fields_for(hook, options={"within_node": "int8"})
+    on_ranks(leg, fields, range(3), save=tmp_path, size=layout)
+    resumed, straight = (
+        on_ranks(leg, fields, range(3, 6), tmp_path, size=layout),
+        on_ranks(leg, fields, range(6), size=layout),
+    )
+    assert torch.equal(resumed[0]["weights"], straight[0]["weights"])
 
 
 @pytest.mark.parametrize(

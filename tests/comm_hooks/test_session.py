@@ -38,7 +38,7 @@ def test_one_line_on_the_main_rank():
     fields = {"comm_hook": "PowerSGD", "comm_wrapper": "bf16", "comm_state_option": "start_powerSGD_iter=7"}
     line = (
         "DDP communication hook: power_sgd (wrapper=bf16, matrix_approximation_rank=1, start_powerSGD_iter=7), "
-        "set by Python; compression starts at step 7."
+        "set by Python; compression starts at step 7. Found 1 machine of 2 ranks."
     )
     assert on_ranks(said_at_prepare, fields) == [[line], []]
     assert on_ranks(said_at_prepare, {}) == [[], []]

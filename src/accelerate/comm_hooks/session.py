@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,10 @@ from .stats import summarize
 from .strategies.base import Strategy
 from .strategies.optimizers import parameters_of
 from .strategies.registry import process_registry
+
+
+if TYPE_CHECKING:
+    from .runtime.topology import Topology
 
 
 class _Named(Protocol):
@@ -141,7 +145,10 @@ class CommSession:
         for notice in (*settings.notices, *caveats(replica, settings, strategy, uses_no_sync)):
             self._warn(accelerator, notice)
         if settings.has_hook and accelerator.num_processes > 1:
-            self._say(accelerator, f"{settings.announcement()} {strategy.reducer.remark if strategy else ''}".rstrip())
+            line = settings.announcement()
+            if strategy:
+                line += f" {self._route(accelerator, settings, strategy.topology)} {strategy.reducer.remark}"
+            self._say(accelerator, line.rstrip())
         if strategy:
             strategy.loss_scale = _LossScale(accelerator)
         self._connect(accelerator, _optimizers(accelerator))
@@ -163,11 +170,21 @@ class CommSession:
     def _shard_if_asked(self, accelerator: AcceleratorView, optimizer: Optimizer) -> None:
         from .strategies.zero.entry import shard_if_asked
 
-        requested = accelerator.num_processes > 1 and _settings(accelerator).shard_optimizer
-        if sharding := shard_if_asked(optimizer, requested, accelerator.device, self._registry.models):
+        settings = _settings(accelerator) if accelerator.num_processes > 1 else Settings()
+        if sharding := shard_if_asked(optimizer, settings, accelerator.device, self._registry.models):
             self._registry.shardings[optimizer] = sharding
             if accelerator.num_processes > 1:
-                self._say(accelerator, f"The optimizer's state is sharded over {accelerator.num_processes} processes.")
+                line = f"The optimizer's state is sharded over {accelerator.num_processes} processes."
+                self._say(accelerator, f"{line} {self._route(accelerator, settings, sharding.topology)}")
+
+    def _route(self, accelerator: AcceleratorView, settings: Settings, topology: "Topology") -> str:
+        """A sentence on the machines that were found. Warns if `within_node` has nothing to act on."""
+        from .collectives.selection import describe_route
+
+        if settings.rounds_within_node and not topology.has_two_levels:
+            reason = f"it needs several machines of equal size, with several ranks each, and found {topology}"
+            self._warn(accelerator, f"`within_node={settings.within_node}` has no effect: {reason}.")
+        return describe_route(topology, settings.within_node)
 
     def _connect(self, accelerator: AcceleratorView, affected: list[Optimizer]) -> None:
         """Tells models what the optimizers need of them. The two may be prepared in any order."""
@@ -226,7 +243,7 @@ class CommSession:
             self._warn(
                 accelerator,
                 "`comm_stats` has nothing to report: it measures prepared models with a built-in hook or sharded "
-                "gradients. To measure plain DDP, use the hook `auto` with the option `pin=no`.",
+                "gradients. To measure plain DDP, use the hook `auto` with the options `pin=no,within_node=flat`.",
             )
         return summarize([strategy.stats for strategy in strategies], reset)
 

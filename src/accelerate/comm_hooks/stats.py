@@ -11,7 +11,7 @@ import torch
 from .runtime.clock import HostCopy, Timestamp, span
 
 
-_BYTES = ("bytes_sent", "bytes_plain_ddp")
+_BYTES = ("bytes_within_node", "bytes_between_nodes", "bytes_plain_ddp")
 _TIMES = ("wait_seconds", "encode_seconds", "decode_seconds")
 
 
@@ -30,6 +30,11 @@ class Stats:
     def add(self, name: str, amount: float) -> None:
         with self._lock:
             self._totals[name] += amount
+
+    def count_bytes(self, within_node: float, between_nodes: float) -> None:
+        with self._lock:
+            self._totals["bytes_within_node"] += within_node
+            self._totals["bytes_between_nodes"] += between_nodes
 
     def add_interval(self, name: str, start: Timestamp, end: Timestamp) -> None:
         self._intervals.append((f"{name}_seconds", start, end))
@@ -61,13 +66,20 @@ class Stats:
             return totals
 
 
+def _ratio(plain: float, sent: float) -> float:
+    return plain / sent if sent else 1.0
+
+
 def summarize(models: Iterable[Stats], reset: bool = False) -> dict[str, float]:
     """Adds up the models' figures under the keys of `comm_stats`."""
     models = list(models)
     totals = [stats.totals(reset) for stats in models]
     summary: dict[str, float] = {name: round(sum(total[name] for total in totals)) for name in _BYTES}
+    summary["bytes_sent"] = summary["bytes_within_node"] + summary["bytes_between_nodes"]
     summary["steps"] = round(max((total["steps"] for total in totals), default=0))
-    summary["compression_ratio"] = summary["bytes_plain_ddp"] / summary["bytes_sent"] if summary["bytes_sent"] else 1.0
+    summary["compression_ratio"] = _ratio(summary["bytes_plain_ddp"], summary["bytes_sent"])
+    plain_between = sum(total["plain_between_nodes"] for total in totals)
+    summary["compression_ratio_between_nodes"] = _ratio(plain_between, summary["bytes_between_nodes"])
     summary.update({name: float(sum(total[name] for total in totals)) for name in _TIMES})
     gradient = sum(stats.squared_gradient for stats in models)
     summary["relative_error"] = math.sqrt(sum(stats.squared_error for stats in models) / gradient) if gradient else 0.0

@@ -15,9 +15,10 @@ import torch
 
 from ..accelerator import Accelerator
 from ..comm_hooks.bench.workload import HEAD_WIDTH, SIZES, gpt_workload, load_workload
-from ..comm_hooks.config.environment import clear_variables
+from ..comm_hooks.config.environment import clear_variables, read_environment
 from ..comm_hooks.config.parsing import parse_hook
-from ..comm_hooks.config.table import HOOKS, NO_HOOK
+from ..comm_hooks.config.settings import merge
+from ..comm_hooks.config.table import HOOKS, NO_HOOK, WITHIN_NODE
 from ..comm_hooks.config.values import named, number
 from ..utils import parse_flag_from_env, patch_environment, tqdm
 from .launch import _validate_launch_command, launch_command, launch_command_parser
@@ -114,7 +115,11 @@ def _launch(args: argparse.Namespace) -> None:
 
 def _run_rank(args: argparse.Namespace) -> None:
     from ..comm_hooks.bench import measure, report
+    from ..comm_hooks.runtime.topology import Topology
+    from ..comm_hooks.runtime.torch_internals import default_group
 
+    options, _ = merge(read_environment(os.environ)).get("comm_state_option", ({}, ""))
+    within_node = options.get(WITHIN_NODE.name, WITHIN_NODE.default)
     # Each row sets its own hook, and all of them are DDP.
     clear_variables(os.environ)
     for strategy in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
@@ -130,12 +135,13 @@ def _run_rank(args: argparse.Namespace) -> None:
     sizes = {name: getattr(args, name) or default for name, default in SIZES.items()}
     build = load_workload(args.workload) if args.workload else gpt_workload(**sizes)
     link = measure.measure_link(accelerator.device)
+    topology = Topology.discover(default_group(), accelerator.device)
     accelerator.print(
-        f"{accelerator.num_processes} ranks on {accelerator.device.type}. Link: {link['mbit_per_s']:,.0f} Mbit/s, "
+        f"{topology} on {accelerator.device.type}. Link: {link['mbit_per_s']:,.0f} Mbit/s, "
         f"{link['latency_ms']:.2f} ms for a small all-reduce."
     )
     rows = []
-    cases = [measure.FLOOR, measure.PLAIN, *map(measure.hook_case, _hooks(args))]
+    cases = [measure.FLOOR, measure.PLAIN, *(measure.hook_case(name, within_node) for name in _hooks(args))]
     for case in (progress := tqdm(cases, unit="hook")):
         progress.set_description(case.name)
         # One at a time, since two of the user's models may not fit in memory.
@@ -147,7 +153,8 @@ def _run_rank(args: argparse.Namespace) -> None:
     accelerator.print(f"\n{report.format_table(rows)}\n\n{report.format_advice(rows, hook)}")
     if accelerator.is_main_process and args.json:
         setup = {"world_size": accelerator.num_processes, "workload": args.workload or sizes, "link": link}
-        Path(args.json).write_text(json.dumps({**setup, "results": rows, "recommendation": hook}, indent=2) + "\n")
+        findings = {"nodes": topology.nodes, "results": rows, "recommendation": hook}
+        Path(args.json).write_text(json.dumps({**setup, **findings}, indent=2) + "\n")
     if accelerator.is_main_process and args.plot:
         report.plot(rows, args.plot)
     accelerator.end_training()

@@ -8,7 +8,8 @@ from accelerate.comm_hooks.bench.report import add_ratios, format_advice, format
 from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.commands.comm_bench import comm_bench_command, comm_bench_command_parser
 
-from ..commands import ACCELERATE, run, torchrun
+from ..commands import ACCELERATE, finish, run, start, torchrun
+from ..ranks import free_port
 
 
 OWN_CODE = """
@@ -39,6 +40,21 @@ def test_it_launches_its_ranks_and_times_every_hook(tmp_path):
     assert "`auto` chose `" in output and "No GPU" not in output
     assert (f"--ddp_comm_hook {report['recommendation']}" if report["recommendation"] else "No hook pays") in output
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_two_launchers_are_two_machines(tmp_path):
+    (tmp_path / "mine.py").write_text(OWN_CODE)
+    cluster = ["--num_machines", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+    flags = ["--cpu", "--num_processes", 4, *cluster, "--ddp_comm_state_option", "within_node=bf16"]
+    flags += ["--workload", "mine:workload", "--hooks", "fp16", "--json", "report.json"]
+    machines = [start([*ACCELERATE, "comm-bench", *flags, "--machine_rank", rank], cwd=tmp_path) for rank in (0, 1)]
+    output, _ = map(finish, machines)
+    report = json.loads((tmp_path / "report.json").read_text())
+    _, plain, fp16 = report["results"]
+    assert "2 machines of 2 ranks" in output and "MB between" in output and report["nodes"] == [[0, 1], [2, 3]]
+    assert plain["bytes_between_nodes"] == plain["bytes_within_node"] == 3 * 65 * 64
+    assert fp16["options"] == {"within_node": "bf16"}
+    assert 0 < fp16["bytes_between_nodes"] < fp16["bytes_within_node"] < plain["bytes_within_node"]
 
 
 def test_a_users_workload_and_a_failing_hook_under_torchrun(tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
@@ -11,13 +12,15 @@ from accelerate.comm_hooks.collectives.segment import Segment
 from accelerate.comm_hooks.collectives.selection import make_collective
 from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.comm_hooks.runtime.executor import run_overlapped
+from accelerate.comm_hooks.runtime.topology import Topology
 from accelerate.comm_hooks.runtime.transport import Transport
 
-from ..ranks import on_ranks
+from ..ranks import LAYOUTS, count_of, on_ranks
 from ..training import ERROR, noise, relative_error, the_same_everywhere
 
 
-CASES = [(name, size) for name, hook in HOOKS.items() if issubclass(hook.load(), Codec) for size in (2, 3)]
+NAMES = [name for name, hook in HOOKS.items() if issubclass(hook.load(), Codec)]
+CASES = [(name, size) for name in NAMES for size in (2, 3, *LAYOUTS[:2], "ababab")]
 SHAPES = [(300, 70), (5,), (40, 3, 3, 16), (2000,), (0, 3), (64, 64)]
 # Between two segments, and no collective's to touch.
 GAP = 7
@@ -25,7 +28,7 @@ GAP = 7
 
 def segments_for(size):
     """The last is exact. Shards are uneven, and some are empty."""
-    segments, offset = [], 0
+    segments, offset, size = [], 0, count_of(size)
     for key, shape in enumerate(SHAPES):
         bounds = tuple(math.prod(shape) * rank**2 // size**2 for rank in range(size + 1))
         segments.append(Segment(offset, shape, key, exact=shape is SHAPES[-1], bounds=bounds))
@@ -38,18 +41,20 @@ def values_of(rank, size):
 
 
 def run_collective(name, method, overflow_at=None):
-    """The result, and the bytes sent as a share of the tensor's."""
+    """The result, and the bytes sent within the node and to others, as shares of the tensor's."""
     rank, size, sent = dist.get_rank(), dist.get_world_size(), []
     flat = values_of(rank, size)
     if overflow_at is not None and rank == 1:
         flat[overflow_at] = math.inf
-    collective = make_collective(Transport(dist.group.WORLD, sent.append), HOOKS[name].load()())
+    topology = Topology.discover(dist.group.WORLD, flat.device)
+    transport = Transport(dist.group.WORLD, topology, lambda *amounts: sent.append(amounts))
+    collective = make_collective(transport, HOOKS[name].load()())
     run_overlapped(getattr(collective, method)(flat, segments_for(size)))
     for segment in segments_for(size)[:-1]:
         gap = slice(segment.span.stop, segment.span.stop + GAP)
         assert torch.equal(flat[gap], values_of(rank, size)[gap])
         flat[gap] = 0
-    return flat, sum(sent) / flat.nbytes
+    return flat, torch.tensor(sent).sum(0) / flat.nbytes
 
 
 def assert_close_by_segment(actual, expected, name, size):
@@ -59,15 +64,18 @@ def assert_close_by_segment(actual, expected, name, size):
 
 
 def average(size):
-    return sum(values_of(rank, size) for rank in range(size)) / size
+    return sum(values_of(rank, size) for rank in range(count_of(size))) / count_of(size)
 
 
 @parameterized.expand(CASES)
 def test_all_reduce_gives_all_ranks_the_same_average(name, size):
     results, sent = zip(*on_ranks(run_collective, name, "all_reduce", size=size))
     assert_close_by_segment(the_same_everywhere(results), average(size), name, size)
-    ring = 2 * (size - 1) / size
-    assert 0 < sum(sent) / size <= ring * (1 if name == "no" else 0.6)
+    # All ranks together send what a ring of them would, or over the slow link what a ring of machines would.
+    within, between = sum(sent)
+    slow, parties = (within, size) if isinstance(size, int) else (between, len(set(size)))
+    assert 0 < slow <= 2 * (parties - 1) * (1 if name == "no" else 0.6)
+    assert (between == 0) == isinstance(size, int)
 
 
 @parameterized.expand(CASES)
@@ -89,8 +97,36 @@ def test_reduce_scatter_shows_an_overflow_to_all_ranks_in_its_segment_alone(name
 @parameterized.expand(CASES)
 def test_all_gather_gives_all_ranks_the_same_copy_of_each_shard(name, size):
     expected = torch.zeros_like(values_of(0, size))
-    for rank in range(size):
+    for rank in range(count_of(size)):
         for segment in segments_for(size):
             segment.split(expected, rank)[1].copy_(segment.split(values_of(rank, size), rank)[1])
     results = [flat for flat, _ in on_ranks(run_collective, name, "all_gather", size=size)]
     assert_close_by_segment(the_same_everywhere(results), expected, name, size)
+
+
+def in_many_jobs(name, within_node, method):
+    """The error of this rank's shard, for tensors that two levels cut into several pieces a rank."""
+    rank, size, segments, offset = dist.get_rank(), dist.get_world_size(), [], 0
+    for key, shape in enumerate([(2100, 601), (700_001,), (3, 40_000), (90, 90)]):
+        bounds = tuple(math.prod(shape) * edge // size for edge in range(size + 1))
+        segments.append(Segment(offset, shape, key, bounds=bounds))
+        offset += segments[-1].size
+    flat, exact = noise((offset,), rank), noise((offset,), rank) / size
+    dist.all_reduce(exact)
+    transport = Transport(dist.group.WORLD, Topology.discover(dist.group.WORLD, flat.device))
+    collective = make_collective(transport, HOOKS[name].load()(), within_node=within_node)
+    jobs = list(getattr(collective, method)(flat, tuple(segments)))
+    assert len(jobs) > 3
+    run_overlapped(jobs)
+    return max(relative_error(*(segment.split(values, rank)[1] for values in (flat, exact))) for segment in segments)
+
+
+@pytest.mark.parametrize("method", ["all_reduce", "reduce_scatter"])
+@pytest.mark.parametrize(
+    "name, within_node, layout",
+    [("no", "exact", "abba"), ("no", "bf16", "abba"), ("fp16", "int8", "abba"), ("int8", "int8", "abccba")],
+)
+def test_two_levels_round_within_a_node_only_as_asked(name, within_node, layout, method):
+    within = ERROR["no" if within_node == "exact" else within_node]
+    for error in on_ranks(in_many_jobs, name, within_node, method, size=layout):
+        assert within / 100 < error < ERROR[name] + within

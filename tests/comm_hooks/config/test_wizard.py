@@ -15,15 +15,15 @@ MULTI_CPU, MULTI_GPU = "1", "4"
 MENU = "selecting with enter"
 
 
-def answer(path, machine, replies):
-    """Takes every default but the machine, two processes, and `replies`, which are used up in order."""
+def answer(path, machine, replies, cluster=()):
+    """Takes every default but the machine, `cluster`, two processes, and `replies`, which are used up in order."""
     terminal = pexpect.spawn(ACCELERATE[0], [*ACCELERATE[1:], "config", "--config_file", str(path)], encoding="utf-8")
     terminal.timeout, transcript, replies = (
         120,
         "",
-        [("type of machine", machine), ("for distributed training?", "2"), *replies],
+        [("type of machine", machine), *cluster, ("for distributed training?", "2"), *replies],
     )
-    while (found := terminal.expect([MENU, r"\]:? ?$", pexpect.EOF])) != 2:
+    while (found := terminal.expect([MENU, r"(\]:?|process\?) ?$", pexpect.EOF])) != 2:
         question = terminal.before.splitlines()[-2 if found == 0 else -1]
         transcript += terminal.before + terminal.after
         reply = replies.pop(0)[1] if replies and replies[0][0] in question else ""
@@ -61,6 +61,17 @@ def test_choosing_a_hook_and_correcting_answers(tmp_path):
         },
         "ddp_shard_optimizer": True,
     }
+
+
+def test_several_machines_are_asked_what_to_send_within_one(tmp_path):
+    replies = [("communication hook?", "no"), ("shard", "yes"), ("within_node", "2")]
+    config, _ = answer(
+        tmp_path / "config.yaml",
+        MULTI_CPU,
+        replies,
+        [("How many different machines", "2"), ("IP address", "127.0.0.1"), ("port", "29500")],
+    )
+    assert config["ddp_config"] == {"ddp_shard_optimizer": True, "ddp_comm_state_option": {"within_node": "int8"}}
 
 
 def test_declining_writes_no_section(tmp_path):

@@ -91,7 +91,12 @@ def test_power_sgd_has_every_option_of_torchs_with_its_default():
     import inspect
 
     torchs = {name: p.default for name, p in inspect.signature(powerSGD_hook.PowerSGDState).parameters.items()}
-    assert HOOKS["power_sgd"].with_defaults({}) == {**torchs, "process_group": None, "exclude": ()}
+    assert HOOKS["power_sgd"].with_defaults({}) == {
+        **torchs,
+        "process_group": None,
+        "exclude": (),
+        "within_node": "exact",
+    }
 
 
 OPTIONS = [

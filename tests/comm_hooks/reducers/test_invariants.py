@@ -10,7 +10,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ..ranks import on_ranks
+from ..ranks import LAYOUTS, on_ranks
 from ..training import (
     ALL_HOOKS,
     ERROR,
@@ -38,7 +38,7 @@ def parameter_lists(*dtypes):
 ANY_TYPE = parameter_lists(torch.float32, torch.float64, torch.bfloat16, torch.float16)
 WIDE_TYPES = parameter_lists(torch.float32, torch.float64)
 BUCKETS = st.sampled_from([1e-6, 0.004, 0.02, 25])
-SIZES = st.sampled_from([2, 3])
+SIZES = st.sampled_from([2, 3, *LAYOUTS[:2]])
 every_hook = pytest.mark.parametrize("hook", ALL_HOOKS)
 quick = settings(max_examples=10)
 
@@ -99,10 +99,12 @@ def test_buckets_do_not_matter(hook, data, buckets, size):
     assert relative_error(first, second) <= (0 if bit_for_bit else ERROR[hook])
 
 
-@pytest.mark.parametrize("hook", ["int8", "int4", "int2", "int1"])
-def test_buckets_do_not_matter_when_one_is_cut_into_jobs(hook):
+@pytest.mark.parametrize(
+    "hook, size", [("int8", 3), ("int4", 3), ("int2", 3), ("int1", 3), ("int2", LAYOUTS[0]), ("int1", LAYOUTS[1])]
+)
+def test_buckets_do_not_matter_when_one_is_cut_into_jobs(hook, size):
     parameters = [(shape, torch.float32, "dense") for shape in [(1500, 1499), (64,), (700, 640), (5,), (2000,)]]
-    first, second = (on_ranks(run, hook, parameters, bucket, scales=(1, 1), size=3)[0] for bucket in (1e-6, 25))
+    first, second = (on_ranks(run, hook, parameters, bucket, scales=(1, 1), size=size)[0] for bucket in (1e-6, 25))
     assert torch.equal(first["outputs"], second["outputs"])
     assert relative_error(first["outputs"].sum(0), first["exact"]) < ERROR[hook]
 

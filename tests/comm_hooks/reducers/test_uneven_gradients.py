@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from parameterized import parameterized
 
-from ..ranks import on_ranks
+from ..ranks import THREE_BY_TWO, TWO_BY_TWO, count_of, on_ranks
 from ..training import CODECS, Dictated, accelerator_for, exchange, fields_for, noise, the_same_everywhere
 
 
@@ -32,6 +32,7 @@ PARAMETERS = {
 ALLOWED = {8: 0.002, 4: 0.004, 2: 0.01, 1: 0.02}
 CASES = [(hook, size, sharded) for hook in CODECS for size in (2, 3, 4) for sharded in (False, True)]
 CASES += [("int8", 8, True), ("int4", 8, False), ("int2", 8, True), ("int1", 8, False)]
+CASES += [("int4", TWO_BY_TWO, True), ("int2", TWO_BY_TWO, False), ("int1", THREE_BY_TWO, False)]
 
 
 def picked(shape, dimensions):
@@ -57,7 +58,9 @@ def unexplained(hook, sharded):
         exchange(model, [size * miss for size, miss in zip(sizes, misses)])
         optimizer.step()
         schedule.step()
-    assert hook == "no" or accelerator.comm_stats()["compression_ratio"] > (1.3 if sharded else 2.5)
+    stats = accelerator.comm_stats()
+    ratio = stats["compression_ratio_between_nodes" if stats["bytes_between_nodes"] else "compression_ratio"]
+    assert hook == "no" or ratio > (1.3 if sharded else 2.5)
     return torch.stack([(w.detach() - t)[size == 1].square().mean() for w, t, size in zip(weights, targets, sizes)])
 
 
@@ -88,4 +91,4 @@ def moved_without_a_gradient(hook, sharded):
 
 @parameterized.expand(CASES)
 def test_what_is_zero_on_every_rank_stays_zero(hook, size, sharded):
-    assert on_ranks(moved_without_a_gradient, hook, sharded, size=size) == [[]] * size
+    assert on_ranks(moved_without_a_gradient, hook, sharded, size=size) == [[]] * count_of(size)

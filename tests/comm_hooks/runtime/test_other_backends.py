@@ -12,7 +12,7 @@ from parameterized import parameterized
 
 from accelerate import Accelerator
 
-from ..ranks import messages, on_ranks
+from ..ranks import LAYOUTS, count_of, messages, on_ranks
 from ..training import (
     ALL_HOOKS,
     fields_for,
@@ -44,9 +44,18 @@ def distance_between_paths(fields):
     return relative_error(*weights)
 
 
-@parameterized.expand([(hook, size, sharded) for hook in ALL_HOOKS for size in (2, 3) for sharded in (False, True)])
+@parameterized.expand(
+    [(hook, size, sharded) for hook in ALL_HOOKS for size in (2, 3) for sharded in (False, True)]
+    + [
+        (hook, size, sharded)
+        for hook in ("bf16", "int4", "power_sgd")
+        for size in LAYOUTS[:2]
+        for sharded in (False, True)
+    ]
+)
 def test_both_paths_give_the_same_weights(hook, size, sharded):
-    assert on_ranks(distance_between_paths, fields_for(hook, shard_optimizer=sharded), size=size) == [0] * size
+    distances = on_ranks(distance_between_paths, fields_for(hook, shard_optimizer=sharded), size=size)
+    assert distances == [0] * count_of(size)
 
 
 def buckets_after_a_failure():

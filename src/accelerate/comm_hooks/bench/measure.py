@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.optim import Optimizer
 
-from ..config.table import HOOKS
+from ..config.table import HOOKS, WITHIN_NODE
 from ..runtime.clock import synchronize
 from ..runtime.gloo import is_gloo
+from ..runtime.topology import Topology
 from ..runtime.torch_internals import default_group
 from ..runtime.transport import all_reduce_bytes
 from .workload import Workload
@@ -52,6 +53,8 @@ class Row(TypedDict, total=False):
     spread_ms: float
     steps: int
     bytes_per_step: float | None
+    bytes_within_node: float | None
+    bytes_between_nodes: float | None
     gradient_error: float | None
     stats: dict[str, float]
     speedup: float
@@ -77,9 +80,13 @@ FLOOR = Case("floor", {"comm_hook": noop_hook})
 PLAIN = Case("no")
 
 
-def hook_case(name: str) -> Case:
-    warms_up = name in HOOKS and HOOKS[name].start_option
-    return Case(name, {"comm_hook": name, **({"comm_state_option": _LOW_RANK} if warms_up else {})})
+def hook_case(name: str, within_node: str = WITHIN_NODE.default) -> Case:
+    """The case of a hook, with `within_node` if the hook can follow it."""
+    hook = HOOKS.get(name)
+    options: dict[str, object] = {**_LOW_RANK} if hook and hook.start_option else {}
+    if hook and within_node != WITHIN_NODE.default and within_node in hook.within_node_choices:
+        options[WITHIN_NODE.name] = within_node
+    return Case(name, {"comm_hook": name, **({"comm_state_option": options} if options else {})})
 
 
 def _largest(values: list[float], device: torch.device) -> list[float]:
@@ -162,6 +169,7 @@ class Measurement:
                 self._fail(error)
                 return
             self._device = self._loop.accelerator.device
+            self._topology = Topology.discover(default_group(), self._device)
             steps = 0
             while not self._error and (steps < WARM_UP_STEPS or self._stats().get("auto_bits") == 0):
                 self._step()
@@ -207,14 +215,24 @@ class Measurement:
         self._counted += self._count_bytes() - before if self._count_bytes else 0
         return True
 
+    def _bytes_a_step(self, stats: dict[str, float]) -> tuple[float | None, float | None]:
+        """What this rank sends within its node and to other nodes, if that is known."""
+        if stats:
+            return stats["bytes_within_node"] / len(self._times), stats["bytes_between_nodes"] / len(self._times)
+        if self._case.name != PLAIN.name:
+            return (0, 0) if self._case.name == FLOOR.name else (None, None)
+        gradients = [parameter for parameter in self._loop.model.parameters() if parameter.requires_grad]
+        sent = sum(all_reduce_bytes(parameter, dist.get_world_size()) for parameter in gradients)
+        share = self._topology.ring_share(dist.get_rank())
+        return sent * (1 - share), sent * share
+
     def row(self) -> Row:
         case, times, stats = self._case, self._times, self._stats()
         row = Row(hook=case.name, options=dict(case.fields.get("comm_state_option", {})), error=self._error)
         if self._error:
             return {**row, "step_ms": None, "bytes_per_step": None}  # type: ignore[typeddict-item]
-        gradients = [parameter for parameter in self._loop.model.parameters() if parameter.requires_grad]
-        plain_bytes = sum(all_reduce_bytes(parameter, dist.get_world_size()) for parameter in gradients)
-        sent = stats["bytes_sent"] / len(times) if stats else {FLOOR.name: 0, PLAIN.name: plain_bytes}.get(case.name)
+        within, between = self._bytes_a_step(stats)
+        sent = None if within is None or between is None else within + between
         low, _, high = quantiles(times, method="inclusive") if len(times) > 1 else times * 3
         return {
             **row,
@@ -222,6 +240,8 @@ class Measurement:
             "spread_ms": 1000 * (high - low),
             "steps": len(times),
             "bytes_per_step": self._counted / len(times) if self._count_bytes else sent,
+            "bytes_within_node": within,
+            "bytes_between_nodes": between,
             "gradient_error": stats.get("relative_error", 0.0 if case is PLAIN else None),
             "stats": stats,
         }

@@ -37,20 +37,30 @@ def recommend(rows: list[Row]) -> str | None:
     return min(fastest, key=lambda row: row["gradient_error"] or 0)["hook"] if fastest else None
 
 
+def _megabytes(amount: float | None) -> str:
+    return "-" if amount is None else f"{amount / 1e6:.2f}"
+
+
 def format_table(rows: list[Row]) -> str:
     width = max(len(row["hook"]) for row in rows)
-    lines = [f"{'hook':<{width}}  {'step (ms)':>16}  speed-up  x floor  MB a step  gradient error"]
+    several_nodes = any(row.get("bytes_between_nodes") for row in rows)
+    heading = "MB between  MB within" if several_nodes else "MB a step"
+    lines = [f"{'hook':<{width}}  {'step (ms)':>16}  speed-up  x floor  {heading}  gradient error"]
     for row in rows:
         if row["error"]:
             lines.append(f"{row['hook']:<{width}}  failed: {row['error']}")
             continue
-        sent = "-" if row["bytes_per_step"] is None else f"{row['bytes_per_step'] / 1e6:.2f}"
+        sent = f"{_megabytes(row['bytes_per_step']):>9}"
+        if several_nodes:
+            sent = f"{_megabytes(row['bytes_between_nodes']):>10}  {_megabytes(row['bytes_within_node']):>9}"
         error = "-" if row["gradient_error"] is None else f"{row['gradient_error']:.2%}"
         lines.append(
             f"{row['hook']:<{width}}  {row['step_ms']:>7.1f} +- {row['spread_ms'] / 2:>5.1f}  "
-            f"{row['speedup']:>7.2f}x  {row['over_floor']:>7.2f}  {sent:>9}  {error:>14}"
+            f"{row['speedup']:>7.2f}x  {row['over_floor']:>7.2f}  {sent}  {error:>14}"
         )
     lines.append("`floor` sends nothing and `no` is plain DDP. Medians, +- half the interquartile range.")
+    if several_nodes:
+        lines.append("The MB are what one rank sends in a step: between machines, and within its own.")
     lines.append("The gradient error is the norm of the error over that of the exact average.")
     for bits in filter(None, (row.get("stats", {}).get("auto_bits") for row in rows)):
         lines.append(f"`auto` chose `{next(name for name, sent in AUTO_CANDIDATES.items() if sent == bits)}`.")
@@ -74,10 +84,14 @@ def format_advice(rows: list[Row], hook: str | None) -> str:
     )
     if hook is None:
         return f"{caveat}No hook pays on this link and workload. Keep plain DDP."
+    flags, keys = f"--ddp_comm_hook {hook}", f"  ddp_comm_hook: {hook}"
+    if within_node := chosen.get("options", {}).get("within_node"):
+        flags += f" --ddp_comm_state_option within_node={within_node}"
+        keys += f"\n  ddp_comm_state_option:\n    within_node: {within_node}"
     return (
         f"{caveat}Recommendation: {hook}, {chosen['speedup']:.2f}x as fast as plain DDP.\n"
-        f"As a flag:\n  accelerate launch --ddp_comm_hook {hook} ...\n"
-        f"In the config file:\nddp_config:\n  ddp_comm_hook: {hook}"
+        f"As a flag:\n  accelerate launch {flags} ...\n"
+        f"In the config file:\nddp_config:\n{keys}"
     )
 
 

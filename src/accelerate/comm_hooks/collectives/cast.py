@@ -13,7 +13,7 @@ from .encoded import EncodedCollective
 from .segment import Segment, Span, join_spans
 
 
-def average_spans(transport: Transport, timer: Timer, flat: Tensor, spans: Sequence[Span], wire: torch.dtype) -> Job:
+def _average_spans(transport: Transport, timer: Timer, flat: Tensor, spans: Sequence[Span], wire: torch.dtype) -> Job:
     """Averages `spans` in one all-reduce of type `wire`. For a whole bucket, the bits are those of torch's hook."""
     spans = join_spans(spans)
     if len(spans) == 1 and wire == flat.dtype:
@@ -42,4 +42,4 @@ class CastCollective(EncodedCollective):
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         for exact, wire in ((False, self._codec.for_vectors(flat.dtype).dtype), (True, flat.dtype)):
             if spans := [segment.span for segment in segments if segment.size and segment.exact == exact]:
-                yield average_spans(self._transport, self._timer, flat, spans, wire)
+                yield _average_spans(self._transport, self._timer, flat, spans, wire)

@@ -1,6 +1,7 @@
 """Makes an overflow in one rank's shard visible on every rank, so that all gradient scalers skip the step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -10,16 +11,31 @@ from ..runtime.transport import Transport
 from .segment import Segment
 
 
-def share_overflows(transport: Transport, flat: Tensor, segments: Sequence[Segment], offsets: Tensor) -> Job:
-    """Zeroes other ranks' shards, and puts NaN at the offset of each segment that is not finite on some rank."""
-    wide, sums = torch.promote_types(flat.dtype, torch.float32), []
-    for segment in segments:
-        before, own, after = segment.split(flat, transport.rank)
-        before.zero_()
-        after.zero_()
-        sums.append(own.sum(dtype=wide))
-    zero_or_nan = torch.stack(sums) * 0
-    # One trip, where an all-reduce would queue behind the next bucket twice.
-    from_all = zero_or_nan.new_empty(transport.size, len(segments))
-    yield transport.all_gather(from_all, zero_or_nan)
-    flat.index_add_(0, offsets, from_all.sum(0).to(flat.dtype))
+class OverflowSharing:
+    """Ends a reduce-scatter: zeroes other ranks' shards, and puts a NaN in each segment that is not finite in one."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._offsets: dict[tuple, Tensor] = {}
+
+    def after(self, jobs: Sequence[Job], flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
+        """`jobs`, with this added to the last. None of them may take more steps than that one."""
+        yield from jobs[:-1]
+        if jobs:
+            yield chain(jobs[-1], self._share(flat, tuple(segment for segment in segments if segment.size)))
+
+    def _share(self, flat: Tensor, segments: tuple[Segment, ...]) -> Job:
+        key = (segments, flat.device)
+        if key not in self._offsets:
+            self._offsets[key] = torch.tensor([segment.offset for segment in segments], device=flat.device)
+        wide, sums = torch.promote_types(flat.dtype, torch.float32), []
+        for segment in segments:
+            before, own, after = segment.split(flat, self._transport.rank)
+            before.zero_()
+            after.zero_()
+            sums.append(own.sum(dtype=wide))
+        zero_or_nan = torch.stack(sums) * 0
+        # One trip, where an all-reduce would queue behind the next bucket twice.
+        from_all = zero_or_nan.new_empty(self._transport.size, len(segments))
+        yield self._transport.all_gather(from_all, zero_or_nan)
+        flat.index_add_(0, self._offsets[key], from_all.sum(0).to(flat.dtype))

@@ -1,8 +1,9 @@
 """Decides which rank owns each tile of a flat tensor, and which tiles travel together."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -15,7 +16,26 @@ from .segment import Segment
 
 
 # A tensor is not cut into smaller parts, since each part needs scales of its own.
-_SMALLEST_PART = 1024
+SMALLEST_PART = 1024
+_Item = TypeVar("_Item")
+
+
+class Piece(NamedTuple):
+    """The values `start:stop` of a segment, and the rank that must own them, if that is not left to `deal`."""
+
+    segment: Segment
+    start: int
+    stop: int
+    owner: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+def pieces_by_bounds(segments: Iterable[Segment]) -> list[Piece]:
+    """The shards that the segments' `bounds` prescribe."""
+    return [Piece(s, start, stop, rank) for s in segments for rank, (start, stop) in enumerate(pairwise(s.bounds))]
 
 
 def _matrix(segment: Segment, codec: Codec) -> tuple[Codec, Tile]:
@@ -25,27 +45,8 @@ def _matrix(segment: Segment, codec: Codec) -> tuple[Codec, Tile]:
     return codec, Tile(segment.offset, rows, columns, columns, segment.key * MIX_SECOND % 2**32)
 
 
-def _tiles(codec: Codec, parts: Iterable[Tile], dtype: torch.dtype) -> Shard:
-    return [
-        (codec if part.rows > 1 else codec.for_vectors(dtype), tile)
-        for part in parts
-        if part.size
-        for tile in split_into_tiles(part)
-    ]
-
-
-def deal_evenly(segments: Sequence[Segment], codec: Codec, dtype: torch.dtype, ranks: int) -> list[Shard]:
-    """A shard for each rank, of about equal bytes. Where a segment is cut depends on that segment alone."""
-    shards: list[Shard] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for segment in segments:
-        its_codec, matrix = _matrix(segment, codec)
-        parts = split_evenly(matrix, min(ranks, max(matrix.size // _SMALLEST_PART, 1)))
-        for rank, part in zip(sorted(range(ranks), key=loads.__getitem__), parts):
-            tiles = _tiles(its_codec, [part], dtype)
-            shards[rank] += tiles
-            loads[rank] += sum(codec.encoded_bytes(tile) for codec, tile in tiles)
-    return shards
+def _tiles(codec: Codec, part: Tile, dtype: torch.dtype) -> Shard:
+    return [(codec if part.rows > 1 else codec.for_vectors(dtype), tile) for tile in split_into_tiles(part)]
 
 
 def _rectangles(matrix: Tile, start: int, stop: int) -> list[Tile]:
@@ -60,24 +61,43 @@ def _rectangles(matrix: Tile, start: int, stop: int) -> list[Tile]:
     ]
 
 
-def deal_by_bounds(segments: Sequence[Segment], codec: Codec, dtype: torch.dtype, ranks: int) -> list[Shard]:
-    """The shards that the segments' `bounds` prescribe."""
+def deal(pieces: Iterable[Piece], codec: Codec, dtype: torch.dtype, ranks: int) -> list[Shard]:
+    """
+    A shard for each rank. Pieces without an owner are spread so that the shards have about equal bytes, and where one
+    is cut depends on that piece alone.
+    """
     shards: list[Shard] = [[] for _ in range(ranks)]
-    for segment in segments:
-        its_codec, matrix = _matrix(segment, codec)
-        for shard, (start, stop) in zip(shards, pairwise(segment.bounds), strict=True):
-            shard += _tiles(its_codec, _rectangles(matrix, start, stop), dtype)
+    loads = [0] * ranks
+    for piece in (piece for piece in pieces if piece.size):
+        its_codec, matrix = _matrix(piece.segment, codec)
+        for rectangle in (part for part in _rectangles(matrix, piece.start, piece.stop) if part.size):
+            if piece.owner is not None:
+                shards[piece.owner] += _tiles(its_codec, rectangle, dtype)
+                continue
+            parts = split_evenly(rectangle, min(ranks, max(rectangle.size // SMALLEST_PART, 1)))
+            for rank, part in zip(sorted(range(ranks), key=loads.__getitem__), parts):
+                tiles = _tiles(its_codec, part, dtype)
+                shards[rank] += tiles
+                loads[rank] += sum(codec.encoded_bytes(tile) for codec, tile in tiles)
     return shards
 
 
-def in_batches(shards: Sequence[Shard], most_values: int) -> Iterator[list[Shard]]:
-    """Splits the shards alike, into batches of about `most_values` values in all."""
-    sizes = [sum(tile.size for _, tile in shard) for shard in shards]
-    count = math.ceil(sum(sizes) / most_values)
-    batches: list[list[Shard]] = [[[] for _ in shards] for _ in range(count)]
-    for rank, shard in enumerate(shards):
+def for_averages(shards: Iterable[Shard], codec: Codec) -> list[Shard]:
+    """The same tiles, with the codec for the way back in place of `codec`."""
+    back = codec.for_averages()
+    return [[(back if its_codec is codec else its_codec, tile) for its_codec, tile in shard] for shard in shards]
+
+
+def in_batches(
+    shares: Sequence[Sequence[_Item]], most_values: int, size: Callable[[_Item], int]
+) -> Iterator[list[list[_Item]]]:
+    """Splits all ranks' shares alike, into batches of about `most_values` values in all."""
+    totals = [sum(map(size, share)) for share in shares]
+    count = math.ceil(sum(totals) / most_values)
+    batches: list[list[list[_Item]]] = [[[] for _ in shares] for _ in range(count)]
+    for rank, share in enumerate(shares):
         dealt = 0
-        for codec, tile in shard:
-            batches[dealt * count // sizes[rank]][rank].append((codec, tile))
-            dealt += tile.size
+        for item in share:
+            batches[dealt * count // totals[rank]][rank].append(item)
+            dealt += size(item)
     return (batch for batch in batches if any(batch))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-from .table import HOOKS, Hook
+from .table import HOOKS, UNROUNDED_WITHIN_NODE, WITHIN_NODE, Hook
 
 
 PYTHON, FLAG, ENVIRONMENT, CONFIG_FILE = PRECEDENCE = ("Python", "a launch flag", "the environment", "the config file")
@@ -62,7 +62,9 @@ class Settings:
         wrapper = values.get("comm_wrapper", "no")
         given = values.get("comm_state_option", {})
         built_in = HOOKS.get(hook) if isinstance(hook, str) else None
-        taken = {option.name for option in built_in.options} if built_in else set()
+        shards = values.get("shard_optimizer", False)
+        # A sharded optimizer follows `within_node` under any hook.
+        taken = {option.name for option in built_in.options} if built_in else {WITHIN_NODE.name}
         reason = "no hook is set" if hook == "no" else f"the hook is {_label(hook)}"
         notices = []
         if built_in and callable(wrapper):
@@ -72,6 +74,12 @@ class Settings:
             wrapper = "no"
         if ignored := sorted(set(given) - taken):
             notices.append(f"`comm_state_option` {', '.join(ignored)} has no effect: {reason}.")
+        within_node = given.get(WITHIN_NODE.name)
+        if within_node and not shards and (hook == "no" or not built_in):
+            notices.append(f"`within_node` has no effect, unless on a `ZeroRedundancyOptimizer`: {reason}.")
+        elif within_node and within_node not in (built_in.within_node_choices if built_in else UNROUNDED_WITHIN_NODE):
+            notices.append(f"`within_node={within_node}` has no effect: {reason}, which takes `exact` or `flat`.")
+            taken.remove(WITHIN_NODE.name)
         if built_in and comm_state is not None:
             notices.append(f"`comm_state` has no effect: it is passed to a hook of your own, and {reason}.")
         return cls(
@@ -80,7 +88,7 @@ class Settings:
             options=MappingProxyType({name: given[name] for name in sorted(given) if name in taken}),
             comm_state=comm_state,
             bucket_cap_mb=values.get("bucket_cap_mb"),
-            shard_optimizer=values.get("shard_optimizer", False),
+            shard_optimizer=shards,
             source=source,
             notices=tuple(notices),
         )
@@ -98,8 +106,20 @@ class Settings:
         return self.built_in.with_defaults(self.options) if self.built_in else {}
 
     @property
+    def within_node(self) -> str:
+        return self.options.get(WITHIN_NODE.name, WITHIN_NODE.default)
+
+    @property
+    def rounds_within_node(self) -> bool:
+        return self.within_node not in UNROUNDED_WITHIN_NODE
+
+    @property
     def name(self) -> str:
         return _label(self.hook)
+
+    def without_hook(self) -> "Settings":
+        """Those under which a sharded optimizer's gradients travel when no hook is set."""
+        return Settings(options=MappingProxyType({WITHIN_NODE.name: self.within_node}))
 
     def describe(self, with_defaults: bool = False) -> str:
         """The hook with its wrapper and options. Ranks that behave alike give the same text `with_defaults`."""

@@ -12,6 +12,14 @@ from .values import boolean, choose, is_off, number, patterns, show
 
 # What `auto` chooses from, most exact first, with the bits that each sends for an element.
 AUTO_CANDIDATES = {"no": 32, "bf16": 16, "int8": 8, "int4": 4, "int2": 2, "int1": 1}
+WITHIN_NODE_CHOICES = {
+    "exact": "average within each machine, and compress only between machines",
+    "bf16": "the same, in 16 bits within a machine",
+    "int8": "the same, in 8 bits within a machine, for one that is slow inside as well",
+    "flat": "treat all ranks alike, whatever their machine",
+}
+# All that PowerSGD takes: its residual makes up for what the factors miss, and would not see them rounded.
+UNROUNDED_WITHIN_NODE = ("exact", "flat")
 
 
 # The values of `comm_state_option`, by name.
@@ -38,6 +46,7 @@ class Hook:
         implementation: `module:Class` under `comm_hooks`, a `Codec` or a `Reducer`. It is imported only when used.
         takes_wrapper: Whether `comm_wrapper` applies.
         costs_loss: Whether it is known to end at a higher loss, so that speed alone never recommends it.
+        within_node_choices: The values of `within_node` that it can follow. Any other gets a warning.
         start_option: The option that holds the first compressed step, if there is a warm-up.
         gloo_bucket_cap_mb: The bucket size that measures best on gloo. Small buckets reach the wire early, but each
             costs collectives of its own.
@@ -50,6 +59,7 @@ class Hook:
     options: tuple[Option, ...] = ()
     takes_wrapper: bool = False
     costs_loss: bool = False
+    within_node_choices: tuple[str, ...] = tuple(WITHIN_NODE_CHOICES)
     start_option: str | None = None
     gloo_bucket_cap_mb: int = 4
     gloo_first_buckets_mb: tuple[float, ...] = (0.25, 1, 2, 2)
@@ -75,8 +85,15 @@ def _auto_candidate(value: Any) -> str:
 _count = number(0, whole=True)
 _seed = number(0, 2**32 - 1, whole=True)
 _EXCLUDE = Option("exclude", patterns, (), "Patterns of parameter names to send exact", in_wizard=True)
+WITHIN_NODE = Option(
+    "within_node",
+    lambda value: choose(value, WITHIN_NODE_CHOICES, "value"),
+    "exact",
+    "What the ranks of one machine send each other",
+)
 _SEED = Option("random_seed", _seed, 0, "Seed of the hook's own random numbers")
-_INT = (_EXCLUDE, _SEED)
+_CAST = (_EXCLUDE, WITHIN_NODE)
+_INT = (_EXCLUDE, _SEED, WITHIN_NODE)
 _POWER_SGD = (
     Option("matrix_approximation_rank", number(1, whole=True), 1, "Rank of the approximation", in_wizard=True),
     Option("start_powerSGD_iter", _count, 1000, "Steps to run before compression starts", in_wizard=True),
@@ -89,6 +106,7 @@ _POWER_SGD = (
     Option("batch_tensors_with_same_shape", boolean, False, "Orthogonalize factors of one shape in one call"),
     Option("process_group", _process_group, None, "Average over this group instead of the model's"),
     _EXCLUDE,
+    WITHIN_NODE,
 )
 _AUTO = (
     Option("allow_int2", boolean, False, "Let int2 take part", in_wizard=True),
@@ -96,7 +114,7 @@ _AUTO = (
     *_INT,
 )
 
-NO_HOOK = Hook("no", "exact all-reduce, as in plain DDP", "codecs.cast:ExactCodec")
+NO_HOOK = Hook("no", "exact all-reduce, as in plain DDP", "codecs.cast:ExactCodec", (WITHIN_NODE,))
 HOOKS = {
     hook.name: hook
     for hook in (
@@ -105,8 +123,8 @@ HOOKS = {
         Hook("int4", "7x fewer bytes, in 4-bit blocks", "codecs.quantized:Int4Codec", _INT),
         Hook("int2", "14x fewer bytes, at some cost in loss", "codecs.quantized:Int2Codec", _INT, costs_loss=True),
         Hook("int1", "27x fewer bytes, at more cost in loss", "codecs.quantized:Int1Codec", _INT, costs_loss=True),
-        Hook("bf16", "half the bytes, with float32's range", "codecs.cast:Bf16Codec", (_EXCLUDE,)),
-        Hook("fp16", "half the bytes, finer than bf16 but can overflow", "codecs.cast:Fp16Codec", (_EXCLUDE,)),
+        Hook("bf16", "half the bytes, with float32's range", "codecs.cast:Bf16Codec", _CAST),
+        Hook("fp16", "half the bytes, finer than bf16 but can overflow", "codecs.cast:Fp16Codec", _CAST),
         Hook(
             "power_sgd",
             "low rank: the fewest bytes, at a clear cost in loss",
@@ -114,6 +132,7 @@ HOOKS = {
             _POWER_SGD,
             takes_wrapper=True,
             costs_loss=True,
+            within_node_choices=UNROUNDED_WITHIN_NODE,
             start_option="start_powerSGD_iter",
             gloo_bucket_cap_mb=12,
             gloo_first_buckets_mb=(),
@@ -125,6 +144,7 @@ HOOKS = {
             _POWER_SGD,
             takes_wrapper=True,
             costs_loss=True,
+            within_node_choices=UNROUNDED_WITHIN_NODE,
             start_option="start_powerSGD_iter",
             gloo_bucket_cap_mb=12,
             gloo_first_buckets_mb=(),

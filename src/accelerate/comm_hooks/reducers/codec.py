@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..codecs.base import Codec
-from ..collectives.selection import make_collective
+from ..collectives.selection import WITHIN_CODECS, make_collective, uses_two_levels
 from ..config.table import Hook
 from ..runtime.executor import Job
 from .base import Context, Reducer
@@ -15,9 +15,11 @@ class CodecReducer(Reducer):
 
     def __init__(self, context: Context, codec: Codec) -> None:
         super().__init__(context)
-        self._collective = make_collective(self.transport, codec, self.stats.timing)
+        within_node = context.options["within_node"]
+        self._collective = make_collective(self.transport, codec, self.stats.timing, within_node)
+        within = WITHIN_CODECS[within_node] if uses_two_levels(self.transport.topology, within_node) else codec
         # Now, rather than in the middle of a backward pass that `auto` may be timing.
-        self.remark = codec.load_kernels(context.device)
+        self.remark = codec.load_kernels(context.device) or within.load_kernels(context.device)
 
     def reduce(self, bucket: Bucket) -> Iterator[Job]:
         yield from self._collective.all_reduce(bucket.buffer, bucket.layout.whole_segments)

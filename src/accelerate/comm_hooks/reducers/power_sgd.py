@@ -13,11 +13,12 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from ..codecs.cast import EXACT
 from ..codecs.low_rank import next_start, orthonormalize_each
 from ..codecs.seeding import generator_for
-from ..collectives.cast import average_spans
-from ..collectives.packed import average_all, peak
-from ..collectives.segment import Span
+from ..collectives.packed import PackedAverage, peak
+from ..collectives.segment import Segment, Span
+from ..collectives.selection import make_collective
 from ..runtime.executor import Job
 from .base import Context, Exchange, Reducer
 from .bucket import Bucket, ParameterSpec
@@ -76,6 +77,8 @@ class PowerSGDReducer(Reducer):
         super().__init__(context)
         self._options = context.options
         self._wire = _WIRES.get(context.wrapper)
+        self._exact = make_collective(self.transport, EXACT, self.stats.timing, self._options["within_node"])
+        self._packed = PackedAverage(self.transport, self._options["within_node"])
         self._residuals = Residuals(context) if self._options["use_error_feedback"] else None
         self._steps = 0
         self._starts: dict[MatrixKey, Tensor] = {}
@@ -115,7 +118,10 @@ class PowerSGDReducer(Reducer):
         exact = [spec for spec in spans if spec.exact or not (chunks or narrowed)]
         riders = [span.of(bucket.buffer) for spec, span in spans.items() if spec not in compressed and not spec.exact]
         if exact:
-            yield self._average_exactly(bucket.buffer, [spans[spec] for spec in exact])
+            segments = tuple(Segment(spans[spec].start, (spec.size,), exact=True) for spec in exact)
+            *earlier, last = self._exact.all_reduce(bucket.buffer, segments)
+            yield from earlier
+            yield self._checked(last, [segment.span.of(bucket.buffer) for segment in segments])
         if chunks:
             self._chunks += chunks
             yield self._factorize(chunks, riders, bucket.unused)
@@ -136,15 +142,12 @@ class PowerSGDReducer(Reducer):
             start = span.stop
         return _Chunk(specs, gradient, residual, matrices)
 
-    def _average_exactly(self, buffer: Tensor, spans: list[Span]) -> Job:
-        yield from average_spans(self.transport, self.stats.timing, buffer, spans, buffer.dtype)
-        self._check([span.of(buffer) for span in spans])
-
     def _average(self, tensors: list[Tensor]) -> Job:
-        yield from average_all(self.transport, tensors, self._wire or tensors[0].dtype)
-        self._check(tensors)
+        return self._checked(self._packed.average(tensors, self._wire or tensors[0].dtype), tensors)
 
-    def _check(self, results: list[Tensor]) -> None:
+    def _checked(self, job: Job, results: list[Tensor]) -> Job:
+        """Runs `job`, and notes whether `results` are finite."""
+        yield from job
         assert self.finite is not None
         self.finite.append(torch.stack([peak(result) for result in results]).isfinite().all())
 

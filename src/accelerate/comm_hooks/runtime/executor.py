@@ -17,6 +17,14 @@ class Work(Protocol):
     def wait(self) -> object: ...
 
 
+class Works(list[Work]):
+    """Several operations, or none, waited for as one."""
+
+    def wait(self) -> None:
+        for work in self:
+            work.wait()
+
+
 # Straight-line code that yields each collective it starts, and goes on once that has finished.
 Job = Iterator[Work]
 

@@ -1,6 +1,7 @@
-"""Moves tensors within one process group, and counts the bytes."""
+"""Moves tensors between the ranks of one process group, and counts the bytes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,10 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .clock import span
-from .executor import Work
+from .executor import Work, Works
 from .gloo import SILENT_TAG, is_gloo
+from .topology import Topology
 
 
+# Called with the bytes that this rank sends within its node, and those that it sends to other nodes.
+ByteCounter = Callable[[float, float], None]
 _EXCHANGE_TAG = SILENT_TAG + 1
 # Up to this size, two ranks on gloo swap and add: one trip, where its ring takes many. It needs a copy's memory.
 _SWAP_BYTES = 2**20
@@ -25,97 +29,155 @@ def all_reduce_bytes(tensor: Tensor, world_size: int) -> float:
     return 2 * (world_size - 1) / world_size * tensor.nbytes
 
 
-class _Works(list[Work]):
-    """Several operations, waited for as one."""
+class _Then(NamedTuple):
+    """An operation, and what to do with its result once it is over."""
+
+    work: Work
+    finish: Callable[[], object]
 
     def wait(self) -> None:
-        for work in self:
-            work.wait()
+        self.work.wait()
+        self.finish()
 
 
-class _Sum(NamedTuple):
-    """A swap between two ranks, summed once it is over. Both add in the same order, which sets the bits of a NaN."""
-
-    swap: _Works
-    both: Tensor
-    out: Tensor
-
-    def wait(self) -> None:
-        self.swap.wait()
-        torch.add(self.both[0], self.both[1], out=self.out)
-
-
-class Transport:
+class Subgroup:
     """
-    Starts the backend's collectives on one process group. Each method returns at once, with a handle to wait on.
+    Starts exchanges among some ranks of a process group. Each method returns at once, with a handle to wait on.
+
+    It opens no process group of its own, so a failure reaches every rank, and no two communicators can deadlock. In
+    return, all ranks of `group` must make the same calls, each on the subgroup that it is in.
 
     Args:
-        count: Called with the bytes that this rank sends in each.
+        members: Ranks of `group`, this one among them. `rank`, `size` and the methods' arguments count in this list.
     """
 
-    def __init__(self, group: dist.ProcessGroup, count: Callable[[float], None] = lambda amount: None) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, members: Sequence[int], topology: Topology, count: ByteCounter
+    ) -> None:
         self.group = group
-        self.rank: int = group.rank()
-        self.size: int = group.size()
+        self.topology = topology
+        self.rank = members.index(group.rank())
+        self.size = len(members)
+        self._members = members
         self._count = count
+        self._is_remote = [topology.node_of[member] != topology.node_of[group.rank()] for member in members]
         self._cpu_is_gloo = not isinstance(group, dist.ProcessGroup) or is_gloo(group, torch.device("cpu"))
 
-    def all_reduce(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Work:
-        self._count(all_reduce_bytes(tensor, self.size))
-        if operation == dist.ReduceOp.SUM and self._prefers_swap(tensor):
-            both = tensor.new_empty(2, *tensor.shape)
-            with span("exchange"):
-                return _Sum(self._swap(both.unbind(), [tensor] * 2), both, tensor)
-        options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp(operation)
+    def all_to_all(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
+        """Sends `sizes[r]` elements of `sent` to rank `r`. `received` is `[ranks, sizes[own rank]]`."""
+        self._count_each(size * sent.element_size() for size in sizes)
         with span("exchange"):
-            return self.group.allreduce([torch.view_as_real(tensor) if tensor.is_complex() else tensor], options)
+            if self._sends_directly(sent):
+                return self._swap(received.unbind(), sent.split(sizes))
+            return self._backend_all_to_all(received.view(-1), [sizes[self.rank]] * self.size, sent, sizes)
 
-    def _prefers_swap(self, tensor: Tensor) -> bool:
-        is_pair = self.size == 2 and tensor.is_cpu and self._cpu_is_gloo
-        return is_pair and not tensor.is_sparse and 0 < tensor.nbytes <= _SWAP_BYTES
+    def all_gather(self, received: Tensor, sent: Tensor) -> Work:
+        """`received` is `[ranks, length]`."""
+        return self.all_gather_uneven(received.view(-1), sent.view(-1), [sent.numel()] * self.size)
 
-    def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> _Works:
+    def all_gather_uneven(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
+        """Rank `r` sends `sizes[r]` elements, and `received` takes them end to end."""
+        self._count_each([sent.nbytes] * self.size)
+        with span("exchange"):
+            if self._sends_directly(sent):
+                return self._swap(received.split(sizes), [sent] * self.size)
+            # Not every backend's all-gather takes uneven sizes.
+            return self._backend_all_to_all(received, sizes, sent.repeat(self.size), [len(sent)] * self.size)
+
+    def _count_each(self, amounts: Iterable[float]) -> None:
+        """Counts the bytes that go to each member."""
+        totals = [0.0, 0.0]
+        for rank, amount in enumerate(amounts):
+            totals[self._is_remote[rank]] += amount * (rank != self.rank)
+        self._count(*totals)
+
+    def _sends_directly(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu and self._cpu_is_gloo
+
+    def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Works:
         """
         Sends `sent[r]` to each rank `r`, and fills `received[r]` from it.
 
         gloo sends only once the receiver has said that it is ready, and its own collectives say so behind their data,
         which leaves one direction of the link idle. Asking to receive first keeps both busy.
         """
+        group, members = self.group, self._members
         peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
-        works = _Works(self.group.recv([received[p]], p, _EXCHANGE_TAG) for p in peers[::-1] if received[p].numel())
-        works += [self.group.send([sent[p]], p, _EXCHANGE_TAG) for p in peers if sent[p].numel()]
+        works = Works(group.recv([received[p]], members[p], _EXCHANGE_TAG) for p in peers[::-1] if received[p].numel())
+        works += [group.send([sent[p]], members[p], _EXCHANGE_TAG) for p in peers if sent[p].numel()]
         received[self.rank].copy_(sent[self.rank])
         return works
 
-    def all_to_all(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
-        """Sends `sizes[r]` elements of `sent` to rank `r`. `received` is `[ranks, sizes[own rank]]`."""
-        self._count(sent.nbytes - received[0].nbytes)
+    def _backend_all_to_all(self, received: Tensor, in_sizes: list[int], sent: Tensor, out_sizes: list[int]) -> Work:
+        """The all-to-all of the whole group, with nothing for the ranks that are no members."""
+        by_rank = [dict(zip(self._members, sizes)) for sizes in (in_sizes, out_sizes)]
+        splits = [[sizes.get(rank, 0) for rank in range(self.group.size())] for sizes in by_rank]
+        order = sorted(range(self.size), key=self._members.__getitem__)
+        if order == list(range(self.size)):
+            return self.group.alltoall_base(received, sent, splits[0], splits[1], dist.AllToAllOptions())
+        # The backend wants the parts in the order of the group's ranks.
+        parts, places, arrived = sent.split(out_sizes), received.split(in_sizes), torch.empty_like(received)
+        sent = torch.cat([parts[rank] for rank in order])
+        work = self.group.alltoall_base(arrived, sent, splits[0], splits[1], dist.AllToAllOptions())
+        sizes, out = [in_sizes[rank] for rank in order], [places[rank] for rank in order]
+        return _Then(work, partial(torch.split_with_sizes_copy, arrived, sizes, out=out))
+
+
+class Levels(NamedTuple):
+    """A rank's two subgroups: the ranks of its node, and its rail, which has one rank on each node."""
+
+    within: Subgroup
+    between: Subgroup
+
+
+class Transport(Subgroup):
+    """
+    The subgroup of all ranks, which can also start the backend's own collectives.
+
+    Args:
+        topology: By default, all ranks share one node.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        topology: Topology | None = None,
+        count: ByteCounter = lambda within, between: None,
+    ) -> None:
+        super().__init__(group, range(group.size()), topology or Topology((0,) * group.size()), count)
+        self._ring_share = self.topology.ring_share(self.rank)
+
+    def levels(self) -> Levels:
+        """Splits a topology that has two levels."""
+        node = self.topology.nodes[self.topology.node_of[self.rank]]
+        rail = self.topology.rails[node.index(self.rank)]
+        return Levels(*(Subgroup(self.group, members, self.topology, self._count) for members in (node, rail)))
+
+    def all_reduce(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Work:
+        amount = all_reduce_bytes(tensor, self.size)
+        self._count(amount * (1 - self._ring_share), amount * self._ring_share)
+        if operation == dist.ReduceOp.SUM and self._prefers_swap(tensor):
+            both = tensor.new_empty(2, *tensor.shape)
+            with span("exchange"):
+                # Both add in the same order, which sets the bits of a NaN.
+                return _Then(self._swap(both.unbind(), [tensor] * 2), partial(torch.add, *both, out=tensor))
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp(operation)
         with span("exchange"):
-            if sent.is_cpu and self._cpu_is_gloo:
-                return self._swap(received.unbind(), sent.split(sizes))
-            own = [sizes[self.rank]] * self.size
-            return self.group.alltoall_base(received.view(-1), sent, own, sizes, dist.AllToAllOptions())
+            return self.group.allreduce([torch.view_as_real(tensor) if tensor.is_complex() else tensor], options)
+
+    def _prefers_swap(self, tensor: Tensor) -> bool:
+        is_pair = self.size == 2 and self._sends_directly(tensor)
+        return is_pair and not tensor.is_sparse and 0 < tensor.nbytes <= _SWAP_BYTES
 
     def all_gather(self, received: Tensor, sent: Tensor) -> Work:
-        """`received` is `[ranks, length]`."""
-        self._count(sent.nbytes * (self.size - 1))
+        if self._sends_directly(sent):
+            return super().all_gather(received, sent)
+        self._count_each([sent.nbytes] * self.size)
         with span("exchange"):
-            if sent.is_cpu and self._cpu_is_gloo:
-                return self._swap(received.unbind(), [sent] * self.size)
             return self.group.allgather([list(received)], [sent])
 
-    def all_gather_uneven(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
-        """Rank `r` sends `sizes[r]` elements, and `received` takes them end to end."""
-        self._count(sent.nbytes * (self.size - 1))
-        with span("exchange"):
-            if sent.is_cpu and self._cpu_is_gloo:
-                return self._swap(received.split(sizes), [sent] * self.size)
-            # Not every backend's all-gather takes uneven sizes.
-            own = [len(sent)] * self.size
-            return self.group.alltoall_base(received, sent.repeat(self.size), sizes, own, dist.AllToAllOptions())
-
     def broadcast(self, tensor: Tensor, source: int) -> Work:
-        self._count(tensor.nbytes * (self.size - 1) * (source == self.rank))
+        self._count_each([tensor.nbytes * (source == self.rank)] * self.size)
         with span("exchange"):
             return self.group.broadcast(tensor, source)

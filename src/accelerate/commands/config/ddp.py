@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...comm_hooks.config.parsing import FIELDS
-from ...comm_hooks.config.table import HOOKS, NO_HOOK, WRAPPERS
+from ...comm_hooks.config.table import HOOKS, NO_HOOK, WITHIN_NODE, WITHIN_NODE_CHOICES, WRAPPERS, Hook
 from ...comm_hooks.config.values import boolean, choose
 from ...utils import DistributedType
 from .config_utils import _ask_options
@@ -59,7 +59,14 @@ def _ask_hook() -> dict[str, Any]:
     return section
 
 
-def ask_ddp_config(distributed_type: DistributedType) -> dict[str, Any]:
+def _ask_within_node(hook: Hook) -> str:
+    choices = hook.within_node_choices
+    lines = [f"{choice}: {WITHIN_NODE_CHOICES[choice]}" for choice in choices]
+    question = f"What should the ranks of one machine send each other? ({WITHIN_NODE.name})"
+    return _ask_options(question, lines, lambda index: choices[int(index)])
+
+
+def ask_ddp_config(distributed_type: DistributedType, num_machines: int = 1) -> dict[str, Any]:
     """The `ddp_config` section. It is empty if the set-up is not DDP or the user declines, and so is not written."""
     if not distributed_type.value.startswith("MULTI_"):
         return {}
@@ -68,4 +75,7 @@ def ask_ddp_config(distributed_type: DistributedType) -> dict[str, Any]:
         section = _ask_hook()
     if _ask("Do you want to shard the optimizer's state across processes (ZeRO)? [yes/NO]: ", boolean, False):
         section["ddp_shard_optimizer"] = True
+    if section and num_machines > 1:
+        hook = HOOKS[section.get("ddp_comm_hook", NO_HOOK.name)]
+        section.setdefault("ddp_comm_state_option", {})[WITHIN_NODE.name] = _ask_within_node(hook)
     return section

@@ -5,6 +5,7 @@ import math
 import pickle
 import re
 from contextlib import nullcontext
+from functools import cache
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.utils import is_torch_version
 
-from ...ranks import bytes_written, counts_bytes, messages, on_ranks
+from ...ranks import LAYOUTS, bytes_written, count_of, counts_bytes, messages, on_ranks
 from ...training import (
     ALL_HOOKS,
     ERROR,
@@ -141,12 +142,32 @@ def gradients_under(name, fields):
     return torch.stack(results)
 
 
+@cache
+def under_plain_ddp(name, size):
+    return on_ranks(gradients_under, name, fields_for("no"), size=size)[0]
+
+
+def check_gradients(hook, name, size):
+    bound = ERROR[hook] + FEATURES[name].get("rounding", 0)
+    hooked = on_ranks(gradients_under, name, fields_for(hook, lossless=True, pinned=False), size=size)
+    assert max(map(relative_error, the_same_everywhere(hooked), under_plain_ddp(name, count_of(size)))) < bound
+
+
 @parameterized.expand([(hook, name) for hook in ALL_HOOKS for name in FEATURES])
 def test_gradients_match_plain_ddp(hook, name):
-    size, bound = FEATURES[name].get("size", 2), ERROR[hook] + FEATURES[name].get("rounding", 0)
-    expected = on_ranks(gradients_under, name, fields_for("no"), size=size)[0]
-    hooked = on_ranks(gradients_under, name, fields_for(hook, lossless=True, pinned=False), size=size)
-    assert max(map(relative_error, the_same_everywhere(hooked), expected)) < bound
+    check_gradients(hook, name, FEATURES[name].get("size", 2))
+
+
+# Every feature and every hook meets every layout. All three at once would take minutes.
+@parameterized.expand(
+    [
+        (ALL_HOOKS[(row + 3 * column) % len(ALL_HOOKS)], name, layout)
+        for row, name in enumerate(name for name in FEATURES if "size" not in FEATURES[name])
+        for column, layout in enumerate(LAYOUTS)
+    ]
+)
+def test_gradients_match_plain_ddp_on_several_machines(hook, name, layout):
+    check_gradients(hook, name, layout)
 
 
 def learn(hook):
@@ -221,11 +242,14 @@ def run_with_scaler(hook, overflowing=None, growth_interval=1000):
     return weights_of(model), skipped
 
 
-@parameterized.expand([(hook, index) for hook in ALL_HOOKS for index in range(len(SHAPES))])
-def test_an_overflow_costs_that_step_alone(hook, index):
-    weights, skipped = zip(*on_ranks(run_with_scaler, hook, index))
-    assert skipped == ([99], [99])
-    assert relative_error(the_same_everywhere(weights), on_ranks(run_with_scaler, hook)[0][0]) < 1e-5
+@parameterized.expand(
+    [(hook, index, 2) for hook in ALL_HOOKS for index in range(len(SHAPES))]
+    + [(hook, row % len(SHAPES), layout) for row, hook in enumerate(ALL_HOOKS) for layout in LAYOUTS]
+)
+def test_an_overflow_costs_that_step_alone(hook, index, size):
+    weights, skipped = zip(*on_ranks(run_with_scaler, hook, index, size=size))
+    assert skipped == ([99],) * count_of(size)
+    assert relative_error(the_same_everywhere(weights), on_ranks(run_with_scaler, hook, size=size)[0][0]) < 1e-5
 
 
 @parameterized.expand(ALL_HOOKS)
@@ -293,13 +317,13 @@ def uneven(hook):
         for step in range(5 if dist.get_rank() == 0 else 2):
             outputs.append(flat(exchange(model, own_gradients(step))))
     outputs.append(flat(exchange(model, own_gradients(5))))
-    expected = sum(mean_gradient(step, range(1 if 2 <= step < 5 else 2)) for step in range(6))
+    expected = sum(mean_gradient(step, range(1 if 2 <= step < 5 else dist.get_world_size())) for step in range(6))
     return outputs[-1], relative_error(sum(outputs) + residual_of(optimizer), expected)
 
 
-@parameterized.expand(ALL_HOOKS)
-def test_ranks_join_with_state_in_step(hook):
-    last, errors = zip(*on_ranks(uneven, hook))
+@parameterized.expand([(hook, size) for hook in ALL_HOOKS for size in (2, LAYOUTS[0])])
+def test_ranks_join_with_state_in_step(hook, size):
+    last, errors = zip(*on_ranks(uneven, hook, size=size))
     the_same_everywhere(last)
     assert errors[0] < ERROR[hook]
 

@@ -11,12 +11,13 @@ from datetime import timedelta
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 from parameterized import parameterized
 
 from accelerate import InitProcessGroupKwargs
 
-from ...ranks import on_new_ranks, on_ranks
+from ...ranks import LAYOUTS, on_new_ranks, on_ranks
 from ...training import ALL_HOOKS, accelerator_for, fields_for, loss_on_batch, mlp, prepared_mlp, strategy_of, train
 
 
@@ -24,7 +25,8 @@ SETTINGS = [fields_for(hook) for hook in ("fp16", "int4", "power_sgd")] + [field
 
 
 def fail_in_mid_exchange(fields, fault):
-    handlers = [InitProcessGroupKwargs(backend="gloo", timeout=timedelta(seconds=3))] * (fault == "stall")
+    handlers = [InitProcessGroupKwargs(backend="gloo", timeout=timedelta(seconds=3))]
+    handlers *= fault in ("stall", "kill_in_step")
     accelerator, model, optimizer = prepared_mlp(fields, kwargs_handlers=handlers)
     train(accelerator, model, optimizer, range(3))
     if dist.get_rank() == 1:
@@ -32,6 +34,8 @@ def fail_in_mid_exchange(fields, fault):
         if fault in sent:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             next(model.parameters()).register_hook(lambda gradient: signal.raise_signal(sent[fault]))
+        elif fault == "kill_in_step":
+            torch.optim.AdamW.step = lambda self: signal.raise_signal(signal.SIGKILL)
         elif fault == "exit":
             sys.exit(3)
         else:
@@ -50,10 +54,34 @@ def test_survivors_raise(fields, fault):
         assert code == 1 and "communication hook failed" in error
 
 
-@parameterized.expand([(fields,) for fields in SETTINGS[:3]])
-def test_the_users_timeout_ends_a_stall(fields):
-    ((code, error),) = on_new_ranks(fail_in_mid_exchange, fields, "stall", awaited=[0])
-    assert code == 1 and re.search("Timed out|timeout", error)
+def survive_a_kill(fields, fault, folder):
+    """No survivor exits before all have raised, so none learns of the failure from another's exit."""
+    with pytest.raises(RuntimeError, match="communication hook failed" if fault == "kill" else "gloo"):
+        fail_in_mid_exchange(fields, fault)
+    (folder / str(dist.get_rank())).touch()
+    while len(list(folder.iterdir())) < dist.get_world_size() - 1:
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    "fields, layout, fault",
+    [
+        *((fields, layout, "kill") for fields, layout in zip(SETTINGS, LAYOUTS[:2] * 2)),
+        (SETTINGS[1], LAYOUTS[2], "kill"),
+        (SETTINGS[3], LAYOUTS[0], "kill_in_step"),
+    ],
+)
+def test_ranks_that_never_talk_to_a_killed_one_raise_too(fields, layout, fault, tmp_path):
+    survivors = [rank for rank in range(len(layout)) if rank != 1]
+    outcomes = on_new_ranks(survive_a_kill, fields, fault, tmp_path, size=layout, awaited=survivors)
+    assert outcomes == [(0, None)] * len(survivors)
+
+
+@parameterized.expand([(fields, 2) for fields in SETTINGS[:3]] + [(SETTINGS[1], LAYOUTS[0])])
+def test_the_users_timeout_ends_a_stall(fields, size):
+    awaited = [0] if size == 2 else [0, 2, 3]
+    codes, errors = zip(*on_new_ranks(fail_in_mid_exchange, fields, "stall", size=size, awaited=awaited))
+    assert set(codes) == {1} and re.search("Timed out|timeout", " ".join(errors))
 
 
 def leave(how, then):

@@ -10,7 +10,7 @@ from parameterized import parameterized
 from torch import nn, optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from ...ranks import messages, on_ranks
+from ...ranks import LAYOUTS, messages, on_ranks
 from ...training import (
     ALL_HOOKS,
     ERROR,
@@ -126,6 +126,22 @@ def check_equal(way, name, feature, size=2):
 @parameterized.expand([(w, n, size) for w in WAYS for n in ("sgd", "adam", "adamw", "fused") for size in (2, 3, 4)])
 def test_optimizers_and_world_sizes(way, name, size):
     check_equal(way, name, "clip_norm", size)
+
+
+@parameterized.expand(
+    [
+        (*case, layout)
+        for case in [
+            ("flag", "adamw", "scaler_and_clip"),
+            ("flag", "sgd", "awkward"),
+            ("zero", "adam", "plain"),
+            ("flag", "Adafactor", "plain"),
+        ]
+        for layout in LAYOUTS
+    ]
+)
+def test_several_machines(way, name, feature, layout):
+    check_equal(way, name, feature, layout)
 
 
 @parameterized.expand(OTHERS)

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ from ...reducers.hook_state import HookState
 from ...runtime.clock import Timestamp
 from ...runtime.executor import Job
 from ...runtime.gloo import private_if_gloo
+from ...runtime.topology import Topology
 from ...runtime.torch_internals import averages_over_active_ranks, has_joined, is_in_join
 from ...runtime.transport import Transport, all_reduce_bytes
 from ..base import Strategy
@@ -46,14 +46,16 @@ class DDPStrategy(Strategy):
         self._model = weakref.ref(model)
         self.specs, self.unmatched_patterns = make_specs(model, averaged, options.get("exclude", ()))
         self.loss_scale: Callable[[], float] = lambda: 1.0
-        self.count_bytes = partial(self.stats.add, "bytes_sent")
+        self.topology = Topology.discover(self.group, self.device)
 
-        transport = Transport(private_if_gloo(self.group, self.device), self.count_bytes)
+        transport = Transport(private_if_gloo(self.group, self.device), self.topology, self.stats.count_bytes)
+        self._ring_share = self.topology.ring_share(transport.rank)
         context = Context(self.group, transport, self.device, self.stats, options, str(settings.wrapper))
         self.reducer = make_reducer(settings.built_in, context)
         self.pipeline = BucketPipeline(settings.name, transport, devices, threaded=transport.group is not self.group)
         self.partial = PartialGradients(self.world_size)
-        self._sampler = ErrorSampler(transport, self.stats, self.device, enabled=settings.has_hook)
+        lossy = settings.has_hook or settings.rounds_within_node
+        self._sampler = ErrorSampler(transport, self.stats, self.device, enabled=lossy)
         # With bucket views DDP keeps every result, so it does not matter which parameters were used.
         skips_unused = (model.find_unused_parameters or model.static_graph) and not model.gradient_as_bucket_view
         self._used = UsedParameters(self.specs.values() if skips_unused and self.reducer.tracks_unused else ())
@@ -82,7 +84,9 @@ class DDPStrategy(Strategy):
         bucket = Bucket(buffer, layout, self._used.unused_in(layout))
         if self.partial.restore_in(bucket):
             now = Timestamp(self.device)
-        self.stats.add("bytes_plain_ddp", all_reduce_bytes(buffer, self.world_size))
+        plain_bytes = all_reduce_bytes(buffer, self.world_size)
+        self.stats.add("bytes_plain_ddp", plain_bytes)
+        self.stats.add("plain_between_nodes", plain_bytes * self._ring_share)
         if last:
             self._exchange.last_bucket = now
             self._used.reset()

@@ -23,10 +23,17 @@ class Assignment:
     """
 
     def __init__(
-        self, models: PreparedModels, group: dist.ProcessGroup, may_cut: bool, scatters: bool, known_to_be_alike: bool
+        self,
+        models: PreparedModels,
+        group: dist.ProcessGroup,
+        settings: Settings,
+        may_cut: bool,
+        scatters: bool,
+        known_to_be_alike: bool,
     ) -> None:
         self._models = models
         self.group = group
+        self.settings = settings
         self.may_cut = may_cut
         self.scatters = scatters
         self._known_to_be_alike = known_to_be_alike
@@ -39,7 +46,7 @@ class Assignment:
         for model, share in self._models.models_of(parameters).items():
             ready.update(share)
             if self.scatters and self.may_cut and self.group.size() > 1 and not has_comm_hook(model):
-                install_strategy(model, Settings(), self._models)
+                install_strategy(model, self.settings.without_hook(), self._models)
         strategies = self._models.strategies_of(parameters)
         taken = {p: strategy.specs[p].bounds for strategy, share in strategies.items() for p in share}
         new = [parameter for parameter in parameters if parameter in ready and parameter not in self.placements]

@@ -19,7 +19,7 @@ def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float, 
     gradients = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
     norms: dict[Tensor, Tensor] = {}
     for strategy, share in models.strategies_of(gradients).items():
-        transport = Transport(strategy.group, strategy.count_bytes)
+        transport = Transport(strategy.group, strategy.topology, strategy.stats.count_bytes)
         own = {}
         for spec in (strategy.specs[parameter] for parameter in share):
             if spec.bounds is not None and strategy.partial.are_averaged:

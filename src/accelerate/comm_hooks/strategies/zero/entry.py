@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from ...config.settings import Settings
 from ...runtime.torch_internals import bare_copy, has_replaced_step, share_scaler_support, take_over_zero
 from ..ddp.models import PreparedModels
 from ..optimizers import parameters_of
@@ -33,9 +34,10 @@ def _is_zero(optimizer: Optimizer) -> bool:
 
 
 def shard_if_asked(
-    optimizer: Optimizer, requested: bool, device: torch.device, models: PreparedModels
+    optimizer: Optimizer, settings: Settings, device: torch.device, models: PreparedModels
 ) -> OptimizerSharding | None:
-    """Shards a `ZeroRedundancyOptimizer` in place, or any other optimizer if `requested`."""
+    """Shards a `ZeroRedundancyOptimizer` in place, or any other optimizer if `settings` ask for it."""
+    requested = settings.shard_optimizer
     if _is_zero(optimizer):
         group = vars(optimizer)["process_group"]
         inner, overlaps = _plain_optimizer_for(optimizer, group)
@@ -45,7 +47,8 @@ def shard_if_asked(
         _refuse_unknown(optimizer)
     else:
         return None
-    assignment = Assignment(models, group, _is_one_of(type(inner), _ELEMENTWISE), scatters, known_to_be_alike)
+    may_cut = _is_one_of(type(inner), _ELEMENTWISE)
+    assignment = Assignment(models, group, settings, may_cut, scatters, known_to_be_alike)
     return OptimizerSharding(optimizer, inner, assignment, device)
 
 

@@ -2,7 +2,6 @@
 
 import warnings
 import weakref
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
@@ -11,8 +10,9 @@ from torch.optim import Optimizer
 from ...runtime.executor import run_overlapped
 from ...runtime.lifetime import close_with
 from ...runtime.state_server import StateServer
+from ...runtime.topology import Topology
 from ...runtime.torch_internals import Closure, as_step, share_state_dict_hooks
-from ...runtime.transport import Transport
+from ...runtime.transport import ByteCounter, Transport
 from ..ddp.partial_gradients import PartialGradients
 from ..ddp.strategy import DDPStrategy
 from ..optimizers import parameters_of
@@ -34,12 +34,13 @@ class OptimizerSharding:
         self._reference = weakref.ref(optimizer)
         self._assignment = assignment
         self._device = device
-        self._transport = Transport(assignment.group, self._count_bytes)
-        self._stepper = Stepper(inner, self._transport)
+        self.topology = Topology.discover(assignment.group, device)
+        self._transport = Transport(assignment.group, self.topology, self._count_bytes)
+        self._stepper = Stepper(inner, self._transport, assignment.settings.within_node)
         server = StateServer(assignment.group, device, "the sharded optimizer's state")
         close_with(optimizer, server.release)
         self._state = ShardedState(self._stepper, assignment.placements, server)
-        self._meter: Callable[[float], None] | None = None
+        self._meter: ByteCounter | None = None
         self._partials: list[PartialGradients] = []
         self._known_parameters = 0
         self._unsharded_steps = 0
@@ -60,9 +61,9 @@ class OptimizerSharding:
         assert optimizer is not None
         return optimizer
 
-    def _count_bytes(self, amount: float) -> None:
+    def _count_bytes(self, within_node: float, between_nodes: float) -> None:
         if self._meter is not None:
-            self._meter(amount)
+            self._meter(within_node, between_nodes)
 
     def connect(self) -> list[DDPStrategy]:
         """Shards the parameters that are ready for it, and returns their models' strategies. All ranks call it."""
@@ -70,7 +71,7 @@ class OptimizerSharding:
         self._known_parameters = len(parameters)
         self._state.keep_own_shards(self._optimizer(), self._assignment.place(parameters))
         strategies = self._assignment.request_gradients(parameters)
-        self._meter = strategies[-1].count_bytes if strategies else self._meter
+        self._meter = strategies[-1].stats.count_bytes if strategies else self._meter
         self._partials = [strategy.partial for strategy in strategies]
         return strategies
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...collectives.gather import broadcast, gather_shards
+from ...collectives.gather import ExactGather
 from ...runtime.executor import Job
 from ...runtime.torch_internals import bare_step
 from ...runtime.transport import Transport
@@ -43,9 +43,10 @@ class Stepper:
         inner: That second optimizer. It has none of the user's hooks.
     """
 
-    def __init__(self, inner: Optimizer, transport: Transport) -> None:
+    def __init__(self, inner: Optimizer, transport: Transport, within_node: str) -> None:
         self._inner = inner
-        self._transport = transport
+        self._rank = transport.rank
+        self._gather = ExactGather(transport, within_node)
 
     def lend(self, groups: list[dict], state: Mapping[Tensor, ParameterState]) -> Optimizer:
         """The inner optimizer, holding `groups` and `state`."""
@@ -68,14 +69,14 @@ class Stepper:
                 for parameter, placement in placements.items()
                 if placement.owner is None
             ]:
-                yield gather_shards(self._transport, sharded)
+                yield self._gather.gather_shards(sharded)
             for parameter, placement in placements.items():
                 if placement.owner is not None and parameter.numel():
-                    yield broadcast(self._transport, parameter.detach(), placement.owner)
+                    yield self._gather.broadcast(parameter.detach(), placement.owner)
 
     def step(self, optimizer: Optimizer, parameters: list[Tensor], placements: Mapping[Tensor, Placement]) -> None:
         """Steps this rank's part of `parameters`. One without a placement is stepped whole."""
-        rank = self._transport.rank
+        rank = self._rank
         stand_ins = {}
         for parameter in parameters:
             placement = placements.get(parameter)
