@@ -21,17 +21,23 @@ def make_accelerator(fields: dict) -> Accelerator:
 
 
 def run_ranks(
-    hosts: Hosts, function: Callable, *arguments: object, ranks: int = 2, environment: Mapping[str, str] | None = None
+    hosts: Hosts,
+    function: Callable,
+    *arguments: object,
+    ranks: int = 2,
+    nodes: int = 2,
+    environment: Mapping[str, str] | None = None,
 ) -> dict:
-    """Rank 0's result. Two ranks talk over the link; more share the first host's loopback. Each has one thread."""
+    """Rank 0's result. The ranks are spread evenly over `nodes` of the two hosts, and each has one thread."""
+    each = ranks // nodes
     shared = {
         **os.environ,
         **(environment or {}),
         "WORLD_SIZE": str(ranks),
-        "LOCAL_WORLD_SIZE": str(ranks),
-        "MASTER_ADDR": hosts.first_address if ranks == 2 else "127.0.0.1",
+        "LOCAL_WORLD_SIZE": str(each),
+        "MASTER_ADDR": hosts.first_address if nodes == 2 else "127.0.0.1",
         "MASTER_PORT": "29500",
-        "GLOO_SOCKET_IFNAME": INTERFACE if ranks == 2 else "lo",
+        "GLOO_SOCKET_IFNAME": INTERFACE if nodes == 2 else "lo",
         "OMP_NUM_THREADS": "1",
         "ACCELERATE_USE_CPU": "true",
         "HF_HUB_OFFLINE": "1",
@@ -51,8 +57,8 @@ def run_ranks(
         ]
         processes = [
             subprocess.Popen(
-                ["ip", "netns", "exec", hosts.namespaces[rank if ranks == 2 else 0], *map(str, command)],
-                env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                ["ip", "netns", "exec", hosts.namespaces[rank // each], *map(str, command)],
+                env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank % each), "GROUP_RANK": str(rank // each)},
             )
             for rank in range(ranks)
         ]

@@ -32,8 +32,11 @@ PRETRAINED = "distilbert/distilgpt2"
 _LOW_RANK = "matrix_approximation_rank=4,start_powerSGD_iter=10"
 
 
-def _fields(hook: str) -> dict:
-    return {"comm_hook": hook, "comm_state_option": _LOW_RANK if hook == "power_sgd" else None}
+def _fields(name: str) -> dict:
+    """`hook/value` sets the option `within_node`."""
+    hook, _, within_node = name.partition("/")
+    options = _LOW_RANK if hook == "power_sgd" else within_node and f"within_node={within_node}"
+    return {"comm_hook": hook, "comm_state_option": options or None}
 
 
 def _own_batches(seed: int) -> torch.Generator:
@@ -161,12 +164,14 @@ class Workload(NamedTuple):
     hooks: tuple[str, ...]
     seeds: int
     ranks: int = 2
+    nodes: int = 2
 
 
 # The more a workload's seeds scatter, the more it gets. Beyond two ranks, the INT hooks round a second time.
 WORKLOADS = {
     "gpt": Workload(train_gpt, HOOKS, seeds=6),
-    "gpt_4_ranks": Workload(train_gpt, ("no", *INT_HOOKS), seeds=6, ranks=4),
+    "gpt_4_ranks": Workload(train_gpt, ("no", *INT_HOOKS), seeds=6, ranks=4, nodes=1),
+    "gpt_2_by_2": Workload(train_gpt, (*INT_HOOKS, "int4/int8"), seeds=6, ranks=4),
     "gpt_longer": Workload(partial(train_gpt, steps=LONGER_GPT_STEPS), INT_HOOKS, seeds=2),
     "convnet": Workload(train_convnet, HOOKS, seeds=15),
     "table": Workload(train_on_table, HOOKS, seeds=30),
@@ -202,14 +207,14 @@ def measure_loss(name: str, hosts: Hosts) -> dict:
         AutoTokenizer.from_pretrained(PRETRAINED)
         AutoModelForCausalLM.from_pretrained(PRETRAINED)
     hosts.shape(None)
-    _, hooks, seeds, ranks = WORKLOADS[name]
-    results = run_ranks(hosts, train_each_hook, name, hooks, list(range(seeds)), ranks=ranks)
+    _, hooks, seeds, ranks, nodes = WORKLOADS[name]
+    results = run_ranks(hosts, train_each_hook, name, hooks, list(range(seeds)), ranks=ranks, nodes=nodes)
     return {hook: {key: figures[key] for key in figures if key != "curve"} for hook, figures in results.items()}
 
 
-def excess_loss(results: dict, hook: str) -> tuple[float, float]:
-    """The hook's loss over plain DDP's in percent, and its standard error, from runs paired by seed."""
-    plain = results["no"]["loss"]
+def excess_loss(results: dict, hook: str, baseline: dict | None = None) -> tuple[float, float]:
+    """The hook's loss over plain DDP's, or `baseline`'s, in percent, and its standard error. Seeds are paired."""
+    plain = (baseline or results["no"])["loss"]
     excesses = [100 * (ours - theirs) / mean(plain) for ours, theirs in zip(results[hook]["loss"], plain)]
     return mean(excesses), stdev(excesses) / math.sqrt(len(excesses))
 

@@ -6,6 +6,7 @@ import sys
 from statistics import median
 
 import torch
+import torch.distributed as dist
 from cluster import make_accelerator, run_ranks
 from codec_speed import CODECS
 from network import Hosts
@@ -18,7 +19,7 @@ from accelerate.comm_hooks.bench.workload import gpt_workload
 HOOKS = ("no", "fp16", "bf16", "int8", "int4", "int2", "int1", "power_sgd", "batched_power_sgd")
 WIDTHS = {"reference": 384, "ten_times": 1216}
 # glibc then returns large blocks at once, so that the resident size follows what is in use.
-_EAGER_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "131072"}
+EAGER_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 _LOAD_KERNELS = """
 import pathlib, torch
 from accelerate.comm_hooks.codecs.kernels import kernels_for
@@ -30,12 +31,14 @@ for load in (lambda: None, lambda: kernels_for(torch.device("cpu"))):
 
 
 def peak_of(name: str, width: int) -> dict[str, float]:
-    """Every case has numba loaded, whose size does not depend on the model."""
+    """That of the largest rank. Every case has numba loaded, whose size does not depend on the model."""
     run = TrainingLoop(make_case(name), gpt_workload(width), make_accelerator)
     for _ in range(5):
         run.step()
     gradients = sum(parameter.nbytes for parameter in run.model.parameters())
-    return {"peak": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, "gradients": gradients}
+    peak = torch.tensor(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    return {"peak": peak.item(), "gradients": gradients}
 
 
 def codec_time(name: str) -> dict[str, float]:
@@ -85,11 +88,13 @@ def measure_memory(hosts: Hosts) -> dict:
     hosts.shape(None)
     extra = {}
     for size, width in WIDTHS.items():
-        runs = {name: run_ranks(hosts, peak_of, name, width, environment=_EAGER_MALLOC) for name in HOOKS}
+        runs = {name: run_ranks(hosts, peak_of, name, width, environment=EAGER_MALLOC) for name in HOOKS}
         extra[size] = {name: (run["peak"] - runs["no"]["peak"]) / run["gradients"] for name, run in runs.items()}
     return {
         "extra_over_gradients": extra,
         "numba_mb": numba_megabytes(),
         "codec_ns_per_element": run_ranks(hosts, codec_times),
-        "state_over_even_share": {str(ranks): run_ranks(hosts, state_shares, ranks=ranks) for ranks in (2, 3)},
+        "state_over_even_share": {
+            str(ranks): run_ranks(hosts, state_shares, ranks=ranks, nodes=1) for ranks in (2, 3)
+        },
     }

@@ -10,6 +10,7 @@ import torch
 from codec_speed import measure_codecs
 from cpu_time import measure_cpu_time
 from loss import WORKLOADS, measure_curves, measure_loss
+from machines import measure_machine_bytes, measure_machine_memory, measure_machine_speed
 from memory import measure_memory
 from network import Hosts, two_hosts
 from overhead import measure_overhead
@@ -39,6 +40,9 @@ TIMED = {
     "memory": measure_memory,
     "overhead": measure_overhead,
     "buckets": measure_buckets,
+    "machine_bytes": measure_machine_bytes,
+    "machine_speed": measure_machine_speed,
+    "machine_memory": measure_machine_memory,
 }
 SECTIONS: dict[str, Callable[[Hosts], dict]] = {**TIMED, **{name: partial(measure_loss, name) for name in WORKLOADS}}
 
@@ -63,7 +67,7 @@ def main() -> None:
         plot_loss_against_time(results["curves"], PLOTS / "loss_against_time.png")
     if "speed" in names:
         plot_step_against_link(results["speed"], PLOTS / "step_against_link.png")
-    print_targets({name: results[name] for name in names})
+    print_targets(results, names)
     if {"gpt", "gpt_longer", "small_gpt"} <= set(results):
         print_times_to_loss(results)
 

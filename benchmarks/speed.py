@@ -1,6 +1,7 @@
 """Step time and bytes on the reference workload, beside the floor, plain DDP and torch's own tools."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
@@ -27,7 +28,12 @@ BUCKET_SIZES = {"int4": (1, 4, 8, 25), "power_sgd": (4, 12, 25)}
 
 
 def make_case(name: str) -> Case:
-    """`hook@size` sets the bucket size."""
+    """`hook@size` sets the bucket size, and `hook/value` the option `within_node`."""
+    if "/" in name:
+        hook, within_node = name.split("/")
+        case = make_case(hook)
+        options = {**case.fields.get("comm_state_option", {}), "within_node": within_node}
+        return replace(case, name=name, fields={**case.fields, "comm_state_option": options})
     if "@" in name:
         hook, size = name.split("@")
         return replace(make_case(hook), name=name, fields={**make_case(hook).fields, "bucket_cap_mb": float(size)})
@@ -50,8 +56,11 @@ def _torch_zero(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     return ZeroRedundancyOptimizer(optimizer.param_groups[0]["params"], torch.optim.AdamW, lr=3e-4, fused=True)
 
 
-def time_cases(names: list[str], steps: int, seconds: float = 12, sizes: Sequence[int] = ()) -> dict:
+def time_cases(names: list[str], steps: int, seconds: float = 12, sizes: Sequence[int] = (), mbit: int = 0) -> dict:
+    """With `mbit`, the link is shaped only once the models are prepared, which sends their weights."""
     measurements = [Measurement(make_case(name), gpt_workload(*sizes), make_accelerator, sent_bytes) for name in names]
+    if mbit and os.environ["LOCAL_RANK"] == "0":
+        shape(mbit)
     rows = take_turns(measurements, steps, seconds)
     assert not any(row["error"] for row in rows), rows
     return dict(zip(names, rows))
@@ -127,7 +136,7 @@ def count_bytes() -> dict:
 
 def measure_scaling(hosts: Hosts) -> dict:
     hosts.shape(None)
-    results = {ranks: run_ranks(hosts, count_bytes, ranks=ranks) for ranks in (2, 4, 8)}
+    results = {ranks: run_ranks(hosts, count_bytes, ranks=ranks, nodes=1 + (ranks == 2)) for ranks in (2, 4, 8)}
     for ranks, rows in results.items():
         for name, row in rows.items():
             back = "int2" if name == "int1" and ranks > 2 else name

@@ -1,8 +1,10 @@
 """Holds the measured figures against the project's targets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from estimate import BITS, bits_leaving
 from loss import INT_HOOKS, WORKLOADS, excess_loss, steps_to_plain_loss
+from machines import NODES, RANKS
 
 
 # What is measured, its value, and the bound: ">=" or "<=" a number.
@@ -53,11 +55,32 @@ def _memory(memory: dict) -> Iterator[Target]:
     yield "optimizer state over an even share, worst", worst, "<=", 1.05
 
 
-def _loss(workload: str, hooks: dict) -> Iterator[Target]:
+def _loss(workload: str, results: dict) -> Iterator[Target]:
+    hooks = results[workload]
     bounds = (0.3, 0.5, 1, 2) if WORKLOADS[workload].ranks == 2 else (0.3, 0.5, 1.5, 3)
     for hook, bound in zip(INT_HOOKS, bounds) if "no" in hooks else ():
         excess, error = excess_loss(hooks, hook)
         yield f"{workload}: {hook}'s loss over no hook, % +- {error:.2f}", excess, "<=", bound
+    for hook in INT_HOOKS if workload == "gpt_2_by_2" else ():
+        excess, error = excess_loss(hooks, hook, results["gpt_4_ranks"][hook])
+        yield f"{workload}: {hook}'s loss over four flat ranks', % +- {error:.2f}", excess, "<=", 0
+
+
+def _machine_bytes(rows: dict) -> Iterator[Target]:
+    share = {name: row["interface"] / rows["no"]["interface"] for name, row in rows.items()}
+    for name, bound in {"fp16": 0.31, "int8": 0.16, "int4": 0.09, "int2": 0.055, "sharded": 0.6}.items():
+        yield f"2 x 4 ranks: {name}'s bytes between machines over plain DDP's", share[name], "<=", bound
+    estimate = {hook: bits_leaving(hook, NODES, RANKS // NODES) for hook in BITS}
+    worst = max(abs(estimate[hook] / estimate["no"] / share[hook] - 1) for hook in BITS)
+    yield "2 x 4 ranks: the estimate's bytes off the interface's, worst", worst, "<=", 0.1
+
+
+def _machine_speed(links: dict) -> Iterator[Target]:
+    yield "2 x 4 ranks: int4's speed over one level's", links["20"]["int4/flat"] / links["20"]["int4"], ">=", 3
+
+
+def _machine_memory(extra: dict) -> Iterator[Target]:
+    yield "2 x 4 ranks: extra memory over the gradients, worst", max(extra.values()), "<=", 0.5
 
 
 def _scaling(scaling: dict) -> Iterator[Target]:
@@ -73,12 +96,23 @@ def _overhead(overhead: dict) -> Iterator[Target]:
     yield "comm_stats' share of a step, %", 100 * overhead["stats_share"], "<=", 1
 
 
-def print_targets(results: dict) -> None:
-    sections = {
-        section.__name__[1:]: section for section in (_speed, _fast_link, _memory, _scaling, _recovery, _overhead)
-    }
-    for name, figures in results.items():
-        targets = _loss(name, figures) if name in WORKLOADS else sections[name](figures) if name in sections else ()
+def print_targets(results: dict, names: Iterable[str]) -> None:
+    checks = (
+        _speed,
+        _fast_link,
+        _memory,
+        _scaling,
+        _recovery,
+        _overhead,
+        _machine_bytes,
+        _machine_speed,
+        _machine_memory,
+    )
+    sections = {check.__name__[1:]: check for check in checks}
+    for name in names:
+        targets = (
+            _loss(name, results) if name in WORKLOADS else sections[name](results[name]) if name in sections else ()
+        )
         for what, value, relation, bound in targets:
             holds = value >= bound if relation == ">=" else value <= bound
             print(f"{what:<62} {value:>8.3f}  {relation} {bound:<5} {'ok' if holds else 'MISSED'}")
