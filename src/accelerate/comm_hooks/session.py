@@ -243,7 +243,7 @@ class CommSession:
             self._warn(
                 accelerator,
                 "`comm_stats` has nothing to report: it measures prepared models with a built-in hook or sharded "
-                "gradients. To measure plain DDP, use the hook `auto` with the options `pin=no,within_node=flat`.",
+                "gradients. To measure plain DDP, use the hook `auto` with the option `pin=no`.",
             )
         return summarize([strategy.stats for strategy in strategies], reset)
 

@@ -107,24 +107,31 @@ def test_all_gather_gives_all_ranks_the_same_copy_of_each_shard(name, size):
 def in_many_jobs(name, within_node, method):
     """The error of this rank's shard, for tensors that two levels cut into several pieces a rank."""
     rank, size, segments, offset = dist.get_rank(), dist.get_world_size(), [], 0
-    for key, shape in enumerate([(2100, 601), (700_001,), (3, 40_000), (90, 90)]):
+    for key, shape in enumerate([(2100, 601), (700_001,), (9, 200_003), (90, 90)]):
         bounds = tuple(math.prod(shape) * edge // size for edge in range(size + 1))
         segments.append(Segment(offset, shape, key, bounds=bounds))
         offset += segments[-1].size
     flat, exact = noise((offset,), rank), noise((offset,), rank) / size
     dist.all_reduce(exact)
-    transport = Transport(dist.group.WORLD, Topology.discover(dist.group.WORLD, flat.device))
+    sent, topology = [], Topology.discover(dist.group.WORLD, flat.device)
+    transport = Transport(dist.group.WORLD, topology, lambda *amounts: sent.append(sum(amounts)))
     collective = make_collective(transport, HOOKS[name].load()(), within_node=within_node)
-    jobs = list(getattr(collective, method)(flat, tuple(segments)))
-    assert len(jobs) > 3
-    run_overlapped(jobs)
+    run_overlapped(getattr(collective, method)(flat, tuple(segments)))
+    # Not even the wide matrix travels in one piece, for which a rank would need several copies' memory.
+    assert max(sent) < 4 * 10**6
     return max(relative_error(*(segment.split(values, rank)[1] for values in (flat, exact))) for segment in segments)
 
 
 @pytest.mark.parametrize("method", ["all_reduce", "reduce_scatter"])
 @pytest.mark.parametrize(
     "name, within_node, layout",
-    [("no", "exact", "abba"), ("no", "bf16", "abba"), ("fp16", "int8", "abba"), ("int8", "int8", "abccba")],
+    [
+        ("no", "exact", "abba"),
+        ("no", "bf16", "abba"),
+        ("int8", "exact", "abba"),
+        ("fp16", "int8", "abba"),
+        ("int8", "int8", "abccba"),
+    ],
 )
 def test_two_levels_round_within_a_node_only_as_asked(name, within_node, layout, method):
     within = ERROR["no" if within_node == "exact" else within_node]

@@ -95,6 +95,19 @@ def test_python_beats_the_environment_and_takes_its_options_along():
     assert not off.comm_settings().has_hook
 
 
+def test_within_node_outlives_the_hook_and_options_that_it_came_with():
+    with patch_environment(
+        accelerate_ddp_comm_hook="int8", accelerate_ddp_comm_state_option="random_seed=3,within_node=flat"
+    ):
+        given = [
+            {"comm_hook": "int4"},
+            {"comm_state_option": "random_seed=4"},
+            {"comm_state_option": {"within_node": "bf16"}},
+        ]
+        options = [Handler(**fields).comm_settings().options for fields in given]
+    assert options == [{"within_node": "flat"}, {"random_seed": 4, "within_node": "flat"}, {"within_node": "bf16"}]
+
+
 def test_the_argument_joins_a_handler_or_its_subclass():
     @dataclass
     class Mine(Handler):

@@ -11,6 +11,7 @@ import torch
 from parameterized import parameterized
 
 from accelerate import Accelerator
+from accelerate.comm_hooks.runtime.transport import Subgroup
 
 from ..ranks import LAYOUTS, count_of, messages, on_ranks
 from ..training import (
@@ -56,6 +57,22 @@ def distance_between_paths(fields):
 def test_both_paths_give_the_same_weights(hook, size, sharded):
     distances = on_ranks(distance_between_paths, fields_for(hook, shard_optimizer=sharded), size=size)
     assert distances == [0] * count_of(size)
+
+
+def weights_as_if_on_a_device(fields):
+    """gloo cannot send a device's tensors from one rank to another, so two levels use its all-to-all."""
+    weights = []
+    for context in (ExitStack(), patch.object(Subgroup, "sends_directly", return_value=False)):
+        with context:
+            accelerator, model, optimizer = prepared_mlp(fields)
+            train(accelerator, model, optimizer, range(3))
+            weights.append(weights_of(model))
+    return torch.equal(*weights)
+
+
+@parameterized.expand([("int4", False), ("fp16", True)])
+def test_two_levels_need_no_direct_sends(hook, sharded):
+    assert all(on_ranks(weights_as_if_on_a_device, fields_for(hook, shard_optimizer=sharded), size=LAYOUTS[1]))
 
 
 def buckets_after_a_failure():

@@ -101,7 +101,7 @@ def test_flat_fp16_is_torchs_hook_bit_for_bit():
     the_same_everywhere([on_ranks(trained, fields, size=TWO_BY_TWO)[0] for fields in (ours, torchs)])
 
 
-SHAPE = (1024, 512)
+SHAPE = (1024, 640)
 
 
 def traffic(fields):
@@ -134,6 +134,8 @@ def traffic(fields):
         (TWO_BY_TWO, within("int8", "no", shard_optimizer=True), 8.15 + 32, 32),
         (TWO_BY_TWO, within("flat", "no", shard_optimizer=True), 32, 64),
         (TWO_BY_TWO, {"comm_hook": "power_sgd"}, 64, 32),
+        (TWO_BY_TWO, {"comm_hook": "power_sgd", "comm_wrapper": "bf16"}, 32, 16),
+        (TWO_BY_TWO, {"comm_hook": "auto", "comm_state_option": "pin=no,within_node=int8"}, 48, 48),
         (THREE_BY_TWO, within("exact", "int8"), 32 + 8.15, 4 / 3 * 8.15),
         (THREE_BY_TWO, within("exact", "int4", shard_optimizer=True), 64, 2 / 3 * (4.2 + 32)),
     ],

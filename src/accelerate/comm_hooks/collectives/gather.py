@@ -27,7 +27,8 @@ class ExactGather:
         """Fills `tensor`, whatever its strides, from rank `source`."""
         dense = tensor.contiguous()
         flat = dense.as_strided((dense.numel(),), (1,))
-        if self._levels is None:
+        # NCCL's own broadcast enters each node once, and gloo's several times.
+        if self._levels is None or not self._transport.sends_directly(flat):
             yield self._transport.broadcast(flat.view(torch.uint8), source)
         else:
             bounds = [len(flat) * (edge > source) for edge in range(self._transport.size + 1)]

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..codecs.cast import EXACT
-from ..runtime.executor import Job
+from ..runtime.executor import Job, run_overlapped
 from ..runtime.transport import Transport
 from .segment import Segment
 from .selection import uses_two_levels
@@ -60,6 +60,10 @@ class PackedAverage:
     def _all_reduce(self, message: Tensor) -> Job:
         if self._collective is None:
             yield self._transport.all_reduce(message)
+            return
+        jobs = list(self._collective.all_reduce(message, (Segment(0, (len(message),)),)))
+        if len(jobs) == 1:
+            yield from jobs[0]
         else:
-            for job in self._collective.all_reduce(message, (Segment(0, (len(message),)),)):
-                yield from job
+            # Yielded one by one, they would advance only as later buckets arrive.
+            run_overlapped(jobs)

@@ -21,16 +21,24 @@ _Item = TypeVar("_Item")
 
 
 class Piece(NamedTuple):
-    """The values `start:stop` of a segment, and the rank that must own them, if that is not left to `deal`."""
+    """
+    The values `start:stop` of a segment.
+
+    Args:
+        owner: The rank that must own them, if that is not left to `deal`.
+        rows: If above 1, the piece is a rectangle: `start:stop` is its first row, and each next lies `stride` further.
+    """
 
     segment: Segment
     start: int
     stop: int
     owner: int | None = None
+    rows: int = 1
+    stride: int = 0
 
     @property
     def size(self) -> int:
-        return self.stop - self.start
+        return (self.stop - self.start) * self.rows
 
 
 def pieces_by_bounds(segments: Iterable[Segment]) -> list[Piece]:
@@ -49,9 +57,15 @@ def _tiles(codec: Codec, part: Tile, dtype: torch.dtype) -> Shard:
     return [(codec if part.rows > 1 else codec.for_vectors(dtype), tile) for tile in split_into_tiles(part)]
 
 
-def _rectangles(matrix: Tile, start: int, stop: int) -> list[Tile]:
-    """Covers the values `start:stop` with the end of a row, whole rows, and the start of a row."""
-    (top, left), (bottom, right) = divmod(start, matrix.columns), divmod(stop, matrix.columns)
+def _rectangles(matrix: Tile, piece: Piece) -> list[Tile]:
+    """Covers a piece with parts of `matrix`. A stretch takes the end of a row, whole rows, and the start of a row."""
+    (top, left), (bottom, right) = divmod(piece.start, matrix.columns), divmod(piece.stop, matrix.columns)
+    if piece.rows > 1:
+        width = piece.stop - piece.start
+        if matrix.rows > 1:
+            return [matrix.part(top, top + piece.rows, left, left + width)]
+        starts = range(left, left + piece.rows * piece.stride, piece.stride)
+        return [matrix.part(0, 1, start, start + width) for start in starts]
     if top == bottom:
         return [matrix.part(top, top + 1, left, right)]
     return [
@@ -70,7 +84,7 @@ def deal(pieces: Iterable[Piece], codec: Codec, dtype: torch.dtype, ranks: int) 
     loads = [0] * ranks
     for piece in (piece for piece in pieces if piece.size):
         its_codec, matrix = _matrix(piece.segment, codec)
-        for rectangle in (part for part in _rectangles(matrix, piece.start, piece.stop) if part.size):
+        for rectangle in (part for part in _rectangles(matrix, piece) if part.size):
             if piece.owner is not None:
                 shards[piece.owner] += _tiles(its_codec, rectangle, dtype)
                 continue

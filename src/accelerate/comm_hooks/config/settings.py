@@ -23,6 +23,11 @@ def merge(layers: Layers) -> dict[str, tuple[Any, str]]:
         for name, value in layer.items():
             if not (overridden and name in ("comm_wrapper", "comm_state_option")):
                 merged.setdefault(name, (value, source))
+    # `within_node` describes the machines, so it outlives the hook and the options that it came with.
+    for source in PRECEDENCE:
+        if within_node := layers.get(source, {}).get("comm_state_option", {}).get(WITHIN_NODE.name):
+            options, winner = merged.get("comm_state_option", ({}, source))
+            merged["comm_state_option"] = ({WITHIN_NODE.name: within_node, **options}, winner)
     return merged
 
 

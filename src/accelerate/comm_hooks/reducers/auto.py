@@ -2,19 +2,32 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 
+from ..codecs.cast import EXACT
 from ..codecs.quantized import Int4Codec
-from ..config.table import AUTO_CANDIDATES, HOOKS
+from ..collectives.selection import make_collective
+from ..config.table import AUTO_CANDIDATES, HOOKS, NO_HOOK
 from ..runtime.clock import HostCopy, Timestamp
 from ..runtime.executor import Job
 from .auto_policy import AutoPolicy, Timing
 from .base import Context, Exchange, Reducer
 from .bucket import Bucket, ParameterSpec
-from .codec import make_reducer
+from .codec import CodecReducer, make_reducer
 from .hook_state import HookState
+
+
+def _make_candidate(name: str, context: Context) -> Reducer:
+    """`no` stays exact, and averages whole gradients as plain DDP does: on a fast link that may be best."""
+    if name != NO_HOOK.name:
+        return make_reducer(HOOKS[name], context)
+    within_node = "flat" if context.options["within_node"] == "flat" else "exact"
+    plain = CodecReducer(replace(context, options={"within_node": within_node}), EXACT)
+    plain.for_whole = make_collective(context.transport, EXACT, context.stats.timing, "flat")
+    return plain
 
 
 class AutoReducer(Reducer):
@@ -31,7 +44,7 @@ class AutoReducer(Reducer):
         asked = ["int2"] if context.options["allow_int2"] else []
         allowed = [name for name in AUTO_CANDIDATES if not HOOKS[name].costs_loss or name in asked]
         self._candidates = [self._pin] if self._pin else allowed
-        self._reducers: dict[str, Reducer] = {name: make_reducer(HOOKS[name], context) for name in self._candidates}
+        self._reducers: dict[str, Reducer] = {name: _make_candidate(name, context) for name in self._candidates}
         self.remark = self._reducers[self._candidates[-1]].remark
         self._restart()
 

@@ -16,14 +16,14 @@ class CodecReducer(Reducer):
     def __init__(self, context: Context, codec: Codec) -> None:
         super().__init__(context)
         within_node = context.options["within_node"]
-        self._collective = make_collective(self.transport, codec, self.stats.timing, within_node)
+        self.for_whole = self.for_sharded = make_collective(self.transport, codec, self.stats.timing, within_node)
         within = WITHIN_CODECS[within_node] if uses_two_levels(self.transport.topology, within_node) else codec
         # Now, rather than in the middle of a backward pass that `auto` may be timing.
         self.remark = codec.load_kernels(context.device) or within.load_kernels(context.device)
 
     def reduce(self, bucket: Bucket) -> Iterator[Job]:
-        yield from self._collective.all_reduce(bucket.buffer, bucket.layout.whole_segments)
-        yield from self._collective.reduce_scatter(bucket.buffer, bucket.layout.sharded_segments)
+        yield from self.for_whole.all_reduce(bucket.buffer, bucket.layout.whole_segments)
+        yield from self.for_sharded.reduce_scatter(bucket.buffer, bucket.layout.sharded_segments)
 
 
 def make_reducer(hook: Hook, context: Context) -> Reducer:

@@ -29,6 +29,11 @@ def all_reduce_bytes(tensor: Tensor, world_size: int) -> float:
     return 2 * (world_size - 1) / world_size * tensor.nbytes
 
 
+def _is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """A private group is gloo's bare backend."""
+    return not isinstance(group, dist.ProcessGroup) or is_gloo(group, device)
+
+
 class _Then(NamedTuple):
     """An operation, and what to do with its result once it is over."""
 
@@ -61,15 +66,13 @@ class Subgroup:
         self._members = members
         self._count = count
         self._is_remote = [topology.node_of[member] != topology.node_of[group.rank()] for member in members]
-        self._cpu_is_gloo = not isinstance(group, dist.ProcessGroup) or is_gloo(group, torch.device("cpu"))
+        self._cpu_is_gloo = _is_gloo(group, torch.device("cpu"))
 
     def all_to_all(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
         """Sends `sizes[r]` elements of `sent` to rank `r`. `received` is `[ranks, sizes[own rank]]`."""
         self._count_each(size * sent.element_size() for size in sizes)
         with span("exchange"):
-            if self._sends_directly(sent):
-                return self._swap(received.unbind(), sent.split(sizes))
-            return self._backend_all_to_all(received.view(-1), [sizes[self.rank]] * self.size, sent, sizes)
+            return self._all_to_all(received.view(-1), [sizes[self.rank]] * self.size, sent, sizes)
 
     def all_gather(self, received: Tensor, sent: Tensor) -> Work:
         """`received` is `[ranks, length]`."""
@@ -79,10 +82,11 @@ class Subgroup:
         """Rank `r` sends `sizes[r]` elements, and `received` takes them end to end."""
         self._count_each([sent.nbytes] * self.size)
         with span("exchange"):
-            if self._sends_directly(sent):
-                return self._swap(received.split(sizes), [sent] * self.size)
-            # Not every backend's all-gather takes uneven sizes.
-            return self._backend_all_to_all(received, sizes, sent.repeat(self.size), [len(sent)] * self.size)
+            return self._all_gather(received, sizes, sent)
+
+    def sends_directly(self, tensor: Tensor) -> bool:
+        """Whether `tensor` travels by gloo's own sends and receives, which take only CPU tensors."""
+        return tensor.is_cpu and self._cpu_is_gloo
 
     def _count_each(self, amounts: Iterable[float]) -> None:
         """Counts the bytes that go to each member."""
@@ -91,36 +95,48 @@ class Subgroup:
             totals[self._is_remote[rank]] += amount * (rank != self.rank)
         self._count(*totals)
 
-    def _sends_directly(self, tensor: Tensor) -> bool:
-        return tensor.is_cpu and self._cpu_is_gloo
+    def _all_to_all(self, received: Tensor, in_sizes: list[int], sent: Tensor, out_sizes: list[int]) -> Work:
+        return self._swap(received.split(in_sizes), sent.split(out_sizes))
 
-    def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Works:
+    def _all_gather(self, received: Tensor, sizes: list[int], sent: Tensor) -> Work:
+        return self._swap(received.split(sizes), [sent] * self.size)
+
+    def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Work:
         """
         Sends `sent[r]` to each rank `r`, and fills `received[r]` from it.
 
         gloo sends only once the receiver has said that it is ready, and its own collectives say so behind their data,
         which leaves one direction of the link idle. Asking to receive first keeps both busy.
         """
-        group, members = self.group, self._members
+        group, own = self.group, sent[self.rank]
+        if not self.sends_directly(own) and _is_gloo(group, own.device):
+            return self._swap_among_all(received, sent)
         peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
-        works = Works(group.recv([received[p]], members[p], _EXCHANGE_TAG) for p in peers[::-1] if received[p].numel())
-        works += [group.send([sent[p]], members[p], _EXCHANGE_TAG) for p in peers if sent[p].numel()]
-        received[self.rank].copy_(sent[self.rank])
+        incoming = [(received[peer], self._members[peer]) for peer in peers[::-1] if received[peer].numel()]
+        outgoing = [(sent[peer], self._members[peer]) for peer in peers if sent[peer].numel()]
+        if self.sends_directly(own):
+            works = Works(group.recv([tensor], peer, _EXCHANGE_TAG) for tensor, peer in incoming)
+            works += [group.send([tensor], peer, _EXCHANGE_TAG) for tensor, peer in outgoing]
+        else:
+            # As one batch, NCCL runs them on the group's communicator, and involves no other rank.
+            batch = [
+                dist.P2POp(operation, tensor, dist.get_global_rank(group, peer), group)
+                for operation, transfers in ((dist.irecv, incoming), (dist.isend, outgoing))
+                for tensor, peer in transfers
+            ]
+            works = Works(dist.batch_isend_irecv(batch) if batch else ())
+        received[self.rank].copy_(own)
         return works
 
-    def _backend_all_to_all(self, received: Tensor, in_sizes: list[int], sent: Tensor, out_sizes: list[int]) -> Work:
-        """The all-to-all of the whole group, with nothing for the ranks that are no members."""
-        by_rank = [dict(zip(self._members, sizes)) for sizes in (in_sizes, out_sizes)]
-        splits = [[sizes.get(rank, 0) for rank in range(self.group.size())] for sizes in by_rank]
-        order = sorted(range(self.size), key=self._members.__getitem__)
-        if order == list(range(self.size)):
-            return self.group.alltoall_base(received, sent, splits[0], splits[1], dist.AllToAllOptions())
-        # The backend wants the parts in the order of the group's ranks.
-        parts, places, arrived = sent.split(out_sizes), received.split(in_sizes), torch.empty_like(received)
-        sent = torch.cat([parts[rank] for rank in order])
-        work = self.group.alltoall_base(arrived, sent, splits[0], splits[1], dist.AllToAllOptions())
-        sizes, out = [in_sizes[rank] for rank in order], [places[rank] for rank in order]
-        return _Then(work, partial(torch.split_with_sizes_copy, arrived, sizes, out=out))
+    def _swap_among_all(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Work:
+        """For device tensors on gloo: the whole group's all-to-all, with nothing for the ranks that are no members."""
+        nothing, ranks = sent[0][:0], range(self.group.size())
+        by_rank = [dict(zip(self._members, tensors)) for tensors in (received, sent)]
+        places, parts = ([tensors.get(rank, nothing) for rank in ranks] for tensors in by_rank)
+        in_sizes, out_sizes = ([len(tensor) for tensor in tensors] for tensors in (places, parts))
+        arrived = nothing.new_empty(sum(in_sizes))
+        work = self.group.alltoall_base(arrived, torch.cat(parts), in_sizes, out_sizes, dist.AllToAllOptions())
+        return _Then(work, lambda: [place.copy_(part) for place, part in zip(places, arrived.split(in_sizes))])
 
 
 class Levels(NamedTuple):
@@ -167,15 +183,26 @@ class Transport(Subgroup):
             return self.group.allreduce([torch.view_as_real(tensor) if tensor.is_complex() else tensor], options)
 
     def _prefers_swap(self, tensor: Tensor) -> bool:
-        is_pair = self.size == 2 and self._sends_directly(tensor)
+        is_pair = self.size == 2 and self.sends_directly(tensor)
         return is_pair and not tensor.is_sparse and 0 < tensor.nbytes <= _SWAP_BYTES
 
     def all_gather(self, received: Tensor, sent: Tensor) -> Work:
-        if self._sends_directly(sent):
+        if self.sends_directly(sent):
             return super().all_gather(received, sent)
         self._count_each([sent.nbytes] * self.size)
         with span("exchange"):
             return self.group.allgather([list(received)], [sent])
+
+    def _all_to_all(self, received: Tensor, in_sizes: list[int], sent: Tensor, out_sizes: list[int]) -> Work:
+        if self.sends_directly(sent):
+            return super()._all_to_all(received, in_sizes, sent, out_sizes)
+        return self.group.alltoall_base(received, sent, in_sizes, out_sizes, dist.AllToAllOptions())
+
+    def _all_gather(self, received: Tensor, sizes: list[int], sent: Tensor) -> Work:
+        if self.sends_directly(sent):
+            return super()._all_gather(received, sizes, sent)
+        # Not every backend's all-gather takes uneven sizes.
+        return self._all_to_all(received, sizes, sent.repeat(self.size), [len(sent)] * self.size)
 
     def broadcast(self, tensor: Tensor, source: int) -> Work:
         self._count_each([tensor.nbytes * (source == self.rank)] * self.size)

@@ -47,6 +47,6 @@ def require_agreement(outcome: Settings | Exception, group: dist.ProcessGroup, d
         )
         raise ValueError(
             f"The ranks have different DDP communication settings. {who}. Give every machine the same config file, "
-            "flags and ACCELERATE_DDP_* variables."
+            "flags and ACCELERATE_DDP_* variables, except ACCELERATE_DDP_NODE."
         )
     return outcome
