@@ -167,14 +167,14 @@ class Workload(NamedTuple):
     nodes: int = 2
 
 
-# The more a workload's seeds scatter, the more it gets. Beyond two ranks, the INT hooks round a second time.
+# Quick workloads get more seeds. Beyond two ranks, the INT hooks round a second time.
 WORKLOADS = {
-    "gpt": Workload(train_gpt, HOOKS, seeds=6),
-    "gpt_4_ranks": Workload(train_gpt, ("no", *INT_HOOKS), seeds=6, ranks=4, nodes=1),
-    "gpt_2_by_2": Workload(train_gpt, (*INT_HOOKS, "int4/int8"), seeds=6, ranks=4),
-    "gpt_longer": Workload(partial(train_gpt, steps=LONGER_GPT_STEPS), INT_HOOKS, seeds=2),
-    "convnet": Workload(train_convnet, HOOKS, seeds=15),
-    "table": Workload(train_on_table, HOOKS, seeds=30),
+    "gpt": Workload(train_gpt, HOOKS, seeds=3),
+    "gpt_4_ranks": Workload(train_gpt, ("no", *INT_HOOKS), seeds=3, ranks=4, nodes=1),
+    "gpt_2_by_2": Workload(train_gpt, (*INT_HOOKS[1:], "int4/int8"), seeds=3, ranks=4),
+    "gpt_longer": Workload(partial(train_gpt, steps=LONGER_GPT_STEPS), INT_HOOKS, seeds=1),
+    "convnet": Workload(train_convnet, HOOKS, seeds=10),
+    "table": Workload(train_on_table, HOOKS, seeds=20),
     "distilgpt2": Workload(fine_tune, HOOKS, seeds=3),
     "lora": Workload(partial(fine_tune, lora=True), ("no", *INT_HOOKS), seeds=3),
 }

@@ -3,7 +3,8 @@
 import math
 
 from cluster import make_accelerator, run_ranks
-from memory import EAGER_MALLOC, WIDTHS, peak_of
+from codec_speed import WIDTHS
+from memory import EAGER_MALLOC, peak_of
 from network import Hosts, sent_bytes
 from speed import make_case, time_cases
 

@@ -8,7 +8,7 @@ from statistics import median
 import torch
 import torch.distributed as dist
 from cluster import make_accelerator, run_ranks
-from codec_speed import CODECS
+from codec_speed import CODECS, WIDTHS
 from network import Hosts
 from speed import make_case
 
@@ -17,7 +17,6 @@ from accelerate.comm_hooks.bench.workload import gpt_workload
 
 
 HOOKS = ("no", "fp16", "bf16", "int8", "int4", "int2", "int1", "power_sgd", "batched_power_sgd")
-WIDTHS = {"reference": 384, "ten_times": 1216}
 # glibc then returns large blocks at once, so that the resident size follows what is in use.
 EAGER_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 _LOAD_KERNELS = """

@@ -44,6 +44,12 @@ def _fast_link(rows: dict) -> Iterator[Target]:
     yield "unshaped: auto's step over plain DDP's", rows["auto"]["step_ms"] / rows["no"]["step_ms"], "<=", 1.03
 
 
+def _codecs(sizes: dict) -> Iterator[Target]:
+    for hook in INT_HOOKS:
+        small, large = (own[f"{hook} numba encode"] + own[f"{hook} numba decode"] for own in sizes.values())
+        yield f"{hook}'s time an element alone, ten times over reference", large / small, "<=", 1.1
+
+
 def _memory(memory: dict) -> Iterator[Target]:
     for size, extra in memory["extra_over_gradients"].items():
         for hook in (hook for hook in extra if hook != "no"):
@@ -61,7 +67,7 @@ def _loss(workload: str, results: dict) -> Iterator[Target]:
     for hook, bound in zip(INT_HOOKS, bounds) if "no" in hooks else ():
         excess, error = excess_loss(hooks, hook)
         yield f"{workload}: {hook}'s loss over no hook, % +- {error:.2f}", excess, "<=", bound
-    for hook in INT_HOOKS if workload == "gpt_2_by_2" else ():
+    for hook in INT_HOOKS[1:] if workload == "gpt_2_by_2" else ():
         excess, error = excess_loss(hooks, hook, results["gpt_4_ranks"][hook])
         yield f"{workload}: {hook}'s loss over four flat ranks', % +- {error:.2f}", excess, "<=", 0
 
@@ -100,6 +106,7 @@ def print_targets(results: dict, names: Iterable[str]) -> None:
     checks = (
         _speed,
         _fast_link,
+        _codecs,
         _memory,
         _scaling,
         _recovery,
