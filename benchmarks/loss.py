@@ -176,7 +176,7 @@ WORKLOADS = {
     "convnet": Workload(train_convnet, HOOKS, seeds=10),
     "table": Workload(train_on_table, HOOKS, seeds=20),
     "distilgpt2": Workload(fine_tune, HOOKS, seeds=3),
-    "lora": Workload(partial(fine_tune, lora=True), ("no", *INT_HOOKS), seeds=3),
+    "lora": Workload(partial(fine_tune, lora=True), ("no", *INT_HOOKS), seeds=2),
 }
 
 
