@@ -1,17 +1,19 @@
 """Real clients, outside the checkout, against the built wheel. Each saves halfway, and a resume must end the same."""
 
+import os
 import shutil
 import sys
 import sysconfig
 import venv
 import zipfile
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
 import torch
+from comm_hooks.checkpoint.test_resuming import SHARDED, leg
 from comm_hooks.commands import HAS_GPUS, ROOT, SCRIPTS, launch, run, torchrun
-from comm_hooks.ranks import close_pools, on_ranks
-from comm_hooks.test_checkpoint import SHARDED, leg
+from comm_hooks.ranks import close_pools, free_port, on_ranks
 from comm_hooks.training import flat, relative_error, the_same_everywhere
 
 from fork.base import Base
@@ -58,8 +60,21 @@ def test_the_wheel_replaces_stock_and_survives_installing_clients(installed):
         f"accelerate-{Base.pinned().fork_version}.dist-info"
     ]
     assert (installed.site / "accelerate/comm_hooks/session.py").is_file()
+    (metadata,) = (found.metadata for found in distributions(name="accelerate", path=[str(installed.site)]))
+    assert metadata["Home-page"].endswith("/huggingface/accelerate") and "fork" in metadata["Summary"]
+    assert metadata["Keywords"] and metadata.get_all("Classifier") and not metadata.get_all("Author")
     plan = installed.pip("install", "--dry-run", "peft", "transformers[torch]")
     assert "Would install" not in plan and f"in {installed.site}" in plan
+
+
+@pytest.mark.parametrize("section", ["", "ddp_config:\n  ddp_comm_hook: bf16\n  ddp_shard_optimizer: true\n"])
+def test_accelerate_test_passes_on_two_cpu_ranks(section, installed, tmp_path):
+    head = f"distributed_type: MULTI_CPU\nuse_cpu: true\nnum_processes: 2\nmain_process_port: {free_port()}\n"
+    (tmp_path / "config.yaml").write_text(head + section)
+    path = {"PATH": f"{installed.python.parent}{os.pathsep}{os.environ['PATH']}"}
+    output = run([*installed.accelerate, "test", "--config_file", "config.yaml"], path, cwd=tmp_path)
+    assert "Test is a success" in output and "Num processes: 2" in output
+    assert ("agree under the communication hook" in output) == bool(section)
 
 
 def test_gpt2_loop(installed, tmp_path):

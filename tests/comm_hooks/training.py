@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from accelerate.comm_hooks.codecs.quantized import QuantizedCodec
 from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.comm_hooks.strategies.registry import process_registry
+from accelerate.comm_hooks.strategies.slices import without_guard
 
 
 ALL_HOOKS = [name for name in HOOKS if name != "no"]
@@ -93,7 +94,9 @@ def exchange(model, gradients, scale=1.0):
 
 
 def gradients_of(model):
-    return [torch.zeros_like(p) if p.grad is None else p.grad.to_dense().clone() for p in model.parameters()]
+    return [
+        torch.zeros_like(p) if p.grad is None else without_guard(p.grad).to_dense().clone() for p in model.parameters()
+    ]
 
 
 def flat(tensors):
@@ -115,8 +118,14 @@ def the_same_everywhere(results):
     return results[0]
 
 
+def hook_state_of(optimizer):
+    """The one model's entry, or for a hook without state a fresh one."""
+    (saved,) = optimizer.state_dict().get("ddp_comm_state", {"models": [{"steps": 0, "residuals": {}}]})["models"]
+    return saved
+
+
 def residual_of(optimizer):
     """The mean residual in the order of the parameters, and zeros where there is none."""
-    (saved,) = optimizer.state_dict()["ddp_comm_state"]["models"]
+    saved = hook_state_of(optimizer)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     return flat(saved["residuals"].get(index, torch.zeros_like(p)) for index, p in enumerate(parameters))

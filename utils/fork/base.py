@@ -118,7 +118,7 @@ class Base:
         return path
 
     def setup_arguments(self) -> dict:
-        """The dependencies, extras and entry points that the fork inherits, and its own extras."""
+        """The metadata that the fork inherits, and its own extras. Some clients know accelerate by its home page."""
         metadata = email.message_from_string(self._metadata_file("METADATA"))
         required: list[str] = []
         extras: dict[str, list[str]] = {extra: [] for extra in metadata.get_all("Provides-Extra", [])}
@@ -130,6 +130,11 @@ class Base:
         entry_points = configparser.ConfigParser()
         entry_points.read_string(self._metadata_file("entry_points.txt"))
         return {
+            "url": metadata["Home-page"],
+            "project_urls": dict(link.split(", ", 1) for link in metadata.get_all("Project-URL", [])),
+            "keywords": metadata["Keywords"],
+            # setuptools refuses a licence's classifier beside a licence expression.
+            "classifiers": [name for name in metadata.get_all("Classifier", []) if not name.startswith("License ::")],
             "python_requires": metadata["Requires-Python"],
             "install_requires": required,
             "extras_require": {**extras, **OWN_EXTRAS},

@@ -1,6 +1,18 @@
-"""Keeps the path by which gradients pickled under a sharded optimizer may name their class."""
+"""The class that older pickles of sharded gradients name. A `GradientSlice` refuses to be pickled."""
 
-from .strategies.ddp.partial_gradients import PartialGradient
+from collections.abc import Callable
+
+from torch import Tensor
+
+from .runtime.torch_internals import without_subclasses
 
 
-__all__ = ["PartialGradient"]
+class PartialGradient(Tensor):
+    """A stored gradient: one rank's slice of the average, and zeros elsewhere."""
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> object:
+        if getattr(func, "__name__", "").endswith("norm"):
+            raise RuntimeError("This file holds one rank's slice of a sharded gradient, so its norm would be wrong.")
+        with without_subclasses():
+            return func(*args, **(kwargs or {}))

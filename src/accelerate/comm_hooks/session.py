@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from .checkpoint import restore_pending
+from .checkpoint.folder import GatheredState, load_own_file
+from .checkpoint.omissions import BareSaveWatch
+from .checkpoint.optimizers import restore_pending
 from .config.handler import Handler
 from .config.settings import Settings
 from .stats import summarize
@@ -38,6 +40,10 @@ class _GradientState(Protocol):
     plugin_kwargs: dict
 
 
+class _Project(Protocol):
+    save_on_each_node: bool
+
+
 class AcceleratorView(Protocol):
     """What a session reads of its `Accelerator`."""
 
@@ -49,6 +55,9 @@ class AcceleratorView(Protocol):
     device: torch.device
     num_processes: int
     is_main_process: bool
+    is_local_main_process: bool
+    project_configuration: _Project
+    _models: list[torch.nn.Module]
     _optimizers: list[Optimizer]
 
 
@@ -93,6 +102,7 @@ class CommSession:
         # By module. Held until `free_memory`, so that a save after `model = unwrap_model(model)` has the hook's state.
         self._replicas: dict[torch.nn.Module, DistributedDataParallel] = {}
         self._strategies: weakref.WeakSet[Strategy] = weakref.WeakSet()
+        self._bare_saves = BareSaveWatch()
 
     def __reduce__(self) -> tuple:
         return CommSession, ()
@@ -151,6 +161,8 @@ class CommSession:
             self._say(accelerator, line.rstrip())
         if strategy:
             strategy.loss_scale = _LossScale(accelerator)
+            if strategy.has_state:
+                models.step_listeners.add(self._bare_saves)
         self._connect(accelerator, _optimizers(accelerator))
         # A sharded optimizer may have installed one.
         if strategy := models.strategies.get(replica):
@@ -162,6 +174,7 @@ class CommSession:
         """Shards `optimizer` in place if that was asked for. Returns whether it is sharded."""
         self.check(accelerator)
         if _other_parallelism(accelerator) is None and torch.distributed.is_available():
+            self._registry.optimizers.add(optimizer)
             if optimizer not in self._registry.shardings:
                 self._shard_if_asked(accelerator, optimizer)
             self._connect(accelerator, [optimizer])
@@ -171,10 +184,11 @@ class CommSession:
         from .strategies.zero.entry import shard_if_asked
 
         settings = _settings(accelerator) if accelerator.num_processes > 1 else Settings()
-        if sharding := shard_if_asked(optimizer, settings, accelerator.device, self._registry.models):
+        group = getattr(accelerator.ddp_handler, "process_group", None)
+        if sharding := shard_if_asked(optimizer, settings, accelerator.device, self._registry.models, group):
             self._registry.shardings[optimizer] = sharding
             if accelerator.num_processes > 1:
-                line = f"The optimizer's state is sharded over {accelerator.num_processes} processes."
+                line = f"The optimizer's state is sharded over {sharding.size} processes."
                 self._say(accelerator, f"{line} {self._route(accelerator, settings, sharding.topology)}")
 
     def _route(self, accelerator: AcceleratorView, settings: Settings, topology: "Topology") -> str:
@@ -209,6 +223,20 @@ class CommSession:
             raise ValueError("LocalSGD needs every rank to step the whole model. Do not shard the optimizer.")
         if (settings := _settings(accelerator)).has_hook:
             self._warn(accelerator, f"The DDP communication hook {settings.name} has no effect under LocalSGD.")
+        for model in accelerator._models:
+            for replica in self._registry.models.models_of(model.parameters()):
+                if watch := self._registry.models.bypass_watches.get(replica):
+                    watch.is_silent = True
+
+    def gather_state(self, accelerator: AcceleratorView) -> GatheredState:
+        """Collects what `save_state` needs from other ranks, before it writes or deletes anything."""
+        on_each_node = accelerator.project_configuration.save_on_each_node
+        writes = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
+        return GatheredState(accelerator._models, accelerator._optimizers, self._registry, writes, on_each_node)
+
+    def load_state(self, accelerator: AcceleratorView, folder: str) -> None:
+        """Loads the hook state in `folder` that no optimizer has carried."""
+        load_own_file(folder, accelerator._models, accelerator._optimizers, self._registry)
 
     @contextmanager
     def join(

@@ -10,7 +10,7 @@ from functools import partial
 
 from ..comm_hooks.config.environment import clear_variables, read_environment, write_environment
 from ..comm_hooks.config.parsing import FIELDS, parse_config_section, parse_fields
-from ..comm_hooks.config.settings import CONFIG_FILE, FLAG, Layers, Settings
+from ..comm_hooks.config.settings import CONFIG_FILE, ENVIRONMENT, FLAG, Layers, Settings
 from ..comm_hooks.config.table import HOOKS, OPTIONS, WRAPPERS
 from ..comm_hooks.config.values import is_boolean
 from .config.config_args import BaseConfig
@@ -54,12 +54,10 @@ def _parse_with_bare_flag(
 
 
 def launch_layers(args: argparse.Namespace) -> Layers:
-    flags = {field: getattr(args, f"ddp_{field}", None) for field in FIELDS}
-    layers = read_environment(os.environ)
-    given = {
-        FLAG: parse_fields(flags, lambda field: f"--ddp_{field}"),
-        CONFIG_FILE: parse_config_section(getattr(args, "ddp_config", None)),
-    }
+    flags = parse_fields({name: getattr(args, f"ddp_{name}", None) for name in FIELDS}, lambda name: f"--ddp_{name}")
+    layers = read_environment(os.environ, above=flags)
+    above = {*flags, *layers.get(FLAG, ()), *layers.get(ENVIRONMENT, ())}
+    given = {FLAG: flags, CONFIG_FILE: parse_config_section(getattr(args, "ddp_config", None), above)}
     # What an outer `accelerate launch` exported keeps its source, unless this one has its own.
     return {**layers, **{source: fields for source, fields in given.items() if fields}}
 

@@ -8,13 +8,16 @@ import pytest
 import torch
 
 from accelerate import DistributedDataParallelKwargs
+from accelerate.comm_hooks.config.settings import Settings
 from accelerate.commands import launch as launch_module
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.commands.launch_cpu import needs_cpu_processes
+from accelerate.commands.launch_ddp import launch_layers
 from accelerate.utils import clear_environment, prepare_multi_gpu_env, prepare_simple_launcher_cmd_env
 
 from ..commands import ACCELERATE, HAS_GPUS, ROOT, SCRIPTS, finish, launch, run, start, torchrun
 from ..ranks import free_port
+from .test_reading import launch_arguments
 
 
 CHECK = ["-m", "accelerate.test_utils.scripts.check_comm_hooks"]
@@ -194,3 +197,12 @@ def test_help_update_and_env_know_the_section(tmp_path):
     shown, _ = (run([*ACCELERATE, *words]) for words in commands)
     assert "--ddp_comm_state_option" in shown and "batched_power_sgd" in shown
     assert "Power-SGD" in run([*ACCELERATE, "env", "--config_file", path])
+
+
+def test_a_placeholder_for_a_hook_is_refused_unless_a_flag_or_a_variable_replaces_it(tmp_path, monkeypatch):
+    text = "num_processes: 2\nddp_config: {ddp_comm_hook: $HOOK, ddp_bucket_cap_mb: $CAP}"
+    monkeypatch.setenv("ACCELERATE_DDP_BUCKET_CAP_MB", "3")
+    settings = Settings.from_layers(launch_layers(launch_arguments(text, "--ddp_comm_hook int8", tmp_path)))
+    assert (settings.hook, settings.bucket_cap_mb) == ("int8", 3)
+    with pytest.raises(ValueError, match="HOOK.*config file"):
+        launch_arguments(text, "", tmp_path)

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from accelerate.commands.config.config_args import load_config_from_file
+from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 
 
 TIDY = "distributed_type: MULTI_CPU\nuse_cpu: true\nnum_processes: 2\nmixed_precision: 'no'\n"
@@ -33,7 +34,11 @@ def test_bare_words_and_numbers_keep_their_meaning(tmp_path):
     [
         ("", "key: value"),
         ("a: [", "Cannot read"),
-        (TIDY.replace("2", "two"), "num_processes"),
+        ("a: &a [*a]", "holds itself"),
+        ("ddp_config: &a {ddp_comm_hook: *a}", "holds itself"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "aliases expand"),
+        ("a0: &a0 {x: y}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60)), "expand"),
+        ("a: " + "[" * 2000, "nested too deeply"),
         ("\xff\x00", "Cannot read"),
     ],
 )
@@ -42,3 +47,33 @@ def test_an_unreadable_file_is_named(text, words, tmp_path):
     with pytest.raises(ValueError, match=words) as caught:
         load_config_from_file(str(tmp_path / "bad.yaml"))
     assert "bad.yaml" in str(caught.value)
+
+
+def launch_arguments(text, flags, folder):
+    (folder / "a.yaml").write_text(f"distributed_type: MULTI_CPU\n{text}")
+    words = ["--config_file", str(folder / "a.yaml"), *flags.split(), "train.py"]
+    return _validate_launch_command(launch_command_parser().parse_args(words))[0]
+
+
+def test_a_plain_alias_works(tmp_path):
+    assert launch_arguments("num_processes: &n 2\nnum_machines: *n", "", tmp_path).num_machines == 2
+
+
+@pytest.mark.parametrize(
+    "text, flag, key",
+    [
+        ("num_processes: $N", "--num_processes 2", "num_processes"),
+        ("num_processes: 2\nmain_process_port: None", "--main_process_port 1234", "main_process_port"),
+        ("num_processes: 2\nnum_machines: 2\nmachine_rank: $NODE_RANK", "--machine_rank 0", "machine_rank"),
+        ("num_processes: 2\ndebug: <fill in>", "--debug", "debug"),
+    ],
+)
+def test_a_placeholder_is_refused_unless_a_flag_replaces_it(text, flag, key, tmp_path):
+    assert getattr(launch_arguments(text, flag, tmp_path), key) == int([*flag.split(), 1][1])
+    with pytest.raises(ValueError, match=f"a.yaml.*`{key}`.*--{key}"):
+        launch_arguments(text, "", tmp_path)
+
+
+def test_a_placeholder_that_nothing_reads_is_ignored(tmp_path):
+    arguments = launch_arguments("num_processes: 1\nmachine_rank: $RANK\nmain_process_port: None", "", tmp_path)
+    assert (arguments.machine_rank, arguments.main_process_port) == (0, None)

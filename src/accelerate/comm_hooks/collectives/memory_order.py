@@ -22,3 +22,8 @@ def unflatten(flat: Tensor, shape: torch.Size, order: tuple[int, ...]) -> Tensor
     """Undoes `flatten`, as a view."""
     inverse = [order.index(dimension) for dimension in range(len(order))]
     return flat.view([shape[dimension] for dimension in order]).permute(inverse)
+
+
+def reorder(flat: Tensor, shape: torch.Size, before: tuple[int, ...], after: tuple[int, ...]) -> None:
+    """Moves the values of `flat` from one order to another."""
+    flat.copy_(flatten(unflatten(flat.clone(), shape, before), after))

@@ -12,7 +12,7 @@ from .segment import Segment
 
 
 class OverflowSharing:
-    """Ends a reduce-scatter: zeroes other ranks' shards, and puts a NaN in each segment that is not finite in one."""
+    """Ends a reduce-scatter: zeroes other ranks' shards, and puts a NaN there if the segment is not finite in one."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -27,7 +27,9 @@ class OverflowSharing:
     def _share(self, flat: Tensor, segments: tuple[Segment, ...]) -> Job:
         key = (segments, flat.device)
         if key not in self._offsets:
-            self._offsets[key] = torch.tensor([segment.offset for segment in segments], device=flat.device)
+            # Outside this rank's shard, which a script may yet mend by clamping.
+            places = [s.offset if s.bounds[self._transport.rank] else s.offset + s.size - 1 for s in segments]
+            self._offsets[key] = torch.tensor(places, device=flat.device)
         wide, sums = torch.promote_types(flat.dtype, torch.float32), []
         for segment in segments:
             before, own, after = segment.split(flat, self._transport.rank)

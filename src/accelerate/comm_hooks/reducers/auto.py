@@ -1,7 +1,7 @@
 """Times real steps under each candidate, and hands every bucket to the one that the policy names."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -41,6 +41,7 @@ class AutoReducer(Reducer):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._pin = context.options["pin"]
+        self.has_state = not self._pin
         asked = ["int2"] if context.options["allow_int2"] else []
         allowed = [name for name in AUTO_CANDIDATES if not HOOKS[name].costs_loss or name in asked]
         self._candidates = [self._pin] if self._pin else allowed
@@ -93,7 +94,7 @@ class AutoReducer(Reducer):
     def reduce(self, bucket: Bucket) -> Iterable[Job]:
         return self._current.reduce(bucket)
 
-    def save(self, state: HookState, specs: Collection[ParameterSpec]) -> None:
+    def save(self, state: HookState, specs: Mapping[ParameterSpec, float]) -> None:
         state.choice, state.wait_seconds = self._policy.choice, self._policy.wait
 
     def load(self, state: HookState, specs: Collection[ParameterSpec]) -> list[str]:

@@ -1,7 +1,7 @@
 """What a reducer is given, and what it must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -43,6 +43,7 @@ class Exchange:
 
     Args:
         joined: Whether this rank has run out of inputs, and only sends zeros.
+        undoable: Parameters whose gradient the loop may well throw away.
     """
 
     joined: bool
@@ -50,6 +51,7 @@ class Exchange:
     first_bucket: Timestamp
     last_bucket: Timestamp | None = None
     end: Timestamp | None = None
+    undoable: Collection[ParameterSpec] = ()
 
 
 class Reducer(ABC):
@@ -66,6 +68,10 @@ class Reducer(ABC):
     defers_results = False
     # Whether it needs `Bucket.unused`.
     tracks_unused = False
+    # Whether it keeps state that a checkpoint must hold.
+    has_state = False
+    # Whether it adds what it has left out to later gradients, and so needs to `settle` what the loop did with them.
+    feeds_back = False
     # A sentence for the start-up line, or nothing.
     remark = ""
 
@@ -75,6 +81,8 @@ class Reducer(ABC):
         self.stats = context.stats
         # A reducer with state sets this to a list in `begin`, to gather flags on whether the results are finite.
         self.finite: list[torch.Tensor] | None = None
+        # Whether the last `finish` changed the state.
+        self.has_committed = False
 
     def begin(self, exchange: Exchange) -> Iterable[Job]:
         """Called before the first bucket."""
@@ -99,8 +107,20 @@ class Reducer(ABC):
         """Called once every job of the exchange is over. State that depends on gradients changes only here."""
         return
 
-    def save(self, state: HookState, specs: Collection[ParameterSpec]) -> None:
-        """Adds to `state` what a resumed run needs. One rank may call it alone."""
+    def settle(self, shares: Mapping[ParameterSpec, float]) -> None:
+        """Called between exchanges, with the share of each parameter's last gradient that the loop used."""
+        return
+
+    def reorder(self, spec: ParameterSpec, before: tuple[int, ...]) -> None:
+        """Called between exchanges, when a parameter's memory order has changed from `before`."""
+        return
+
+    def expect_saves(self, count: int) -> None:
+        """Called when `count` other ranks are about to `save`."""
+        return
+
+    def save(self, state: HookState, specs: Mapping[ParameterSpec, float]) -> None:
+        """Adds to `state` what a resumed run needs. One rank may call it alone. `specs` is as for `settle`."""
         return
 
     def load(self, state: HookState, specs: Collection[ParameterSpec]) -> list[str]:

@@ -5,7 +5,7 @@ they miss is added to the next step. Buckets keep their inputs until every facto
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -72,6 +72,7 @@ class PowerSGDReducer(Reducer):
     scatters = False
     defers_results = True
     tracks_unused = True
+    has_state = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -80,6 +81,7 @@ class PowerSGDReducer(Reducer):
         self._exact = make_collective(self.transport, EXACT, self.stats.timing, self._options["within_node"])
         self._packed = PackedAverage(self.transport, self._options["within_node"])
         self._residuals = Residuals(context) if self._options["use_error_feedback"] else None
+        self.feeds_back = self._residuals is not None
         self._steps = 0
         self._starts: dict[MatrixKey, Tensor] = {}
         self._randoms: dict[MatrixKey, Tensor] = {}
@@ -101,7 +103,7 @@ class PowerSGDReducer(Reducer):
 
     def begin(self, exchange: Exchange) -> Iterable[Job]:
         self._compressing = self._steps >= self._options["start_powerSGD_iter"]
-        self._joined = exchange.joined
+        self._joined, self._undoable = exchange.joined, exchange.undoable
         self._loss_scale = exchange.loss_scale() if self._compressing else 1.0
         self._chunks: list[_Chunk] = []
         self.finite = []
@@ -195,11 +197,12 @@ class PowerSGDReducer(Reducer):
         yield from self._average([matrix.right for matrix in matrices])
 
     def finish(self) -> None:
-        finite = bool(self.all_finite())
+        self.has_committed = finite = bool(self.all_finite())
         # One read from the device for all of them.
         flags = [chunk.active.to(self.context.device, torch.float32) for chunk in self._chunks]
         active = iter(torch.cat(flags).tolist() if flags else ())
-        with self.stats.timing("decode"), self._residuals.updating() if self._residuals else nullcontext():
+        updating = self._residuals.updating(self._undoable if finite else ()) if self._residuals else nullcontext()
+        with self.stats.timing("decode"), updating:
             for chunk in self._chunks:
                 idle = [index for index in range(len(chunk.specs)) if next(active) == 0]
                 self._write(chunk, idle, commit=finite)
@@ -240,7 +243,19 @@ class PowerSGDReducer(Reducer):
             after = sum(matrix.left.numel() + matrix.right.numel() for matrix in matrices)
             logger.info("PowerSGD step %d: %d matrix elements sent as %d.", self._steps, before, after)
 
-    def save(self, state: HookState, specs: Collection[ParameterSpec]) -> None:
+    def settle(self, shares: Mapping[ParameterSpec, float]) -> None:
+        if self._residuals:
+            self._residuals.settle(shares)
+
+    def reorder(self, spec: ParameterSpec, before: tuple[int, ...]) -> None:
+        if self._residuals:
+            self._residuals.reorder(spec, before)
+
+    def expect_saves(self, count: int) -> None:
+        if self._residuals:
+            self._residuals.expect_saves(count)
+
+    def save(self, state: HookState, specs: Mapping[ParameterSpec, float]) -> None:
         state.steps = self._steps
         state.residuals = self._residuals.means(specs) if self._residuals else {}
         keys = {spec.parameter: self._key(spec) for spec in specs}
@@ -281,6 +296,6 @@ class BatchedPowerSGDReducer(PowerSGDReducer):
             if not exact:
                 yield chunk, [(chunk[0].index, *shape) for shape in shapes if shape[1]]
 
-    def save(self, state: HookState, specs: Collection[ParameterSpec]) -> None:
+    def save(self, state: HookState, specs: Mapping[ParameterSpec, float]) -> None:
         super().save(state, specs)
         state.factors = {}

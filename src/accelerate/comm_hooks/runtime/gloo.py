@@ -8,7 +8,7 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
-from .torch_internals import default_group, group_backend, group_store, group_timeout
+from .torch_internals import all_groups, group_backend, group_store, group_timeout
 
 
 # A tag that nothing is ever sent under.
@@ -51,8 +51,9 @@ def hang_up(gloo: dist.ProcessGroup) -> None:
             gloo.recv([torch.empty(1, device="cpu")], peer, SILENT_TAG).wait(timedelta(milliseconds=1))
 
 
-def hang_up_default_group() -> None:
-    """As `hang_up`, for the default group if it is gloo's."""
+def hang_up_public_groups() -> None:
+    """As `hang_up`, for the default group and the script's own, as far as they are gloo's."""
     cpu = torch.device("cpu")
-    if dist.is_initialized() and is_gloo(default_group(), cpu):
-        hang_up(group_backend(default_group(), cpu))
+    for group in all_groups():
+        if is_gloo(group, cpu):
+            hang_up(group_backend(group, cpu))

@@ -7,18 +7,21 @@ posts a request in the store, and a thread on each peer answers it over a gloo g
 
 import io
 import json
+import os
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 
 import torch
 import torch.distributed as dist
 
 from .clock import Timestamp, adopt_device, has_streams, is_supported
-from .gloo import SILENT_TAG, hang_up, hang_up_default_group, open_gloo, shared_name
-from .lifetime import at_exit, is_crashing, last_error
+from .exit_status import has_failing_status, is_crashing, last_error
+from .gloo import SILENT_TAG, hang_up, hang_up_public_groups, open_gloo, shared_name
+from .lifetime import at_exit
 from .torch_internals import group_store, group_timeout, separate_connection
 
 
@@ -26,6 +29,18 @@ from .torch_internals import group_store, group_timeout, separate_connection
 Part = dict
 _POLL_SECONDS = 0.05
 _POLLS_A_PROBE = 10
+# How long a failing rank waits for a peer to save: in any case, and if its own `save_state` says that one will.
+_GRACE_SECONDS, _SAVE_GRACE_SECONDS = 3, 20
+_IN_A_STEP = "is in the middle of an optimizer step"
+
+
+class StateUnavailable(RuntimeError):
+    """Some rank's part of the state cannot be had."""
+
+
+@cache
+def _start_of_exit() -> float:
+    return time.monotonic()
 
 
 class StateServer:
@@ -54,86 +69,157 @@ class StateServer:
         if self.rank == 0 and not is_supported(device):
             message = f"Saving {what} can time out on {device.type} devices. Try a save early in the run."
             warnings.warn(message, stacklevel=2)
-        self._changed = threading.Condition()
+        # Held by the thread of this rank that reads or changes the state, which `_activity` describes.
+        self._turn = threading.RLock()
+        self._activity: str | None = None
+        # Held while the state changes, or a copy is made for a peer.
+        self._changing = threading.RLock()
+        # Why this rank's part is unfit to be saved, if it is.
+        self._fault: str | None = None
         # Counts changes that all ranks make together. It is never restored from a checkpoint.
         self._version = 0
-        self._part: Callable[[list[int]], Part] | None = None
+        # Saves of this version that a peer is expected to make, less those that it has made.
+        self._owed = 0
+        self._is_answering = False
+        self._part: Callable[[list], Part] | None = None
         self._released = threading.Event()
         self._stopped = threading.Event()
         self._at_exit = at_exit(self._linger, priority=0)
         self._thread = threading.Thread(target=self._serve_and_close, name="comm-hook-peers", daemon=True)
         self._thread.start()
 
-    def publish(self, part: Callable[[list[int]], Part]) -> None:
-        """Sets what is served: `part(indices)` gives a copy of this rank's share, on the CPU."""
+    def publish(self, part: Callable[[list], Part] | None) -> None:
+        """Sets what is served: `part(wanted)` gives a copy of this rank's share, on the CPU."""
         self._part = part
 
-    def fence(self) -> None:
-        """Waits for all ranks, for a change that no collective of its own keeps this rank from making early."""
-        if (gloo := self._gloo) is None:
-            raise RuntimeError(f"Cannot update {self._what}: another rank has exited.")
-        gloo.barrier().wait()
+    @contextmanager
+    def _in_turn(self, activity: str) -> Iterator[None]:
+        """Waits for this rank's other threads. Raises if a signal handler has cut in on this one."""
+        with self._turn:
+            if self._activity is not None:
+                if self._activity == _IN_A_STEP:
+                    # The handler may go on to wait for a peer that is waiting for our part.
+                    self._fault = _IN_A_STEP
+                raise self._unavailable(f"rank {self.rank} {self._activity}")
+            try:
+                self._activity = activity
+                yield
+            finally:
+                self._activity = None
+                self._fault = None if self._fault == _IN_A_STEP else self._fault
 
     @contextmanager
-    def changing(self) -> Iterator[None]:
-        """A block in which all ranks change the state. Requests wait until it is over."""
-        with self._changed:
-            yield
-            self._version += 1
-            self._last_change = Timestamp(self._device)
-            self._changed.notify_all()
+    def changing(self, fence: bool = False) -> Iterator[None]:
+        """
+        A block in which all ranks change the state. Requests wait until it is over.
 
-    def collect(self, indices: list[int]) -> Iterator[Part]:
-        """Every rank's part, in rank order."""
+        Args:
+            fence: Whether to wait for all ranks first, as no collective keeps this one from changing it early.
+        """
+        with self._in_turn(_IN_A_STEP):
+            try:
+                if fence:
+                    if (gloo := self._gloo) is None:
+                        raise RuntimeError(f"Cannot update {self._what}: another rank has exited.")
+                    gloo.barrier().wait()
+                with self._changing:
+                    yield
+                    self._last_change = Timestamp(self._device)
+                    self._version, self._owed, self._fault = self._version + 1, 0, None
+            except BaseException:
+                self._fault = "was interrupted in the middle of an optimizer step"
+                raise
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """A block in which this rank may `collect`. A change on another thread waits until it is over."""
+        with self._in_turn("is in the middle of another save"):
+            if self._fault is not None:
+                raise self._unavailable(f"rank {self.rank} {self._fault}")
+            yield
+
+    @contextmanager
+    def replacing(self) -> Iterator[None]:
+        """A block in which this rank loads a whole state, and so has no need of what an interrupted step left."""
+        with self._in_turn("is in the middle of a load"):
+            yield
+            self._fault = None
+
+    def amending(self) -> AbstractContextManager:
+        """A block in which no copy is made for a peer."""
+        return self._changing
+
+    def expect_requests(self, count: int) -> None:
+        """Notes that other ranks are about to `collect`, so that this one stays for them even if it fails."""
+        with self.reading(), self._changing:
+            self._owed += count
+
+    def collect(self, wanted: list) -> Iterator[tuple[int, Part]]:
+        """Each rank with its part, in rank order. It raises `StateUnavailable` last, after all that there are."""
         gloo, store, own = self._gloo, self._store, self._part
         if gloo is None or store is None or own is None:
-            raise RuntimeError(self._failure("another rank has exited"))
+            raise self._unavailable("another rank has exited")
         try:
             number = store.add("requests", 1)
-            store.set(f"request/{number}", json.dumps([self.rank, self._version, indices]))
+            store.set(f"request/{number}", json.dumps([self.rank, self._version, wanted]))
         except RuntimeError as error:
-            raise RuntimeError(self._failure("the process that holds the store has exited")) from error
+            raise self._unavailable("the process that holds the store has exited") from error
         faults = []
         # Every answer is taken even after a fault, or its sender would be left waiting.
         for peer in range(self.size):
             try:
-                fault, part = (None, own(indices)) if peer == self.rank else _receive(gloo, peer, number)
+                fault, part = (None, own(wanted)) if peer == self.rank else _receive(gloo, peer, number)
             except RuntimeError as error:
                 fault = f"is gone or does not answer ({error})"
             if fault:
                 faults.append(f"rank {peer} {fault}")
             else:
-                yield part
+                yield peer, part
         if faults:
-            raise RuntimeError(self._failure("; ".join(faults)))
+            raise self._unavailable("; ".join(faults))
 
-    def _failure(self, reason: str) -> str:
-        return f"Cannot collect {self._what} from all ranks: {reason}. Save between steps, while every rank is alive."
+    def _unavailable(self, reason: str) -> StateUnavailable:
+        return StateUnavailable(
+            f"Cannot collect {self._what} from all ranks: {reason}. Save between steps, while every rank is alive. "
+            "A signal handler should only set a flag that the loop checks."
+        )
 
     def _answer(self, gloo: dist.ProcessGroup, store: dist.Store, number: int) -> None:
-        requester, version, indices = json.loads(store.get(f"request/{number}"))
-        if requester == self.rank:
-            return
-        deadline = time.monotonic() + self._timeout
-        with self._changed:
-            while self._version < version and not self._released.is_set() and time.monotonic() < deadline:
-                self._changed.wait(_POLL_SECONDS)
-            answer: tuple[str | None, Part] = (f"is at update {self._version}, not {version}", {})
-            if self._version == version and self._part is not None:
-                try:
-                    answer = (None, self._copy_part(self._part, indices))
-                except Exception as error:
-                    answer = (f"failed with {error!r}", {})
-        _send(gloo, answer, requester, number)
+        requester, version, wanted = json.loads(store.get(f"request/{number}"))
+        if requester != self.rank:
+            self._is_answering = True
+            try:
+                _send(gloo, self._part_at(version, wanted), requester, number)
+            finally:
+                self._is_answering = False
 
-    def _copy_part(self, part: Callable[[list[int]], Part], indices: list[int]) -> Part:
+    def _part_at(self, version: int, wanted: list) -> tuple[str | None, Part]:
+        """This rank's part once it has caught up with `version`, or else why there is none."""
+        deadline = time.monotonic() + self._timeout
+        while self._fault is None and time.monotonic() < deadline:
+            if not self._changing.acquire(timeout=_POLL_SECONDS):
+                continue
+            try:
+                if self._version == version and self._part is not None and self._fault is None:
+                    self._owed -= 1
+                    return None, self._copy_part(self._part, wanted)
+                if self._version > version or self._released.is_set():
+                    break
+            except Exception as error:
+                return f"failed with {error!r}", {}
+            finally:
+                self._changing.release()
+            time.sleep(_POLL_SECONDS / 10)
+        return self._fault or f"is at step {self._version}, not {version}", {}
+
+    def _copy_part(self, part: Callable[[list], Part], wanted: list) -> Part:
         if self._stream is None:
-            return part(indices)
+            return part(wanted)
         adopt_device(self._device)
         # The default stream may be stuck in the next step's collective, which waits for the very rank that asks.
         self._last_change.wait()
         with torch.get_device_module(self._device).stream(self._stream):
-            return part(indices)
+            return part(wanted)
 
     def _serve_and_close(self) -> None:
         self._serve()
@@ -172,20 +258,31 @@ class StateServer:
         self._released.set()
 
     def _linger(self) -> None:
-        """At exit, goes on serving until the other ranks are done too, unless this one is crashing."""
+        """At exit, goes on serving until the other ranks are done too. A rank that is failing stays only briefly."""
+        start, crashing, process = _start_of_exit(), is_crashing(self._earlier_error), os.getpid()
         self.release()
         try:
-            if not is_crashing(self._earlier_error):
-                self._thread.join(1)
-                if self._thread.is_alive():
-                    # A rank that is waiting for this one in a collective must fail, as it would had we exited.
-                    hang_up_default_group()
-                self._thread.join(self._timeout)
+            self._thread.join(0 if crashing else 1)
+            if self._thread.is_alive():
+                # A rank that is waiting for this one in a collective must fail, as it would had we exited.
+                hang_up_public_groups()
+                if not (crashing or has_failing_status()):
+                    self._thread.join(self._timeout)
+            while self._thread.is_alive() and (
+                self._is_answering
+                or time.monotonic() < start + (_SAVE_GRACE_SECONDS if self._owed > 0 else _GRACE_SECONDS)
+            ):
+                self._thread.join(_POLL_SECONDS)
         finally:
-            self._stopped.set()
-            if (gloo := self._gloo) is not None:
-                hang_up(gloo)
-            self._thread.join(5)
+            # The copy that `has_failing_status` forks leaves this way too.
+            if os.getpid() == process:
+                self._stop()
+
+    def _stop(self) -> None:
+        self._stopped.set()
+        if (gloo := self._gloo) is not None:
+            hang_up(gloo)
+        self._thread.join(5)
 
 
 def _send(gloo: dist.ProcessGroup, value: tuple[str | None, Part], peer: int, number: int) -> None:

@@ -1,24 +1,33 @@
 """Every private part of torch that the hooks and the sharded optimizer rely on. Look here first when torch changes."""
 
 import inspect
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 
 # What `Optimizer.step` takes.
 Closure = Callable[[], object] | None
+# What `__torch_dispatch__` is called with.
+Operator = torch._ops.OpOverload
+_TensorClass = TypeVar("_TensorClass", bound=Tensor)
 
 
 def default_group() -> dist.ProcessGroup:
     return dist.distributed_c10d._get_default_group()
+
+
+def all_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
 
 
 def group_store(group: dist.ProcessGroup) -> dist.Store:
@@ -60,6 +69,43 @@ def without_subclasses() -> AbstractContextManager:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def without_dispatch() -> AbstractContextManager:
+    """A block in which operators treat a subclass with `__torch_dispatch__` as an ordinary tensor."""
+    return torch._C._DisableTorchDispatch()
+
+
+def alias_as(tensor_class: type[_TensorClass], tensor: Tensor) -> _TensorClass:
+    """A tensor of that class on the same memory."""
+    with without_subclasses(), without_dispatch():
+        return Tensor._make_subclass(tensor_class, tensor)
+
+
+def norms_of(tensors: list[Tensor]) -> Tensor:
+    """Their Euclidean norms in one float32 tensor, in few operations."""
+    wide = [tensor.to_dense().abs() if tensor.is_complex() else tensor.to_dense() for tensor in tensors]
+    dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in wide) else torch.float32
+    norms = torch._foreach_norm(wide, 2, dtype=dtype)
+    return torch.stack([norm.to(norms[0].device) for norm in norms]).float()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_before_ddp_forward() -> bool:
+    """Whether DDP is getting ready for a forward pass, which is when it rebuilds its buckets."""
+    code = DistributedDataParallel._pre_forward.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+
+
+def has_rebuilt_buckets(model: DistributedDataParallel) -> bool:
+    return model._has_rebuilt_buckets
+
+
 def uses_python_reducer(model: DistributedDataParallel) -> bool:
     return getattr(model, "_use_python_reducer", False)
 
@@ -84,7 +130,7 @@ def is_in_join(model: DistributedDataParallel) -> bool:
 
 def has_joined(model: DistributedDataParallel) -> bool:
     """Whether this rank has run out of inputs. DDP then calls the hook outside any backward pass."""
-    return is_in_join(model) and torch._C._current_graph_task_id() == -1
+    return is_in_join(model) and not is_in_backward()
 
 
 def averages_over_active_ranks(model: DistributedDataParallel) -> bool:

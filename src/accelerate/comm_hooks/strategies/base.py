@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..config.settings import Settings
 from ..reducers.hook_state import HookState
+from ..runtime.topology import Topology
 from ..stats import Stats
 
 
@@ -18,11 +19,24 @@ class Strategy(ABC):
         world_size: The number of ranks whose gradients are averaged.
     """
 
+    topology: Topology
+
     def __init__(self, settings: Settings, device: torch.device, world_size: int) -> None:
         self.settings = settings
         self.device = device
         self.world_size = world_size
         self.stats = Stats(device)
+        # Whether `save_state` has written its state to a file of its own, for want of an optimizer to carry it.
+        self.has_own_file = False
+
+    @property
+    @abstractmethod
+    def has_state(self) -> bool:
+        """Whether there is anything to `save`."""
+
+    @abstractmethod
+    def expect_saves(self, count: int) -> None:
+        """Notes that `count` other ranks are about to `save`."""
 
     @abstractmethod
     def save(self, parameters: list[Tensor]) -> HookState:

@@ -2,7 +2,7 @@
 
 from functools import cache
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch.optim import Optimizer
 
@@ -20,12 +20,14 @@ class Registry:
 
     Attributes:
         models: The DDP models, and their strategies.
+        optimizers: The torch optimizers that have been prepared.
         shardings: The sharding of each optimizer that has one.
         pending_states: By optimizer, hook state that was loaded before its model was prepared.
     """
 
     def __init__(self) -> None:
         self.models = PreparedModels()
+        self.optimizers: WeakSet[Optimizer] = WeakSet()
         self.shardings: WeakKeyDictionary[Optimizer, OptimizerSharding] = WeakKeyDictionary()
         self.pending_states: WeakKeyDictionary[Optimizer, list[HookState]] = WeakKeyDictionary()
 

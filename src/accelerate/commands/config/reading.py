@@ -1,6 +1,9 @@
 """Reads a config file as people type and save it."""
 
 import json
+from collections import Counter
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,16 @@ _INTEGERS = {"num_processes", "num_machines", "machine_rank", "main_process_port
 _BOOLEANS = {"use_cpu", "debug", "same_network", "enable_cpu_affinity", "tpu_use_cluster", "tpu_use_sudo"}
 _UPPER_CASE = {"compute_environment", "distributed_type", "dynamo_backend"}
 _LOWER_CASE = {"mixed_precision", "rdzv_backend"}
+_MAX_ALIASED_CHARACTERS = 100_000
+
+
+def read_value(key: str, value: Any) -> Any:
+    """`value` as a number or a boolean, if `key` takes one."""
+    if key in _INTEGERS and isinstance(value, (str, float)):
+        return None if is_blank(value) else named(key, number(-1, whole=True), value)
+    if key in _BOOLEANS and isinstance(value, str):
+        return not is_blank(value) and named(key, boolean, value)
+    return value
 
 
 def _normalize(key: str, value: Any) -> Any:
@@ -22,10 +35,9 @@ def _normalize(key: str, value: Any) -> Any:
         # YAML reads a bare `no` or `off` as `False`.
         text = "no" if value is False or str(value).lower() == "off" else str(value)
         return text.upper().replace("-", "_") if key in _UPPER_CASE else text.lower()
-    if key in _INTEGERS and isinstance(value, (str, float)):
-        return None if is_blank(value) else named(key, number(-1, whole=True), value)
-    if key in _BOOLEANS and isinstance(value, str):
-        return not is_blank(value) and named(key, boolean, value)
+    # What cannot be read may be a placeholder that a flag replaces. The launcher judges it, if it uses it.
+    with suppress(ValueError):
+        value = read_value(key, value)
     if key == "gpu_ids" and isinstance(value, (int, list)):
         return ",".join(map(str, value)) if isinstance(value, list) else str(value)
     if key == "gpu_ids" and isinstance(value, str) and value.lower() == "all":
@@ -40,11 +52,35 @@ def _repeated_keys(node: yaml.Node | None, section: str | None) -> list[str]:
     if not isinstance(node, yaml.MappingNode):
         return []
     keys = [str(key.value) for key, _ in node.value]
-    repeated = []
+    repeated, counts = [], Counter(keys)
     for key, (_, value) in zip(keys, node.value):
         if section in (None, key):
-            repeated += [key] if keys.count(key) > 1 else _repeated_keys(value, None)
+            repeated += [key] if counts[key] > 1 else _repeated_keys(value, None)
     return repeated
+
+
+def _expanded_size(node: yaml.Node, sizes: dict[int, int | None]) -> int:
+    """About how many characters `node` takes with its aliases written out. Each node is visited once."""
+    if id(node) not in sizes:
+        sizes[id(node)] = None
+        if isinstance(node, yaml.ScalarNode):
+            sizes[id(node)] = len(node.value) + 1
+        else:
+            children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
+    if (size := sizes[id(node)]) is None:
+        raise ValueError(f"the alias of line {node.start_mark.line + 1} holds itself. Write the value out")
+    return size
+
+
+def _read_yaml(data: bytes) -> Any:
+    root = yaml.compose(data, yaml.SafeLoader)
+    if root is not None and _expanded_size(root, {}) > 2 * len(data) + _MAX_ALIASED_CHARACTERS:
+        raise ValueError(f"its aliases expand to over {_MAX_ALIASED_CHARACTERS:,} characters. Write the values out")
+    # YAML keeps the last of two equal keys without a word. Older files may rely on that in other sections.
+    if repeated := _repeated_keys(root, "ddp_config"):
+        raise ValueError(f"`{repeated[0]}` is given twice. Keep one")
+    return yaml.safe_load(data)
 
 
 def read_config_file(path: str | Path, as_json: bool) -> dict[str, Any]:
@@ -52,12 +88,13 @@ def read_config_file(path: str | Path, as_json: bool) -> dict[str, Any]:
     data = Path(path).read_bytes()
     try:
         # Both readers find the encoding from the bytes, byte order mark included.
-        config = json.loads(data) if as_json else yaml.safe_load(data)
-        # YAML keeps the last of two equal keys without a word. Older files may rely on that in other sections.
-        if not as_json and (repeated := _repeated_keys(yaml.compose(data, yaml.SafeLoader), "ddp_config")):
-            raise ValueError(f"`{repeated[0]}` is given twice. Keep one")
+        config = json.loads(data) if as_json else _read_yaml(data)
         if not isinstance(config, dict):
             raise ValueError("it must hold `key: value` lines, as `accelerate config` writes them")
         return {key: _normalize(key, value) for key, value in config.items()}
+    except RecursionError:
+        raise ValueError(
+            f"Cannot read the config file at {path}: its values or aliases are nested too deeply."
+        ) from None
     except (ValueError, yaml.YAMLError) as error:
         raise ValueError(f"Cannot read the config file at {path}: {error}.") from None

@@ -8,6 +8,7 @@ import argparse
 import copy
 import json
 import math
+import os
 from contextlib import nullcontext
 
 import torch
@@ -16,6 +17,7 @@ from torch import nn
 from accelerate import Accelerator
 from accelerate.comm_hooks.codecs.quantized import QuantizedCodec
 from accelerate.comm_hooks.collectives.encoded import EncodedCollective
+from accelerate.comm_hooks.config.environment import VARIABLES
 from accelerate.comm_hooks.config.table import HOOKS
 
 
@@ -126,6 +128,18 @@ def check_launched_settings(hook: str, options: str) -> None:
     fields = {"comm_hook": hook, "comm_wrapper": "no", "comm_state_option": json.loads(options)}
     assert torch.equal(launched, Run(fields).movement(range(5))), f"the launched settings are not {fields}"
     assert (hook == "no") == (_distance(launched, Run("no").movement(range(5))) < 1e-6)
+
+
+def check_and_turn_off_hook() -> None:
+    """For `accelerate test`: checks the configured hook, then unsets it, as later checks need exact gradients."""
+    accelerator = Accelerator()
+    has_hook = accelerator.ddp_handler is not None and accelerator.ddp_handler.comm_settings().has_hook
+    if has_hook and accelerator.distributed_type.value.startswith("MULTI_") and accelerator.num_processes > 1:
+        movement = Run(None).movement(range(5))
+        assert movement.isfinite().all(), "the communication hook gives gradients that are not finite"
+        accelerator.print("The ranks agree under the communication hook. The checks below run without it.")
+        for field in ("comm_hook", "comm_wrapper", "comm_state_option"):
+            os.environ.pop(VARIABLES[field], None)
 
 
 def main(words: list[str] | None = None) -> None:

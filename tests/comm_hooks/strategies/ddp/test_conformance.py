@@ -28,6 +28,7 @@ from ...training import (
     fields_for,
     flat,
     gradients_of,
+    hook_state_of,
     loss_on_batch,
     mlp,
     noise,
@@ -263,10 +264,10 @@ def sparse_overflow(hook):
     weight = model.embedding.weight
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
     loss_on_batch(model, 0).backward()
-    before = optimizer.state_dict()["ddp_comm_state"]["models"][0]
+    before = hook_state_of(optimizer)
     weight.register_hook(lambda gradient: gradient * (math.inf if dist.get_rank() else 1))
     loss_on_batch(model, 1).backward()
-    after = optimizer.state_dict()["ddp_comm_state"]["models"][0]
+    after = hook_state_of(optimizer)
     assert not weight.grad.to_dense().isfinite().all()
     the_same_everywhere([(state["steps"], state["residuals"]) for state in (before, after)])
 

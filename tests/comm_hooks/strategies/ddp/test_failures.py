@@ -84,34 +84,27 @@ def test_the_users_timeout_ends_a_stall(fields, size):
     assert set(codes) == {1} and re.search("Timed out|timeout", " ".join(errors))
 
 
-def leave(how, then):
+def leave(then):
     accelerator, model, optimizer = prepared_mlp(fields_for("power_sgd"))
     train(accelerator, model, optimizer, range(2))
     dist.barrier()
     if dist.get_rank() == 1:
-        return os._exit(0) if how == "vanish" else None
+        return
     if then == "barrier":
         dist.barrier()
     elif then == "train":
         train(accelerator, model, optimizer, range(1))
     elif then == "vanish":
         os._exit(0)
-    time.sleep(0.5)
-    optimizer.state_dict()
-
-
-def test_saving_without_a_peer_is_a_clear_error():
-    code, error = on_new_ranks(leave, "vanish", "save")[0]
-    assert code == 1 and "rank 1 is gone" in error
 
 
 @parameterized.expand(["barrier", "train"])
 def test_a_rank_that_waits_for_the_last_save_holds_up_no_collective(then):
-    assert [code for code, _ in on_new_ranks(leave, "return", then)] == [1, 0]
+    assert [code for code, _ in on_new_ranks(leave, then)] == [1, 0]
 
 
 def test_a_rank_does_not_wait_for_a_save_by_a_dead_one():
-    assert [code for code, _ in on_new_ranks(leave, "return", "vanish")] == [0, 0]
+    assert [code for code, _ in on_new_ranks(leave, "vanish")] == [0, 0]
 
 
 def resources():

@@ -1,5 +1,7 @@
 """Puts the chosen hook on a DDP model."""
 
+from collections.abc import Callable
+
 from torch.nn.parallel import DistributedDataParallel
 
 from ...config.settings import Settings
@@ -7,6 +9,7 @@ from ...reducers.custom import load_custom_hook
 from ...registration import register_with_ddp
 from ...runtime.lifetime import close_with
 from ...runtime.torch_internals import uses_python_reducer
+from .bypass import BypassWatch
 from .models import PreparedModels
 from .strategy import DDPStrategy
 
@@ -17,7 +20,7 @@ def install_hook(model: DistributedDataParallel, settings: Settings, models: Pre
         return
     if settings.built_in is None:
         _refuse_python_reducer(model)
-        register_with_ddp(model, load_custom_hook(settings), settings.name)
+        _register(model, load_custom_hook(settings), settings, models)
     elif model.process_group.size() > 1:
         install_strategy(model, settings, models)
 
@@ -29,8 +32,18 @@ def install_strategy(model: DistributedDataParallel, settings: Settings, models:
         raise ValueError("A communication hook needs every bucket. Turn `skip_all_reduce_unused_params` off.")
     strategy = DDPStrategy(model, models.add(model), settings)
     close_with(model, strategy.close)
-    register_with_ddp(model, strategy, settings.name)
+    _register(model, strategy, settings, models)
     models.strategies[model] = strategy
+    if strategy.use is not None:
+        models.step_listeners.add(strategy.use)
+
+
+def _register(model: DistributedDataParallel, hook: Callable, settings: Settings, models: PreparedModels) -> None:
+    watch = BypassWatch(settings.name, hook, models.add(model))
+    register_with_ddp(model, watch if settings.has_hook else hook, settings.name)
+    if settings.has_hook:
+        models.bypass_watches[model] = watch
+        models.step_listeners.add(watch)
 
 
 def _refuse_python_reducer(model: DistributedDataParallel) -> None:

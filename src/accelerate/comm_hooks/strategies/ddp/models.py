@@ -7,10 +7,14 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ..steps import StepListeners
+from .bypass import BypassWatch
 from .parameters import averaged_parameters
 
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
     from .strategy import DDPStrategy
 
 
@@ -21,12 +25,18 @@ class PreparedModels:
         self._averaged: WeakKeyDictionary[DistributedDataParallel, dict[Tensor, bool]] = WeakKeyDictionary()
         # Of those that run a built-in hook, or reduce-scatter for a sharded optimizer.
         self.strategies: WeakKeyDictionary[DistributedDataParallel, DDPStrategy] = WeakKeyDictionary()
+        self.bypass_watches: WeakKeyDictionary[DistributedDataParallel, BypassWatch] = WeakKeyDictionary()
+        self.step_listeners = StepListeners()
 
     def add(self, model: DistributedDataParallel) -> dict[Tensor, bool]:
         """Returns `averaged_parameters` as of the first call, since DDP keeps a parameter that is frozen later."""
         if model not in self._averaged:
             self._averaged[model] = averaged_parameters(model)
         return self._averaged[model]
+
+    def group_of(self, model: DistributedDataParallel) -> "ProcessGroup":
+        """The ranks over which the model's gradients are averaged."""
+        return self.strategies[model].group if model in self.strategies else model.process_group
 
     def models_of(self, parameters: Iterable[Tensor]) -> dict[DistributedDataParallel, list[Tensor]]:
         """The models that average `parameters`, each with its share. A module wrapped twice is the newer one's."""

@@ -5,106 +5,143 @@ Another backward may add to such a gradient. Multiplying it by the world size fi
 as the old average plus the new one, as under plain DDP.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Iterable
+from functools import partial
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from ...collectives.memory_order import flatten, unflatten
 from ...reducers.bucket import Bucket, ParameterSpec
-from ...runtime.torch_internals import after_backward, without_subclasses
+from ...runtime.torch_internals import after_backward, is_view
+from ..slices import without_guard
 from .accumulation import AccumulationWatch
+from .gradient_slice import Contents, GradientSlice, Owners
 
 
-_NORMS = {"norm", "_foreach_norm", "linalg_norm", "linalg_vector_norm", "linalg_matrix_norm"}
-
-
-def _holds_partial(value: object) -> bool:
-    if isinstance(value, (list, tuple)):
-        return any(isinstance(item, PartialGradient) for item in value)
-    return isinstance(value, PartialGradient)
-
-
-class PartialGradient(Tensor):
-    """A gradient that refuses two uses that would be silently wrong: taking its norm, and updating weights."""
-
-    @classmethod
-    def __torch_function__(cls, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> object:
-        name = getattr(func, "__name__", "")
-        if name in _NORMS:
-            raise RuntimeError(
-                "With a sharded optimizer each rank holds only a slice of the averaged gradient, so its norm would be "
-                "wrong. Call `accelerator.clip_grad_norm_` on every rank instead of `torch.nn.utils.clip_grad_norm_`. "
-                "With `max_norm=float('inf')` it only measures."
-            )
-        in_place = name.endswith("_") and not name.endswith("__") and name != "copy_"
-        if in_place and args and not _holds_partial(args[0]) and "amp" not in name:
-            raise RuntimeError(
-                f"`{name}` would update a tensor with a gradient of which this rank holds only a slice. Pass every "
-                "optimizer of these parameters to `accelerator.prepare`, or do not shard the optimizer."
-            )
-        with without_subclasses():
-            result = func(*args, **(kwargs or {}))
-            if name == "detach" or func == Tensor.data.__get__:  # type: ignore[attr-defined]
-                result.__class__ = cls
-        return result
+def _owners(shape: torch.Size, order: tuple[int, ...], bounds: tuple[int, ...]) -> Tensor:
+    flat = torch.empty(bounds[-1], dtype=torch.int16, device="cpu")
+    for rank, (start, stop) in enumerate(zip(bounds, bounds[1:])):
+        flat[start:stop] = rank
+    return unflatten(flat, shape, order)
 
 
 class PartialGradients:
-    """Keeps track of which of a model's gradients are partial."""
+    """
+    Guards a model's sharded gradients between backward passes, and makes them fit for the next one.
 
-    def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
+    Args:
+        in_buckets: Whether gradients are views of DDP's buckets.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, in_buckets: bool) -> None:
+        self._ranks, self._rank = dist.get_process_group_ranks(group), group.rank()
+        self._in_buckets = in_buckets
         self._watches: dict[ParameterSpec, AccumulationWatch] = {}
-        self._partial: set[ParameterSpec] = set()
-        # Multiplied, and waiting for an exchange to average them.
-        self._restored: set[ParameterSpec] = set()
-        # Whether no backward has run since the last exchange. Unlike the sets, this is the same on every rank.
+        self._owners: dict[ParameterSpec, Owners] = {}
+        # The last guard of each view of a bucket.
+        self._views: dict[ParameterSpec, GradientSlice] = {}
+        # Whether no backward has run since the last exchange. It is the same on every rank.
         self.are_averaged = False
+        self.exchanges = 0
 
     @property
     def in_use(self) -> bool:
         return any(spec.bounds is not None for spec in self._watches)
 
     def watch(self, spec: ParameterSpec) -> None:
-        if spec not in self._watches:
-            self._watches[spec] = AccumulationWatch(spec.parameter, lambda: self._restore(spec))
+        if spec not in self._watches and spec.bounds is not None:
+            self._watches[spec] = AccumulationWatch(spec.parameter, lambda: self._before_accumulating(spec))
+            self._owners[spec] = partial(_owners, spec.parameter.shape, spec.order, spec.bounds)
 
-    def _restore(self, spec: ParameterSpec) -> None:
-        """Makes a partial gradient fit to be added to and averaged again."""
-        if spec in self._partial and (gradient := spec.parameter.grad) is not None:
-            gradient.__class__ = Tensor
-            gradient.detach().mul_(self._world_size)
-            self._restored.add(spec)
-        self._partial.discard(spec)
+    def _gradient(self, spec: ParameterSpec) -> Tensor | None:
+        """The parameter's gradient, guarded again if DDP has moved it to a new bucket."""
+        gradient, before = spec.parameter.grad, self._views.get(spec)
+        if gradient is not None and before is not None and before.contents.moved_to is gradient:
+            before.contents.moved_to = None
+            spec.parameter.grad = self._views[spec] = GradientSlice.of(gradient, before.owners, before.contents)
+        return spec.parameter.grad
+
+    def _before_accumulating(self, spec: ParameterSpec) -> None:
         self.are_averaged = False
-
-    def require_exchanged(self, parameters: Container[Tensor]) -> None:
-        """Raises if a backward pass has added to one of their partial gradients, and DDP has not averaged it."""
-        if any(spec.parameter in parameters and spec.parameter.grad is not None for spec in self._restored):
+        gradient = self._gradient(spec)
+        if isinstance(gradient, GradientSlice):
+            if gradient.contents.is_whole:
+                spec.parameter.grad = without_guard(gradient)
+            elif not gradient.contents.is_unaveraged:
+                self._restore(spec, gradient, without_guard(gradient))
+                gradient.contents.is_unaveraged, gradient.contents.is_untouched = True, False
+        elif gradient is not None and spec.bounds is not None and is_view(gradient) and not self._in_buckets:
             raise RuntimeError(
-                "A backward pass that DDP did not synchronise has added to gradients of which this rank holds only "
-                "slices, so the sharded optimizer cannot step. Add that term to the loss, or run its backward first."
+                "A gradient is a view of a buffer of the script's, which under a sharded optimizer would hold only "
+                "this rank's slices. Let backward allocate the gradients, or turn `shard_optimizer` off."
             )
 
+    def _restore(self, spec: ParameterSpec, gradient: GradientSlice, values: Tensor) -> None:
+        """Makes `values`, which hold `gradient`, fit to be added to and averaged again."""
+        self._require_own_slice(spec, gradient)
+        if spec.bounds is None:
+            values.masked_fill_(self._owners[spec]().to(values.device) != self._rank, 0)
+        else:
+            flat = flatten(values, spec.order)
+            flat[: spec.bounds[self._rank]] = flat[spec.bounds[self._rank + 1] :] = 0
+            if flat.data_ptr() != values.data_ptr():
+                values.copy_(unflatten(flat, values.shape, spec.order))
+        values.mul_(len(self._ranks))
+
+    def _require_own_slice(self, spec: ParameterSpec, gradient: GradientSlice) -> None:
+        if not gradient.is_cut_as(self._owners[spec]):
+            raise gradient.refusal("Assigning one gradient's values to other places")
+
+    def require_averaged(self, specs: Iterable[ParameterSpec]) -> None:
+        """Raises unless each of their gradients is whole, or holds this rank's slice of an average."""
+        for spec in specs:
+            if isinstance(gradient := self._gradient(spec), GradientSlice) and not gradient.contents.is_whole:
+                if gradient.contents.is_unaveraged:
+                    raise RuntimeError(
+                        "A backward pass that DDP did not synchronise has added to gradients of which this rank holds "
+                        "only slices, so the sharded optimizer cannot step. Add that term to the loss, or run its "
+                        "backward first."
+                    )
+                if spec not in self._owners:
+                    raise gradient.refusal("Assigning it to a parameter that is not sharded")
+                self._require_own_slice(spec, gradient)
+
     def restore_in(self, bucket: Bucket) -> bool:
-        """As `_restore`, for gradients that this rank's backward never reached. Returns whether there were any."""
-        missed = self._partial.intersection(bucket.layout.spans) if self._partial else ()
-        for spec in missed:
-            bucket.layout.spans[spec].of(bucket.buffer).mul_(self._world_size)
-        return bool(missed)
+        """Restores the gradients that this rank's backward never reached. Returns whether there were any."""
+        restored = False
+        for spec, span in bucket.layout.spans.items() if self._watches else ():
+            gradient = self._gradient(spec)
+            if isinstance(gradient, GradientSlice) and spec in self._owners:
+                if not (gradient.contents.is_whole or gradient.contents.is_unaveraged):
+                    self._restore(spec, gradient, unflatten(span.of(bucket.buffer), gradient.shape, spec.order))
+                    restored = True
+        return restored
 
-    def mark_after_backward(self) -> None:
-        """Makes the sharded gradients `PartialGradient`s once DDP has written them."""
-        if self._watches and (self._partial or self._restored or self.in_use):
-            after_backward(self._mark)
+    def guard_after_backward(self) -> None:
+        """Makes the sharded gradients `GradientSlice`s once DDP has written them."""
+        self.exchanges += 1
+        if self._watches:
+            after_backward(self._guard)
 
-    def _mark(self) -> None:
-        self._restored, self.are_averaged = set(), True
-        self._partial = {spec for spec in self._watches if spec.bounds is not None}
-        for spec in self._watches:
-            if spec.parameter.grad is not None:
-                spec.parameter.grad.__class__ = PartialGradient if spec in self._partial else Tensor
+    def _guard(self) -> None:
+        self.are_averaged = True
+        for spec, owners in self._owners.items():
+            if (gradient := spec.parameter.grad) is None:
+                continue
+            contents = Contents(spec.parameter, self._ranks, self._rank, spec.size, is_whole=spec.bounds is None)
+            if isinstance(gradient, GradientSlice):
+                # In place, for the views that the script may hold.
+                vars(gradient.contents).update(vars(contents))
+                gradient.owners = owners
+            elif spec.bounds is not None:
+                spec.parameter.grad = gradient = GradientSlice.of(gradient, owners, contents)
+            if self._in_buckets and isinstance(gradient, GradientSlice):
+                self._views[spec] = gradient
 
     def close(self) -> None:
         for watch in self._watches.values():
             watch.remove()
         self._watches.clear()
+        self._views.clear()

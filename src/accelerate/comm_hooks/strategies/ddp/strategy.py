@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ...collectives.memory_order import memory_order
 from ...config.settings import Settings
 from ...reducers.base import Context, Exchange
 from ...reducers.bucket import Bucket, Layout, ParameterSpec
@@ -17,11 +18,12 @@ from ...runtime.clock import Timestamp
 from ...runtime.executor import Job
 from ...runtime.gloo import private_if_gloo
 from ...runtime.topology import Topology
-from ...runtime.torch_internals import averages_over_active_ranks, has_joined, is_in_join
+from ...runtime.torch_internals import averages_over_active_ranks, has_joined, has_rebuilt_buckets, is_in_join
 from ...runtime.transport import Transport, all_reduce_bytes
 from ..base import Strategy
 from .accumulation import UsedParameters
 from .error_sample import ErrorSampler
+from .gradient_use import GradientUse
 from .parameters import make_specs
 from .partial_gradients import PartialGradients
 from .pipeline import BucketPipeline
@@ -53,7 +55,9 @@ class DDPStrategy(Strategy):
         context = Context(self.group, transport, self.device, self.stats, options, str(settings.wrapper))
         self.reducer = make_reducer(settings.built_in, context)
         self.pipeline = BucketPipeline(settings.name, transport, devices, threaded=transport.group is not self.group)
-        self.partial = PartialGradients(self.world_size)
+        self._in_buckets = model.gradient_as_bucket_view
+        self.partial = PartialGradients(self.group, self._in_buckets)
+        self.use = GradientUse(self.specs.values(), self.reducer.settle) if self.reducer.feeds_back else None
         lossy = settings.has_hook or settings.rounds_within_node
         self._sampler = ErrorSampler(transport, self.stats, self.device, enabled=lossy)
         # With bucket views DDP keeps every result, so it does not matter which parameters were used.
@@ -61,6 +65,11 @@ class DDPStrategy(Strategy):
         self._used = UsedParameters(self.specs.values() if skips_unused and self.reducer.tracks_unused else ())
         self._layouts: dict[int, Layout] = {}
         self._requested: set[ParameterSpec] = set()
+        self._has_rebuilt = False
+
+    @property
+    def has_state(self) -> bool:
+        return self.reducer.has_state
 
     def request_shards(self, parameter: Tensor, bounds: tuple[int, ...] | None) -> None:
         """
@@ -68,7 +77,7 @@ class DDPStrategy(Strategy):
         optimizers ask for different things, it stays whole.
         """
         spec = self.specs[parameter]
-        conflicts = spec in self._requested and spec.bounds != bounds
+        conflicts = spec in self._requested and spec.bounds != bounds or spec.order != memory_order(parameter)
         self._requested.add(spec)
         shardable = self.reducer.scatters and not (spec.sparse or parameter.is_complex())
         spec.bounds = bounds if shardable and not conflicts else None
@@ -77,10 +86,14 @@ class DDPStrategy(Strategy):
             self.partial.watch(spec)
 
     def __call__(self, torch_bucket: dist.GradBucket) -> torch.futures.Future:
-        now, buffer, layout = Timestamp(self.device), torch_bucket.buffer(), self._layout(torch_bucket)
         first, last = torch_bucket.index() == 0, torch_bucket.is_last()
-        if first:
-            self._begin(now)
+        now = self._begin() if first else Timestamp(self.device)
+        buffer, layout = torch_bucket.buffer(), self._layout(torch_bucket)
+        if not self._in_buckets and any(memory_order(spec.parameter) != spec.order for spec in layout.spans):
+            raise RuntimeError(
+                "A parameter's memory layout has changed since `prepare`, as with `.to(memory_format=...)`. DDP would "
+                "scramble its gradient, with or without a hook or a sharded optimizer. Change it before `prepare`."
+            )
         bucket = Bucket(buffer, layout, self._used.unused_in(layout))
         if self.partial.restore_in(bucket):
             now = Timestamp(self.device)
@@ -90,10 +103,12 @@ class DDPStrategy(Strategy):
         if last:
             self._exchange.last_bucket = now
             self._used.reset()
-            self.partial.mark_after_backward()
+            self.partial.guard_after_backward()
+            if self.use is not None and not self._exchange.joined:
+                self.use.after_exchange(self.loss_scale, lambda: self.reducer.has_committed)
         return self.pipeline.submit(buffer, self._jobs(bucket, first), now, self._finish if last else None)
 
-    def _begin(self, now: Timestamp) -> None:
+    def _begin(self) -> Timestamp:
         model = self._model()
         assert model is not None
         if is_in_join(model) and self.partial.in_use:
@@ -102,9 +117,25 @@ class DDPStrategy(Strategy):
             raise RuntimeError(
                 "Communication hooks divide by the initial world size. Join with `divide_by_initial_world_size=True`."
             )
-        self._exchange = Exchange(has_joined(model), self.loss_scale, now)
+        if has_rebuilt_buckets(model) and not self._has_rebuilt:
+            self._has_rebuilt = True
+            self._follow_layouts()
+        if self.use is not None:
+            self.use.before_backward()
+        now, undoable = Timestamp(self.device), self.use.undoable if self.use else ()
+        self._exchange = Exchange(has_joined(model), self.loss_scale, now, undoable=undoable)
         self._sampler.begin()
         self.pipeline.begin(holds_buckets=self.reducer.defers_results or self._sampler.active)
+        return now
+
+    def _follow_layouts(self) -> None:
+        """DDP lays out its rebuilt buckets as the parameters are now. A gradient whose order changes stays whole."""
+        for parameter, spec in self.specs.items():
+            if (before := spec.order) != memory_order(parameter):
+                spec.order, spec.bounds = memory_order(parameter), None
+                self._requested.add(spec)
+                self.reducer.reorder(spec, before)
+                self._layouts.clear()
 
     def _layout(self, torch_bucket: dist.GradBucket) -> Layout:
         """The bucket's layout, which is kept until DDP rebuilds its buckets."""
@@ -133,14 +164,24 @@ class DDPStrategy(Strategy):
         # Adds up the intervals, which would otherwise pile up until someone asks.
         self.stats.totals()
 
+    def expect_saves(self, count: int) -> None:
+        self.reducer.expect_saves(count)
+
     def save(self, parameters: list[Tensor]) -> HookState:
         state = HookState(self.settings.name, self.world_size, parameters)
-        self.reducer.save(state, {self.specs[parameter] for parameter in parameters})
+        specs = [self.specs[parameter] for parameter in parameters]
+        shares, habits = self.use.for_checkpoint() if self.use else ({}, {})
+        state.habits = {spec.parameter: habits[spec] for spec in specs if spec in habits}
+        self.reducer.save(state, {spec: shares.get(spec, 1.0) for spec in specs})
         return state
 
     def load(self, state: HookState, parameters: list[Tensor]) -> list[str]:
-        return self.reducer.load(state, {self.specs[parameter] for parameter in parameters})
+        specs = {self.specs[parameter] for parameter in parameters}
+        if self.use is not None:
+            self.use.load(state.habits, specs)
+        return self.reducer.load(state, specs)
 
     def close(self) -> None:
-        for part in (self.pipeline, self.reducer, self.partial, self._used):
-            part.close()
+        for part in (self.pipeline, self.reducer, self.partial, self._used, self.use):
+            if part is not None:
+                part.close()

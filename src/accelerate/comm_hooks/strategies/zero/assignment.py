@@ -2,6 +2,7 @@
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from ...config.settings import Settings
 from ...runtime.torch_internals import has_comm_hook
@@ -44,6 +45,7 @@ class Assignment:
         """Places those of `parameters` that are ready and have no place yet, and returns them."""
         ready = set(parameters) if self._known_to_be_alike else set()
         for model, share in self._models.models_of(parameters).items():
+            self._require_same_gradients(model)
             ready.update(share)
             if self.scatters and self.may_cut and self.group.size() > 1 and not has_comm_hook(model):
                 install_strategy(model, self.settings.without_hook(), self._models)
@@ -55,11 +57,20 @@ class Assignment:
             self.placements[parameter] = self._planner.assign(parameter, taken.get(parameter))
         return new
 
-    def request_gradients(self, parameters: list[Tensor]) -> list[DDPStrategy]:
-        """Tells the models' strategies which part of each gradient a rank needs, and returns those strategies."""
+    def _require_same_gradients(self, model: DistributedDataParallel) -> None:
+        ours, theirs = map(dist.get_process_group_ranks, (self.group, self._models.group_of(model)))
+        if not set(ours) <= set(theirs):
+            raise ValueError(
+                f"The optimizer is sharded over ranks {ours}, but DDP averages a model's gradients over {theirs}. "
+                "Prepare the model before its optimizer, give models of different process groups an optimizer each, "
+                "and pass DDP's `process_group` to a `ZeroRedundancyOptimizer` too."
+            )
+
+    def request_gradients(self, parameters: list[Tensor]) -> dict[DDPStrategy, list[Tensor]]:
+        """Tells the models' strategies which part of each gradient a rank needs, and returns each with its share."""
         strategies = self._models.strategies_of(parameters)
         for strategy, share in strategies.items():
             scatters = self.scatters and strategy.group is self.group
             for parameter in share:
                 strategy.request_shards(parameter, self.placements[parameter].bounds or None if scatters else None)
-        return list(strategies)
+        return strategies

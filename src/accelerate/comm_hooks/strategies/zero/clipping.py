@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ...collectives.memory_order import flatten
-from ...runtime.torch_internals import without_subclasses
 from ...runtime.transport import Transport
+from ..ddp.gradient_slice import scale_all
 from ..ddp.models import PreparedModels
+from ..slices import without_guard
 
 
 @torch.no_grad()
@@ -21,9 +22,11 @@ def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float, 
     for strategy, share in models.strategies_of(gradients).items():
         transport = Transport(strategy.group, strategy.topology, strategy.stats.count_bytes)
         own = {}
-        for spec in (strategy.specs[parameter] for parameter in share):
-            if spec.bounds is not None and strategy.partial.are_averaged:
-                shard = flatten(gradients[spec.parameter], spec.order)
+        specs = [strategy.specs[parameter] for parameter in share if strategy.partial.are_averaged]
+        strategy.partial.require_averaged(specs)
+        for spec in specs:
+            if spec.bounds is not None:
+                shard = flatten(without_guard(gradients[spec.parameter]), spec.order)
                 shard = shard[spec.bounds[transport.rank] : spec.bounds[transport.rank + 1]]
                 # An empty shard stands in as the one value that leaves the norm as it is.
                 shard = shard if len(shard) else shard.new_full((1,), math.inf if order < 0 else 0)
@@ -33,11 +36,10 @@ def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float, 
             received = sent.new_empty(transport.size, len(sent))
             transport.all_gather(received, sent).wait()
             norms.update(zip(own, received.sum(0) if order == 0 else vector_norm(received, order, dim=0)))
-    with without_subclasses():
-        each = [norms[p] if p in norms else vector_norm(gradient, order) for p, gradient in gradients.items()]
+    each = [norms[p] if p in norms else vector_norm(gradient, order) for p, gradient in gradients.items()]
     if not each:
         return torch.zeros(())
     total = vector_norm(torch.stack([norm.to(each[0].device) for norm in each]), order)
     if max_norm != math.inf:
-        torch.nn.utils.clip_grads_with_norm_(list(gradients), max_norm, total)
+        scale_all(list(gradients.values()), (max_norm / (total + 1e-6)).clamp(max=1.0))
     return total

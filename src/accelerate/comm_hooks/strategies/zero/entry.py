@@ -1,6 +1,10 @@
 """Decides whether and how an optimizer is sharded."""
 
+import inspect
 import sys
+import weakref
+from functools import partial
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -34,16 +38,27 @@ def _is_zero(optimizer: Optimizer) -> bool:
 
 
 def shard_if_asked(
-    optimizer: Optimizer, settings: Settings, device: torch.device, models: PreparedModels
+    optimizer: Optimizer,
+    settings: Settings,
+    device: torch.device,
+    models: PreparedModels,
+    ddp_group: dist.ProcessGroup | None,
 ) -> OptimizerSharding | None:
-    """Shards a `ZeroRedundancyOptimizer` in place, or any other optimizer if `settings` ask for it."""
+    """
+    Shards a `ZeroRedundancyOptimizer` in place, or any other optimizer if `settings` ask for it.
+
+    Args:
+        ddp_group: The process group that a model will get if it is prepared later.
+    """
     requested = settings.shard_optimizer
     if _is_zero(optimizer):
         group = vars(optimizer)["process_group"]
         inner, overlaps = _plain_optimizer_for(optimizer, group)
         scatters, known_to_be_alike = requested or overlaps, True
     elif requested:
-        group, inner, scatters, known_to_be_alike = dist.group.WORLD, bare_copy(optimizer), True, False
+        groups = [models.group_of(model) for model in models.models_of(parameters_of(optimizer))]
+        group = next(iter(groups), settings.all_options.get("process_group") or ddp_group or dist.group.WORLD)
+        inner, scatters, known_to_be_alike = bare_copy(optimizer), True, False
         _refuse_unknown(optimizer)
     else:
         return None
@@ -69,8 +84,36 @@ def _refuse_unknown(optimizer: Optimizer) -> None:
         )
 
 
+def _refuse_overrides(zero: Optimizer) -> None:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    for name in ("step", "state_dict", "load_state_dict", "add_param_group"):
+        if inspect.unwrap(getattr(type(zero), name)) is not inspect.unwrap(getattr(ZeroRedundancyOptimizer, name)):
+            raise ValueError(
+                f"{type(zero).__name__} overrides `{name}`, which `prepare` replaces when it shards the optimizer. "
+                "Move that code into the class that you pass as `optimizer_class`, or into a step hook."
+            )
+
+
+def _refuse_method(optimizer_class: type, name: str, *arguments: object, **keywords: object) -> NoReturn:
+    raise RuntimeError(
+        f"`{optimizer_class.__name__}.{name}` cannot run on a sharded optimizer, as each rank holds the state of only "
+        f"some parameters. Use {optimizer_class.__name__} by itself, without `ZeroRedundancyOptimizer`."
+    )
+
+
+def _stand_in_for_own_names(zero: Optimizer, optimizer_class: type) -> None:
+    """Gives `zero` the class's public constants, and makes its own methods refuse: accelerate skips a missing one."""
+    for name in set(dir(optimizer_class)) - set(dir(zero)):
+        value = getattr(optimizer_class, name)
+        if not (name.startswith("_") or isinstance(value, property)):
+            vars(zero)[name] = partial(_refuse_method, optimizer_class, name) if callable(value) else value
+    vars(zero)["optim"] = weakref.proxy(zero)
+
+
 def _plain_optimizer_for(zero: Optimizer, group: dist.ProcessGroup) -> tuple[Optimizer, bool]:
     """A plain optimizer whose groups and state `zero` then holds, and whether `zero` was to overlap with DDP."""
+    _refuse_overrides(zero)
     optimizer_class, arguments, state, overlaps = take_over_zero(zero)
     _refuse_lbfgs(optimizer_class)
     inner = optimizer_class(zero.param_groups, **arguments)
@@ -82,4 +125,5 @@ def _plain_optimizer_for(zero: Optimizer, group: dist.ProcessGroup) -> tuple[Opt
     inner.state.update({parameters[index]: values for part in parts for index, values in part.items()})
     zero.param_groups, zero.defaults, zero.state = inner.param_groups, inner.defaults, inner.state
     share_scaler_support(inner, zero)
+    _stand_in_for_own_names(zero, optimizer_class)
     return inner, overlaps

@@ -19,18 +19,20 @@ class Placement:
 
     Args:
         bounds: Rank `r` owns elements `bounds[r]:bounds[r + 1]`, in the memory order `order`.
-        owner: The one rank that steps the parameter in its own shape, if it is not cut.
+        owner: The rank whose step of the parameter counts, if it is not cut.
+        is_held_by_all: Whether every rank keeps state for it: a shard, which may be empty, or a copy.
     """
 
     order: tuple[int, ...]
     bounds: tuple[int, ...] = ()
     owner: int | None = None
+    is_held_by_all: bool = True
 
     def shard_of(self, tensor: Tensor, rank: int) -> Tensor:
         return flatten(tensor, self.order).detach()[self.bounds[rank] : self.bounds[rank + 1]]
 
     def is_held_by(self, rank: int) -> bool:
-        return rank == self.owner if self.owner is not None else self.bounds[rank] < self.bounds[rank + 1]
+        return self.is_held_by_all or rank == self.owner
 
 
 class PlacementPlanner:
@@ -44,10 +46,9 @@ class PlacementPlanner:
         """Places `parameter`, at `bounds` if another optimizer has cut it there."""
         size, order = parameter.numel(), memory_order(parameter)
         by_load = sorted(range(len(self._loads)), key=self._loads.__getitem__)
-        # With one element, state for each element could not be told from state such as a step count.
         if not (self._may_cut and size > 1 and parameter.permute(order).is_contiguous()):
             self._loads[by_load[0]] += size
-            return Placement(order, owner=by_load[0])
+            return Placement(order, owner=by_load[0], is_held_by_all=self._may_cut)
         if bounds is None:
             granule = _GRANULE if size >= 4 * _GRANULE else 1
             each, spare = divmod(-(-size // granule), len(by_load))

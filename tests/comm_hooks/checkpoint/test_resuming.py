@@ -10,15 +10,16 @@ import torch
 import torch.distributed as dist
 from parameterized import parameterized
 
-from .ranks import LAYOUTS, messages, on_new_ranks, on_ranks
-from .strategies.ddp.test_conformance import dictated, own_gradients
-from .training import (
+from ..ranks import LAYOUTS, messages, on_new_ranks, on_ranks
+from ..strategies.ddp.test_conformance import dictated, own_gradients
+from ..training import (
     ALL_HOOKS,
     Dictated,
     accelerator_for,
     exchange,
     fields_for,
     flat,
+    hook_state_of,
     mlp,
     prepared_mlp,
     relative_error,
@@ -39,11 +40,11 @@ def leg(fields, steps, load=None, save=None):
         accelerator, model, optimizer = prepared_mlp(fields)
         if load:
             accelerator.load_state(load)
-    loaded = optimizer.state_dict().get(KEY)
+    loaded = hook_state_of(optimizer)
     train(accelerator, model, optimizer, steps)
     if save:
         accelerator.save_state(save)
-    return {"weights": weights_of(model), "said": said[1:], "loaded": loaded, "final": optimizer.state_dict().get(KEY)}
+    return {"weights": weights_of(model), "said": said[1:], "loaded": loaded, "final": hook_state_of(optimizer)}
 
 
 @pytest.mark.parametrize("hook", ALL_HOOKS)
@@ -53,7 +54,7 @@ def test_new_processes_resume_the_run(hook, tmp_path):
     codes, resumed = zip(*on_new_ranks(leg, fields, range(6, 12), tmp_path))
     assert codes == (0, 0) and resumed[0]["said"] == []
     weights = the_same_everywhere([result["weights"] for result in resumed])
-    before, after = saved["final"]["models"][0], resumed[1]["loaded"]["models"][0]
+    before, after = saved["final"], resumed[1]["loaded"]
     assert before["steps"] == after["steps"]
     the_same_everywhere([before["residuals"], after["residuals"]])
     bound = {"power_sgd": 1e-5, "batched_power_sgd": 0.3}.get(hook, 0)
@@ -61,10 +62,10 @@ def test_new_processes_resume_the_run(hook, tmp_path):
 
 
 def test_the_world_size_may_change(tmp_path):
-    saved = on_ranks(leg, LOW_RANK, range(4), save=tmp_path, size=3)[0]["final"]["models"][0]
+    saved = on_ranks(leg, LOW_RANK, range(4), save=tmp_path, size=3)[0]["final"]
     resumed = on_ranks(leg, LOW_RANK, range(4, 6), tmp_path)[0]
-    the_same_everywhere([saved["residuals"], resumed["loaded"]["models"][0]["residuals"]])
-    assert len(saved["residuals"]) == 3 and resumed["final"]["models"][0]["steps"] == 6
+    the_same_everywhere([saved["residuals"], resumed["loaded"]["residuals"]])
+    assert len(saved["residuals"]) == 3 and resumed["final"]["steps"] == 6
 
 
 def resumed_state(fields, load, save):
@@ -113,7 +114,7 @@ def test_other_settings_keep_what_fits_and_say_so(before, after, words, residual
     on_ranks(leg, before, range(4), save=tmp_path)
     main, other = on_ranks(leg, after, range(4, 7), tmp_path)
     assert len(main["said"]) == 1 and words in main["said"][0] and not other["said"]
-    assert len(main["loaded"]["models"][0]["residuals"]) == residuals
+    assert len(main["loaded"]["residuals"]) == residuals
     assert the_same_everywhere([main["weights"], other["weights"]]).isfinite().all()
 
 
@@ -145,6 +146,7 @@ DAMAGE = {
     "type": lambda saved: saved["models"][0]["residuals"].update({0: "text"}),
     "shape": lambda saved: saved["models"][0]["residuals"].update({2: torch.ones(3)}),
     "factor": lambda saved: saved["models"][0]["factors"].update({2: torch.ones(2, 5)}),
+    "habit": lambda saved: saved["models"][0]["habits"].update({0: [True, math.nan, 0]}),
     "nan": lambda saved: saved["models"][0]["residuals"][2].fill_(math.nan),
 }
 
@@ -167,7 +169,7 @@ def test_damage_is_refused_and_changes_nothing(name):
 
 
 def load_fixture():
-    saved = torch.load(Path(__file__).with_name("fixtures") / "format_1.bin", weights_only=True)
+    saved = torch.load(Path(__file__).parents[1] / "fixtures" / "format_1.bin", weights_only=True)
     accelerator, model = accelerator_for(LOW_RANK), Dictated([torch.zeros(12, 20), torch.zeros(3)])
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1))
     with messages() as said:

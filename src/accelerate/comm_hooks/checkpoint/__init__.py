@@ -1,0 +1,1 @@
+"""Carries hook state into checkpoints and back, and warns where it cannot."""

@@ -1,0 +1,52 @@
+"""Warns when a model is trained around its hook."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Collection
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..slices import Slice
+
+
+class BypassWatch:
+    """
+    Counts a hook's exchanges, and warns once if an optimizer steps on gradients that none has averaged.
+
+    Args:
+        parameters: Those that DDP averages.
+    """
+
+    def __init__(self, name: str, hook: Callable, parameters: Collection[Tensor]) -> None:
+        self._name = name
+        self._hook = hook
+        self._parameters = parameters
+        self._exchanges = 0
+        # By optimizer, the count at its last step.
+        self._seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self.is_silent = dist.get_rank() != 0
+
+    def __call__(self, bucket: dist.GradBucket) -> torch.futures.Future:
+        self._exchanges += 1
+        return self._hook(bucket)
+
+    def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        return
+
+    def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        before, self._seen[optimizer] = self._seen.get(optimizer, 0), self._exchanges
+        if self.is_silent or before != self._exchanges:
+            return
+        gradients = (p.grad for p in parameters if p in self._parameters and p.grad is not None)
+        # `torch.distributed.checkpoint` steps on zeros, to make an optimizer create its state.
+        if any(not isinstance(gradient, Slice) and gradient.to_dense().any() for gradient in gradients):
+            self.is_silent = True
+            warnings.warn(
+                f"An optimizer has stepped, but the DDP communication hook {self._name} has not run, and DDP has not "
+                "averaged these gradients. Call the model that `prepare` returned, not the unwrapped one, and run the "
+                "last backward before a step outside `no_sync`.",
+                stacklevel=2,
+            )
