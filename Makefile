@@ -1,4 +1,4 @@
-.PHONY: demo test test-gpu test-upstream test-upstream-quick quality style soak benchmark benchmark-loss \
+.PHONY: demo test test-gpu gpu-check test-upstream test-upstream-quick quality style soak benchmark benchmark-loss \
 	wheel series patches-open patches-save rebase tree clean
 
 PYTHON ?= python3
@@ -43,6 +43,9 @@ test-gpu: tree $(VENV)/.dev
 	$(BIN)/pytest --require-gpus $(ARGS)
 	$(BIN)/accelerate comm-bench --multi_gpu --num_processes 2
 
+gpu-check: $(VENV)/.created
+	@$(FORK) gpu-check
+
 test-upstream: tree $(VENV)/.dev
 	PYTHONPATH=utils $(BIN)/python -m fork.upstream_tests
 
@@ -53,7 +56,7 @@ quality: tree $(VENV)/.dev
 	$(BIN)/ruff check $(OUR_CODE)
 	$(BIN)/ruff format --check $(OUR_CODE)
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(BIN)/mypy $$(cd src && find accelerate -name '*.py' | sed 's|^|build/tree/|') utils/fork benchmarks examples
+	$(BIN)/mypy $$(cd src && find accelerate -name '*.py' | sed 's|^|build/tree/|') utils/fork utils/gpu_check benchmarks examples
 
 style: $(VENV)/.dev
 	$(BIN)/ruff format $(OUR_CODE)

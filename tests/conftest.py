@@ -20,7 +20,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """Starts the files of long tests first, so that no worker is left with one at the end."""
-    items.sort(key=lambda item: item.path.stem not in ("test_clients", "test_launch", "test_build"))
+    items.sort(key=lambda item: item.path.stem not in ("test_gpu_check", "test_clients", "test_launch", "test_build"))
 
 
 @pytest.fixture(scope="session")

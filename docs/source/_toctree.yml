@@ -2,6 +2,10 @@
   sections:
   - local: comm_hooks/guide
     title: Choosing and setting a hook
+  - local: comm_hooks/machines
+    title: Several machines
+  - local: comm_hooks/gpus
+    title: GPUs
   - local: comm_hooks/sharded_optimizer
     title: The sharded optimizer
   - local: comm_hooks/checkpoints

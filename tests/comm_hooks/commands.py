@@ -49,5 +49,5 @@ def finish(process, succeeds=True, deadline=300):
     return output
 
 
-def run(command, variables=None, succeeds=True, cwd=None):
-    return finish(start(command, variables, cwd), succeeds)
+def run(command, variables=None, succeeds=True, cwd=None, deadline=300):
+    return finish(start(command, variables, cwd), succeeds, deadline)

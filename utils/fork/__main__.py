@@ -6,13 +6,14 @@ import sys
 from . import ROOT, BuildError
 from .assemble import EDITABLE_TREE, assemble
 from .base import Base
+from .gpu_bundle import write_gpu_check
 from .series import write_series
 from .worktree import WORK_TREE, open_patches, rebase, save_patches
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="fork")
-    parser.add_argument("command", choices=["tree", "open", "save", "rebase", "series"])
+    parser.add_argument("command", choices=["tree", "open", "save", "rebase", "series", "gpu-check"])
     parser.add_argument("version", nargs="?", default="", help="the release to rebase onto")
     arguments = parser.parse_args()
     base = Base.pinned()
@@ -30,6 +31,9 @@ def main() -> None:
         case "series":
             write_series(base, ROOT / "dist")
             print("Wrote dist/series/ and dist/cover-letter.txt.")
+        case "gpu-check":
+            write_gpu_check(base, ROOT / "dist/gpu-check")
+            print("Wrote dist/gpu-check/. Copy it to a machine with a GPU, and start its `run`.")
 
 
 if __name__ == "__main__":

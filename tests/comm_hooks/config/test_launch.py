@@ -51,8 +51,9 @@ def config_file(folder, text):
     return str(folder / "config.yaml")
 
 
-def test_every_hook_under_accelerate_launch():
-    output = run(launch(*HARDWARE, *CHECK))
+def test_the_cluster_check_under_accelerate_launch():
+    """On CPUs, the rehearsal of the GPU check takes it through the other hooks."""
+    output = run(launch(*HARDWARE, *CHECK, *[] if HAS_GPUS else ["--hooks", "power_sgd"]))
     assert both_passed(output) and ("passed on cuda" in output) == HAS_GPUS
 
 

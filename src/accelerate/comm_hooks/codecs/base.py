@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .tiles import Tile, TileTable
+from .wire_format import Format
 
 
 class Codec(ABC):
@@ -22,6 +23,15 @@ class Codec(ABC):
     average_error_bound: ClassVar[float]
     # Tensors with fewer values travel exact.
     smallest_tensor: ClassVar[int] = 0
+
+    @property
+    def wire(self) -> Format | torch.dtype | None:
+        """The format or the type that it writes, if Triton's kernels may run in place of `encode` and `decode`."""
+        return None
+
+    def salt(self, sender: int) -> int:
+        """What sets the random draws of `sender` apart."""
+        return 0
 
     @classmethod
     def seeded(cls, seed: int) -> "Codec":

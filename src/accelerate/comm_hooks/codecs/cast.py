@@ -20,6 +20,10 @@ class CastCodec(Codec):
 
     dtype: torch.dtype
 
+    @property
+    def wire(self) -> torch.dtype:
+        return self.dtype
+
     def for_vectors(self, dtype: torch.dtype) -> "CastCodec":
         """This codec, or one of `dtype` itself if that is no wider."""
         return CastCodec(self.dtype if dtype.itemsize > self.dtype.itemsize else dtype)

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from .base import Codec
 from .cast import CastCodec
-from .kernels import describe_kernels, kernels_for
+from .combined import CombinedTables
+from .kernels import describe_kernels, kernels_for, triton_for
 from .tiles import Tile, TileTable
 from .wire_format import GOLDEN, MIX_FIRST, ROTATED_BLOCK, Format
 
@@ -45,7 +46,23 @@ class QuantizedCodec(Codec):
     def seeded(cls, seed: int) -> Codec:
         return cls(seed)
 
+    @property
+    def wire(self) -> Format:
+        return self.format
+
+    def salt(self, sender: int) -> int:
+        return (sender * GOLDEN + self.seed * MIX_FIRST) % 2**32
+
     def load_kernels(self, device: torch.device) -> str:
+        if triton_for(device):
+            tile = Tile(0, 2, 2, 2)
+            tables, values = (
+                CombinedTables({self: TileTable([tile], [0])}),
+                torch.ones(4, dtype=torch.float32, device=device),
+            )
+            payloads = values.new_empty(1, self.encoded_bytes(tile), dtype=torch.uint8)
+            tables.encode(values, payloads[0], 0)
+            tables.decode(payloads, values)
         return f"The INT codecs run on {describe_kernels(device)}."
 
     def fold(self, shape: Sequence[int]) -> tuple[int, int]:
@@ -62,8 +79,7 @@ class QuantizedCodec(Codec):
         return sum(self.format.sections(tile.rows, tile.columns))
 
     def encode(self, values: Tensor, table: TileTable, payload: Tensor, sender: int) -> None:
-        salt = (sender * GOLDEN + self.seed * MIX_FIRST) % 2**32
-        kernels_for(values.device).encode(self.format, values, table, payload, salt)
+        kernels_for(values.device).encode(self.format, values, table, payload, self.salt(sender))
 
     def decode(self, payloads: Tensor, table: TileTable, out: Tensor, factor: float = 1.0) -> None:
         kernels_for(out.device).decode(self.format, payloads, table, out, factor)

@@ -8,7 +8,6 @@ encoded size, at any world size. Two ranks swap everything instead: the same byt
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import chain
 
 from torch import Tensor
 
@@ -24,7 +23,12 @@ from .trip import Trip
 
 
 # The values in a job, which bound the memory in flight.
-_CPU_JOB, _DEVICE_JOB = 2**21, 2**23
+_CPU_JOB, DEVICE_JOB = 2**21, 2**23
+
+
+def _there_and_back(out: Trip, back: Trip, flat: Tensor) -> Job:
+    average = yield from out.scatter(flat, back)
+    yield from back.deliver(back.gather(flat, average), flat)
 
 
 class EncodedCollective(Collective):
@@ -46,7 +50,7 @@ class EncodedCollective(Collective):
             if self._swaps:
                 yield out.deliver(out.swap(flat), flat)
             else:
-                yield chain(out.scatter(flat), back.deliver(back.gather(flat), flat))
+                yield _there_and_back(out, back, flat)
 
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         jobs = [out.scatter(flat) for out, _ in self._plan(flat, segments, averages=False)]
@@ -62,7 +66,7 @@ class EncodedCollective(Collective):
         if key not in self._plans:
             pieces = [Piece(s, 0, s.size) for s in segments] if averages else pieces_by_bounds(segments)
             shards = deal(pieces, self._codec, flat.dtype, 1 if averages and self._swaps else self._transport.size)
-            batches = in_batches(shards, _CPU_JOB if flat.is_cpu else _DEVICE_JOB, lambda entry: entry[1].size)
+            batches = in_batches(shards, _CPU_JOB if flat.is_cpu else DEVICE_JOB, lambda entry: entry[1].size)
             self._plans[key] = [self._trips(b, for_averages(b, self._codec) if averages else b) for b in batches]
         return self._plans[key]
 

@@ -19,8 +19,7 @@ class ExactGather:
 
     def gather_shards(self, sharded: Sequence[tuple[Tensor, Sequence[int]]]) -> Job:
         """For each `(flat, bounds)`, fills `flat[bounds[r]:bounds[r + 1]]` from rank `r`. All must have one type."""
-        ranks = range(self._transport.size)
-        shards = [[flat[bounds[rank] : bounds[rank + 1]] for flat, bounds in sharded] for rank in ranks]
+        shards = list(zip(*(flat.tensor_split(bounds[1:-1]) for flat, bounds in sharded)))
         return self._in_one_level(shards) if self._levels is None else self._in_two_levels(shards)
 
     def broadcast(self, tensor: Tensor, source: int) -> Job:
@@ -35,18 +34,20 @@ class ExactGather:
             yield from self.gather_shards([(flat, bounds)])
         tensor.copy_(dense)
 
-    def _in_one_level(self, shards: list[list[Tensor]]) -> Job:
+    def _in_one_level(self, shards: list[tuple[Tensor, ...]]) -> Job:
         transport = self._transport
         sizes = [[len(shard) for shard in own] for own in shards]
         sent = shards[0][0].new_empty(max(map(sum, sizes)))
         torch.cat(shards[transport.rank], out=sent[: sum(sizes[transport.rank])])
         received = sent.new_empty(transport.size, len(sent))
         yield transport.all_gather(received.view(torch.uint8), sent.view(torch.uint8))
-        for rank in set(range(transport.size)) - {transport.rank}:
-            for shard, values in zip(shards[rank], received[rank, : sum(sizes[rank])].split(sizes[rank])):
-                shard.copy_(values)
+        # Each rank's padding goes to scratch memory, as does this rank's own part, so that one launch does it all.
+        places: list[Tensor] = []
+        for rank, own in enumerate(shards):
+            places += [sent] if rank == transport.rank else [*own, sent[sum(sizes[rank]) :]]
+        torch.split_with_sizes_copy(received.view(-1), [len(place) for place in places], out=places)
 
-    def _in_two_levels(self, shards: list[list[Tensor]]) -> Job:
+    def _in_two_levels(self, shards: list[tuple[Tensor, ...]]) -> Job:
         assert self._levels is not None
         (within, between), rails = self._levels, self._transport.topology.rails
         places = [shard for rail in rails for rank in rail for shard in shards[rank]]

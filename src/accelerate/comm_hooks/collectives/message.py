@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..codecs.base import Codec
+from ..codecs.combined import CombinedTables
 from ..codecs.tiles import Tile, TileTable
 
 
@@ -34,17 +35,8 @@ class Message:
                 end += -end % _ALIGNMENT
             self.sizes.append(end - shard_start)
         self._bytes = end
-        self._tables = {codec: TileTable(tiles[codec], starts[codec]) for codec in tiles}
+        self.tables = CombinedTables({codec: TileTable(tiles[codec], starts[codec]) for codec in tiles})
 
     def empty(self, senders: int, device: torch.device) -> Tensor:
         """Room for this message from each of `senders`."""
         return torch.empty(senders, self._bytes, dtype=torch.uint8, device=device)
-
-    def encode(self, flat: Tensor, payload: Tensor, sender: int) -> None:
-        for codec, table in self._tables.items():
-            codec.encode(flat, table, payload, sender)
-
-    def decode(self, payloads: Tensor, flat: Tensor) -> None:
-        """Writes into `flat` the mean of the rows of `payloads`."""
-        for codec, table in self._tables.items():
-            codec.decode(payloads, table, flat, factor=1 / len(payloads))

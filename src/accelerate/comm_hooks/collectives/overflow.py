@@ -6,6 +6,8 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from ..codecs.transfer import to_device
+from ..runtime.batched import zero_each, zero_if_finite
 from ..runtime.executor import Job
 from ..runtime.transport import Transport
 from .segment import Segment
@@ -29,14 +31,10 @@ class OverflowSharing:
         if key not in self._offsets:
             # Outside this rank's shard, which a script may yet mend by clamping.
             places = [s.offset if s.bounds[self._transport.rank] else s.offset + s.size - 1 for s in segments]
-            self._offsets[key] = torch.tensor(places, device=flat.device)
-        wide, sums = torch.promote_types(flat.dtype, torch.float32), []
-        for segment in segments:
-            before, own, after = segment.split(flat, self._transport.rank)
-            before.zero_()
-            after.zero_()
-            sums.append(own.sum(dtype=wide))
-        zero_or_nan = torch.stack(sums) * 0
+            self._offsets[key] = to_device(torch.tensor(places, device="cpu"), flat.device)
+        before, own, after = zip(*(segment.split(flat, self._transport.rank) for segment in segments))
+        zero_each(before + after)
+        zero_or_nan = zero_if_finite(own)
         # One trip, where an all-reduce would queue behind the next bucket twice.
         from_all = zero_or_nan.new_empty(self._transport.size, len(segments))
         yield self._transport.all_gather(from_all, zero_or_nan)

@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..codecs.cast import EXACT
+from ..codecs.transfer import to_device
+from ..runtime.batched import copy_each, peaks
 from ..runtime.executor import Job, run_overlapped
 from ..runtime.transport import Transport
 from .segment import Segment
@@ -16,12 +18,6 @@ from .two_level import TwoLevelCollective
 
 # Leaves room under float16's largest value for the rounding of a sum.
 _FP16_PEAK = 2.0**14
-
-
-def peak(tensor: Tensor) -> Tensor:
-    """The largest magnitude, or NaN, with no copy of the tensor."""
-    lowest, highest = torch.aminmax(tensor)
-    return torch.maximum(lowest.neg(), highest)
 
 
 class PackedAverage:
@@ -36,26 +32,23 @@ class PackedAverage:
 
     def average(self, tensors: Sequence[Tensor], wire: torch.dtype) -> Job:
         """Averages `tensors` in place, sent as `wire`. For float16 the ranks first agree on a scale for each."""
-        wide = torch.promote_types(tensors[0].dtype, torch.float32)
-        message = tensors[0].new_empty(sum(tensor.numel() for tensor in tensors), dtype=wire)
-        sections = message.split([tensor.numel() for tensor in tensors])
-        pieces = [section.view(tensor.shape) for section, tensor in zip(sections, tensors)]
-        if wire != torch.float16:
-            for piece, tensor in zip(pieces, tensors):
-                piece.copy_(tensor)
-            yield from self._all_reduce(message.div_(self._divisor))
-            for piece, tensor in zip(pieces, tensors):
-                tensor.copy_(piece)
-            return
-        # A maximum over ranks may drop NaN. It travels in the values instead.
-        peaks = torch.stack([peak(tensor).to(wide) for tensor in tensors]).nan_to_num_(0, 0)
-        yield self._transport.all_reduce(peaks, dist.ReduceOp.MAX)
-        units = peaks.div_(_FP16_PEAK).clamp_(min=torch.finfo(wide).tiny).unsqueeze(1)
-        for piece, tensor, unit in zip(pieces, tensors, units):
-            torch.div(tensor, unit * self._divisor, out=piece)
-        yield from self._all_reduce(message)
-        for piece, tensor, unit in zip(pieces, tensors, units):
-            torch.mul(piece, unit, out=tensor)
+        wide, sizes = torch.promote_types(tensors[0].dtype, torch.float32), [tensor.numel() for tensor in tensors]
+        values = tensors[0].new_empty(sum(sizes), dtype=wide if wire == torch.float16 else wire)
+        pieces = [section.view(tensor.shape) for section, tensor in zip(values.split(sizes), tensors)]
+        copy_each(pieces, tensors)
+        if wire == torch.float16:
+            # A maximum over ranks may drop NaN. It travels in the values instead.
+            largest = peaks(pieces).nan_to_num_(0, 0)
+            yield self._transport.all_reduce(largest, dist.ReduceOp.MAX)
+            units = largest.div_(_FP16_PEAK).clamp_(min=torch.finfo(wide).tiny)
+            repeats = to_device(torch.tensor(sizes, device="cpu"), values.device)
+            units = units.repeat_interleave(repeats, output_size=len(values))
+            message = values.div_(units * self._divisor).to(wire)
+            yield from self._all_reduce(message)
+            torch.mul(message, units, out=values)
+        else:
+            yield from self._all_reduce(values.div_(self._divisor))
+        copy_each(tensors, pieces)
 
     def _all_reduce(self, message: Tensor) -> Job:
         if self._collective is None:

@@ -30,20 +30,27 @@ class Trip:
         self._whole = Message(shards)
         self._own = Message([shards[subgroup.rank % len(shards)]])
 
-    def scatter(self, flat: Tensor) -> Generator[Work, None, None]:
-        """Sends each rank its shard, and replaces this rank's with the average."""
+    def scatter(self, flat: Tensor, back: "Trip | None" = None) -> Generator[Work, None, Tensor | None]:
+        """Sends each rank its shard, and replaces this rank's with the average. Returns its encoding for `back`."""
         sent, received = self._whole.empty(1, flat.device)[0], self._own.empty(self._subgroup.size, flat.device)
         with self._timer("encode"):
-            self._whole.encode(flat, sent, self._sender)
+            self._whole.tables.encode(flat, sent, self._sender)
         yield self._subgroup.all_to_all(received, sent, self._whole.sizes)
         with self._timer("decode"):
-            self._own.decode(received, flat)
+            if back is None or not self._own.tables.fuses(flat):
+                self._own.tables.decode(received, flat)
+                return None
+            average = back._own.empty(1, flat.device)[0]
+            self._own.tables.recode(received, flat, back._own.tables, average, back._sender)
+            return average
 
-    def gather(self, flat: Tensor) -> Fetch:
-        """Sends this rank's shard to all, and returns all shards as one payload."""
-        sent, received = self._own.empty(1, flat.device)[0], self._whole.empty(1, flat.device)
-        with self._timer("encode"):
-            self._own.encode(flat, sent, self._sender)
+    def gather(self, flat: Tensor, sent: Tensor | None = None) -> Fetch:
+        """Sends this rank's shard to all, encoded as `sent` if that is given. Returns all shards as one payload."""
+        received = self._whole.empty(1, flat.device)
+        if sent is None:
+            sent = self._own.empty(1, flat.device)[0]
+            with self._timer("encode"):
+                self._own.tables.encode(flat, sent, self._sender)
         yield self._subgroup.all_gather_uneven(received[0], sent, self._whole.sizes)
         return received
 
@@ -52,7 +59,7 @@ class Trip:
         received = self._whole.empty(self._subgroup.size, flat.device)
         own = received[self._subgroup.rank]
         with self._timer("encode"):
-            self._whole.encode(flat, own, self._sender)
+            self._whole.tables.encode(flat, own, self._sender)
         yield self._subgroup.all_gather(received, own)
         return received
 
@@ -60,4 +67,4 @@ class Trip:
         """Runs this trip's `gather` or `swap`, and writes the mean of its payloads into `flat`."""
         payloads = yield from fetch
         with self._timer("decode"):
-            self._whole.decode(payloads, flat)
+            self._whole.tables.decode(payloads, flat)

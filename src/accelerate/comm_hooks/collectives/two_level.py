@@ -28,7 +28,7 @@ from .trip import Fetch, Trip
 
 
 # The values in a job. The first stage holds two copies of them, and a few jobs are in flight.
-_CPU_JOB, _DEVICE_JOB = 2**19, 2**23
+_CPU_JOB, DEVICE_JOB = 2**19, 2**23
 _Result = TypeVar("_Result")
 
 
@@ -81,7 +81,7 @@ class TwoLevelCollective(Collective):
             if self._swaps:
                 yield chain(route.within.scatter(flat), self._pass_on(route, route.out.swap(flat), flat))
             else:
-                yield chain(self._scatter(route, flat), self._pass_on(route, route.back.gather(flat), flat))
+                yield self._there_and_back(route, flat)
 
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         jobs = [self._scatter(route, flat) for route in self._plan(flat, segments, averages=False)]
@@ -90,6 +90,11 @@ class TwoLevelCollective(Collective):
     def all_gather(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         for route in self._plan(flat, segments, averages=False):
             yield self._pass_on(route, route.back.gather(flat), flat)
+
+    def _there_and_back(self, route: _Route, flat: Tensor) -> Job:
+        yield from route.within.scatter(flat)
+        average = yield from _unhurried(route.out.scatter(flat, route.back))
+        yield from self._pass_on(route, route.back.gather(flat, average), flat)
 
     def _scatter(self, route: _Route, flat: Tensor) -> Job:
         yield from route.within.scatter(flat)
@@ -104,14 +109,14 @@ class TwoLevelCollective(Collective):
         yield self._within.all_gather_uneven(received, payloads.view(-1), sizes)
         with self._timer("decode"):
             by_rail = [part.view(senders, size) for part, size in zip(received.split(sizes), route.rail_bytes)]
-            route.results.decode(received[None] if senders == 1 else torch.cat(by_rail, 1), flat)
+            route.results.tables.decode(received[None] if senders == 1 else torch.cat(by_rail, 1), flat)
 
     def _plan(self, flat: Tensor, segments: tuple[Segment, ...], averages: bool) -> list[_Route]:
         """A route for each job. Unless it `averages`, `bounds` name the owners."""
         key = (segments, flat.dtype, flat.is_cpu, averages)
         if key not in self._plans:
             marked = [s._replace(exact=s.exact or s.size < self._codec.smallest_tensor) for s in segments]
-            codecs, job = (self._codec, self._within_codec), _CPU_JOB if flat.is_cpu else _DEVICE_JOB
+            codecs, job = (self._codec, self._within_codec), _CPU_JOB if flat.is_cpu else DEVICE_JOB
             if averages:
                 shares = spread_evenly(marked, codecs, self._within.size, job)
             else:

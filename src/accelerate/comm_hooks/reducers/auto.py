@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ..codecs.cast import EXACT
 from ..codecs.quantized import Int4Codec
+from ..codecs.transfer import to_device
 from ..collectives.selection import make_collective
 from ..config.table import AUTO_CANDIDATES, HOOKS, NO_HOOK
 from ..runtime.clock import HostCopy, Timestamp
@@ -82,7 +83,7 @@ class AutoReducer(Reducer):
         if not exchange.joined and exchange.end and exchange.last_bucket and earlier_end:
             seconds = [exchange.end.seconds_since(start) for start in (exchange.first_bucket, exchange.last_bucket)]
             seconds.append(exchange.first_bucket.seconds_since(earlier_end))
-        shared = torch.tensor(seconds, dtype=torch.float32, device="cpu").to(self.context.device, non_blocking=True)
+        shared = to_device(torch.tensor(seconds, dtype=torch.float32, device="cpu"), self.context.device)
         yield self.transport.all_reduce(shared, dist.ReduceOp.MIN)
         self._shared = (candidate, HostCopy(shared))
 

@@ -79,7 +79,7 @@ class Reducer(ABC):
         self.context = context
         self.transport = context.transport
         self.stats = context.stats
-        # A reducer with state sets this to a list in `begin`, to gather flags on whether the results are finite.
+        # A reducer with state sets this to a list in `begin`, to gather values that are finite if the results are.
         self.finite: list[torch.Tensor] | None = None
         # Whether the last `finish` changed the state.
         self.has_committed = False
@@ -96,12 +96,17 @@ class Reducer(ABC):
         """The job that averages a sparse or complex bucket."""
         yield self.transport.all_reduce(buffer.div_(self.transport.size))
         if self.finite is not None:
-            self.finite.append((buffer.coalesce().values() if buffer.is_sparse else buffer).isfinite().all())
+            values = buffer.coalesce().values() if buffer.is_sparse else buffer
+            self.finite.append(torch.where(values.isfinite().all(), 0.0, torch.nan).view(1))
 
     def all_finite(self) -> torch.Tensor:
-        """Whether every flag in `finite` is set."""
-        flags = [flag.to(self.context.device) for flag in self.finite or ()]
-        return torch.stack(flags).all() if flags else torch.ones((), dtype=torch.bool, device="cpu")
+        """Whether every value in `finite` is."""
+        device = self.context.device
+        return (
+            torch.cat([values.to(device) for values in self.finite or [torch.zeros(1, device=device)]])
+            .isfinite()
+            .all()
+        )
 
     def finish(self) -> None:
         """Called once every job of the exchange is over. State that depends on gradients changes only here."""

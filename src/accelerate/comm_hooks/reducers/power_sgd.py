@@ -5,10 +5,10 @@ they miss is added to the next step. Buckets keep their inputs until every facto
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,52 +16,41 @@ from torch import Tensor
 from ..codecs.cast import EXACT
 from ..codecs.low_rank import next_start, orthonormalize_each
 from ..codecs.seeding import generator_for
-from ..collectives.packed import PackedAverage, peak
+from ..codecs.transfer import to_device
+from ..collectives.packed import PackedAverage
 from ..collectives.segment import Segment, Span
 from ..collectives.selection import make_collective
+from ..runtime.batched import copy_each, peaks, zero_each
 from ..runtime.executor import Job
 from .base import Context, Exchange, Reducer
 from .bucket import Bucket, ParameterSpec
 from .hook_state import HookState
+from .matrices import Batch, Matrix, MatrixKey, batches_of, stack
 from .residuals import Residuals
 
 
 logger = logging.getLogger(__name__)
 
 _WIRES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-# The index of a matrix's first parameter, and its rows and columns.
-MatrixKey = tuple[int, int, int]
 
 
-@dataclass
-class _Matrix:
-    """A gradient viewed as a matrix, and its factors during one exchange."""
-
-    key: MatrixKey
-    gradient: Tensor
-    residual: Tensor | None
-    left: Tensor = field(init=False)
-    right: Tensor = field(init=False)
-    own_right: Tensor = field(init=False)
-
-
-@dataclass
-class _Chunk:
+class _Chunk(NamedTuple):
     """Neighbouring parameters of a bucket, and the matrices that cover them."""
 
     specs: tuple[ParameterSpec, ...]
     gradient: Tensor
     residual: Tensor | None
-    matrices: list[_Matrix]
-    # For each parameter, more than zero if any rank has a gradient for it.
-    active: Tensor = field(init=False)
+    matrices: list[Matrix]
+
+    def split(self, flat: Tensor) -> Sequence[Tensor]:
+        return flat.split([spec.size for spec in self.specs])
 
 
-def _is_nonzero(gradient: Tensor) -> Tensor:
-    # A CPU can branch for free, and its first values nearly always settle the matter.
-    if gradient.is_cpu and (early := gradient[:64].any()):
-        return early
-    return peak(gradient).ne(0)
+def _are_nonzero(gradients: list[Tensor]) -> Tensor:
+    if not gradients[0].is_cpu:
+        return peaks(gradients).ne(0)
+    # A CPU can branch for free, and the first values nearly always settle the matter.
+    return torch.tensor([bool(each[:64].any() or peaks([each])) for each in gradients], device="cpu")
 
 
 class PowerSGDReducer(Reducer):
@@ -84,7 +73,7 @@ class PowerSGDReducer(Reducer):
         self.feeds_back = self._residuals is not None
         self._steps = 0
         self._starts: dict[MatrixKey, Tensor] = {}
-        self._randoms: dict[MatrixKey, Tensor] = {}
+        self._randoms: dict[tuple[MatrixKey, ...], Tensor] = {}
 
     def _rank(self, rows: int, columns: int) -> int:
         return min(self._options["matrix_approximation_rank"], rows, columns)
@@ -106,6 +95,9 @@ class PowerSGDReducer(Reducer):
         self._joined, self._undoable = exchange.joined, exchange.undoable
         self._loss_scale = exchange.loss_scale() if self._compressing else 1.0
         self._chunks: list[_Chunk] = []
+        self._batches: list[Batch] = []
+        # For each parameter of the chunks, more than zero if any rank has a gradient for it.
+        self._active: list[Tensor] = []
         self.finite = []
         return ()
 
@@ -125,7 +117,6 @@ class PowerSGDReducer(Reducer):
             yield from earlier
             yield self._checked(last, [segment.span.of(bucket.buffer) for segment in segments])
         if chunks:
-            self._chunks += chunks
             yield self._factorize(chunks, riders, bucket.unused)
         elif narrowed and riders:
             yield self._average(riders)
@@ -140,7 +131,7 @@ class PowerSGDReducer(Reducer):
         for key in keys:
             span, shape = Span(start, start + key[1] * key[2]), key[1:]
             own = None if residual is None else span.of(residual).view(shape)
-            matrices.append(_Matrix(key, span.of(gradient).view(shape), own))
+            matrices.append(Matrix(key, span.of(gradient).view(shape), own))
             start = span.stop
         return _Chunk(specs, gradient, residual, matrices)
 
@@ -151,96 +142,87 @@ class PowerSGDReducer(Reducer):
         """Runs `job`, and notes whether `results` are finite."""
         yield from job
         assert self.finite is not None
-        self.finite.append(torch.stack([peak(result) for result in results]).isfinite().all())
+        self.finite.append(peaks(results))
 
-    def _draw(self, matrix: _Matrix, *step: int) -> Tensor:
-        shape = self._rank(*matrix.key[1:]), matrix.key[2]
-        generator = generator_for(self._options["random_seed"], *matrix.key, *step)
-        random = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        return random.to(matrix.gradient.device, torch.promote_types(matrix.gradient.dtype, torch.float32))
+    def _draw(self, batch: Batch, *step: int) -> Tensor:
+        _, rows, columns = batch.keys[0]
+        generators = (generator_for(self._options["random_seed"], *key, *step) for key in batch.keys)
+        shape = self._rank(rows, columns), columns
+        random = stack([torch.randn(shape, generator=each, dtype=torch.float32, device="cpu") for each in generators])
+        return to_device(random, batch.device).to(batch.dtype)
 
-    def _start(self, matrix: _Matrix) -> Tensor:
-        """The right factor that the iteration starts from."""
+    def _start(self, batch: Batch) -> Tensor:
+        """The right factors that the iteration starts from."""
         if not self._options["warm_start"]:
-            return self._draw(matrix, self._steps)
-        if matrix.key not in self._randoms:
-            self._randoms[matrix.key] = self._draw(matrix)
-        random = self._randoms[matrix.key]
-        start = self._starts.get(matrix.key, random).to(random)
-        return start if len(start) == len(random) else torch.cat([start, random[len(start) :]])[: len(random)]
-
-    def _corrected(self, matrix: _Matrix, first: bool = False) -> Tensor:
-        """The gradient plus the residual. It is kept in the bucket, unless that is too narrow to hold it."""
-        wide = matrix.gradient.to(torch.promote_types(matrix.gradient.dtype, torch.float32))
-        if matrix.residual is not None and (first or wide is not matrix.gradient):
-            wide.add_(matrix.residual, alpha=self._loss_scale)
-        return wide
+            batch.random = self._draw(batch, self._steps)
+            return batch.random
+        if batch.keys not in self._randoms:
+            self._randoms[batch.keys] = self._draw(batch)
+        batch.random, starts = self._randoms[batch.keys], []
+        for key, random in zip(batch.keys, batch.unstack(batch.random)):
+            start = self._starts.get(key, random).to(random)
+            fits = len(start) == len(random)
+            starts.append(start if fits else torch.cat([start, random[len(start) :]])[: len(random)])
+        return stack(starts)
 
     def _factorize(self, chunks: list[_Chunk], riders: list[Tensor], unused: Collection[ParameterSpec]) -> Job:
         """One step of power iteration. The uncompressed `riders` travel with the first factor."""
-        matrices = [matrix for chunk in chunks for matrix in chunk.matrices]
+        batches = batches_of([matrix for chunk in chunks for matrix in chunk.matrices], self._loss_scale)
         with self.stats.timing("encode"):
-            for chunk in chunks:
-                pieces = zip(chunk.specs, chunk.gradient.split([spec.size for spec in chunk.specs]))
-                flags = torch.stack([_is_nonzero(piece) & (spec not in unused) for spec, piece in pieces])
-                for matrix in chunk.matrices:
-                    left = self._corrected(matrix, first=True) @ self._start(matrix).T
-                    matrix.left = left.div_(self._loss_scale).T
-                chunk.active = flags.to(left.dtype)
-        yield from self._average([matrix.left for matrix in matrices] + [chunk.active for chunk in chunks] + riders)
+            active = _are_nonzero([piece for chunk in chunks for piece in chunk.split(chunk.gradient)])
+            if unused:
+                used = [spec not in unused for chunk in chunks for spec in chunk.specs]
+                active &= to_device(torch.tensor(used, device="cpu"), active.device)
+            self._chunks += chunks
+            self._batches += batches
+            self._active.append(active := active.to(batches[0].dtype))
+            for batch in batches:
+                batch.find_left(self._start(batch))
+        yield from self._average([left for batch in batches for left in batch.unstack(batch.left)] + [active] + riders)
         with self.stats.timing("encode"):
-            epsilon, batch = self._options["orthogonalization_epsilon"], self._options["batch_tensors_with_same_shape"]
-            for matrix, left in zip(matrices, orthonormalize_each([m.left for m in matrices], epsilon, batch)):
-                matrix.left = left
-                matrix.own_right = (left @ self._corrected(matrix)).div_(self._loss_scale)
-                matrix.right = matrix.own_right.clone()
-        yield from self._average([matrix.right for matrix in matrices])
+            epsilon, alike = self._options["orthogonalization_epsilon"], self._options["batch_tensors_with_same_shape"]
+            for batch, left in zip(batches, orthonormalize_each([batch.left for batch in batches], epsilon, alike)):
+                batch.find_right(left)
+        yield from self._average([right for batch in batches for right in batch.unstack(batch.right)])
 
     def finish(self) -> None:
-        self.has_committed = finite = bool(self.all_finite())
-        # One read from the device for all of them.
-        flags = [chunk.active.to(self.context.device, torch.float32) for chunk in self._chunks]
-        active = iter(torch.cat(flags).tolist() if flags else ())
+        # The step's one read from the device.
+        flags = [flags.to(self.context.device, torch.float32).view(-1) for flags in (self.all_finite(), *self._active)]
+        finite, *active = torch.cat(flags).ne(0).tolist()
+        specs = (spec for chunk in self._chunks for spec in chunk.specs)
+        idle = {spec for spec, is_active in zip(specs, active) if not is_active}
         updating = self._residuals.updating(self._undoable if finite else ()) if self._residuals else nullcontext()
         with self.stats.timing("decode"), updating:
-            for chunk in self._chunks:
-                idle = [index for index in range(len(chunk.specs)) if next(active) == 0]
-                self._write(chunk, idle, commit=finite)
+            self._write(idle, commit=finite)
+        self.has_committed = finite
         self._steps += finite
         if finite and self._chunks:
             self._log_compression()
-        self._chunks = []
+        self._chunks, self._batches, self._active = [], [], []
 
-    def _write(self, chunk: _Chunk, idle: list[int], commit: bool) -> None:
-        """Replaces the gradient with its approximation, and moves the difference into the residual."""
-        sizes = [spec.size for spec in chunk.specs]
-        if len(idle) < len(sizes):
-            residuals = chunk.residual.split(sizes) if idle and chunk.residual is not None else ()
-            kept = [(piece, piece.clone()) for index, piece in enumerate(residuals) if index in idle]
-            for matrix in chunk.matrices:
-                self._write_matrix(matrix, commit)
-            for piece, saved in kept:
-                piece.copy_(saved)
-        for index in idle:
-            chunk.gradient.split(sizes)[index].zero_()
-
-    def _write_matrix(self, matrix: _Matrix, commit: bool) -> None:
-        scale, left = self._loss_scale, matrix.left.T
-        if commit and matrix.residual is not None:
-            # With this rank's own factor, the mean is as with the shared one, and the ranks do not drift apart.
-            torch.addmm(self._corrected(matrix), left, matrix.own_right, beta=1 / scale, alpha=-1, out=matrix.residual)
-        if commit and self._options["warm_start"]:
-            self._starts[matrix.key] = next_start(matrix.right, self._randoms[matrix.key])
-        if matrix.gradient.dtype == left.dtype:
-            torch.mm(left, matrix.right * scale, out=matrix.gradient)
-        else:
-            matrix.gradient.copy_(left @ (matrix.right * scale))
+    def _write(self, idle: set[ParameterSpec], commit: bool) -> None:
+        """Replaces the gradients with their approximations, and moves the differences into the residuals."""
+        zeros, residuals, skipped = [], [], set[MatrixKey]()
+        for chunk in (chunk for chunk in self._chunks if not idle.isdisjoint(chunk.specs)):
+            zeros += [piece for spec, piece in zip(chunk.specs, chunk.split(chunk.gradient)) if spec in idle]
+            if idle.issuperset(chunk.specs):
+                skipped.update(matrix.key for matrix in chunk.matrices)
+            elif chunk.residual is not None:
+                residuals += [piece for spec, piece in zip(chunk.specs, chunk.split(chunk.residual)) if spec in idle]
+        kept = [piece.clone() for piece in residuals]
+        for batch in (batch.without(skipped) for batch in self._batches if not skipped.issuperset(batch.keys)):
+            if commit:
+                batch.keep_what_is_missed()
+            if commit and self._options["warm_start"]:
+                self._starts.update(zip(batch.keys, batch.unstack(next_start(batch.right, batch.random))))
+            batch.write_gradients()
+        copy_each(residuals, kept)
+        zero_each(zeros)
 
     def _log_compression(self) -> None:
         if self._steps % max(self._options["compression_stats_logging_frequency"], 1) == 0:
-            matrices = [matrix for chunk in self._chunks for matrix in chunk.matrices]
-            before = sum(matrix.gradient.numel() for matrix in matrices)
-            after = sum(matrix.left.numel() + matrix.right.numel() for matrix in matrices)
+            before = sum(chunk.gradient.numel() for chunk in self._chunks)
+            after = sum(batch.left.numel() + batch.right.numel() for batch in self._batches)
             logger.info("PowerSGD step %d: %d matrix elements sent as %d.", self._steps, before, after)
 
     def settle(self, shares: Mapping[ParameterSpec, float]) -> None:

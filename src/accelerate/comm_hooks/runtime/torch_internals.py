@@ -80,12 +80,9 @@ def alias_as(tensor_class: type[_TensorClass], tensor: Tensor) -> _TensorClass:
         return Tensor._make_subclass(tensor_class, tensor)
 
 
-def norms_of(tensors: list[Tensor]) -> Tensor:
-    """Their Euclidean norms in one float32 tensor, in few operations."""
-    wide = [tensor.to_dense().abs() if tensor.is_complex() else tensor.to_dense() for tensor in tensors]
-    dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in wide) else torch.float32
-    norms = torch._foreach_norm(wide, 2, dtype=dtype)
-    return torch.stack([norm.to(norms[0].device) for norm in norms]).float()
+def all_gather_into(group: dist.ProcessGroup, received: Tensor, sent: Tensor) -> dist.Work:
+    """Unlike the all-gather of a list, this takes no copy for each rank."""
+    return group._allgather_base(received.view(-1), sent.view(-1))
 
 
 def is_view(tensor: Tensor) -> bool:

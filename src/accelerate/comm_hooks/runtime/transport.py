@@ -8,10 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .clock import span
+from .batched import copy_each
+from .clock import has_streams, span
 from .executor import Work, Works
 from .gloo import SILENT_TAG, is_gloo
 from .topology import Topology
+from .torch_internals import all_gather_into
 
 
 # Called with the bytes that this rank sends within its node, and those that it sends to other nodes.
@@ -125,7 +127,8 @@ class Subgroup:
                 for tensor, peer in transfers
             ]
             works = Works(dist.batch_isend_irecv(batch) if batch else ())
-        received[self.rank].copy_(own)
+        if received[self.rank].data_ptr() != own.data_ptr():
+            received[self.rank].copy_(own)
         return works
 
     def _swap_among_all(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Work:
@@ -136,7 +139,7 @@ class Subgroup:
         in_sizes, out_sizes = ([len(tensor) for tensor in tensors] for tensors in (places, parts))
         arrived = nothing.new_empty(sum(in_sizes))
         work = self.group.alltoall_base(arrived, torch.cat(parts), in_sizes, out_sizes, dist.AllToAllOptions())
-        return _Then(work, lambda: [place.copy_(part) for place, part in zip(places, arrived.split(in_sizes))])
+        return _Then(work, partial(copy_each, places, arrived.split(in_sizes)))
 
 
 class Levels(NamedTuple):
@@ -191,6 +194,8 @@ class Transport(Subgroup):
             return super().all_gather(received, sent)
         self._count_each([sent.nbytes] * self.size)
         with span("exchange"):
+            if has_streams(sent.device):
+                return all_gather_into(self.group, received, sent)
             return self.group.allgather([list(received)], [sent])
 
     def _all_to_all(self, received: Tensor, in_sizes: list[int], sent: Tensor, out_sizes: list[int]) -> Work:

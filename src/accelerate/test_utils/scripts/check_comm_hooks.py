@@ -90,7 +90,7 @@ class Demanding(nn.Module):
         return (self.up(inputs).tanh() @ self.down + extra - inputs).square().mean()
 
 
-def _train_with_everything(fields: dict) -> torch.Tensor:
+def train_with_everything(fields: dict) -> torch.Tensor:
     """With a scaler, accumulation, an overflow at step 3, and saves by the main rank alone."""
     accelerator = Accelerator(comm_hook={**fields, "find_unused_parameters": True})
     device, rank = accelerator.device, accelerator.process_index
@@ -119,7 +119,7 @@ def check_repeatable(name: str, sharded: bool) -> None:
     """A race between threads or streams shows as bits that differ between ranks, or between two runs."""
     options = "start_powerSGD_iter=1" if HOOKS[name].start_option else "pin=int8" if name == "auto" else None
     fields = {"comm_hook": name, "comm_state_option": options, "shard_optimizer": sharded, "bucket_cap_mb": 0.01}
-    weights = torch.cat([_train_with_everything({**fields, "gradient_as_bucket_view": sharded}) for _ in range(2)])
+    weights = torch.cat([train_with_everything({**fields, "gradient_as_bucket_view": sharded}) for _ in range(2)])
     assert (weights == weights[0]).all(), f"{fields} is not repeatable"
 
 
@@ -146,19 +146,21 @@ def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--expect")
     parser.add_argument("--options", default="{}")
+    parser.add_argument("--hooks", nargs="+", choices=HOOKS, default=list(HOOKS))
     arguments = parser.parse_args(words)
     if arguments.expect:
         check_launched_settings(arguments.expect, arguments.options)
     else:
         exact = Run("no").movement(range(8))
-        for name in HOOKS:
+        for name in arguments.hooks:
             for sharded in (False, True):
                 check_hook(name, sharded, exact)
                 check_repeatable(name, sharded)
         EncodedCollective.pairs_swap = False
-        for name in (name for name, hook in HOOKS.items() if issubclass(hook.load(), QuantizedCodec)):
-            check_hook(name, False, exact)
-            check_repeatable(name, False)
+        for name in arguments.hooks:
+            if issubclass(HOOKS[name].load(), QuantizedCodec) and Accelerator().num_processes == 2:
+                check_hook(name, False, exact)
+                check_repeatable(name, False)
         EncodedCollective.pairs_swap = True
     accelerator = Accelerator()
     print(

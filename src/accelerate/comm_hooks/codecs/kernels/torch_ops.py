@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..tiles import Tile, TileTable
+from ..transfer import to_device
 from ..wire_format import (
     DEVIATION_BITS,
     DITHER_BITS,
@@ -149,7 +150,7 @@ def encode(format: Format, values: Tensor, table: TileTable, payload: Tensor, sa
         sections = format.sections(tile.rows, tile.columns)
         tiles = torch.stack([tile.of(values) for tile, _ in batch]).float()
         mantissas = (tiles.view(torch.int32) & 2**23 - 1).sum((1, 2), dtype=torch.int32)
-        keys = torch.tensor([tile.key + salt for tile, _ in batch], device="cpu").to(values.device, non_blocking=True)
+        keys = to_device(torch.tensor([tile.key + salt for tile, _ in batch], device="cpu"), values.device)
         seeds = _mix(_mix(keys) + mantissas)
         units, row_codes, column_codes = balance(tiles)
         flat, padding = tiles.view(count, -1), -tile.size % format.block

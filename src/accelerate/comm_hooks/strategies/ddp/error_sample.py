@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ...codecs.transfer import to_device
 from ...reducers.bucket import Bucket
+from ...runtime.batched import zero_each
 from ...runtime.executor import Job
 from ...runtime.transport import Transport
 from ...stats import Stats
@@ -41,11 +43,12 @@ class ErrorSample:
     def compare(self) -> Tensor:
         """The squared norms of the error and of the exact average, and `_worst`. The bucket must hold its result."""
         error = self._bucket.buffer[self._first :: _STRIDE].float() - self._exact
+        foreign = []
         for segment in self._bucket.layout.sharded_segments:
             edges = 0, *segment.bounds[self._transport.rank : self._transport.rank + 2], segment.size
             first, start, stop, last = (self._sampled_before(segment.offset + edge) for edge in edges)
-            for foreign in (slice(first, start), slice(stop, last)):
-                error[foreign] = self._exact[foreign] = 0
+            foreign += [slice(first, start), slice(stop, last)]
+        zero_each([values[where] for values in (error, self._exact) for where in foreign])
         return torch.stack([error.square().sum(), self._exact.square().sum(), self._worst(error)])
 
     def _worst(self, error: Tensor) -> Tensor:
@@ -54,7 +57,7 @@ class ErrorSample:
         shares = torch.where(judged, (error / self._exact).abs_().clamp_(max=1), 0)
         running = torch.nn.functional.pad(torch.stack([shares, judged]).cumsum(1), (1, 0))
         edges = [self._sampled_before(segment.offset) for segment in self._bucket.layout.segments] + [len(error)]
-        by_tensor = running[:, torch.tensor(edges, device="cpu").to(error.device, non_blocking=True)].diff()
+        by_tensor = running[:, to_device(torch.tensor(edges, device="cpu"), error.device)].diff()
         pooled = (by_tensor * (by_tensor[1] < _FEWEST_VALUES)).sum(1, keepdim=True)
         sums, counts = torch.cat([by_tensor, pooled], 1)
         return torch.where(counts < _FEWEST_VALUES, 0, sums / counts).max()

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...runtime.batched import scale_each
 from ...runtime.torch_internals import Operator, alias_as, is_before_ddp_forward, is_in_backward, without_subclasses
 from ..slices import Slice, calls_in, is_elementwise, map_tensors, tensors_in, without_guard
 
@@ -148,15 +149,10 @@ class GradientSlice(Slice):
 
 
 def scale_all(gradients: list[Tensor], factor: Tensor) -> None:
-    """Multiplies `gradients` in place, with one operation for each device and type."""
-    groups: dict[tuple, list[Tensor]] = {}
-    for gradient in gradients:
-        if isinstance(gradient, GradientSlice):
-            gradient.contents.is_untouched = False
-        values = without_guard(gradient)
-        groups.setdefault((values.device, values.dtype), []).append(values)
-    for (device, _), group in groups.items():
-        torch._foreach_mul_(group, factor.to(device))
+    """Multiplies `gradients` in place, without a call of `_run` for each."""
+    for gradient in _slices(gradients):
+        gradient.contents.is_untouched = False
+    scale_each([without_guard(gradient) for gradient in gradients], factor)
 
 
 def _slices(values: object) -> list[GradientSlice]:

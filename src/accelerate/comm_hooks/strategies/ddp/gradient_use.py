@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from ...reducers.bucket import ParameterSpec
 from ...reducers.hook_state import Habit
+from ...runtime.batched import norms
 from ...runtime.clock import HostCopy
-from ...runtime.torch_internals import after_backward, norms_of
+from ...runtime.torch_internals import after_backward
 from .accumulation import AccumulationWatch
 
 
@@ -32,7 +33,9 @@ class _Norms:
     def __init__(self, specs: Iterable[ParameterSpec], scale: float | Tensor) -> None:
         gradients = {spec: spec.parameter.grad for spec in specs if spec.parameter.grad is not None}
         self._specs = list(gradients)
-        self._copy = HostCopy(norms_of(list(gradients.values())) / scale) if gradients else None
+        self._copy = (
+            HostCopy(norms([each.to_dense() for each in gradients.values()], 2) / scale) if gradients else None
+        )
         self._values: dict[ParameterSpec, float] | None = None
 
     def __getitem__(self, spec: ParameterSpec) -> float:
@@ -59,7 +62,9 @@ class GradientUse:
     """
 
     def __init__(self, specs: Collection[ParameterSpec], settle: Callable[[dict[ParameterSpec, float]], None]) -> None:
-        self._specs = {spec.parameter: spec for spec in specs if not spec.sparse}
+        self._specs = {
+            spec.parameter: spec for spec in specs if spec.size and not (spec.sparse or spec.parameter.is_complex())
+        }
         self._settle = settle
         self._watches = [AccumulationWatch(parameter, self.before_backward) for parameter in self._specs]
         self.habits: dict[ParameterSpec, Habit] = {}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ...runtime.batched import peaks
 from ...runtime.transport import Transport
 from ..slices import Slice
 from .placement import Placement
@@ -22,19 +23,18 @@ def require_unchanged(placements: Mapping[Tensor, Placement]) -> None:
         )
 
 
-def _extremes(gradient: Tensor | None) -> Tensor:
-    """The least and the greatest value. Unlike a sum, they are the same on any hardware."""
-    if gradient is not None and not isinstance(gradient, Slice):
-        values = gradient.coalesce().values() if gradient.is_sparse else gradient
-        if values.numel():
-            return torch.stack((values.real if values.is_complex() else values).aminmax()).float().nan_to_num()
-    return torch.zeros(2)
+def _real_values(gradient: Tensor) -> Tensor:
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    return values.real if values.is_complex() else values
 
 
 @torch.no_grad()
 def require_alike(parameters: list[Tensor], transport: Transport, device: torch.device) -> None:
-    """Raises on every rank if their gradients differ, as far as the extremes show. All ranks must call it."""
-    own = torch.cat([_extremes(parameter.grad).to(device) for parameter in parameters])
+    """Raises on every rank if their gradients differ, as far as their peaks show. All ranks must call it."""
+    zero = torch.zeros(1, device=device)
+    gradients = [zero if p.grad is None or isinstance(p.grad, Slice) else _real_values(p.grad) for p in parameters]
+    # Unlike a sum, a peak is the same on any hardware.
+    own = peaks([values if values.numel() else zero for values in gradients]).to(device).float().nan_to_num()
     everyone = own.new_empty(transport.size, len(own))
     transport.all_gather(everyone, own).wait()
     if not (everyone == own).all():

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ...collectives.memory_order import flatten
+from ...runtime.batched import norms
 from ...runtime.transport import Transport
 from ..ddp.gradient_slice import scale_all
 from ..ddp.models import PreparedModels
@@ -18,28 +19,26 @@ def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float, 
     """As torch's `clip_grad_norm_`, but every rank must call it."""
     order = float(norm_type)
     gradients = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
-    norms: dict[Tensor, Tensor] = {}
+    whole, each = dict(gradients), []
     for strategy, share in models.strategies_of(gradients).items():
-        transport = Transport(strategy.group, strategy.topology, strategy.stats.count_bytes)
-        own = {}
         specs = [strategy.specs[parameter] for parameter in share if strategy.partial.are_averaged]
         strategy.partial.require_averaged(specs)
+        transport, shards = Transport(strategy.group, strategy.topology, strategy.stats.count_bytes), []
         for spec in specs:
             if spec.bounds is not None:
-                shard = flatten(without_guard(gradients[spec.parameter]), spec.order)
+                shard = flatten(without_guard(whole.pop(spec.parameter)), spec.order)
                 shard = shard[spec.bounds[transport.rank] : spec.bounds[transport.rank + 1]]
                 # An empty shard stands in as the one value that leaves the norm as it is.
-                shard = shard if len(shard) else shard.new_full((1,), math.inf if order < 0 else 0)
-                own[spec.parameter] = vector_norm(shard, order, dtype=torch.promote_types(shard.dtype, torch.float32))
-        if own:
-            sent = torch.stack([norm.to(strategy.device) for norm in own.values()])
+                shards.append(shard if len(shard) else shard.new_full((1,), math.inf if order < 0 else 0))
+        if shards:
+            sent = norms(shards, order).to(strategy.device)
             received = sent.new_empty(transport.size, len(sent))
             transport.all_gather(received, sent).wait()
-            norms.update(zip(own, received.sum(0) if order == 0 else vector_norm(received, order, dim=0)))
-    each = [norms[p] if p in norms else vector_norm(gradient, order) for p, gradient in gradients.items()]
+            each.append(received.sum(0) if order == 0 else vector_norm(received, order, dim=0))
+    each += [vector_norm(gradient, order)[None] for gradient in whole.values()]
     if not each:
         return torch.zeros(())
-    total = vector_norm(torch.stack([norm.to(each[0].device) for norm in each]), order)
+    total = vector_norm(torch.cat([norm.to(each[0].device) for norm in each]), order)
     if max_norm != math.inf:
         scale_all(list(gradients.values()), (max_norm / (total + 1e-6)).clamp(max=1.0))
     return total

@@ -1,0 +1,64 @@
+"""
+Operations on lists of tensors, in a few launches on a device. They use torch's `_foreach_` operators, which are
+private by name but are what its optimizers run on. A CPU loops instead, with the functions that are fastest there.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+
+def _alike(*lists: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], ...]]:
+    """Splits parallel lists by type and device, as one that mixes them takes a launch for each tensor."""
+    groups: dict[tuple, list[tuple]] = {}
+    for row in zip(*lists, strict=True):
+        if row[0].numel():
+            groups.setdefault((row[0].device, *(tensor.dtype for tensor in row)), []).append(row)
+    return (tuple(map(list, zip(*rows))) for rows in groups.values())
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for group in _alike(targets, sources):
+        torch._foreach_copy_(group[0], group[1])
+
+
+def zero_each(tensors: Sequence[Tensor]) -> None:
+    for (group,) in _alike(tensors):
+        torch._foreach_zero_(group)
+
+
+def add_each(targets: Sequence[Tensor], sources: Sequence[Tensor], alpha: float) -> None:
+    for group in _alike(targets, sources):
+        torch._foreach_add_(group[0], group[1], alpha=alpha)
+
+
+def scale_each(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    for (group,) in _alike(tensors):
+        torch._foreach_mul_(group, factor.to(group[0].device))
+
+
+def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
+    """The norms of dense, real tensors that are not empty, in one tensor of float32 or wider."""
+    found: dict[int, Tensor] = {}
+    for (group,) in _alike(tensors):
+        dtype = torch.promote_types(group[0].dtype, torch.float32)
+        found.update(zip(map(id, group), torch._foreach_norm(group, order, dtype=dtype)))
+    return torch.stack([found[id(tensor)].to(tensors[0].device) for tensor in tensors])
+
+
+def peaks(tensors: Sequence[Tensor]) -> Tensor:
+    """The largest magnitude in each, or NaN. None may be empty."""
+    if not tensors[0].is_cpu:
+        return norms(tensors, math.inf)
+    return torch.stack([torch.maximum(lowest.neg(), highest) for lowest, highest in map(torch.aminmax, tensors)])
+
+
+def zero_if_finite(tensors: Sequence[Tensor]) -> Tensor:
+    """For each, zero if all its values are finite, and otherwise NaN. All must have one type."""
+    if tensors[0].is_cpu:
+        wide = torch.promote_types(tensors[0].dtype, torch.float32)
+        return torch.stack([tensor.sum(dtype=wide) for tensor in tensors]) * 0
+    zero = None if all(tensor.numel() for tensor in tensors) else tensors[0].new_zeros(1)
+    return peaks([tensor if tensor.numel() or zero is None else zero for tensor in tensors]) * 0

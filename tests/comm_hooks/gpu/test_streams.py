@@ -1,0 +1,129 @@
+"""The CUDA path on simulated streams: no race, and no wait on the host."""
+
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import pytest
+import torch
+from parameterized import parameterized
+
+from accelerate.comm_hooks.collectives import encoded, two_level
+from accelerate.comm_hooks.collectives.message import Message
+from accelerate.comm_hooks.collectives.trip import Trip
+from accelerate.comm_hooks.runtime.clock import HostCopy, Timestamp
+from accelerate.test_utils.scripts.check_comm_hooks import train_with_everything
+
+from ..ranks import LAYOUTS, count_of, on_ranks
+from ..training import ALL_HOOKS, CODECS, fields_for, prepared_mlp, train
+
+
+pytest.importorskip("triton")
+from .simulation import Pending, SimulatedGPU  # noqa: E402
+from .streams import Stream  # noqa: E402
+
+
+def on_default_stream(gpu, empty):
+    def allocate(message, senders, device):
+        with gpu._on(gpu.default):
+            return empty(message, senders, device)
+
+    return allocate
+
+
+def gather_after(action):
+    gather = Trip.gather
+    return patch.object(Trip, "gather", lambda trip, flat, sent: (action(flat), gather(trip, flat, sent))[1])
+
+
+# Each takes away one thing that keeps the path right, and names what must then be found.
+FAULTS = {
+    "hook_ignores_backward": (
+        lambda gpu: patch.object(Stream, "wait_event", lambda stream, event: None),
+        "on the hook's may overtake copy_ on default",
+    ),
+    "collective_not_awaited": (
+        lambda gpu: patch.object(Pending, "wait", lambda pending: pending.work.wait()),
+        "triton on the hook's may overtake alltoall_base_ on nccl",
+    ),
+    "result_not_awaited": (
+        lambda gpu: patch.object(gpu, "wait_for_results", lambda: None),
+        "copy_ on default may overtake triton on the hook's",
+    ),
+    "peer_copies_early": (
+        lambda gpu: patch.object(Timestamp, "wait", lambda timestamp: None),
+        "to on a peer's may overtake",
+    ),
+    "memory_of_another_stream": (
+        lambda gpu: patch.object(Message, "empty", on_default_stream(gpu, Message.empty)),
+        "default may get memory that",
+    ),
+}
+
+
+def races_in(fields, fault=None):
+    """With a scaler, accumulation, unused parameters, an overflow, and saves by the main rank alone."""
+    with ExitStack() as stack:
+        gpu = stack.enter_context(SimulatedGPU().running())
+        for module in (encoded, two_level):
+            stack.enter_context(patch.object(module, "DEVICE_JOB", 2**13))
+        if fault:
+            stack.enter_context(FAULTS[fault][0](gpu))
+        weights = train_with_everything(fields)
+    assert gpu.launches and (weights == weights[0]).all()
+    return sorted(gpu.races)
+
+
+SIZES = (2, 3, LAYOUTS[0])
+
+
+@parameterized.expand(
+    [(hook, SIZES[(row + sharded) % 3], sharded) for row, hook in enumerate(ALL_HOOKS) for sharded in (False, True)]
+    + [("no", 3, True)]
+)
+def test_no_use_of_memory_can_overtake_another(hook, size, sharded):
+    fields = fields_for(hook, pinned=False, shard_optimizer=sharded, gradient_as_bucket_view=sharded and size == 2)
+    assert on_ranks(races_in, fields, size=size) == [[]] * count_of(size)
+
+
+@parameterized.expand(FAULTS)
+def test_a_planted_race_is_found(fault):
+    fields = {"shard_optimizer": True, "comm_hook": "no"} if "peer" in fault else fields_for("int4")
+    assert any(FAULTS[fault][1] in race for races in on_ranks(races_in, fields, fault, size=3) for race in races)
+
+
+def read_too_early():
+    with SimulatedGPU().running() as gpu, patch.object(Timestamp, "wait", lambda timestamp: None):
+        HostCopy(torch.ones(3) + 1).get().tolist()
+    return gpu.races
+
+
+def test_a_planted_early_read_on_the_host_is_found():
+    assert on_ranks(read_too_early)[0] == {"tolist on host may overtake to on default"}
+
+
+def host_work(fields, planted=None):
+    """In four steps from the first, of which three sample the error."""
+    plants = {"item": lambda flat: flat.sum().item(), "pageable": lambda flat: torch.tensor([1], device=flat.device)}
+    with SimulatedGPU().running() as gpu, gather_after(plants.get(planted, id)):
+        accelerator, model, optimizer = prepared_mlp(fields)
+        gpu.waits.clear()
+        gpu.pageable.clear()
+        train(accelerator, model, optimizer, range(4))
+    return gpu.waits, gpu.pageable
+
+
+@parameterized.expand([(hook, SIZES[row % 3]) for row, hook in enumerate(["fp16", "bf16", *CODECS])])
+def test_a_step_never_waits_for_the_device_or_copies_from_pageable_memory(hook, size):
+    assert on_ranks(host_work, fields_for(hook), size=size)[0] == ([], [])
+
+
+def test_the_sharded_optimizer_waits_only_in_its_first_step_and_power_sgd_twice_in_each():
+    assert on_ranks(host_work, fields_for("int4", shard_optimizer=True))[0] == (["_local_scalar_dense in checks"], [])
+    waits, pageable = on_ranks(host_work, fields_for("power_sgd"))[0]
+    assert waits.count("tolist in power_sgd") == 4 and set(waits) == {"tolist in power_sgd", "an event in clock"}
+    assert not pageable
+
+
+def test_a_planted_wait_or_pageable_copy_is_found():
+    assert on_ranks(host_work, fields_for("int4"), "item", size=3)[0][0]
+    assert on_ranks(host_work, fields_for("int4"), "pageable", size=3)[0][1]

@@ -1,0 +1,120 @@
+"""Compares the kernels that a device uses with the reference: torch operations on the CPU."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from accelerate.comm_hooks.codecs import combined, quantized
+from accelerate.comm_hooks.codecs.base import Codec
+from accelerate.comm_hooks.codecs.kernels import describe_kernels, torch_ops, triton_for
+from accelerate.comm_hooks.collectives.message import Message, Shard
+from accelerate.comm_hooks.collectives.plan import Piece, deal, for_averages
+from accelerate.comm_hooks.collectives.segment import Segment
+from accelerate.comm_hooks.config.table import HOOKS
+
+
+# A strided pair of tiles, narrow ones, an odd size, a vector and an exact one. The last overflows on one sender.
+_SHAPES = [(40, 330), (300, 8), (3, 700), (33, 47), (4099,), (7,), (32, 32)]
+# Only a GPU has the time for whole tiles, and the largest.
+_LARGE_SHAPES = [(1023, 767), (2, 70001)]
+
+
+@contextmanager
+def torch_path() -> Iterator[None]:
+    with (
+        patch.object(combined, "triton_for", return_value=False),
+        patch.object(quantized, "kernels_for", return_value=torch_ops),
+    ):
+        yield
+
+
+def _gradients(shapes: list, dtype: torch.dtype, sender: int) -> Tensor:
+    """Uneven rows and columns, with a row and a column of zeros."""
+    generator, parts = torch.Generator().manual_seed(sender), []
+    for shape in shapes:
+        values = torch.randn(shape, generator=generator)
+        if len(shape) == 2:
+            values *= torch.logspace(0, -2, shape[0])[:, None] * torch.logspace(-1, 1, shape[1])
+            values[-1, :] = values[:, 1] = 0
+        parts.append(values.flatten())
+    parts[-1][5] = math.inf if sender == 1 else 1
+    return torch.cat(parts).to(dtype)
+
+
+def _tiles(codec: Codec, shapes: list, dtype: torch.dtype, offset: int) -> Shard:
+    pieces = []
+    for key, shape in enumerate(shapes):
+        pieces.append(Piece(Segment(offset, shape, key), 0, math.prod(shape)))
+        offset += math.prod(shape)
+    return [entry for shard in deal(pieces, codec, dtype, 2) for entry in shard]
+
+
+def _require_same_bits(actual: Tensor, expected: Tensor, what: str) -> None:
+    bits = [each.cpu().float().nan_to_num(7, math.inf, -math.inf).view(torch.int32) for each in (actual, expected)]
+    assert torch.equal(*bits), f"{what}: {(bits[0] != bits[1]).sum()} of {len(expected)} values differ"
+
+
+def _require_as_good(actual: Tensor, expected: Tensor, exact: Tensor, tiles: Shard, what: str) -> float:
+    """Encoders may round a scale differently, so each tile must only be as close to `exact` as the reference's is."""
+    for _, tile in tiles:
+        ours, theirs, true = (tile.of(values).double() for values in (actual, expected, exact))
+        if true.isfinite().all():
+            assert (ours - true).norm() <= 1.25 * (theirs - true).norm(), f"{what}: {tile} is too far off"
+            assert not ours[:, (true == 0).all(0)].any() and not ours[(true == 0).all(1)].any(), f"{what}: lost a zero"
+        else:
+            assert torch.equal(ours.isfinite(), theirs.isfinite()), f"{what}: {tile} hides an overflow"
+    return ((actual == expected) | actual.isnan()).float().mean().item()
+
+
+def _compare_codec(codec: Codec, dtype: torch.dtype, device: torch.device, offset: int) -> float:
+    """Returns the share of values that the kernel's encoding gives just as the reference's does."""
+    shapes, what = _LARGE_SHAPES * (device.type != "cpu") + _SHAPES, f"{codec}, {dtype}, offset {offset}"
+    tiles, far = _tiles(codec, shapes, dtype, 0), _tiles(codec, shapes, dtype, offset)
+    reference, reference_back, out, back = (
+        Message(shards) for each in (tiles, far) for shards in ([each], for_averages([each], codec))
+    )
+    gradients = [_gradients(shapes, dtype, sender) for sender in range(2)]
+    # Untouched memory costs a CPU nothing.
+    flat = torch.empty(offset + len(gradients[0]), dtype=dtype, device=device)
+
+    def decoded(message: Message, payloads: Tensor) -> Tensor:
+        with torch_path():
+            message.tables.decode(payloads.cpu(), values := torch.empty_like(gradients[0]))
+        return values
+
+    def round_trip(message: Message, values: Tensor, sender: int) -> Tensor:
+        with torch_path():
+            message.tables.encode(values, (payloads := message.empty(1, values.device))[0], sender)
+        return decoded(message, payloads)
+
+    payloads, shares = out.empty(2, device), []
+    for sender, gradient in enumerate(gradients):
+        flat[offset:] = gradient
+        out.tables.encode(flat, payloads[sender], sender)
+        ours, theirs = decoded(reference, payloads[sender, None]), round_trip(reference, gradient, sender)
+        shares.append(_require_as_good(ours, theirs, gradient, tiles, f"encoding {what}"))
+    average, result = decoded(reference, payloads), back.empty(1, device)
+    out.tables.recode(payloads, flat, back.tables, result[0], 2)
+    _require_same_bits(flat[offset:], average, f"summing {what}")
+    ours, theirs = decoded(reference_back, result), round_trip(reference_back, average, 2)
+    shares.append(_require_as_good(ours, theirs, average, tiles, f"encoding the sum of {what}"))
+    back.tables.decode(result, flat)
+    _require_same_bits(flat[offset:], ours, f"decoding {what}")
+    return min(shares)
+
+
+def compare(device_type: str, hooks: list[str]) -> dict:
+    device, found = torch.device(device_type), {}
+    expects_triton = device.type == "cuda" or triton_for(device)
+    types = [torch.float32, torch.bfloat16, torch.float16]
+    for number, hook in enumerate(hooks):
+        # The interpreter is slow, so there each codec gets one type.
+        for dtype in types if device.type == "cuda" else [types[number % 3]]:
+            offset = 2**31 + 5 if dtype == torch.bfloat16 else 0
+            found[f"{hook}, {dtype}"] = _compare_codec(HOOKS[hook].load()(), dtype, device, offset)
+    assert triton_for(device) == expects_triton, "Triton's kernels did not run"
+    return {"kernels": describe_kernels(device), "share_encoded_as_the_reference_does": found}

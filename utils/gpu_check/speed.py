@@ -1,0 +1,79 @@
+"""Times each codec on GPT-2's gradients, beside a copy, the torch path and the cast of torch's FP16 hook."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from accelerate.comm_hooks.codecs.kernels import describe_kernels
+from accelerate.comm_hooks.collectives.encoded import DEVICE_JOB
+from accelerate.comm_hooks.collectives.message import Message
+from accelerate.comm_hooks.collectives.plan import Piece, deal, in_batches
+from accelerate.comm_hooks.collectives.segment import Segment
+from accelerate.comm_hooks.config.table import HOOKS
+from accelerate.comm_hooks.runtime.clock import synchronize
+
+from .kernels import torch_path
+
+
+# Of encoding and decoding together, in copies.
+_TARGETS = {"int8": None, "int4": 3, "int2": None, "int1": 5}
+
+
+def gpt2_shapes(width: int = 768, layers: int = 12) -> list[tuple[int, ...]]:
+    """The parameters of GPT-2, in order. Another `width` scales every dimension."""
+    layer: list[tuple[int, ...]] = []
+    for inputs, outputs, normed in ((1, 3, True), (1, 1, False), (1, 4, True), (4, 1, False)):
+        layer += [*[(width,)] * (2 * normed), (inputs * width, outputs * width), (outputs * width,)]
+    return [(50257 * width // 768, width), (1024 * width // 768, width), *layer * layers, (width,), (width,)]
+
+
+def _milliseconds(action: Callable[[], object], device: torch.device, repeats: int) -> float:
+    """The median, after a first run that may compile."""
+    times = []
+    for _ in range(repeats + (device.type != "cpu")):
+        synchronize(device)
+        start = time.perf_counter()
+        action()
+        synchronize(device)
+        times.append(1000 * (time.perf_counter() - start))
+    return median(times[-repeats:])
+
+
+def _encode(jobs: list[tuple[Message, Tensor]], flat: Tensor) -> None:
+    for message, payloads in jobs:
+        message.tables.encode(flat, payloads[0], 0)
+
+
+def _decode(jobs: list[tuple[Message, Tensor]], flat: Tensor) -> None:
+    for message, payloads in jobs:
+        message.tables.decode(payloads, flat)
+
+
+def time_codecs(device_type: str) -> dict:
+    device, pieces, size = torch.device(device_type), [], 0
+    shapes, repeats = (gpt2_shapes(), 9) if device.type == "cuda" else ([(48, 48), (48,)], 1)
+    for key, shape in enumerate(shapes):
+        pieces.append(Piece(Segment(size, shape, key), 0, math.prod(shape)))
+        size += math.prod(shape)
+    flat, out = torch.randn(size, device=device), torch.empty(size, device=device)
+    copy = _milliseconds(partial(out.copy_, flat), device, repeats)
+    cast = _milliseconds(lambda: out.copy_(flat.half().div_(2)), device, repeats)
+    found: dict = {"kernels": describe_kernels(device), "values": size, "copy_ms": copy, "fp16_hook_ms": cast}
+    for hook, target in _TARGETS.items():
+        shards = deal(pieces, HOOKS[hook].load()(), flat.dtype, 1)
+        messages = [Message(batch) for batch in in_batches(shards, DEVICE_JOB, lambda entry: entry[1].size)]
+        jobs = [(message, message.empty(1, device)) for message in messages]
+        halves = partial(_encode, jobs, flat), partial(_decode, jobs, out)
+        encode, decode = (_milliseconds(half, device, repeats) for half in halves)
+        with torch_path():
+            by_torch = sum(_milliseconds(half, device, 1) for half in halves)
+        found[hook] = {"encode_ms": encode, "decode_ms": decode, "torch_path_ms": by_torch}
+        found[hook]["copies"] = (encode + decode) / copy
+        if target and device.type == "cuda":
+            found[hook].update(target=target, target_met=found[hook]["copies"] <= target)
+    return found

@@ -1,0 +1,68 @@
+"""One process of a step: `python -m gpu_check.worker TASK ARGUMENTS RESULT`."""
+
+import json
+import os
+import platform
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import accelerate
+from accelerate.comm_hooks.codecs.kernels import describe_kernels, use_triton_on_cpus
+from accelerate.test_utils.scripts import check_comm_hooks
+
+from .kernels import compare
+from .speed import time_codecs
+from .training import count_launches, train_and_compare
+
+
+def describe(rehearses: bool) -> dict:
+    assert "+commhooks" in accelerate.__version__, f"stock accelerate was imported from {accelerate.__file__}"
+    if not (rehearses or torch.cuda.is_available()):
+        sys.exit(f"torch {torch.__version__} finds no GPU. `run --rehearse` takes the same steps on CPUs.")
+    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    versions = {"accelerate": accelerate.__version__, "torch": torch.__version__, "python": platform.python_version()}
+    return {**versions, "gpus": len(names), "devices": names, "installed_in": str(Path(accelerate.__file__).parent)}
+
+
+def greet(backend: str) -> dict:
+    """Joins the other ranks, and sees that a sum arrives."""
+    on_gpu = os.environ["ACCELERATE_USE_CPU"] == "False"
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(backend, timeout=timedelta(seconds=120))
+    dist.all_reduce(total := torch.ones(1, device="cuda" if on_gpu else "cpu"))
+    assert total.item() == dist.get_world_size()
+    return {"backend": backend, "ranks": dist.get_world_size(), "kernels": describe_kernels(total.device)}
+
+
+def cluster(backend: str, hooks: list[str]) -> dict:
+    found = greet(backend)
+    check_comm_hooks.main(["--hooks", *hooks] if hooks else [])
+    return {**found, "hooks": hooks or "all"}
+
+
+def train(backend: str, steps: int) -> dict:
+    return {**greet(backend), "held_out_loss": train_and_compare(steps), "backward": count_launches(backend)}
+
+
+TASKS: dict[str, Callable[..., dict]] = {
+    "describe": describe,
+    "compare": compare,
+    "greet": greet,
+    "cluster": cluster,
+    "train": train,
+    "time": time_codecs,
+}
+
+if __name__ == "__main__":
+    task, arguments, result = sys.argv[1:]
+    use_triton_on_cpus("TRITON_INTERPRET" in os.environ and find_spec("triton") is not None)
+    Path(result).write_text(json.dumps(TASKS[task](*json.loads(arguments))))
+    if dist.is_initialized():
+        dist.destroy_process_group()
