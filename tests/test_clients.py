@@ -43,6 +43,8 @@ class Installation:
 
     def final_weights(self, starter, script, output, *flags, variables=None):
         """Also checks that the hook saved bytes."""
+        # As without the extra. numba would compile anew for this installation.
+        variables = {"NUMBA_DISABLE_JIT": "1", **(variables or {})}
         printed = run([*starter, self.examples / script, output, *flags], variables, cwd=output)
         assert float(printed.split("x fewer bytes")[0].split()[-1]) > 1.5, printed
         weights = flat(torch.load(output / "final.pt").values())

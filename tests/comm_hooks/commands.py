@@ -27,9 +27,13 @@ def launch(*flags, accelerate=ACCELERATE):
 
 
 def start(command, variables=None, cwd=None):
+    environment = {**os.environ, **(variables or {})}
+    environment["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [environment.get("PYTHONPATH"), str(SCRIPTS / "startup")])
+    )
     return subprocess.Popen(
         list(map(str, command)),
-        env={**os.environ, **(variables or {})},
+        env=environment,
         cwd=cwd,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

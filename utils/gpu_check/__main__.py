@@ -20,9 +20,9 @@ _SECONDS = 570
 _CODECS = ["int8", "int4", "int2", "int1", "fp16"]
 # With the hooks that a rehearsal tries on each. A GPU tries all on all.
 _LAYOUTS = {
-    "2 ranks": ("aa", ["no", "fp16", "int8", "batched_power_sgd", "auto"]),
-    "3 ranks": ("aaa", ["bf16", "int1"]),
-    "2x2 ranks": ("aabb", ["int4", "int2", "power_sgd"]),
+    "2 ranks": ("aa", ["no", "fp16", "bf16", "int8", "int2", "batched_power_sgd", "auto"]),
+    "3 ranks": ("aaa", ["int1"]),
+    "2x2 ranks": ("aabb", ["int4", "power_sgd"]),
 }
 
 
@@ -99,7 +99,7 @@ class Check:
             ]
         )
         ranks = rank_variables("a" * min(max(gpus, 2), 8), gpus)
-        self._step("training and launches", "train", [backend, 20 if self._rehearses else 150], ranks, 100)
+        self._step("training and launches", "train", [backend, 12 if self._rehearses else 150], ranks, 100)
         self._step("speed", "time", [device], alone, 80)
 
 

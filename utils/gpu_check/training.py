@@ -65,7 +65,8 @@ def count_launches(backend: str) -> dict[str, dict[str, int]]:
     """For plain DDP and each hook, the profiler's counts in a backward pass that samples no error."""
     text, counts = byte_windows(_CONTEXT + 1)[0], {}
     power_sgd = {"comm_hook": "power_sgd", "comm_state_option": "start_powerSGD_iter=0"}
-    hooks = {name: {"comm_hook": name} for name in ("no", *_NEVER_WAIT)}
+    # A CPU has no launches to count, so there one hook shows that the step works.
+    hooks = {name: {"comm_hook": name} for name in ("no", *(_NEVER_WAIT if torch.cuda.is_available() else ["int4"]))}
     for name, fields in {**hooks, "power_sgd": power_sgd, "shard_optimizer": _SHARDED}.items():
         run = _Run(fields)
         for _ in range(2):

@@ -56,7 +56,7 @@ def _parse_with_bare_flag(
 def launch_layers(args: argparse.Namespace) -> Layers:
     flags = parse_fields({name: getattr(args, f"ddp_{name}", None) for name in FIELDS}, lambda name: f"--ddp_{name}")
     layers = read_environment(os.environ, above=flags)
-    above = {*flags, *layers.get(FLAG, ()), *layers.get(ENVIRONMENT, ())}
+    above = {**layers.get(ENVIRONMENT, {}), **layers.get(FLAG, {}), **flags}
     given = {FLAG: flags, CONFIG_FILE: parse_config_section(getattr(args, "ddp_config", None), above)}
     # What an outer `accelerate launch` exported keeps its source, unless this one has its own.
     return {**layers, **{source: fields for source, fields in given.items() if fields}}

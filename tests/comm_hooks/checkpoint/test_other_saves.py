@@ -34,8 +34,10 @@ SHARDED = {"shard_optimizer": True}
 
 def keys_and_messages(hook):
     accelerator, model, optimizer = prepared_mlp(fields_for(hook))
+    accelerator.prepare(mlp())
     train(accelerator, model, optimizer, range(1))
     with messages() as said:
+        optimizer.state_dict()
         optimizer.load_state_dict(optimizer.optimizer.state_dict())
     return set(optimizer.state_dict()), said
 
@@ -44,7 +46,7 @@ def keys_and_messages(hook):
 def test_only_a_hook_with_state_adds_a_key_or_misses_one(hook):
     keys, said = on_ranks(keys_and_messages, hook)[0]
     if "power" in hook:
-        assert KEY in keys and "afresh" in said[0] and "left out" in said[1]
+        assert KEY in keys and "afresh" in said[0] and "left out" in said[1] and len(said) == 2
     else:
         assert keys == {"state", "param_groups"} and not said
 
@@ -185,6 +187,25 @@ def signal_in_a_step(folder):
 
 def test_a_save_in_mid_step_says_at_once_why_it_cannot(tmp_path):
     assert on_new_ranks(signal_in_a_step, tmp_path) == [(0, {})] * 2
+
+
+def interrupt_at_the_start_of_a_step(folder):
+    """Rank 1 is interrupted before its step, which the main rank is by then waiting in."""
+    accelerator, model, optimizer = prepared_mlp(SHARDED)
+    train(accelerator, model, optimizer, range(2))
+    try:
+        accelerator.backward(loss_on_batch(model, 2))
+        if not accelerator.is_main_process:
+            raise KeyboardInterrupt
+        optimizer.step()
+    except BaseException:
+        accelerator.save_state(folder)
+        raise
+
+
+def test_a_step_that_has_only_waited_for_a_peer_leaves_the_state_fit_to_save(tmp_path):
+    assert "has exited" in on_new_ranks(interrupt_at_the_start_of_a_step, tmp_path)[0][1]
+    assert torch.load(tmp_path / "optimizer.bin")["state"][0]["step"] == 2
 
 
 def train_beside_a_saver(fields, saves):

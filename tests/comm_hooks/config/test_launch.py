@@ -3,12 +3,14 @@
 import json
 import os
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
 
 from accelerate import DistributedDataParallelKwargs
 from accelerate.comm_hooks.config.settings import Settings
+from accelerate.commands import accelerate_cli
 from accelerate.commands import launch as launch_module
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.commands.launch_cpu import needs_cpu_processes
@@ -51,21 +53,16 @@ def config_file(folder, text):
     return str(folder / "config.yaml")
 
 
-def test_the_cluster_check_under_accelerate_launch():
-    """On CPUs, the rehearsal of the GPU check takes it through the other hooks."""
-    output = run(launch(*HARDWARE, *CHECK, *[] if HAS_GPUS else ["--hooks", "power_sgd"]))
-    assert both_passed(output) and ("passed on cuda" in output) == HAS_GPUS
+@pytest.mark.skipif(not HAS_GPUS, reason="on CPUs, the rehearsal of the GPU check runs it")
+def test_every_hook_under_accelerate_launch():
+    output = run(launch(*HARDWARE, *CHECK))
+    assert both_passed(output) and "passed on cuda" in output
 
 
 def test_a_bare_partial_state_joins_the_cpu_ranks():
     script = "import accelerate; s = accelerate.PartialState(); print(f'<{s.process_index} of {s.num_processes}>')"
     output = run(launch("--cpu", "--num_processes", 2, "--no_python", sys.executable, "-c", script))
     assert "<0 of 2>" in output and "<1 of 2>" in output
-
-
-def test_variables_under_torchrun():
-    output = run([*torchrun(), *CHECK, "--expect", "bf16"], {**ON_CPUS, "ACCELERATE_DDP_COMM_HOOK": "BF16"})
-    assert both_passed(output) and "bf16, set by the environment" in output
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU the ranks do join")
@@ -75,8 +72,9 @@ def test_ranks_that_train_alone_are_told_the_fix():
 
 
 def test_variables_under_notebook_launcher():
-    variables = {**ON_CPUS, "ACCELERATE_DDP_COMM_HOOK": "int8"}
-    assert both_passed(run([sys.executable, SCRIPTS / "in_notebook.py", free_port()], variables))
+    variables = {**ON_CPUS, "ACCELERATE_DDP_COMM_HOOK": "INT8"}
+    output = run([sys.executable, SCRIPTS / "in_notebook.py", free_port()], variables)
+    assert both_passed(output) and "int8, set by the environment" in output
 
 
 def test_a_flag_drops_the_options_of_the_hook_that_it_overrides():
@@ -192,16 +190,22 @@ def test_torchrun_starts_cpu_ranks_unless_another_launcher_does(flags, variable,
     assert needs_cpu_processes(*validated("--cpu", "--num_processes=2", *flags, "train.py")[:2]) is expected
 
 
-def test_help_update_and_env_know_the_section(tmp_path):
-    path = config_file(tmp_path, TYPED)
-    commands = [["launch", "--help"], ["config", "update", "--config_file", path]]
-    shown, _ = (run([*ACCELERATE, *words]) for words in commands)
+def test_help_update_and_env_know_the_section(tmp_path, monkeypatch, capsys):
+    def printed_by(*words):
+        monkeypatch.setattr(sys, "argv", ["accelerate", *words])
+        with suppress(SystemExit):
+            accelerate_cli.main()
+        return capsys.readouterr().out
+
+    path, shown = config_file(tmp_path, TYPED), printed_by("launch", "--help")
     assert "--ddp_comm_state_option" in shown and "batched_power_sgd" in shown
-    assert "Power-SGD" in run([*ACCELERATE, "env", "--config_file", path])
+    assert "updated" in printed_by("config", "update", "--config_file", path)
+    assert "Power-SGD" in printed_by("env", "--config_file", path)
 
 
 def test_a_placeholder_for_a_hook_is_refused_unless_a_flag_or_a_variable_replaces_it(tmp_path, monkeypatch):
-    text = "num_processes: 2\nddp_config: {ddp_comm_hook: $HOOK, ddp_bucket_cap_mb: $CAP}"
+    section = "{ddp_comm_hook: $HOOK, ddp_comm_state_option: $OPTIONS, ddp_bucket_cap_mb: $CAP}"
+    text = f"num_processes: 2\nddp_config: {section}"
     monkeypatch.setenv("ACCELERATE_DDP_BUCKET_CAP_MB", "3")
     settings = Settings.from_layers(launch_layers(launch_arguments(text, "--ddp_comm_hook int8", tmp_path)))
     assert (settings.hook, settings.bucket_cap_mb) == ("int8", 3)

@@ -18,7 +18,7 @@ from accelerate.comm_hooks.collectives import encoded
 from accelerate.comm_hooks.strategies.zero import stepping
 
 from ..ranks import on_ranks
-from ..training import CODECS, Dictated, accelerator_for, exchange, fields_for, flat, noise, relative_error
+from ..training import Dictated, accelerator_for, exchange, fields_for, flat, noise, relative_error
 
 
 pytest.importorskip("triton")
@@ -63,7 +63,8 @@ def launches_in_a_step(shapes, fields):
 @pytest.mark.parametrize(
     "shapes, fields, size, most",
     [
-        *(pytest.param(GPT2, {"comm_hook": hook}, 8, 150, id=f"gpt2-{hook}") for hook in CODECS),
+        # The INT hooks differ only in their kernel's constants, but `int1` returns its averages in another format.
+        *(pytest.param(GPT2, {"comm_hook": hook}, 8, 150, id=f"gpt2-{hook}") for hook in ("int4", "int1")),
         pytest.param(GPT2, {"shard_optimizer": True}, 8, 300, id="gpt2-sharded"),
         pytest.param(LORA, {"shard_optimizer": True}, 8, 300, id="lora-sharded"),
         pytest.param(LORA, POWER_SGD, 2, 1000, id="lora-power_sgd"),

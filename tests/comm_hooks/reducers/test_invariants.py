@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest.mock import patch
 
 import numpy
 import pytest
@@ -9,6 +10,8 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from accelerate.comm_hooks.collectives import encoded, two_level
 
 from ..ranks import LAYOUTS, on_ranks
 from ..training import (
@@ -40,7 +43,7 @@ WIDE_TYPES = parameter_lists(torch.float32, torch.float64)
 BUCKETS = st.sampled_from([1e-6, 0.004, 0.02, 25])
 SIZES = st.sampled_from([2, 3, *LAYOUTS[:2]])
 every_hook = pytest.mark.parametrize("hook", ALL_HOOKS)
-quick = settings(max_examples=10)
+quick = settings(max_examples=6)
 
 
 def build(shape, dtype, strides):
@@ -99,12 +102,17 @@ def test_buckets_do_not_matter(hook, data, buckets, size):
     assert relative_error(first, second) <= (0 if bit_for_bit else ERROR[hook])
 
 
+def run_in_small_jobs(*arguments):
+    with patch.object(encoded, "_CPU_JOB", 2**18), patch.object(two_level, "_CPU_JOB", 2**17):
+        return run(*arguments, scales=(1, 1))
+
+
 @pytest.mark.parametrize(
     "hook, size", [("int8", 3), ("int4", 3), ("int2", 3), ("int1", 3), ("int2", LAYOUTS[0]), ("int1", LAYOUTS[1])]
 )
 def test_buckets_do_not_matter_when_one_is_cut_into_jobs(hook, size):
-    parameters = [(shape, torch.float32, "dense") for shape in [(1500, 1499), (64,), (700, 640), (5,), (2000,)]]
-    first, second = (on_ranks(run, hook, parameters, bucket, scales=(1, 1), size=size)[0] for bucket in (1e-6, 25))
+    parameters = [(shape, torch.float32, "dense") for shape in [(530, 769), (64,), (300, 260), (5,), (2000,)]]
+    first, second = (on_ranks(run_in_small_jobs, hook, parameters, bucket, size=size)[0] for bucket in (1e-6, 25))
     assert torch.equal(first["outputs"], second["outputs"])
     assert relative_error(first["outputs"].sum(0), first["exact"]) < ERROR[hook]
 

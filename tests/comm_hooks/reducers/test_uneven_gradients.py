@@ -30,8 +30,10 @@ PARAMETERS = {
 }
 # By bits, the share of the variance that a hook may leave beyond plain DDP's. Weights that do not learn leave all.
 ALLOWED = {8: 0.002, 4: 0.004, 2: 0.01, 1: 0.02}
-CASES = [(hook, size, sharded) for hook in CODECS for size in (2, 3, 4) for sharded in (False, True)]
-CASES += [("int8", 8, True), ("int4", 8, False), ("int2", 8, True), ("int1", 8, False)]
+# Sharded gradients take one route at any size. Whole ones take one on two ranks, and another on more.
+CASES = [(hook, 2, False) for hook in CODECS]
+CASES += [(hook, 3 + (row + sharded) % 2, sharded) for row, hook in enumerate(CODECS) for sharded in (False, True)]
+CASES += [("int4", 2, True), ("int1", 8, False)]
 CASES += [("int4", TWO_BY_TWO, True), ("int2", TWO_BY_TWO, False), ("int1", THREE_BY_TWO, False)]
 
 

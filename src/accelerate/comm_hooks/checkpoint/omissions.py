@@ -68,7 +68,9 @@ class SkippedByDCP(OrderedDict):
 
 def _has_uncarried(registry: Registry) -> bool:
     """Whether a hook keeps state for a model of which no prepared optimizer has a parameter."""
-    stateful = {strategy for strategy in list(registry.models.strategies.values()) if strategy.has_state}
+    stateful = {
+        strategy for strategy in list(registry.models.strategies.values()) if strategy.has_state and strategy.has_run
+    }
     for optimizer in list(registry.optimizers) if stateful else ():
         stateful -= with_state(parameters_of(optimizer), registry).keys()
     return any(not strategy.has_own_file for strategy in stateful)

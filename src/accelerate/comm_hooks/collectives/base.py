@@ -38,7 +38,7 @@ class Collective(ABC):
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         """
         Replaces this rank's shard of each segment with its average, and the other shards with zeros. A segment that
-        overflows in any shard holds a NaN on every rank.
+        overflows in any shard holds an inf or NaN on every rank.
         """
 
     @abstractmethod

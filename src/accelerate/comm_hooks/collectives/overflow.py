@@ -13,8 +13,13 @@ from ..runtime.transport import Transport
 from .segment import Segment
 
 
+def place_of_flag(bounds: Sequence[int], rank: int) -> int:
+    """The first or last value: outside `rank`'s shard, which a script may yet mend by clamping."""
+    return 0 if bounds[rank] else bounds[-1] - 1
+
+
 class OverflowSharing:
-    """Ends a reduce-scatter: zeroes other ranks' shards, and puts a NaN there if the segment is not finite in one."""
+    """Ends a reduce-scatter: zeroes other ranks' shards, and flags there a segment that holds inf or NaN in one."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -29,13 +34,12 @@ class OverflowSharing:
     def _share(self, flat: Tensor, segments: tuple[Segment, ...]) -> Job:
         key = (segments, flat.device)
         if key not in self._offsets:
-            # Outside this rank's shard, which a script may yet mend by clamping.
-            places = [s.offset if s.bounds[self._transport.rank] else s.offset + s.size - 1 for s in segments]
+            places = [segment.offset + place_of_flag(segment.bounds, self._transport.rank) for segment in segments]
             self._offsets[key] = to_device(torch.tensor(places, device="cpu"), flat.device)
         before, own, after = zip(*(segment.split(flat, self._transport.rank) for segment in segments))
         zero_each(before + after)
-        zero_or_nan = zero_if_finite(own)
+        flags = zero_if_finite(own)
         # One trip, where an all-reduce would queue behind the next bucket twice.
-        from_all = zero_or_nan.new_empty(self._transport.size, len(segments))
-        yield self._transport.all_gather(from_all, zero_or_nan)
+        from_all = flags.new_empty(self._transport.size, len(segments))
+        yield self._transport.all_gather(from_all, flags)
         flat.index_add_(0, self._offsets[key], from_all.sum(0).to(flat.dtype))

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Collection, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 
 from .parsing import FIELDS, options_text, parse_beneath
 from .settings import ENVIRONMENT, PRECEDENCE, Layers, merge
@@ -24,10 +24,10 @@ def _recorded_sources(environment: Mapping[str, str]) -> dict[str, tuple[str, in
         raise ValueError(f"{SOURCES_VARIABLE} is for `accelerate launch` alone to set. Unset it.") from None
 
 
-def read_environment(environment: Mapping[str, str], above: Collection[str] = ()) -> Layers:
+def read_environment(environment: Mapping[str, str], above: Mapping[str, object] | None = None) -> Layers:
     """The settings in `environment`, each under the source that the launcher had it from. Flags set `above`."""
     texts = {field: environment.get(variable, "") for field, variable in VARIABLES.items()}
-    values = parse_beneath(texts, VARIABLES.__getitem__, above)
+    values = parse_beneath(texts, VARIABLES.__getitem__, above or {})
     layers: Layers = {}
     for field, (source, checksum) in _recorded_sources(environment).items():
         if field in values and checksum == _checksum(texts[field]):

@@ -3,7 +3,7 @@
 import enum
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .table import HOOKS, OPTIONS, WRAPPERS
@@ -109,20 +109,24 @@ def parse_fields(values: Mapping[str, Any], where: Callable[[str], str], from_py
     return parsed
 
 
-def parse_beneath(values: Mapping[str, Any], where: Callable[[str], str], above: Collection[str]) -> dict[str, Any]:
+def parse_beneath(values: Mapping[str, Any], where: Callable[[str], str], above: Mapping[str, Any]) -> dict[str, Any]:
     """As `parse_fields`, but a value that the fields `above` replace may be anything, such as a placeholder."""
     parsed: dict[str, Any] = {}
-    for field, value in values.items():
+    replaced = set(above)
+    for field in (field for field in FIELDS if field in values):
         try:
-            parsed.update(parse_fields({field: value}, where))
+            parsed.update(parse_fields({field: values[field]}, where))
         except ValueError:
-            if field not in above:
+            if field not in replaced:
                 raise
+        # A hook that is replaced takes its wrapper and options with it.
+        if field == "comm_hook" and not is_blank(values[field]) and above.get(field) not in (None, parsed.get(field)):
+            replaced |= {"comm_wrapper", "comm_state_option"}
     return parsed
 
 
-def parse_config_section(section: Any, above: Collection[str] = ()) -> dict[str, Any]:
-    """The fields set by the `ddp_config` section of a config file. `above` names those that another source sets."""
+def parse_config_section(section: Any, above: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The fields set by the `ddp_config` section of a config file. `above` holds those that another source sets."""
     if is_blank(section) or is_off(section):
         return {}
     if not isinstance(section, Mapping):
@@ -131,4 +135,4 @@ def parse_config_section(section: Any, above: Collection[str] = ()) -> dict[str,
     values = {choose(key, keys, "`ddp_config` key").removeprefix("ddp_"): value for key, value in section.items()}
     if len(values) < len(section):
         raise ValueError(f"`ddp_config` spells one key in two ways, among {list(section)}. Keep one.")
-    return parse_beneath(values, lambda field: f"`ddp_{field}` in the config file", above)
+    return parse_beneath(values, lambda field: f"`ddp_{field}` in the config file", above or {})

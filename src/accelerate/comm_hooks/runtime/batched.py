@@ -56,9 +56,7 @@ def peaks(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def zero_if_finite(tensors: Sequence[Tensor]) -> Tensor:
-    """For each, zero if all its values are finite, and otherwise NaN. All must have one type."""
-    if tensors[0].is_cpu:
-        wide = torch.promote_types(tensors[0].dtype, torch.float32)
-        return torch.stack([tensor.sum(dtype=wide) for tensor in tensors]) * 0
+    """For each, NaN if it holds one, or else inf if it holds an infinity, or else zero. All must have one type."""
     zero = None if all(tensor.numel() for tensor in tensors) else tensors[0].new_zeros(1)
-    return peaks([tensor if tensor.numel() or zero is None else zero for tensor in tensors]) * 0
+    found = peaks([tensor if tensor.numel() or zero is None else zero for tensor in tensors])
+    return found.masked_fill_(found < math.inf, 0)

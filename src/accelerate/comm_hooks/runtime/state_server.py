@@ -74,6 +74,9 @@ class StateServer:
         self._activity: str | None = None
         # Held while the state changes, or a copy is made for a peer.
         self._changing = threading.RLock()
+        self._is_changing = False
+        # One that this rank has entered and not yet passed.
+        self._barrier: tuple[dist.Work, threading.Event] | None = None
         # Why this rank's part is unfit to be saved, if it is.
         self._fault: str | None = None
         # Counts changes that all ranks make together. It is never restored from a checkpoint.
@@ -116,19 +119,38 @@ class StateServer:
         Args:
             fence: Whether to wait for all ranks first, as no collective keeps this one from changing it early.
         """
-        with self._in_turn(_IN_A_STEP):
-            try:
-                if fence:
-                    if (gloo := self._gloo) is None:
-                        raise RuntimeError(f"Cannot update {self._what}: another rank has exited.")
-                    gloo.barrier().wait()
-                with self._changing:
-                    yield
-                    self._last_change = Timestamp(self._device)
-                    self._version, self._owed, self._fault = self._version + 1, 0, None
-            except BaseException:
-                self._fault = "was interrupted in the middle of an optimizer step"
-                raise
+        with self._turn:
+            if fence:
+                self._wait_for_all()
+            with self._in_turn(_IN_A_STEP):
+                try:
+                    with self._changing:
+                        self._is_changing = True
+                        yield
+                        self._last_change = Timestamp(self._device)
+                        self._is_changing = False
+                        self._version, self._owed, self._fault = self._version + 1, 0, None
+                except BaseException:
+                    self._fault = "was interrupted in the middle of an optimizer step"
+                    raise
+                finally:
+                    self._is_changing = False
+
+    def _wait_for_all(self) -> None:
+        """A barrier that a signal can interrupt, with the state still fit to be saved."""
+        gloo, store = self._gloo, self._store
+        if gloo is not None and store is not None:
+            if self._barrier is None:
+                self._barrier = work, passed = gloo.barrier(), threading.Event()
+                work.get_future().add_done_callback(lambda _: passed.set())
+            work, passed = self._barrier
+            while not (passed.wait(1) or store.check(["released"])):
+                pass
+            if passed.is_set():
+                self._barrier = None
+                work.wait()
+                return
+        raise RuntimeError(f"Cannot update {self._what}: another rank has exited.")
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -198,6 +220,9 @@ class StateServer:
         deadline = time.monotonic() + self._timeout
         while self._fault is None and time.monotonic() < deadline:
             if not self._changing.acquire(timeout=_POLL_SECONDS):
+                # That step may be waiting for the very rank that asks.
+                if self._version == version and self._is_changing:
+                    return "has gone on to the next step", {}
                 continue
             try:
                 if self._version == version and self._part is not None and self._fault is None:
@@ -224,7 +249,7 @@ class StateServer:
     def _serve_and_close(self) -> None:
         self._serve()
         # Before the exit stops waiting for this thread: an exit while a group is closing aborts the process.
-        self._part = self._gloo = self._store = None
+        self._part = self._gloo = self._store = self._barrier = None
         self._at_exit.cancel()
 
     def _serve(self) -> None:

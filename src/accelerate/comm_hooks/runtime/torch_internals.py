@@ -85,6 +85,11 @@ def all_gather_into(group: dist.ProcessGroup, received: Tensor, sent: Tensor) ->
     return group._allgather_base(received.view(-1), sent.view(-1))
 
 
+def version_of(tensor: Tensor) -> int:
+    """Counts the changes in place, except through `data` or under `inference_mode`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

@@ -34,6 +34,11 @@ class Strategy(ABC):
     def has_state(self) -> bool:
         """Whether there is anything to `save`."""
 
+    @property
+    @abstractmethod
+    def has_run(self) -> bool:
+        """Whether it has averaged any gradients, which that of a teacher model never does."""
+
     @abstractmethod
     def expect_saves(self, count: int) -> None:
         """Notes that `count` other ranks are about to `save`."""

@@ -11,7 +11,7 @@ from ..runtime.torch_internals import Operator, alias_as, without_dispatch, with
 
 
 # These read the values without calling an operator.
-_RAW_READS = {"numpy", "tolist", "__array__", "__dlpack__", "__reduce_ex__"}
+_RAW_READS = {"data_ptr", "numpy", "tolist", "__array__", "__dlpack__", "__reduce_ex__"}
 # Elementwise, though not every version of torch tags them so.
 _UNTAGGED = {"_to_copy", "clone", "copy", "fill", "floor_divide", "lerp", "masked_fill", "where", "zero"}
 

@@ -243,20 +243,24 @@ def run_with_scaler(hook, overflowing=None, growth_interval=1000):
     return weights_of(model), skipped
 
 
+@cache
+def without_an_overflow(hook, size):
+    return on_ranks(run_with_scaler, hook, size=size)[0][0]
+
+
 @parameterized.expand(
     [(hook, index, 2) for hook in ALL_HOOKS for index in range(len(SHAPES))]
-    + [(hook, row % len(SHAPES), layout) for row, hook in enumerate(ALL_HOOKS) for layout in LAYOUTS]
+    + [(hook, row % len(SHAPES), LAYOUTS[row % len(LAYOUTS)]) for row, hook in enumerate(ALL_HOOKS)]
 )
 def test_an_overflow_costs_that_step_alone(hook, index, size):
     weights, skipped = zip(*on_ranks(run_with_scaler, hook, index, size=size))
     assert skipped == ([99],) * count_of(size)
-    assert relative_error(the_same_everywhere(weights), on_ranks(run_with_scaler, hook, size=size)[0][0]) < 1e-5
+    assert relative_error(the_same_everywhere(weights), without_an_overflow(hook, size)) < 1e-5
 
 
 @parameterized.expand(ALL_HOOKS)
 def test_a_changing_loss_scale_changes_nothing(hook):
-    growing, constant = on_ranks(run_with_scaler, hook, None, 1), on_ranks(run_with_scaler, hook)
-    assert relative_error(growing[0][0], constant[0][0]) < 1e-5
+    assert relative_error(on_ranks(run_with_scaler, hook, None, 1)[0][0], without_an_overflow(hook, 2)) < 1e-5
 
 
 def sparse_overflow(hook):

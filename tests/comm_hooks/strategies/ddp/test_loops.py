@@ -79,7 +79,6 @@ def resume_a_gan(skips_last):
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             if not (skips_last and step == 4):
                 optimizer.step()
-            optimizer.zero_grad()
         return flat(exchange(model, own_gradients(9))) if step > 4 else None
 
     (_, *straight), (_, *resumed) = (dictated(fields_for("power_sgd")) for _ in range(2))
@@ -98,6 +97,7 @@ def train_unwrapped(hook, prepared_steps):
     with messages() as before:
         for step in range(prepared_steps):
             optimizer.step(lambda step=step: loss_on_batch(model, step).backward())
+            optimizer.step()
     with messages() as after:
         train(accelerator, accelerator.unwrap_model(model), torch.optim.SGD(model.parameters()), range(3))
     return before, after

@@ -6,6 +6,7 @@ import pickle
 
 import numpy
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
@@ -127,6 +128,9 @@ WRONG = {
     "update": lambda p: p.data.sub_(0.1 * p.grad),
     "update_data": lambda p: assign_data(p, p.data * 0.99 - 0.1 * p.grad),
     "update_by_factor": lambda p: assign_data(p, p.data * (1 - p.grad)),
+    "update_in_a_copy": lambda p: assign_data(p, p.grad.mul(-0.1).add_(p.data)),
+    "update_by_sign": lambda p: assign_data(p, torch.where(p.grad > 0, p.data - 0.1, p.data + 0.1)),
+    "safetensors": lambda p: safetensors.torch.save({"gradient": p.grad}),
     "foreach_update": lambda p: torch._foreach_add_([p.data], [p.grad]),
     "stash": lambda p: torch.empty_like(p).copy_(p.grad),
     "stash_by_index": lambda p: put(torch.empty_like(p), [0], p.grad[[0]]),
@@ -162,13 +166,48 @@ def after_an_overflow(way):
     weight.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor(69), math.inf))
     accelerator.backward(loss_on_batch(model, 0))
     assert weight.grad.isinf().any() and not torch.isfinite(weight.grad.data).all()
+    assert not weight.grad.isnan().any()
     accelerator.clip_grad_value_(model.parameters(), 0.01)
+    assert weight.grad.isfinite().all()
     optimizer.step()
     return weights_of(model)
 
 
 def test_every_rank_sees_an_overflow_and_clamping_mends_it():
     assert relative_error(*(on_ranks(after_an_overflow, way, size=3)[0] for way in ("flag", "plain"))) < 1e-6
+
+
+def skips_after_masking():
+    """The rows that are zeroed hold the flags of the other ranks, but not the overflow."""
+    accelerator, model, optimizer, _ = build("flag", "sgd", {"scaler": True})
+    weight = model.module[0].weight
+    weight.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor(30), math.nan))
+    accelerator.backward(loss_on_batch(model, 0))
+    weight.grad[[0, 69]] = 0
+    with pytest.raises(RuntimeError, match="part of a gradient"):
+        weight.grad[30].isnan()
+    seen = weight.grad.isnan().any().item()
+    optimizer.step()
+    return seen, optimizer.step_was_skipped
+
+
+def test_masking_hides_an_overflow_from_no_rank():
+    assert on_ranks(skips_after_masking, size=3) == [(True, True)] * 3
+
+
+def read_a_cached_gradient():
+    accelerator, model, optimizer, _ = build("flag", "sgd")
+    accelerator.backward(loss_on_batch(model, 0))
+    cached = model.module[0].weight.grad
+    optimizer.zero_grad(set_to_none=False)
+    assert cached.norm() == 0
+    accelerator.backward(loss_on_batch(model, 1))
+    with pytest.raises(RuntimeError, match="sharded optimizer"):
+        cached.norm()
+
+
+def test_a_gradient_that_the_loop_holds_stays_guarded():
+    on_ranks(read_a_cached_gradient)
 
 
 def misplace(how):

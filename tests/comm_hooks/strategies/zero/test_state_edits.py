@@ -95,6 +95,9 @@ def misuse_state():
     for use in (lambda m: m[0].zero_(), torch.norm, weight.data.copy_, torch.Tensor.tolist, torch.rand_like):
         with pytest.raises(RuntimeError, match="sharded"):
             use(state["exp_avg"])
+    optimizer.state_dict()["state"][0]["exp_avg"].zero_()
+    with pytest.raises(RuntimeError, match="state dict is a copy"):
+        optimizer.step()
     older = state["exp_avg"].clone()
     train(accelerator, model, optimizer, range(1))
     state["exp_avg"] = older

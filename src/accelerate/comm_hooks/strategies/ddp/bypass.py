@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ...runtime.torch_internals import version_of
 from ..slices import Slice
 
 
@@ -27,6 +28,7 @@ class BypassWatch:
         self._exchanges = 0
         # By optimizer, the count at its last step.
         self._seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._last_gradients: weakref.WeakKeyDictionary[Optimizer, tuple[Callable, int]] = weakref.WeakKeyDictionary()
         self.is_silent = dist.get_rank() != 0
 
     def __call__(self, bucket: dist.GradBucket) -> torch.futures.Future:
@@ -38,11 +40,16 @@ class BypassWatch:
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         before, self._seen[optimizer] = self._seen.get(optimizer, 0), self._exchanges
-        if self.is_silent or before != self._exchanges:
-            return
         gradients = (p.grad for p in parameters if p in self._parameters and p.grad is not None)
+        if self.is_silent or (first := next(gradients, None)) is None:
+            return
+        # A second step on the same gradients, or a subclass's call of its parent's `step`, needs no new exchange.
+        reference, version = self._last_gradients.get(optimizer, (lambda: None, 0))
+        self._last_gradients[optimizer] = (weakref.ref(first), version_of(first))
+        if before != self._exchanges or (reference() is first and version == version_of(first)):
+            return
         # `torch.distributed.checkpoint` steps on zeros, to make an optimizer create its state.
-        if any(not isinstance(gradient, Slice) and gradient.to_dense().any() for gradient in gradients):
+        if any(not isinstance(gradient, Slice) and gradient.to_dense().any() for gradient in (first, *gradients)):
             self.is_silent = True
             warnings.warn(
                 f"An optimizer has stepped, but the DDP communication hook {self._name} has not run, and DDP has not "

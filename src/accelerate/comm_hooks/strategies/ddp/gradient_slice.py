@@ -6,6 +6,7 @@ Views and copies keep track of who owns each value, so whatever works value by v
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 import torch.distributed as dist
@@ -42,6 +43,8 @@ class Contents:
         is_whole: Whether it has been overwritten, as by `zero_`, so that every value is right.
         is_untouched: Whether it is still the average that DDP wrote.
         is_unaveraged: Whether a backward pass has added to it since. No value is right until the next exchange.
+        flag: Zero, or inf or NaN if some rank's slice holds one. Until an edit or a copy could lose it, this is only
+            its place in the memory.
         moved_to: The view of a rebuilt bucket that DDP has put in the gradient's place.
     """
 
@@ -49,6 +52,7 @@ class Contents:
     ranks: list[int]
     rank: int
     size: int
+    flag: Tensor | int
     is_whole: bool = False
     is_untouched: bool = True
     is_unaveraged: bool = False
@@ -80,11 +84,18 @@ class GradientSlice(Slice):
     def is_cut_as(self, owners: Owners) -> bool:
         return self.owners is owners or torch.equal(self.owners(), owners())
 
+    def keep_flag(self) -> Tensor:
+        if not isinstance(flag := self.contents.flag, Tensor):
+            self.contents.flag = flag = without_guard(self).as_strided((), (), flag).clone()
+        return flag
+
     def _assign(self, data: Tensor) -> None:
         if isinstance(data, GradientSlice):
             self.owners, self.contents = data.owners, data.contents
         else:
-            self.contents = replace(self.contents, is_whole=True, is_untouched=False, is_unaveraged=False)
+            self.contents = replace(
+                self.contents, flag=data.new_zeros(()), is_whole=True, is_untouched=False, is_unaveraged=False
+            )
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> object:
@@ -96,11 +107,16 @@ class GradientSlice(Slice):
         return super().__torch_function__(func, types, args, kwargs)
 
     def _test(self, test: Callable[[Tensor], Tensor]) -> Tensor:
-        """Tests for inf or NaN. An overflow elsewhere has left a NaN outside this slice, which counts as both."""
+        """Tests for inf or NaN. Outside this rank's slice, the answer is that for the gradient as a whole."""
         values = without_guard(self)
-        if test.__name__ != "isinf" or self.contents.is_whole:
+        if self.contents.is_whole or self.contents.is_unaveraged:
             return test(values)
-        return torch.where(self.owners().to(values.device) == self.contents.rank, values.isinf(), ~values.isfinite())
+        flag = self.keep_flag().to(values.device)
+        if self.numel() < self.contents.parameter.numel() and not flag.isfinite():
+            raise self.refusal("Testing a part of a gradient that has overflowed")
+        # A NaN hides an infinity from the other ranks, so it counts as one.
+        elsewhere = ~flag.isfinite() if test.__name__ == "isinf" else test(flag)
+        return torch.where(self.owners().to(values.device) == self.contents.rank, test(values), elsewhere)
 
     def _reduce_again(
         self, op: object = None, group: dist.ProcessGroup | None = None, async_op: bool = False
@@ -129,6 +145,8 @@ class GradientSlice(Slice):
         if name == _UNSCALE:
             for gradient in _slices(args[0]):
                 gradient.contents.is_untouched = False
+            if flags := [each.contents.flag for each in _partial(args[0]) if isinstance(each.contents.flag, Tensor)]:
+                args[1].masked_fill_(~torch.stack(flags).isfinite().all(), 1)
             return operator(*args, **kwargs)
         if operator.is_view:
             return _rearrange(operator, args, kwargs)
@@ -200,7 +218,15 @@ def _rearrange(operator: Operator, args: tuple, kwargs: dict) -> object:
 
 def _of_copy(sources: list[GradientSlice], copy: Tensor) -> Contents:
     untouched = all(source.contents.is_untouched for source in sources)
-    return replace(sources[0].contents, size=copy.numel(), is_whole=False, is_untouched=untouched)
+    flag = reduce(torch.add, (source.keep_flag() for source in sources))
+    return replace(sources[0].contents, size=copy.numel(), flag=flag, is_whole=False, is_untouched=untouched)
+
+
+def _after(kind: str, flag: Tensor) -> Tensor:
+    """The flag once all values have gone through that operator. Mending only some is taken to leave the overflow."""
+    if kind == "nan_to_num":
+        return torch.zeros_like(flag)
+    return flag.masked_fill(flag.isinf(), 0) if kind in ("clamp", "clamp_max") else flag
 
 
 def _elementwise(operator: Operator, args: tuple, kwargs: dict, writes: bool) -> object:
@@ -212,20 +238,25 @@ def _elementwise(operator: Operator, args: tuple, kwargs: dict, writes: bool) ->
     reads = [list(tensors_in(call[overwrites:], named)) for call in calls]
     if not all(_may_write(kind, *pair) if writes else _may_combine(kind, pair[1]) for pair in zip(targets, reads)):
         return NotImplemented
-    result = operator(*args, **kwargs)
     if writes:
         for target, read in zip(targets, reads):
             if isinstance(target, GradientSlice):
-                _note_write(target, is_whole=not _partial(read))
-        return result
+                _note_write(kind, target, _partial(read))
+        return operator(*args, **kwargs)
+    result = operator(*args, **kwargs)
     results = []
     for tensor, sources in zip(tensors_in(result), map(_partial, reads)):
         if sources:
             contents = _of_copy(sources, tensor)
             contents.is_untouched &= kind in ("clone", "_to_copy")
+            contents.flag = _after(kind, reduce(torch.add, (source.keep_flag() for source in sources)))
             tensor = GradientSlice.of(tensor, sources[0].owners, contents)
         results.append(tensor)
     return results[0] if isinstance(result, Tensor) else results
+
+
+def _shares_memory(tensor: Tensor, other: Tensor | None) -> bool:
+    return other is not None and tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
 
 
 def _may_write(kind: str, target: object, read: list[Tensor]) -> bool:
@@ -234,28 +265,32 @@ def _may_write(kind: str, target: object, read: list[Tensor]) -> bool:
         return not sources
     if target.contents.is_unaveraged:
         return kind in _LINEAR and all(source is target for source in sources)
+    if sources and not _shares_memory(target, target.contents.parameter.grad) and not _may_combine(kind, read):
+        return False
     return _agree([target, *sources], target.shape) and not any(other.contents.is_unaveraged for other in sources)
 
 
 def _may_combine(kind: str, read: list[Tensor]) -> bool:
     if not (sources := _partial(read)):
         return True
-    weights = sources[0].contents.parameter.untyped_storage().data_ptr()
     for tensor in read:
         if tensor.numel() > 1 and not isinstance(tensor, GradientSlice):
-            if kind not in _MASKS or tensor.untyped_storage().data_ptr() == weights:
+            is_mask = kind in _MASKS and (kind != "where" or tensor.dtype == torch.bool)
+            if not is_mask or _shares_memory(tensor, sources[0].contents.parameter):
                 return False
     shape = torch.broadcast_shapes(*(tensor.shape for tensor in read))
     return _agree(sources, shape) and not any(source.contents.is_unaveraged for source in sources)
 
 
-def _note_write(target: GradientSlice, is_whole: bool) -> None:
-    """Notes that `target` now holds whole values, or slices."""
-    contents = target.contents
+def _note_write(kind: str, target: GradientSlice, sources: list[GradientSlice]) -> None:
+    """Notes that `target` is about to be computed from these slices, or with none to be overwritten."""
+    contents, is_all = target.contents, target.numel() == target.contents.size
     contents.is_untouched = False
-    if target.numel() == contents.size or not is_whole:
-        contents.is_whole = is_whole
-        contents.is_unaveraged &= not is_whole
+    if is_all and not sources:
+        contents.is_whole, contents.is_unaveraged = True, False
+    elif not (contents.is_unaveraged or (contents.is_whole and not sources)):
+        flag = reduce(torch.add, (each.keep_flag() for each in (sources if is_all else _partial([target, *sources]))))
+        contents.is_whole, contents.flag = False, _after(kind, flag) if is_all else flag
 
 
 def _edit(operator: Operator, args: tuple, kwargs: dict) -> object:
@@ -264,6 +299,7 @@ def _edit(operator: Operator, args: tuple, kwargs: dict) -> object:
         return NotImplemented if sources else operator(*args, **kwargs)
     if target.contents.is_unaveraged or (sources and not _puts_in_place(operator, args)):
         return NotImplemented
+    target.keep_flag()
     target.contents.is_untouched = False
     target.contents.is_whole &= not sources
     return operator(*args, **kwargs)

@@ -110,14 +110,14 @@ class GradientUse:
     def before_backward(self) -> None:
         if not self._has_looked:
             self._has_looked = True
-            self._shares, habits = self._judge()
+            self._shares, habits = self._judge(keeps_gradients=True)
             self.habits.update(habits)
             self._open = {spec: entry for spec, entry in self._open.items() if spec not in self._shares}
             self._settle(self._shares)
 
     def for_checkpoint(self) -> tuple[dict[ParameterSpec, float], dict[ParameterSpec, Habit]]:
-        """The shares and habits that the next backward pass would settle on. Nothing changes."""
-        shares, habits = self._judge()
+        """The shares and habits that a resumed run starts from, in which `.grad` is gone. Nothing changes."""
+        shares, habits = self._judge(keeps_gradients=False)
         return {**self._shares, **shares}, {**self.habits, **habits}
 
     def load(self, habits: dict[Tensor, Habit], specs: Collection[ParameterSpec]) -> None:
@@ -127,9 +127,9 @@ class GradientUse:
             if spec.parameter in habits:
                 self.habits[spec] = habits[spec.parameter]
 
-    def _judge(self) -> tuple[dict[ParameterSpec, float], dict[ParameterSpec, Habit]]:
+    def _judge(self, keeps_gradients: bool) -> tuple[dict[ParameterSpec, float], dict[ParameterSpec, Habit]]:
         entries, shares, habits = dict(self._open), {}, {}
-        left = _Norms((spec for spec, entry in entries.items() if not entry.is_stepped), 1.0)
+        left = _Norms((spec for spec, entry in entries.items() if keeps_gradients and not entry.is_stepped), 1.0)
         # One tensor's norm swings too widely to tell a spike by.
         total = math.hypot(*(entry.delivered[spec] for spec, entry in entries.items()))
         for spec, entry in entries.items():

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...collectives.memory_order import flatten, unflatten
+from ...collectives.overflow import place_of_flag
 from ...reducers.bucket import Bucket, ParameterSpec
-from ...runtime.torch_internals import after_backward, is_view
+from ...runtime.torch_internals import after_backward, is_view, without_subclasses
 from ..slices import without_guard
 from .accumulation import AccumulationWatch
 from .gradient_slice import Contents, GradientSlice, Owners
@@ -40,6 +41,8 @@ class PartialGradients:
         self._in_buckets = in_buckets
         self._watches: dict[ParameterSpec, AccumulationWatch] = {}
         self._owners: dict[ParameterSpec, Owners] = {}
+        # By the address of each gradient that was last guarded.
+        self._contents: dict[tuple[ParameterSpec, int], Contents] = {}
         # The last guard of each view of a bucket.
         self._views: dict[ParameterSpec, GradientSlice] = {}
         # Whether no backward has run since the last exchange. It is the same on every rank.
@@ -59,6 +62,7 @@ class PartialGradients:
         """The parameter's gradient, guarded again if DDP has moved it to a new bucket."""
         gradient, before = spec.parameter.grad, self._views.get(spec)
         if gradient is not None and before is not None and before.contents.moved_to is gradient:
+            before.keep_flag()
             before.contents.moved_to = None
             spec.parameter.grad = self._views[spec] = GradientSlice.of(gradient, before.owners, before.contents)
         return spec.parameter.grad
@@ -126,19 +130,28 @@ class PartialGradients:
             after_backward(self._guard)
 
     def _guard(self) -> None:
-        self.are_averaged = True
+        self.are_averaged, known = True, {}
         for spec, owners in self._owners.items():
             if (gradient := spec.parameter.grad) is None:
                 continue
-            contents = Contents(spec.parameter, self._ranks, self._rank, spec.size, is_whole=spec.bounds is None)
+            with without_subclasses():
+                flag = gradient.storage_offset() + place_of_flag(
+                    spec.bounds or (0, 1), self._rank if spec.bounds else 0
+                )
+                address = gradient.data_ptr()
+            contents = Contents(spec.parameter, self._ranks, self._rank, spec.size, flag, is_whole=spec.bounds is None)
+            # In place, for the views and earlier guards of this memory that the script may hold.
+            before = gradient.contents if isinstance(gradient, GradientSlice) else self._contents.get((spec, address))
+            if before is not None:
+                vars(before).update(vars(contents))
+            known[spec, address] = contents = before or contents
             if isinstance(gradient, GradientSlice):
-                # In place, for the views that the script may hold.
-                vars(gradient.contents).update(vars(contents))
                 gradient.owners = owners
             elif spec.bounds is not None:
                 spec.parameter.grad = gradient = GradientSlice.of(gradient, owners, contents)
             if self._in_buckets and isinstance(gradient, GradientSlice):
                 self._views[spec] = gradient
+        self._contents = known
 
     def close(self) -> None:
         for watch in self._watches.values():

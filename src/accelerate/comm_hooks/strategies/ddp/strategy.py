@@ -54,7 +54,8 @@ class DDPStrategy(Strategy):
         self._ring_share = self.topology.ring_share(transport.rank)
         context = Context(self.group, transport, self.device, self.stats, options, str(settings.wrapper))
         self.reducer = make_reducer(settings.built_in, context)
-        self.pipeline = BucketPipeline(settings.name, transport, devices, threaded=transport.group is not self.group)
+        name = settings.name if settings.has_hook else "sharded optimizer's"
+        self.pipeline = BucketPipeline(name, transport, devices, threaded=transport.group is not self.group)
         self._in_buckets = model.gradient_as_bucket_view
         self.partial = PartialGradients(self.group, self._in_buckets)
         self.use = GradientUse(self.specs.values(), self.reducer.settle) if self.reducer.feeds_back else None
@@ -70,6 +71,10 @@ class DDPStrategy(Strategy):
     @property
     def has_state(self) -> bool:
         return self.reducer.has_state
+
+    @property
+    def has_run(self) -> bool:
+        return self.partial.exchanges > 0
 
     def request_shards(self, parameter: Tensor, bounds: tuple[int, ...] | None) -> None:
         """

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from ...runtime.state_server import StateServer
+from ...runtime.torch_internals import version_of
 from ..optimizers import parameters_of
 from ..slices import Slice, without_guard
 from .placement import Placement
@@ -48,6 +49,8 @@ class ShardedState:
         self._replaced: list[Mapping] = []
         # Counts steps and loads, to tell a copy of the present state from an older one.
         self._epoch = 0
+        # Empty aliases of the tensors that state dicts have held since the last step or load, with their versions.
+        self._handed_out: list[tuple[Tensor, int]] = []
 
     def _cut(self) -> dict[Tensor, Placement]:
         return {} if self.is_whole else {p: placement for p, placement in self._placements.items() if placement.bounds}
@@ -63,6 +66,12 @@ class ShardedState:
     @contextmanager
     def updating(self, optimizer: Optimizer) -> Iterator[None]:
         """A block in which all ranks change the state. Meanwhile it holds this rank's shards as ordinary tensors."""
+        handed_out, self._handed_out = self._handed_out, []
+        if any(version_of(alias) != version for alias, version in handed_out):
+            raise RuntimeError(
+                "A tensor of `optimizer.state_dict()` was changed in place, but a sharded optimizer's state dict is a "
+                "copy. Pass it to `load_state_dict` on every rank, or edit `optimizer.state`."
+            )
         rank, found = self._server.rank, list(self._own_slices(optimizer))
         for _, name, value, parameter in found:
             if not isinstance(value, StateSlice):
@@ -184,6 +193,12 @@ class ShardedState:
             copy = self._worker.copy_holding(
                 [dict(group) for group in optimizer.param_groups], self._collect(optimizer)
             )
+        for value in (value for values in copy.state.values() for value in values.values()):
+            if isinstance(value, Tensor) and not value.is_sparse:
+                alias = value.detach()
+                # It goes on sharing the version, but not the memory.
+                alias.data = value.new_empty(0)
+                self._handed_out.append((alias, version_of(alias)))
         return getattr(copy, method)()
 
     def load(self, optimizer: Optimizer, state_dict: StateDict) -> None:
@@ -202,6 +217,7 @@ class ShardedState:
             for index in whole:
                 optimizer.state.setdefault(parameters[index], _HeldElsewhere())
             self._guard(optimizer, {})
+            self._handed_out = []
             self._loaded = None if self.is_whole else {parameters[i]: to_cpu(v) for i, v in whole.items()}
 
 
