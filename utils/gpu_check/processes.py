@@ -48,6 +48,10 @@ def run_step(task: str, arguments: Sequence[object], variables: Sequence[Mapping
                     )
             while None in (codes := [process.poll() for process in processes]) and not any(codes):
                 if time.monotonic() > start + seconds:
+                    # Each then prints where its threads are.
+                    for process in processes:
+                        process.send_signal(signal.SIGUSR1)
+                    time.sleep(0.5)
                     break
                 time.sleep(0.1)
         finally:
@@ -61,5 +65,6 @@ def run_step(task: str, arguments: Sequence[object], variables: Sequence[Mapping
         else:
             failed = next((index for index, code in enumerate(codes) if code), 0)
             cause = f"process {failed} ended with status {codes[failed]}" if any(codes) else "it ran out of time"
-            outcome.update(error=cause, output=Path(folder, f"{failed}.log").read_text(errors="replace")[-3000:])
+            logs = [Path(folder, f"{index}.log").read_text(errors="replace")[-6000:] for index in range(len(codes))]
+            outcome.update(error=cause, output=logs[failed], all_outputs=logs)
     return outcome

@@ -1,8 +1,10 @@
 """One process of a step: `python -m gpu_check.worker TASK ARGUMENTS RESULT`."""
 
+import faulthandler
 import json
 import os
 import platform
+import signal
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -62,6 +64,7 @@ TASKS: dict[str, Callable[..., dict]] = {
 
 if __name__ == "__main__":
     task, arguments, result = sys.argv[1:]
+    faulthandler.register(signal.SIGUSR1)
     use_triton_on_cpus("TRITON_INTERPRET" in os.environ and find_spec("triton") is not None)
     Path(result).write_text(json.dumps(TASKS[task](*json.loads(arguments))))
     if dist.is_initialized():

@@ -84,10 +84,7 @@ EXACT = ExactCodec()
 
 
 def _sum_rows(rows: Tensor) -> Tensor:
-    """Adds in place, in an order fixed by the number of rows. That of `sum` depends on their length too."""
-    count = len(rows)
-    while count > 1:
-        half = count // 2
-        count -= half
-        rows[:half].add_(rows[count : count + half])
+    """Adds in place and in order, as Triton's kernel does. The order of `sum` depends on the rows' length."""
+    for row in rows[1:]:
+        rows[0].add_(row)
     return rows[0]

@@ -44,7 +44,7 @@ class Timestamp:
         return self.event is None or self.event.query()
 
     def wait(self) -> None:
-        if self.event is not None:
+        if self.event is not None and not self.event.query():
             self.event.synchronize()
 
     def seconds_since(self, start: "Timestamp") -> float:

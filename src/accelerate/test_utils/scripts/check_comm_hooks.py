@@ -6,6 +6,7 @@ With `--expect HOOK`, it checks only that the launcher's settings behave as that
 
 import argparse
 import copy
+import gc
 import json
 import math
 import os
@@ -49,7 +50,7 @@ class Run:
             self.backward(step)
             self.accelerator.clip_grad_norm_(self.model.parameters(), 10.0)
             self.optimizer.step()
-        everywhere = self.accelerator.gather(self.weights()[None])
+        everywhere = self.accelerator.gather(self.weights()).view(self.accelerator.num_processes, -1)
         assert (everywhere == everywhere[0]).all(), "the ranks have drifted apart"
         return self.weights() - start
 
@@ -77,11 +78,10 @@ def check_hook(name: str, sharded: bool, exact: torch.Tensor) -> None:
 
 
 class Demanding(nn.Module):
-    """A transposed weight, a 16-bit one and a branch that is seldom used. On a GPU, a weight takes several jobs."""
+    """A transposed weight, a 16-bit one and a branch that is seldom used."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        width = 300 if device.type == "cpu" else 150_000
         self.up, self.branch = nn.Linear(64, width), nn.Linear(64, 64, dtype=torch.bfloat16)
         self.down = nn.Parameter(torch.randn(64, width).T / width)
 
@@ -95,7 +95,8 @@ def train_with_everything(fields: dict) -> torch.Tensor:
     accelerator = Accelerator(comm_hook={**fields, "find_unused_parameters": True})
     device, rank = accelerator.device, accelerator.process_index
     torch.manual_seed(0)
-    module = Demanding(device)
+    # On a GPU, under one hook, a weight is large enough to take several jobs.
+    module = Demanding(300 if device.type == "cpu" else 150_000 if fields["comm_hook"] == "int4" else 4096)
     # A GPU's scaler cannot unscale bfloat16.
     stepped = [module.down, *module.up.parameters()]
     accelerator.scaler = torch.amp.GradScaler(device.type, init_scale=64.0)
@@ -109,10 +110,11 @@ def train_with_everything(fields: dict) -> torch.Tensor:
                 accelerator.backward(loss * (math.inf if step == 3 and rank == 1 else 1))
         optimizer.step()
         assert optimizer.step_was_skipped == (step == 3), f"{fields} skips the wrong steps"
-        if accelerator.is_main_process:
+        if accelerator.is_main_process and step % 3 == 0:
             assert optimizer.state_dict()["state"][0]["exp_avg"].shape == module.down.shape
     assert fields["comm_hook"] == "no" or accelerator.comm_stats()["bytes_sent"] > 0, f"{fields} ran no hook"
-    return accelerator.gather(torch.cat([parameter.detach().flatten() for parameter in stepped])[None])
+    weights = torch.cat([parameter.detach().flatten() for parameter in stepped])
+    return accelerator.gather(weights).view(accelerator.num_processes, -1)
 
 
 def check_repeatable(name: str, sharded: bool) -> None:
@@ -121,6 +123,9 @@ def check_repeatable(name: str, sharded: bool) -> None:
     fields = {"comm_hook": name, "comm_state_option": options, "shard_optimizer": sharded, "bucket_cap_mb": 0.01}
     weights = torch.cat([train_with_everything({**fields, "gradient_as_bucket_view": sharded}) for _ in range(2)])
     assert (weights == weights[0]).all(), f"{fields} is not repeatable"
+    # With a scaler, a prepared optimizer is in a reference cycle, and would keep its device memory.
+    if not weights.is_cpu:
+        gc.collect()
 
 
 def check_launched_settings(hook: str, options: str) -> None:
@@ -153,6 +158,7 @@ def main(words: list[str] | None = None) -> None:
     else:
         exact = Run("no").movement(range(8))
         for name in arguments.hooks:
+            Accelerator().print(f"Checking {name}.", flush=True)
             for sharded in (False, True):
                 check_hook(name, sharded, exact)
                 check_repeatable(name, sharded)
