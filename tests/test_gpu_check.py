@@ -31,7 +31,7 @@ def start(bundle, *flags, succeeds):
 
 def test_the_rehearsal_takes_every_step_and_says_that_it_is_one(bundle):
     output, report = start(bundle, "--rehearse", succeeds=True)
-    machine, kernels, *clusters, training, speed = report["steps"].values()
+    machine, kernels, speed, *clusters, training = report["steps"].values()
     assert report["rehearsal"] and report["passed"] and "has used no GPU" in output
     assert not machine["installed_in"].startswith(str(ROOT))
     assert ("Triton" in kernels["kernels"]) == (find_spec("triton") is not None)

@@ -68,7 +68,7 @@ class Check:
     def _backend(self, gpus: int) -> str:
         if self._rehearses:
             return "gloo"
-        trial = run_step("greet", ["nccl"], rank_variables("aa", gpus), 45)
+        trial = run_step("greet", ["nccl"], rank_variables("aa", gpus), 40)
         self.steps["machine"]["nccl"] = "works" if trial["passed"] else f"refused: {trial['output'][-500:]}"
         print(
             "Ranks use NCCL." if trial["passed"] else "NCCL refused, so ranks use gloo with CUDA tensors.", flush=True
@@ -76,15 +76,16 @@ class Check:
         return "nccl" if trial["passed"] else "gloo"
 
     def run(self) -> None:
-        machine = self._step("machine", "describe", [self._rehearses], [{}], 60)
+        machine = self._step("machine", "describe", [self._rehearses], [{}], 40)
         if not machine["passed"]:
             return
         gpus, device = (0, "cpu") if self._rehearses else (machine["gpus"], "cuda")
         alone = [{"TRITON_INTERPRET": "1"} if self._rehearses else {}]
         codecs = [_CODECS] if self._rehearses else [[name] for name in _CODECS]
         self._side_by_side(
-            [(f"kernels of {', '.join(names)}", "compare", [device, names], alone, 170) for names in codecs]
+            [(f"kernels of {', '.join(names)}", "compare", [device, names], alone, 120) for names in codecs]
         )
+        self._step("speed", "time", [device], alone, 70)
         backend = self._backend(gpus)
         self._side_by_side(
             [
@@ -93,14 +94,13 @@ class Check:
                     "cluster",
                     [backend, hooks * self._rehearses],
                     rank_variables(layout, gpus),
-                    170,
+                    210,
                 )
                 for name, (layout, hooks) in _LAYOUTS.items()
             ]
         )
         ranks = rank_variables("a" * min(max(gpus, 2), 8), gpus)
-        self._step("training and launches", "train", [backend, 12 if self._rehearses else 150], ranks, 100)
-        self._step("speed", "time", [device], alone, 80)
+        self._step("training and launches", "train", [backend, 12 if self._rehearses else 150], ranks, 85)
 
 
 def main() -> None:

@@ -77,7 +77,7 @@ def _compare_codec(codec: Codec, dtype: torch.dtype, device: torch.device, offse
     reference, reference_back, out, back = (
         Message(shards) for each in (tiles, far) for shards in ([each], for_averages([each], codec))
     )
-    gradients = [_gradients(shapes, dtype, sender) for sender in range(2)]
+    gradients = [_gradients(shapes, dtype, sender) for sender in range(3)]
     # Untouched memory costs a CPU nothing.
     flat = torch.empty(offset + len(gradients[0]), dtype=dtype, device=device)
 
@@ -91,16 +91,16 @@ def _compare_codec(codec: Codec, dtype: torch.dtype, device: torch.device, offse
             message.tables.encode(values, (payloads := message.empty(1, values.device))[0], sender)
         return decoded(message, payloads)
 
-    payloads, shares = out.empty(2, device), []
+    payloads, shares = out.empty(len(gradients), device), []
     for sender, gradient in enumerate(gradients):
         flat[offset:] = gradient
         out.tables.encode(flat, payloads[sender], sender)
         ours, theirs = decoded(reference, payloads[sender, None]), round_trip(reference, gradient, sender)
         shares.append(_require_as_good(ours, theirs, gradient, tiles, f"encoding {what}"))
     average, result = decoded(reference, payloads), back.empty(1, device)
-    out.tables.recode(payloads, flat, back.tables, result[0], 2)
+    out.tables.recode(payloads, flat, back.tables, result[0], 3)
     _require_same_bits(flat[offset:], average, f"summing {what}")
-    ours, theirs = decoded(reference_back, result), round_trip(reference_back, average, 2)
+    ours, theirs = decoded(reference_back, result), round_trip(reference_back, average, 3)
     shares.append(_require_as_good(ours, theirs, average, tiles, f"encoding the sum of {what}"))
     back.tables.decode(result, flat)
     _require_same_bits(flat[offset:], ours, f"decoding {what}")

@@ -19,7 +19,7 @@ from ..training import ALL_HOOKS, CODECS, fields_for, prepared_mlp, train
 
 pytest.importorskip("triton")
 from .simulation import Pending, SimulatedGPU  # noqa: E402
-from .streams import Stream  # noqa: E402
+from .streams import Event, Stream  # noqa: E402
 
 
 def on_default_stream(gpu, empty):
@@ -122,6 +122,15 @@ def test_the_sharded_optimizer_waits_only_in_its_first_step_and_power_sgd_twice_
     waits, pageable = on_ranks(host_work, fields_for("power_sgd"))[0]
     assert waits.count("tolist in power_sgd") == 4 and set(waits) == {"tolist in power_sgd", "an event in clock"}
     assert not pageable
+
+
+def waits_for_what_is_over():
+    with patch.object(Event, "query", return_value=True):
+        return host_work(fields_for("int4"))
+
+
+def test_a_step_does_not_even_wait_for_an_event_that_has_passed():
+    assert on_ranks(waits_for_what_is_over)[0] == ([], [])
 
 
 def test_a_planted_wait_or_pageable_copy_is_found():
