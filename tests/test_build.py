@@ -88,6 +88,8 @@ import importlib, os, subprocess, sys, torch, traceback
 for commit in sys.argv[1:]:
     subprocess.run(["git", "checkout", "--quiet", commit], check=True)
     changed = subprocess.check_output(["git", "show", "--name-only", "--format=", commit, "src"], text=True).split()
+    # Importing it compiles its kernels.
+    changed = [path for path in changed if not path.endswith("numba_cpu.py")]
     if not os.fork():
         try:
             for path in ["src/accelerate/commands/accelerate_cli.py", *changed]:

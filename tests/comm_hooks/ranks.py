@@ -25,7 +25,8 @@ from accelerate.state import AcceleratorState, GradientState
 DEADLINE = 90
 _context = multiprocessing.get_context("forkserver")
 FUSED = "accelerate.comm_hooks.codecs.kernels.numba_cpu"
-_context.set_forkserver_preload([FUSED, "torch._dynamo", "torch.distributed.optim", "pytest", "hypothesis"])
+_TORCH = ["torch._dynamo", "torch.distributed.optim", "torch.distributed.checkpoint.state_dict"]
+_context.set_forkserver_preload([FUSED, *_TORCH, "pytest", "hypothesis.strategies", "parameterized"])
 _pools = {}
 # Wherever a number of ranks is asked for, a layout may be given: a letter for each rank, which names its machine.
 TWO_BY_TWO, THREE_BY_TWO, UNEQUAL = LAYOUTS = "aabb", "abccba", "aba"

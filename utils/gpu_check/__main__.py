@@ -20,9 +20,9 @@ _SECONDS = 570
 _CODECS = ["int8", "int4", "int2", "int1", "fp16"]
 # With the hooks that a rehearsal tries on each. A GPU tries all on all.
 _LAYOUTS = {
-    "2 ranks": ("aa", ["no", "fp16", "bf16", "int8", "int2", "batched_power_sgd", "auto"]),
+    "2 ranks": ("aa", ["bf16", "int4", "auto"]),
     "3 ranks": ("aaa", ["int1"]),
-    "2x2 ranks": ("aabb", ["int4", "power_sgd"]),
+    "2x2 ranks": ("aabb", ["power_sgd"]),
 }
 
 

@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -172,7 +173,7 @@ def load_fixture():
     saved = torch.load(Path(__file__).parents[1] / "fixtures" / "format_1.bin", weights_only=True)
     accelerator, model = accelerator_for(LOW_RANK), Dictated([torch.zeros(12, 20), torch.zeros(3)])
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1))
-    with messages() as said:
+    with messages() as said, patch.object(torch.Tensor, "__repr__", side_effect=AssertionError("it prints tensors")):
         optimizer.load_state_dict(saved)
     the_same_everywhere(
         [{**state[KEY]["models"][0], "hook": 0, "choice": 0} for state in (saved, optimizer.state_dict())]
@@ -238,7 +239,9 @@ def save_alone(fields, meanwhile):
 
 
 @parameterized.expand(
-    [(f, m) for f in (LOW_RANK, SHARDED) for m in ("train", "load", "free_memory", "end_training", "exit", "unwrap")]
+    [(SHARDED, meanwhile) for meanwhile in ("train", "load", "free_memory", "end_training", "exit", "unwrap")]
+    # `SHARDED` has the residual too, but its step holds the peers back.
+    + [(LOW_RANK, "train")]
 )
 def test_the_main_rank_saves_alone(fields, meanwhile):
     assert on_new_ranks(save_alone, fields, meanwhile, size=3) == [(0, None)] * 3

@@ -15,10 +15,11 @@ from accelerate.commands import launch as launch_module
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.commands.launch_cpu import needs_cpu_processes
 from accelerate.commands.launch_ddp import launch_layers
+from accelerate.test_utils.scripts import check_comm_hooks
 from accelerate.utils import clear_environment, prepare_multi_gpu_env, prepare_simple_launcher_cmd_env
 
 from ..commands import ACCELERATE, HAS_GPUS, ROOT, SCRIPTS, finish, launch, run, start, torchrun
-from ..ranks import free_port
+from ..ranks import free_port, on_new_ranks
 from .test_reading import launch_arguments
 
 
@@ -57,6 +58,10 @@ def config_file(folder, text):
 def test_every_hook_under_accelerate_launch():
     output = run(launch(*HARDWARE, *CHECK))
     assert both_passed(output) and "passed on cuda" in output
+
+
+def test_the_cluster_check_passes_for_the_kinds_of_hook_that_the_rehearsal_leaves_out():
+    assert on_new_ranks(check_comm_hooks.main, ["--hooks", "no", "fp16", "batched_power_sgd"]) == [(0, None)] * 2
 
 
 def test_a_bare_partial_state_joins_the_cpu_ranks():

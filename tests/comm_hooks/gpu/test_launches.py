@@ -63,8 +63,8 @@ def launches_in_a_step(shapes, fields):
 @pytest.mark.parametrize(
     "shapes, fields, size, most",
     [
-        # The INT hooks differ only in their kernel's constants, but `int1` returns its averages in another format.
-        *(pytest.param(GPT2, {"comm_hook": hook}, 8, 150, id=f"gpt2-{hook}") for hook in ("int4", "int1")),
+        # The INT hooks differ only in their kernel's constants. `int1` also returns its averages in another format.
+        pytest.param(GPT2, {"comm_hook": "int1"}, 8, 150, id="gpt2-int1"),
         pytest.param(GPT2, {"shard_optimizer": True}, 8, 300, id="gpt2-sharded"),
         pytest.param(LORA, {"shard_optimizer": True}, 8, 300, id="lora-sharded"),
         pytest.param(LORA, POWER_SGD, 2, 1000, id="lora-power_sgd"),

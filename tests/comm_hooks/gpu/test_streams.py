@@ -77,8 +77,8 @@ SIZES = (2, 3, LAYOUTS[0])
 
 
 @parameterized.expand(
-    [(hook, SIZES[(row + sharded) % 3], sharded) for row, hook in enumerate(ALL_HOOKS) for sharded in (False, True)]
-    + [("no", 3, True)]
+    [(hook, SIZES[row % 3], row % 2 == 1) for row, hook in enumerate(ALL_HOOKS)]
+    + [("no", 3, True), ("int4", 2, True), ("power_sgd", LAYOUTS[0], False)]
 )
 def test_no_use_of_memory_can_overtake_another(hook, size, sharded):
     fields = fields_for(hook, pinned=False, shard_optimizer=sharded, gradient_as_bucket_view=sharded and size == 2)

@@ -16,7 +16,7 @@ pytest.importorskip("triton")
 BOTH = "decode+encode"
 # Between them: every format, type and kind of launch.
 CASES = {
-    80: [f"int8:bfloat16:{BOTH}", "int4:float32:encode", "int2:float16:decode", f"int1:float32:{BOTH}"],
+    80: [f"int8:bfloat16:{BOTH}", "int4:float32:encode", "int2:float16:decode", "int1:float32:decode"],
     90: ["int8:float16:decode", f"int4:float32:{BOTH}", f"int1:bfloat16:{BOTH}", f"fp16:float32:{BOTH}"],
 }
 

@@ -30,10 +30,9 @@ PARAMETERS = {
 }
 # By bits, the share of the variance that a hook may leave beyond plain DDP's. Weights that do not learn leave all.
 ALLOWED = {8: 0.002, 4: 0.004, 2: 0.01, 1: 0.02}
-# Sharded gradients take one route at any size. Whole ones take one on two ranks, and another on more.
-CASES = [(hook, 2, False) for hook in CODECS]
-CASES += [(hook, 3 + (row + sharded) % 2, sharded) for row, hook in enumerate(CODECS) for sharded in (False, True)]
-CASES += [("int4", 2, True), ("int1", 8, False)]
+# Whole gradients on two ranks are rounded once, as sharded ones are. On more they are rounded twice.
+CASES = [(hook, 2, row % 2 == 0) for row, hook in enumerate(CODECS)]
+CASES += [("int8", 3, False), ("int4", 4, False), ("int2", 3, False), ("int1", 4, False), ("int1", 3, True)]
 CASES += [("int4", TWO_BY_TWO, True), ("int2", TWO_BY_TWO, False), ("int1", THREE_BY_TWO, False)]
 
 

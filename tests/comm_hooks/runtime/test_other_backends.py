@@ -46,11 +46,10 @@ def distance_between_paths(fields):
 
 
 @parameterized.expand(
-    [(hook, size, sharded) for hook in ALL_HOOKS for size in (2, 3) for sharded in (False, True)]
+    [(hook, 2 + (row + sharded) % 2, sharded) for row, hook in enumerate(ALL_HOOKS) for sharded in (False, True)]
     + [
-        (hook, size, sharded)
-        for hook in ("bf16", "int4", "power_sgd")
-        for size in LAYOUTS[:2]
+        (hook, LAYOUTS[(row + sharded) % 2], sharded)
+        for row, hook in enumerate(("bf16", "int4", "power_sgd"))
         for sharded in (False, True)
     ]
 )

@@ -115,10 +115,13 @@ def _decode_model(model: Mapping, parameters: Sequence[Tensor]) -> HookState:
         "choice": lambda value: value is None or (isinstance(value, str) and value in AUTO_CANDIDATES),
         "wait_seconds": lambda value: isinstance(value, float) and math.isfinite(value),
     }
-    _require(isinstance(model, Mapping), f"a model's entry is {show(model)}")
+    # Printing every tensor would take far longer than loading it, so only a faulty value is shown.
+    if not isinstance(model, Mapping):
+        raise _Damage(f"a model's entry is {show(model)}")
     for name, check in checks.items():
         _require(name in model, f"`{name}` is missing")
-        _require(check(model[name]), f"`{name}` is {show(model[name])}")
+        if not check(model[name]):
+            raise _Damage(f"`{name}` is {show(model[name])}")
     fields = {name: model[name] for name in checks}
     fields["parameters"] = [parameters[index] for index in model["parameters"]]
     indices, habits = set(model["parameters"]), model.get("habits", {})

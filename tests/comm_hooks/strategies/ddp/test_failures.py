@@ -18,7 +18,7 @@ from parameterized import parameterized
 from accelerate import InitProcessGroupKwargs
 
 from ...ranks import LAYOUTS, on_new_ranks, on_ranks
-from ...training import ALL_HOOKS, accelerator_for, fields_for, loss_on_batch, mlp, prepared_mlp, strategy_of, train
+from ...training import accelerator_for, fields_for, loss_on_batch, mlp, prepared_mlp, strategy_of, train
 
 
 SETTINGS = [fields_for(hook) for hook in ("fp16", "int4", "power_sgd")] + [fields_for("no", shard_optimizer=True)]
@@ -47,7 +47,11 @@ def fail_in_mid_exchange(fields, fault):
     train(accelerator, model, optimizer, range(1))
 
 
-@parameterized.expand([(fields, fault) for fields in SETTINGS for fault in ("kill", "interrupt", "exit", "raise")])
+# Below, each setting also meets a kill on several machines.
+@parameterized.expand(
+    [(fields, fault) for fields in SETTINGS[2:] for fault in ("kill", "interrupt", "exit", "raise")]
+    + [(SETTINGS[0], "interrupt"), (SETTINGS[1], "exit"), (SETTINGS[1], "raise")]
+)
 def test_survivors_raise(fields, fault):
     awaited = (0, 2) if fault == "raise" else (0, 2, 1)
     for code, error in on_new_ranks(fail_in_mid_exchange, fields, fault, size=3, awaited=awaited)[:2]:
@@ -133,7 +137,7 @@ def prepare_repeatedly(fields):
     return before, after
 
 
-@parameterized.expand([(fields_for(hook),) for hook in ALL_HOOKS] + [(SETTINGS[-1],)])
+@parameterized.expand([(fields_for(hook),) for hook in ("auto", "fp16", "int4", "power_sgd")] + [(SETTINGS[-1],)])
 def test_no_thread_or_socket_is_left(fields):
     for code, (before, after) in on_new_ranks(prepare_repeatedly, fields):
         assert code == 0 and after == before

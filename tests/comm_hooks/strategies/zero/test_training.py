@@ -123,7 +123,14 @@ def check_equal(way, name, feature, size=2):
     torch.testing.assert_close(norms, expected_norms, rtol=1e-4, atol=0)
 
 
-@parameterized.expand([(w, n, size) for w in WAYS for n in ("sgd", "adam", "adamw", "fused") for size in (2, 3, 4)])
+# Any two of a way, an optimizer and a size meet.
+@parameterized.expand(
+    [
+        (way, name, 2 + (row + column) % 3)
+        for row, way in enumerate(WAYS)
+        for column, name in enumerate(("sgd", "adam", "adamw", "fused"))
+    ]
+)
 def test_optimizers_and_world_sizes(way, name, size):
     check_equal(way, name, "clip_norm", size)
 
@@ -149,9 +156,10 @@ def test_every_known_optimizer(name):
     check_equal("flag", name, "plain")
 
 
-# torch's constructor refuses parameters of several types.
+# torch's constructor refuses parameters of several types. Once prepared, `overlapped` runs the code of `flag`.
 @parameterized.expand(
-    [(w, f) for w in WAYS for f in FEATURES if w == "flag" or FEATURES[f].get("model") is not Awkward]
+    [(w, f) for w in ("zero", "flag") for f in FEATURES if w == "flag" or FEATURES[f].get("model") is not Awkward]
+    + [("overlapped", f) for f in ("no_sync", "scaler_and_clip", "optimizer_first", "model_first", "late_group")]
 )
 def test_features(way, feature):
     check_equal(way, "sgd", feature, size=3)
@@ -162,7 +170,7 @@ def test_features_when_fused(way, feature):
     check_equal(way, "fused", feature)
 
 
-@parameterized.expand([(h, w, f) for h in ALL_HOOKS for w in WAYS[1:] for f in ("synced_accumulation", "scaler")])
+@parameterized.expand([(h, w, f) for h in ALL_HOOKS for w, f in zip(WAYS[1:], ("scaler", "synced_accumulation"))])
 def test_every_hook_combines(hook, way, feature):
     moved, _ = the_same_everywhere(on_ranks(run, way, "sgd", feature, fields_for(hook, lossless=True, pinned=False)))
     assert relative_error(moved, on_ranks(run, "plain", "sgd", feature)[0][0]) < ERROR[hook]
