@@ -172,16 +172,19 @@ def signal_in_a_step(folder):
     def save(*arguments):
         with pytest.raises(RuntimeError, match="middle of an optimizer step"):
             accelerator.save_state(folder)
+        refusals.append(arguments)
 
+    refusals = []
     signal.signal(signal.SIGTERM, save)
-    on_entering("adam", lambda: signal.raise_signal(signal.SIGTERM))
+    on_entering("_init_group", lambda: signal.raise_signal(signal.SIGTERM))
     train(accelerator, model, optimizer, range(1))
     assert optimizer.state_dict()["state"][0]["step"] == 3
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    on_entering("adam", lambda: signal.raise_signal(signal.SIGINT))
+    on_entering("_init_group", lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         train(accelerator, model, optimizer, range(1))
     save()
+    assert len(refusals) == 2
     return files_in(folder)
 
 

@@ -76,8 +76,9 @@ def _has_uncarried(registry: Registry) -> bool:
     return any(not strategy.has_own_file for strategy in stateful)
 
 
-def warn_if_uncarried(registry: Registry) -> None:
-    if not _is_carrying.get() and _has_uncarried(registry):
+def warn_if_uncarried(optimizer: Optimizer, registry: Registry) -> None:
+    """Warns if `optimizer` seems to step copies of a model's parameters, such as master weights."""
+    if not _is_carrying.get() and _has_uncarried(registry) and not registry.models.models_of(parameters_of(optimizer)):
         _warn(
             "this state dict, as no prepared optimizer holds the model's own parameters",
             "`accelerator.save_state` keeps it.",
@@ -90,7 +91,7 @@ def _warn_of_bare_save(optimizer: Optimizer, state_dict: StateDict) -> None:
         if any(not strategy.has_own_file for strategy in with_state(parameters_of(optimizer), registry)):
             _warn("this state dict", "Save the optimizer that `prepare` returns, or call `accelerator.save_state`.")
         else:
-            warn_if_uncarried(registry)
+            warn_if_uncarried(optimizer, registry)
 
 
 class BareSaveWatch:

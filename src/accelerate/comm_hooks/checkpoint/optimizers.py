@@ -21,7 +21,7 @@ def _with_state(optimizer: Optimizer, registry: Registry) -> dict[Strategy, list
 def save_optimizer(optimizer: Optimizer) -> StateDict:
     """The optimizer's state dict, with that of its models' hooks added."""
     registry = process_registry()
-    warn_if_uncarried(registry)
+    warn_if_uncarried(optimizer, registry)
     with carrying():
         state_dict = optimizer.state_dict()
     strategies, states = _with_state(optimizer, registry), registry.pending_states.get(optimizer, [])

@@ -1,6 +1,7 @@
 """Whatever a loop does with a sharded gradient gives plain DDP's weights, or an error that names the cause."""
 
 import copy
+import inspect
 import math
 import pickle
 
@@ -76,6 +77,8 @@ RIGHT = {
     "zero_then_read": zero_then_read,
     "look": lambda p: (f"{p.grad} {p.grad[0]!r}", p.grad.isfinite().all().item(), torch.zeros_like(p.grad).sum()),
 }
+# Older versions do not show a tensor subclass this call, so there it is refused.
+SEES_ALL_REDUCE = "has_torch_function" in inspect.getsource(dist.all_reduce)
 
 
 def train_with_edit(way, name, feature):
@@ -94,7 +97,7 @@ def train_with_edit(way, name, feature):
 
 
 @parameterized.expand(
-    [(name, {}) for name in RIGHT]
+    [(name, {}) for name in RIGHT if SEES_ALL_REDUCE or name != "all_reduce"]
     + [
         (name, feature)
         for name in ("decay", "assign")

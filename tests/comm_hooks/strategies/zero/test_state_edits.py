@@ -27,6 +27,7 @@ from ...training import (
     weights_of,
 )
 from ..ddp.test_conformance import Awkward
+from .test_gradient_edits import SEES_ALL_REDUCE
 from .test_training import OPTIMIZERS, build
 
 
@@ -223,6 +224,7 @@ def averaged_by_hand(way):
     return weights_of(model)
 
 
+@pytest.mark.skipif(not SEES_ALL_REDUCE, reason="this torch refuses it")
 def test_gradients_may_be_averaged_by_hand():
     assert relative_error(*(on_ranks(averaged_by_hand, way)[0] for way in ("flag", "plain"))) < 1e-6
 

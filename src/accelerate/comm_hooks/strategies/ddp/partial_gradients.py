@@ -135,7 +135,7 @@ class PartialGradients:
             if (gradient := spec.parameter.grad) is None:
                 continue
             with without_subclasses():
-                flag = gradient.storage_offset() + place_of_flag(
+                flag = int(gradient.storage_offset()) + place_of_flag(
                     spec.bounds or (0, 1), self._rank if spec.bounds else 0
                 )
                 address = gradient.data_ptr()
