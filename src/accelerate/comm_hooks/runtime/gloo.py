@@ -33,10 +33,12 @@ def open_gloo(group: dist.ProcessGroup, device: torch.device, name: str) -> dist
     outlives `destroy_process_group`, and closes when it is dropped.
     """
     store = dist.PrefixStore(name, group_store(group))
+    gloo = dist.ProcessGroupGloo(store, group.rank(), group.size(), group_timeout(group, device))
+    # A rank that dropped it at once would break the connections that a slower one is still making.
+    group.allreduce([token := torch.zeros(1, device=device)]).wait()
+    token.item()
     # It has the methods of a process group that we call.
-    return cast(
-        dist.ProcessGroup, dist.ProcessGroupGloo(store, group.rank(), group.size(), group_timeout(group, device))
-    )
+    return cast(dist.ProcessGroup, gloo)
 
 
 def private_if_gloo(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
