@@ -19,7 +19,7 @@ from cluster import make_accelerator, run_ranks
 from network import Hosts
 from torch import nn
 
-from accelerate import PartialState
+from accelerate import Accelerator, PartialState
 from accelerate.comm_hooks.bench.workload import ByteGPT
 from accelerate.utils import patch_environment
 
@@ -44,10 +44,14 @@ def _own_batches(seed: int) -> torch.Generator:
 
 
 def train_gpt(hook: str, seed: int, steps: int = GPT_STEPS) -> dict:
+    return train_gpt_under(make_accelerator(_fields(hook)), seed, steps)
+
+
+def train_gpt_under(accelerator: Accelerator, seed: int, steps: int = GPT_STEPS) -> dict:
     from corpus import byte_windows
 
     train, held_out = byte_windows(65)
-    accelerator, generator = make_accelerator(_fields(hook)), _own_batches(seed)
+    generator = _own_batches(seed)
     torch.manual_seed(seed)
     module = ByteGPT(width=128, layers=3, context=64)
     optimizer = torch.optim.AdamW(module.parameters(), lr=2e-3, fused=True)
@@ -67,7 +71,7 @@ def train_gpt(hook: str, seed: int, steps: int = GPT_STEPS) -> dict:
         if step == steps or (seed == 0 and step % 50 == 0):
             with torch.no_grad():
                 own = module(held_out[dist.get_rank() :: dist.get_world_size()])
-            curve.append((seconds, accelerator.reduce(own, "mean").item()))
+            curve.append((seconds, accelerator.reduce(own.float(), "mean").item()))
     return {"loss": curve[-1][1], "curve": curve}
 
 

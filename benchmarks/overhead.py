@@ -17,7 +17,7 @@ from speed import make_case
 from accelerate.comm_hooks.bench.measure import TrainingLoop
 from accelerate.comm_hooks.bench.workload import gpt_workload
 from accelerate.comm_hooks.stats import Stats
-from accelerate.comm_hooks.strategies.ddp.error_sample import ErrorSample
+from accelerate.comm_hooks.strategies.error_sample import ErrorSample
 from fork.assemble import assemble
 from fork.base import Base
 

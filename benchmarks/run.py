@@ -15,6 +15,7 @@ from memory import measure_memory
 from network import Hosts, two_hosts
 from overhead import measure_overhead
 from plots import plot_loss_against_time, plot_step_against_link
+from sharded_model import measure_fsdp2_loss, measure_fsdp2_memory, measure_fsdp2_speed
 from speed import (
     measure_buckets,
     measure_fast_link,
@@ -43,6 +44,9 @@ TIMED = {
     "machine_bytes": measure_machine_bytes,
     "machine_speed": measure_machine_speed,
     "machine_memory": measure_machine_memory,
+    "fsdp2_speed": measure_fsdp2_speed,
+    "fsdp2_memory": measure_fsdp2_memory,
+    "fsdp2_loss": measure_fsdp2_loss,
 }
 SECTIONS: dict[str, Callable[[Hosts], dict]] = {**TIMED, **{name: partial(measure_loss, name) for name in WORKLOADS}}
 

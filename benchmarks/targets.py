@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from estimate import BITS, bits_leaving
 from loss import INT_HOOKS, WORKLOADS, excess_loss, steps_to_plain_loss
 from machines import NODES, RANKS
+from sharded_model import BOTH
 
 
 # What is measured, its value, and the bound: ">=" or "<=" a number.
@@ -89,6 +90,25 @@ def _machine_memory(extra: dict) -> Iterator[Target]:
     yield "2 x 4 ranks: extra memory over the gradients, worst", max(extra.values()), "<=", 0.5
 
 
+def _fsdp2_speed(links: dict) -> Iterator[Target]:
+    rows = links["100"]
+    for name, fewer, faster in (("int4", 1.8, 1.6), (BOTH, 5.5, 4)):
+        sent, time = (rows["no"][key] / rows[name][key] for key in ("bytes_per_step", "step_ms"))
+        yield f"FSDP2: plain bytes over {name}'s", sent, ">=", fewer
+        yield f"FSDP2 at 100 Mbit/s: {name}'s speed over plain", time, ">=", faster
+
+
+def _fsdp2_memory(extra: dict) -> Iterator[Target]:
+    for layers, cases in extra.items():
+        yield f"FSDP2, {layers} layers: extra memory in units, worst", max(cases.values()), "<=", 1
+
+
+def _fsdp2_loss(cases: dict) -> Iterator[Target]:
+    for name, bound in (("int4", 0.5), (BOTH, 1)):
+        excess, error = excess_loss(cases, name)
+        yield f"FSDP2: {name}'s loss over plain, % +- {error:.2f}", excess, "<=", bound
+
+
 def _scaling(scaling: dict) -> Iterator[Target]:
     worst = max(row["over_bound"] for rows in scaling.values() for row in rows.values())
     yield "bytes a rank over 2(W-1)/W of the encoded size, worst", worst, "<=", 1.05
@@ -114,6 +134,9 @@ def print_targets(results: dict, names: Iterable[str]) -> None:
         _machine_bytes,
         _machine_speed,
         _machine_memory,
+        _fsdp2_speed,
+        _fsdp2_memory,
+        _fsdp2_loss,
     )
     sections = {check.__name__[1:]: check for check in checks}
     for name in names:

@@ -38,7 +38,7 @@ def main() -> None:
     )
     trainer = Trainer(model, settings, train_dataset=language_model_rows(256))
     trainer.train(resume_from_checkpoint=str(arguments.output / "checkpoint-6") if arguments.resume else None)
-    trainer.accelerator.save(model.state_dict(), arguments.output / "final.pt")
+    trainer.accelerator.save(trainer.accelerator.get_state_dict(model), arguments.output / "final.pt")
     trainer.accelerator.print(f"{trainer.accelerator.comm_stats()['compression_ratio']:.1f}x fewer bytes.")
 
 

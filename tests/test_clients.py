@@ -1,6 +1,7 @@
 """Real clients, outside the checkout, against the built wheel. Each saves halfway, and a resume must end the same."""
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -14,12 +15,14 @@ import torch
 from comm_hooks.checkpoint.test_resuming import SHARDED, leg
 from comm_hooks.commands import HAS_GPUS, ROOT, SCRIPTS, launch, run, torchrun
 from comm_hooks.ranks import close_pools, free_port, on_ranks
+from comm_hooks.strategies.fsdp2.sharding import needs_hooks
 from comm_hooks.training import flat, relative_error, the_same_everywhere
 
 from fork.base import Base
 
 
 HARDWARE = ["--multi_gpu" if HAS_GPUS else "--cpu", "--num_processes", "2"]
+FSDP2 = [*["--cpu"] * (not HAS_GPUS), "--use_fsdp", "--fsdp_version", "2", "--num_processes", "2"]
 LOW_RANK = "matrix_approximation_rank=2,start_powerSGD_iter=2"
 
 
@@ -108,6 +111,22 @@ def test_trainer_with_lora_and_a_sharded_optimizer(installed, tmp_path):
     starter = installed.launch(*HARDWARE, "--ddp_comm_hook", "int4", "--ddp_shard_optimizer")
     whole = installed.final_weights(starter, "trainer.py", tmp_path, "--lora")
     assert torch.equal(installed.final_weights(starter, "trainer.py", tmp_path, "--lora", "--resume"), whole)
+
+
+@needs_hooks
+def test_trainer_with_lora_under_fsdp2(installed, tmp_path):
+    hook = ["--ddp_comm_hook", "int4", "--ddp_comm_state_option", "weights=int8"]
+    starter = installed.launch(*FSDP2, "--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP", *hook)
+    whole = installed.final_weights(starter, "trainer.py", tmp_path, "--lora")
+    assert torch.equal(installed.final_weights(starter, "trainer.py", tmp_path, "--lora", "--resume"), whole)
+
+
+@needs_hooks
+def test_the_fsdp2_example(installed):
+    hook = ["--ddp_comm_hook", "int4", "--ddp_comm_state_option", "weights=int8"]
+    printed = run([*installed.launch(*FSDP2, *hook), installed.examples / "fsdp2.py"], {"NUMBA_DISABLE_JIT": "1"})
+    first, last, ratio = map(float, re.search(r"from (\S+) to (\S+)\. (\S+)x fewer", printed).groups())
+    assert last < first / 5 and ratio > 4
 
 
 def test_danling(installed, tmp_path):

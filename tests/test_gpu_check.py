@@ -10,6 +10,7 @@ from comm_hooks.commands import ROOT, run
 from comm_hooks.training import ALL_HOOKS
 from gpu_check.processes import run_step
 
+from accelerate.utils import is_torch_version
 from fork import gpu_bundle
 from fork.base import Base
 
@@ -31,13 +32,14 @@ def start(bundle, *flags, succeeds):
 
 def test_the_rehearsal_takes_every_step_and_says_that_it_is_one(bundle):
     output, report = start(bundle, "--rehearse", succeeds=True)
-    machine, kernels, speed, *clusters, training = report["steps"].values()
+    machine, kernels, speed, *clusters, fsdp2, training = report["steps"].values()
     assert report["rehearsal"] and report["passed"] and "has used no GPU" in output
     assert not machine["installed_in"].startswith(str(ROOT))
     assert ("Triton" in kernels["kernels"]) == (find_spec("triton") is not None)
     assert min(kernels["share_encoded_as_the_reference_does"].values()) > 0.9
     assert [(step["backend"], step["ranks"]) for step in clusters] == [("gloo", 2), ("gloo", 3), ("gloo", 4)]
     assert all(set(step["hooks"]) <= set(ALL_HOOKS) for step in clusters)
+    assert fsdp2["hooks"] == ["int4"] * is_torch_version(">=", "2.9")
     assert training["held_out_loss"]["int4"] < training["held_out_loss"]["untrained"]
     assert training["backward"]["int4"]["operators"] > 0 and "target_met" not in speed["int4"]
 

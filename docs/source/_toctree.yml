@@ -8,6 +8,8 @@
     title: GPUs
   - local: comm_hooks/sharded_optimizer
     title: The sharded optimizer
+  - local: comm_hooks/fsdp2
+    title: FSDP2
   - local: comm_hooks/checkpoints
     title: Checkpoints
   - local: comm_hooks/reference

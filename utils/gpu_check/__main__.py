@@ -24,6 +24,8 @@ _LAYOUTS = {
     "3 ranks": ("aaa", ["int1"]),
     "2x2 ranks": ("aabb", ["power_sgd"]),
 }
+# A rehearsal tries the first hook of the first.
+_FSDP2_LAYOUTS = {"2 ranks": ("aa", ["int4", "int8", "int1", "bf16"]), "2x2 ranks": ("aabb", ["int2"])}
 
 
 def install(site: Path) -> None:
@@ -100,7 +102,18 @@ class Check:
             ]
         )
         ranks = rank_variables("a" * min(max(gpus, 2), 8), gpus)
-        self._step("training and launches", "train", [backend, 12 if self._rehearses else 150], ranks, 85)
+        fsdp2 = [
+            (
+                f"FSDP2 on {name}",
+                "fsdp2",
+                [backend, hooks[: self._rehearses or None]],
+                rank_variables(layout, gpus),
+                120,
+            )
+            for name, (layout, hooks) in list(_FSDP2_LAYOUTS.items())[: self._rehearses or None]
+        ]
+        training = ("training and launches", "train", [backend, 12 if self._rehearses else 150], ranks, 120)
+        self._side_by_side([*fsdp2, training])
 
 
 def main() -> None:

@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 import accelerate
 from accelerate.comm_hooks.codecs.kernels import describe_kernels, use_triton_on_cpus
-from accelerate.test_utils.scripts import check_comm_hooks
+from accelerate.comm_hooks.runtime.fsdp_internals import takes_custom_collectives
+from accelerate.test_utils.scripts import check_comm_hooks, check_fsdp2_hooks
 
 from .kernels import compare
 from .speed import time_codecs
@@ -49,6 +50,14 @@ def cluster(backend: str, hooks: list[str]) -> dict:
     return {**found, "hooks": hooks or "all"}
 
 
+def fsdp2(backend: str, hooks: list[str]) -> dict:
+    found = greet(backend)
+    if not takes_custom_collectives():
+        return {**found, "hooks": [], "skipped": "hooks need torch 2.9 under FSDP2"}
+    check_fsdp2_hooks.main(["--hooks", *hooks])
+    return {**found, "hooks": hooks}
+
+
 def train(backend: str, steps: int) -> dict:
     return {**greet(backend), "held_out_loss": train_and_compare(steps), "backward": count_launches(backend)}
 
@@ -58,6 +67,7 @@ TASKS: dict[str, Callable[..., dict]] = {
     "compare": compare,
     "greet": greet,
     "cluster": cluster,
+    "fsdp2": fsdp2,
     "train": train,
     "time": time_codecs,
 }

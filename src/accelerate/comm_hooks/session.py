@@ -18,6 +18,7 @@ from .checkpoint.optimizers import restore_pending
 from .config.handler import Handler
 from .config.settings import Settings
 from .stats import summarize
+from .strategies import deepspeed
 from .strategies.base import Strategy
 from .strategies.optimizers import parameters_of
 from .strategies.registry import process_registry
@@ -33,6 +34,11 @@ class _Named(Protocol):
 
 class _Parallelism(Protocol):
     tp_enabled: bool
+    cp_enabled: bool
+
+
+class _DeepSpeed(Protocol):
+    deepspeed_config: dict
 
 
 class _GradientState(Protocol):
@@ -50,6 +56,8 @@ class AcceleratorView(Protocol):
     ddp_handler: Handler | None
     distributed_type: _Named
     parallelism_config: _Parallelism | None
+    is_fsdp2: bool
+    deepspeed_plugin: _DeepSpeed
     gradient_state: _GradientState
     scaler: torch.amp.GradScaler | None
     device: torch.device
@@ -70,7 +78,11 @@ def _other_parallelism(accelerator: AcceleratorView) -> str | None:
     kind = accelerator.distributed_type.value
     if accelerator.parallelism_config and accelerator.parallelism_config.tp_enabled:
         return "tensor parallelism"
-    names = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
+    names = {
+        "DEEPSPEED": "DeepSpeed",
+        "MEGATRON_LM": "Megatron-LM",
+        "FSDP": "FSDP2" if accelerator.is_fsdp2 else "FSDP1",
+    }
     return None if kind == "NO" or kind.startswith("MULTI_") else names.get(kind, kind)
 
 
@@ -102,6 +114,7 @@ class CommSession:
         # By module. Held until `free_memory`, so that a save after `model = unwrap_model(model)` has the hook's state.
         self._replicas: dict[torch.nn.Module, DistributedDataParallel] = {}
         self._strategies: weakref.WeakSet[Strategy] = weakref.WeakSet()
+        self._fsdp2_strategies: weakref.WeakKeyDictionary[torch.nn.Module, Strategy] = weakref.WeakKeyDictionary()
         self._bare_saves = BareSaveWatch()
 
     def __reduce__(self) -> tuple:
@@ -122,7 +135,7 @@ class CommSession:
             print(message, flush=True)
 
     def check(self, accelerator: AcceleratorView) -> None:
-        """Reports settings that have no DDP to act on. Under DDP, `wrap_model` reports, on all ranks together."""
+        """Reports settings that have nothing to act on. Under DDP and FSDP2 the ranks do so together, by model."""
         other = _other_parallelism(accelerator)
         if other is None and accelerator.num_processes > 1:
             return
@@ -132,14 +145,29 @@ class CommSession:
                 f"`shard_optimizer` works with DDP only, and {other} manages gradients and optimizer state itself. "
                 "Turn `shard_optimizer` off."
             )
+        if accelerator.is_fsdp2:
+            return
         for notice in settings.notices:
             self._warn(accelerator, notice)
-        if settings.has_hook and other:
-            self._warn(accelerator, f"The DDP communication hook {settings.name} has no effect under {other}.")
-        elif settings.has_hook:
+        if accelerator.distributed_type.value == "DEEPSPEED":
+            self._hook_deepspeed(accelerator, settings)
+        elif settings.compresses and other:
+            remedy = " It works with `fsdp_version: 2`." * (other == "FSDP1")
+            self._warn(
+                accelerator, f"The DDP communication hook {settings.describe()} has no effect under {other}.{remedy}"
+            )
+        elif settings.compresses:
             self._say(accelerator, f"DDP communication hook: {settings.name} is idle, as {_why_alone()}")
         if settings.shard_optimizer:
             self._say(accelerator, f"`shard_optimizer` is idle, as {_why_alone()}")
+
+    def _hook_deepspeed(self, accelerator: AcceleratorView, settings: Settings) -> None:
+        if settings.compresses:
+            config = accelerator.deepspeed_plugin.deepspeed_config
+            if follows_hook := deepspeed.configure(config, settings):
+                self._say(accelerator, deepspeed.announcement(settings))
+            for notice in deepspeed.caveats(config, settings, follows_hook):
+                self._warn(accelerator, notice)
 
     def wrap_model(
         self, accelerator: AcceleratorView, model: torch.nn.Module, **placement: object
@@ -169,6 +197,25 @@ class CommSession:
             self._replicas[model] = replica
             self._strategies.add(strategy)
         return replica
+
+    def hook_fsdp2(self, accelerator: AcceleratorView, model: torch.nn.Module) -> None:
+        """Puts the chosen hook on a model that FSDP2 has sharded."""
+        from .strategies.fsdp2.install import install_hook
+
+        strategy, notices = install_hook(model, accelerator.ddp_handler, accelerator.device)
+        for notice in notices:
+            self._warn(accelerator, notice)
+        if strategy is None:
+            return
+        settings, parallelism = strategy.settings, accelerator.parallelism_config
+        if parallelism and parallelism.cp_enabled:
+            self._warn(accelerator, "The traffic of context parallelism stays exact. The hook acts only on FSDP2's.")
+        what = " and ".join(["gradients"] * settings.has_hook + ["weights"] * settings.compresses_weights)
+        route = self._route(accelerator, settings, strategy.topology)
+        self._say(
+            accelerator, f"{settings.announcement()} It acts on FSDP2's {what}. {route} {strategy.remark}".rstrip()
+        )
+        self._fsdp2_strategies.update(dict.fromkeys(model.modules(), strategy))
 
     def prepare_optimizer(self, accelerator: AcceleratorView, optimizer: Optimizer) -> bool:
         """Shards `optimizer` in place if that was asked for. Returns whether it is sharded."""
@@ -266,12 +313,14 @@ class CommSession:
     def stats(self, accelerator: AcceleratorView, model: torch.nn.Module | None, reset: bool) -> dict[str, float]:
         """The figures of `Accelerator.comm_stats`."""
         models = self._registry.models
+        fsdp2 = self._fsdp2_strategies
         strategies = list(self._strategies if model is None else models.strategies_of(model.parameters()))
+        strategies += {fsdp2[module] for module in (fsdp2 if model is None else model.modules()) if module in fsdp2}
         if not strategies and accelerator.num_processes > 1:
             self._warn(
                 accelerator,
                 "`comm_stats` has nothing to report: it measures prepared models with a built-in hook or sharded "
-                "gradients. To measure plain DDP, use the hook `auto` with the option `pin=no`.",
+                "gradients. To measure plain DDP or FSDP2, use the hook `auto` with the option `pin=no`.",
             )
         return summarize([strategy.stats for strategy in strategies], reset)
 

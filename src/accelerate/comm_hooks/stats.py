@@ -36,6 +36,11 @@ class Stats:
             self._totals["bytes_within_node"] += within_node
             self._totals["bytes_between_nodes"] += between_nodes
 
+    def count_plain(self, amount: float, share_between_nodes: float) -> None:
+        """Counts bytes that would have been sent without a hook."""
+        self.add("bytes_plain_ddp", amount)
+        self.add("plain_between_nodes", amount * share_between_nodes)
+
     def add_interval(self, name: str, start: Timestamp, end: Timestamp) -> None:
         self._intervals.append((f"{name}_seconds", start, end))
 

@@ -1,11 +1,13 @@
 """Starts several CPU processes through torchrun."""
 
 import argparse
+import logging
 import os
 
 from .config.config_args import BaseConfig
 
 
+logger = logging.getLogger(__name__)
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
@@ -19,7 +21,15 @@ def needs_cpu_processes(args: argparse.Namespace, defaults: BaseConfig | None) -
     """Whether several CPU processes were asked for, and neither mpirun nor an outer launcher will start them."""
     on_cpu = args.cpu or args.use_cpu or (defaults is not None and defaults.distributed_type == "MULTI_CPU")
     several = (args.num_processes or 1) > 1
-    return bool(on_cpu and several and args.mpirun_hostfile is None and not has_outer_launcher())
+    is_started = args.mpirun_hostfile is not None or has_outer_launcher()
+    if on_cpu and is_started and args.use_fsdp:
+        raise ValueError(
+            "`accelerate launch` cannot pass FSDP's settings to CPU ranks that mpirun or another launcher starts. Let "
+            "it start them, or pass `Accelerator(fsdp_plugin=...)` in the script."
+        )
+    if on_cpu and not several and args.use_fsdp:
+        logger.warning("FSDP has no effect on one CPU process. Pass `--num_processes 2` or more.")
+    return bool(on_cpu and several and not is_started)
 
 
 def cpu_variables(args: argparse.Namespace) -> dict[str, str]:
@@ -31,4 +41,11 @@ def cpu_variables(args: argparse.Namespace) -> dict[str, str]:
         )
     if args.num_machines > 1 and args.main_process_ip is None:
         raise ValueError("With several machines, pass the first one's address as `--main_process_ip`.")
+    # The flag's default is FSDP1, which cannot run on CPUs.
+    if (
+        args.use_fsdp
+        and not getattr(args, "fsdp_config", None)
+        and "fsdp_version" not in getattr(args, "nondefault", ())
+    ):
+        args.fsdp_version = "2"
     return {"ACCELERATE_USE_CPU": "true"}

@@ -21,9 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def add_ddp_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "DDP Arguments", "Arguments for how DistributedDataParallel exchanges gradients."
-    )
+    group = parser.add_argument_group("DDP Arguments", "Arguments for how DDP and FSDP2 exchange gradients.")
     hooks = "; ".join(f"`{hook.name}`: {hook.help}" for hook in HOOKS.values())
     options = ", ".join(name for name in OPTIONS if name != "process_group")
     helps = {
@@ -66,8 +64,9 @@ def check_ddp_arguments(args: argparse.Namespace, defaults: BaseConfig | None, d
     """Refuses bad settings before any process starts."""
     args.ddp_config = getattr(defaults, "ddp_config", None)
     settings = Settings.from_layers(launch_layers(args))
-    others = {"FSDP": args.use_fsdp, "DeepSpeed": args.use_deepspeed, "Megatron-LM": args.use_megatron_lm}
-    for name in (name for name, used in others.items() if used and not args.cpu and settings.shard_optimizer):
+    on_gpus = {"DeepSpeed": args.use_deepspeed, "Megatron-LM": args.use_megatron_lm}
+    others = {"FSDP": args.use_fsdp, **({} if args.cpu else on_gpus)}
+    for name in (name for name, used in others.items() if used and settings.shard_optimizer):
         raise ValueError(f"`ddp_shard_optimizer` works with DDP only, and {name} shards by itself. Turn one off.")
     on_sagemaker = defaults is not None and defaults.compute_environment == "AMAZON_SAGEMAKER"
     if (on_sagemaker or args.tpu) and (settings.has_hook or settings.shard_optimizer):

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from parameterized import parameterized
 
 from accelerate.comm_hooks.codecs.base import Codec
+from accelerate.comm_hooks.collectives.overflow import OverflowSharing
 from accelerate.comm_hooks.collectives.segment import Segment
 from accelerate.comm_hooks.collectives.selection import make_collective
 from accelerate.comm_hooks.config.table import HOOKS
@@ -49,7 +50,10 @@ def run_collective(name, method, overflow_at=None):
     topology = Topology.discover(dist.group.WORLD, flat.device)
     transport = Transport(dist.group.WORLD, topology, lambda *amounts: sent.append(amounts))
     collective = make_collective(transport, HOOKS[name].load()())
-    run_overlapped(getattr(collective, method)(flat, segments_for(size)))
+    if method == "reduce_scatter":
+        run_overlapped(OverflowSharing(transport).reduce_scatter(collective, flat, segments_for(size)))
+    else:
+        run_overlapped(getattr(collective, method)(flat, segments_for(size)))
     for segment in segments_for(size)[:-1]:
         gap = slice(segment.span.stop, segment.span.stop + GAP)
         assert torch.equal(flat[gap], values_of(rank, size)[gap])

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -134,16 +135,47 @@ def test_with_one_process_the_hook_is_idle_and_the_optimizer_plain():
     assert pickle.loads(pickle.dumps(accelerator)).ddp_handler.comm_hook.value == "int4"
 
 
-@parameterized.expand([(DistributedType.FSDP, "FSDP"), (DistributedType.DEEPSPEED, "DeepSpeed")])
-def test_other_strategies_warn_of_a_hook_and_refuse_sharding(kind, name):
-    """Neither runs on CPUs, so only the state names it."""
-    hooked, sharded = (Accelerator(cpu=True, comm_hook=fields) for fields in ("int8", {"shard_optimizer": True}))
-    hooked.state.distributed_type = kind
-    optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
+def posing_as(kind, fields, deepspeed_config=None):
+    """Neither FSDP1 nor DeepSpeed runs on CPUs, so only the state names it."""
+    accelerator = Accelerator(cpu=True, comm_hook=fields)
+    plugin = SimpleNamespace(selected=True, deepspeed_config=deepspeed_config)
+    accelerator.state.fsdp_plugin, accelerator.state.deepspeed_plugins = SimpleNamespace(fsdp_version=1), plugin
+    accelerator.state.distributed_type = kind
+    return accelerator
+
+
+def said_by_prepare(accelerator):
+    with messages() as said:
+        accelerator.prepare_optimizer(torch.optim.SGD(torch.nn.Linear(2, 2).parameters()))
+    return said
+
+
+@parameterized.expand([(DistributedType.FSDP, "FSDP1"), (DistributedType.DEEPSPEED, "DeepSpeed")])
+def test_other_strategies_refuse_sharding(kind, name):
     with pytest.raises(ValueError, match=f"DDP only, and {name}"):
-        sharded.prepare(optimizer)
-    with pytest.warns(UserWarning, match=f"no effect under {name}"):
-        hooked.prepare_optimizer(optimizer)
+        said_by_prepare(posing_as(kind, {"shard_optimizer": True}))
+
+
+def test_fsdp1_warns_of_a_hook_and_names_fsdp2():
+    (warning,) = said_by_prepare(posing_as(DistributedType.FSDP, "int8"))
+    assert "no effect under FSDP1" in warning and "`fsdp_version: 2`" in warning
+
+
+@parameterized.expand(
+    [
+        ("bf16", "", None, "bf16", ["it is DeepSpeed's `communication_data_type`"]),
+        ("fp16", "exclude=head", "FP16", "FP16", ["it is DeepSpeed's", "exclude has no effect"]),
+        ("fp16", "", "fp32", "fp32", ["whose config sets `communication_data_type` to fp32"]),
+        ("int4", "weights=int8", None, None, ["ZeRO++: `zero_quantized_gradients`", "`zero_quantized_weights`"]),
+        ("no", "", None, None, []),
+    ]
+)
+def test_deepspeed_takes_a_cast_unless_its_config_has_a_type(hook, options, before, after, lines):
+    config = {"communication_data_type": before} if before else {}
+    fields = {"comm_hook": hook, "comm_state_option": options}
+    said = said_by_prepare(posing_as(DistributedType.DEEPSPEED, fields, config))
+    assert config.get("communication_data_type") == after
+    assert len(said) == len(lines) and all(words in line for words, line in zip(lines, said))
 
 
 def test_importing_accelerate_loads_only_the_handlers_methods():

@@ -89,3 +89,18 @@ def test_only_ddp_set_ups_are_asked(kind, monkeypatch):
     monkeypatch.setattr("builtins.input", lambda question: asked.append(question) or "")
     assert ask_ddp_config(kind) == {}
     assert bool(asked) == (kind.value not in ("NO", "FSDP", "DEEPSPEED", "MEGATRON_LM", "XLA"))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_fsdp2_is_offered_its_hooks_and_int8_weights(version, monkeypatch):
+    offered = []
+
+    def choose_int4(question, lines, convert):
+        offered.extend(line.partition(":")[0] for line in lines)
+        return convert(offered.index("int4"))
+
+    monkeypatch.setattr("builtins.input", lambda question: "" if "exclude" in question else "yes")
+    monkeypatch.setattr("accelerate.commands.config.ddp._ask_options", choose_int4)
+    section = ask_ddp_config(DistributedType.FSDP, 1, version)
+    assert section == ({"ddp_comm_hook": "int4", "ddp_comm_state_option": {"weights": "int8"}} if version == 2 else {})
+    assert "power_sgd" not in offered

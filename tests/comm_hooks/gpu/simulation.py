@@ -14,7 +14,9 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
@@ -25,6 +27,7 @@ from accelerate.comm_hooks.codecs.wire_format import Format
 from accelerate.comm_hooks.runtime import clock, gloo, state_server, transport
 from accelerate.comm_hooks.runtime.torch_internals import without_subclasses
 from accelerate.comm_hooks.strategies.ddp import pipeline, wrap
+from accelerate.comm_hooks.strategies.fsdp2 import comms
 from accelerate.comm_hooks.strategies.slices import tensors_in
 
 from .streams import Device, Event, Stream, bytes_of
@@ -81,6 +84,9 @@ class Watch(TorchDispatchMode):
         self.gpu = gpu
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if DTensor in types:
+            # It comes back as operations on the local tensors.
+            return NotImplemented
         result = operator(*args, **(kwargs or {}))
         if not operator.is_view and operator.namespace != "profiler":
             with without_subclasses():
@@ -148,6 +154,12 @@ class SimulatedGPU(Device):
         else:
             # DDP's own, and those of set-up, are waited for at once.
             self.current.wait_event(Event(self).record(self.nccl))
+
+    def _reduce_scatter(self, reduce_scatter, output, input, **kwargs):
+        """gloo's goes through a copy of its own, which NCCL's does not."""
+        self._note_collective("reduce_scatter", [output], [input])
+        with _disable_current_modes():
+            return reduce_scatter(output, input, **kwargs)
 
     def _start(self, method, *args, **kwargs):
         outer, self.local.started = getattr(self.local, "started", None), []
@@ -260,7 +272,12 @@ class SimulatedGPU(Device):
             (combined, "triton_for", lambda device: True),
             (triton_gpu, "launch", self._triton),
             *((owner, "has_streams", lambda device: True) for owner in (clock, state_server, transport, pipeline)),
-            *((owner, "is_gloo", lambda group, device: False) for owner in (gloo, transport, wrap)),
+            *((owner, "is_gloo", lambda group, device: False) for owner in (gloo, transport, wrap, comms)),
+            # FSDP2 asks the module of its mesh's device.
+            (torch.cpu, "Stream", lambda priority=0: Stream("FSDP2's")),
+            (torch.cpu, "Event", lambda: Event(self)),
+            (torch.cpu, "current_stream", lambda device=None: self.current),
+            (torch.cpu, "stream", self._on),
         ]
         wrapped = [
             (Tensor, "to", self._to),
@@ -270,6 +287,7 @@ class SimulatedGPU(Device):
             (state_server, "_receive", self._receive),
             (state_server.StateServer, "_copy_part", self._copy_part),
             *((torch, name, self._make) for name in (*TAKES_HOST_DATA, "empty", "zeros", "ones", "randn")),
+            *((dist, name, self._reduce_scatter) for name in REDUCE_SCATTERS if hasattr(dist, name)),
             *((subgroup, name, self._start) for name in ("all_to_all", "all_gather_uneven")),
             *((transport.Transport, name, self._start) for name in ("all_gather", "all_reduce", "broadcast")),
         ]
@@ -282,6 +300,7 @@ class SimulatedGPU(Device):
             yield self
 
 
+REDUCE_SCATTERS = ("reduce_scatter_tensor", "reduce_scatter_single")
 TAKES_HOST_DATA = ("tensor", "from_numpy")
 
 

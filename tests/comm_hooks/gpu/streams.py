@@ -22,13 +22,18 @@ class Stream:
     def wait_event(self, event):
         join(self.clock, event.clock)
 
+    wait_stream = wait_event
+
+    def record_event(self):
+        return Event(None).record(self)
+
 
 class Event:
     def __init__(self, device):
         self._device, self.clock = device, {}
 
-    def record(self, stream):
-        self.clock = dict(stream.clock)
+    def record(self, stream=None):
+        self.clock = dict((stream or self._device.current).clock)
         return self
 
     def query(self):

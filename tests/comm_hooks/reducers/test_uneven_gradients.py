@@ -42,27 +42,36 @@ def picked(shape, dimensions):
     return sum((indices[dimension] % 8 == 1).int() for dimension in dimensions)
 
 
+def adam_for(model):
+    return torch.optim.Adam(model.parameters(), lr=0.2, betas=(0.7, 0.99))
+
+
 def prepare(hook, sharded):
     accelerator = accelerator_for(fields_for(hook, shard_optimizer=sharded, bucket_cap_mb=25))
     model = Dictated([torch.empty_permuted(shape, order).zero_() for shape, order, _ in PARAMETERS.values()])
-    return accelerator, *accelerator.prepare(model, torch.optim.Adam(model.parameters(), lr=0.2, betas=(0.7, 0.99)))
+    return accelerator, *accelerator.prepare(model, adam_for(model))
 
 
-def unexplained(hook, sharded):
-    """By parameter, for the weights with the smallest gradients."""
-    accelerator, model, optimizer = prepare(hook, sharded)
+def fit(model, optimizer, values_of=torch.Tensor.detach):
+    """The variance that is left in each parameter's weights with the smallest gradients."""
     weights, schedule = list(model.parameters()), torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
     targets = [noise(weight.shape, index) for index, weight in enumerate(weights)]
     sizes = [1000.0 ** picked(shape, dimensions) for shape, _, dimensions in PARAMETERS.values()]
     for step in range(STEPS):
-        misses = [w.detach() - t + 0.3 * noise(t.shape, step, dist.get_rank()) for w, t in zip(weights, targets)]
-        exchange(model, [size * miss for size, miss in zip(sizes, misses)])
+        misses = [values_of(w) - t + 0.3 * noise(t.shape, step, dist.get_rank()) for w, t in zip(weights, targets)]
+        model.zero_grad()
+        model([size * miss for size, miss in zip(sizes, misses)]).backward()
         optimizer.step()
         schedule.step()
-    stats = accelerator.comm_stats()
+    return torch.stack([(values_of(w) - t)[size == 1].square().mean() for w, t, size in zip(weights, targets, sizes)])
+
+
+def unexplained(hook, sharded):
+    accelerator, model, optimizer = prepare(hook, sharded)
+    left, stats = fit(model, optimizer), accelerator.comm_stats()
     ratio = stats["compression_ratio_between_nodes" if stats["bytes_between_nodes"] else "compression_ratio"]
     assert hook == "no" or ratio > (1.3 if sharded else 2.5)
-    return torch.stack([(w.detach() - t)[size == 1].square().mean() for w, t, size in zip(weights, targets, sizes)])
+    return left
 
 
 @cache

@@ -126,8 +126,10 @@ class TrainingLoop:
         self.accelerator = make_accelerator(dict(case.fields))
         torch.manual_seed(0)
         model, optimizer, self._compute_loss = workload(self.accelerator.device)
-        self.model = self.accelerator.prepare(model)
-        self.optimizer = (case.wrap_optimizer or self.accelerator.prepare)(optimizer)
+        if case.wrap_optimizer is None:
+            self.model, self.optimizer = self.accelerator.prepare(model, optimizer)
+        else:
+            self.model, self.optimizer = self.accelerator.prepare(model), case.wrap_optimizer(optimizer)
 
     def _step(self) -> None:
         self.accelerator.backward(self._compute_loss(self.model))

@@ -44,7 +44,7 @@ class ByteGPT(nn.Module):
 
     def forward(self, text: Tensor) -> Tensor:
         logits = self.head(self.blocks(self.tokens(text[:, :-1]) + self.positions))
-        return nn.functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
+        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), text[:, 1:].flatten())
 
 
 def gpt_workload(

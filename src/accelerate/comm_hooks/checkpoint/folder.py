@@ -11,7 +11,7 @@ from torch.optim.optimizer import StateDict
 
 from ..reducers.hook_state import KEY, decode, encode
 from ..runtime.topology import Topology
-from ..strategies.base import Strategy
+from ..strategies.base import ResumableStrategy
 from ..strategies.optimizers import parameters_of
 from ..strategies.registry import Registry
 from .omissions import carrying
@@ -35,7 +35,9 @@ def _parameters(models: Sequence[torch.nn.Module]) -> list[Tensor]:
     return list(dict.fromkeys(parameter for model in models for parameter in model.parameters()))
 
 
-def _uncarried(parameters: list[Tensor], optimizers: Sequence[Optimizer], registry: Registry) -> dict[Strategy, list]:
+def _uncarried(
+    parameters: list[Tensor], optimizers: Sequence[Optimizer], registry: Registry
+) -> dict[ResumableStrategy, list]:
     carried = {p for optimizer in optimizers if hasattr(optimizer, "param_groups") for p in parameters_of(optimizer)}
     return with_state((parameter for parameter in parameters if parameter not in carried), registry)
 

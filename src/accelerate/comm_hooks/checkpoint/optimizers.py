@@ -7,14 +7,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from ..reducers.hook_state import KEY, HookState, decode, encode
-from ..strategies.base import Strategy
+from ..strategies.base import ResumableStrategy
 from ..strategies.optimizers import parameters_of
 from ..strategies.registry import Registry, process_registry
 from .omissions import SkippedByDCP, carrying, is_left_out_by_dcp, warn_if_uncarried
 from .restoring import drop, is_distributed, restore, state_for, with_state
 
 
-def _with_state(optimizer: Optimizer, registry: Registry) -> dict[Strategy, list[Tensor]]:
+def _with_state(optimizer: Optimizer, registry: Registry) -> dict[ResumableStrategy, list[Tensor]]:
     return with_state(parameters_of(optimizer), registry) if registry.models.strategies else {}
 
 

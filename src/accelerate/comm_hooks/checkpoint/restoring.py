@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..reducers.hook_state import HookState
-from ..strategies.base import Strategy
+from ..strategies.base import ResumableStrategy
 from ..strategies.registry import Registry
 
 
@@ -19,7 +19,7 @@ def is_main() -> bool:
     return not is_distributed() or dist.get_rank() == 0
 
 
-def with_state(parameters: Iterable[Tensor], registry: Registry) -> dict[Strategy, list[Tensor]]:
+def with_state(parameters: Iterable[Tensor], registry: Registry) -> dict[ResumableStrategy, list[Tensor]]:
     """The strategies whose hook keeps state for `parameters`, each with its share of them."""
     found = registry.models.strategies_of(parameters)
     return {strategy: share for strategy, share in found.items() if strategy.has_state}
@@ -30,7 +30,7 @@ def state_for(share: list[Tensor], states: list[HookState]) -> HookState | None:
     return next((state for state in states if not wanted.isdisjoint(state.parameters)), None)
 
 
-def restore(strategy: Strategy, share: list[Tensor], states: list[HookState]) -> None:
+def restore(strategy: ResumableStrategy, share: list[Tensor], states: list[HookState]) -> None:
     """Loads the strategy's state, and takes it out of `states`."""
     name, state = strategy.settings.name, state_for(share, states)
     notes = []

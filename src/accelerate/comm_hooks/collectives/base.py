@@ -36,10 +36,7 @@ class Collective(ABC):
 
     @abstractmethod
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        """
-        Replaces this rank's shard of each segment with its average, and the other shards with zeros. A segment that
-        overflows in any shard holds an inf or NaN on every rank.
-        """
+        """Replaces this rank's shard of each segment with its average. The other shards may then hold anything."""
 
     @abstractmethod
     def all_gather(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:

@@ -16,7 +16,6 @@ from ..runtime.executor import Job
 from ..runtime.transport import Transport
 from .base import Collective, Timer
 from .message import Shard
-from .overflow import OverflowSharing
 from .plan import Piece, deal, for_averages, in_batches, pieces_by_bounds
 from .segment import Segment
 from .trip import Trip
@@ -42,7 +41,6 @@ class EncodedCollective(Collective):
         self._codec = codec
         self._timer = timer
         self._swaps = self.pairs_swap and transport.size == 2
-        self._overflows = OverflowSharing(transport)
         self._plans: dict[tuple, list[tuple[Trip, Trip]]] = {}
 
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
@@ -53,8 +51,8 @@ class EncodedCollective(Collective):
                 yield _there_and_back(out, back, flat)
 
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        jobs = [out.scatter(flat) for out, _ in self._plan(flat, segments, averages=False)]
-        return self._overflows.after(jobs, flat, segments)
+        for out, _ in self._plan(flat, segments, averages=False):
+            yield out.scatter(flat)
 
     def all_gather(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         for _, back in self._plan(flat, segments, averages=False):

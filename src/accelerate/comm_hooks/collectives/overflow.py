@@ -10,6 +10,7 @@ from ..codecs.transfer import to_device
 from ..runtime.batched import zero_each, zero_if_finite
 from ..runtime.executor import Job
 from ..runtime.transport import Transport
+from .base import Collective
 from .segment import Segment
 
 
@@ -25,8 +26,9 @@ class OverflowSharing:
         self._transport = transport
         self._offsets: dict[tuple, Tensor] = {}
 
-    def after(self, jobs: Sequence[Job], flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        """`jobs`, with this added to the last. None of them may take more steps than that one."""
+    def reduce_scatter(self, collective: Collective, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
+        """The collective's jobs, with this added to the last. None of them may take more steps than that one."""
+        jobs = list(collective.reduce_scatter(flat, segments))
         yield from jobs[:-1]
         if jobs:
             yield chain(jobs[-1], self._share(flat, tuple(segment for segment in segments if segment.size)))

@@ -43,7 +43,11 @@ class Piece(NamedTuple):
 
 def pieces_by_bounds(segments: Iterable[Segment]) -> list[Piece]:
     """The shards that the segments' `bounds` prescribe."""
-    return [Piece(s, start, stop, rank) for s in segments for rank, (start, stop) in enumerate(pairwise(s.bounds))]
+    return [
+        Piece(segment.around(rank), start, stop, rank)
+        for segment in segments
+        for rank, (start, stop) in enumerate(pairwise(segment.bounds))
+    ]
 
 
 def _matrix(segment: Segment, codec: Codec) -> tuple[Codec, Tile]:

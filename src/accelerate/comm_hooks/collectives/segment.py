@@ -42,6 +42,7 @@ class Segment(NamedTuple):
         key: Sets its random draws apart from other segments'. All ranks must give the same.
         exact: Whether it travels in its own type, whatever the codec.
         bounds: For a reduce-scatter: rank `r`'s shard is its values `bounds[r]:bounds[r + 1]`.
+        pitch: If set, the shards lie apart, as FSDP2's do: rank `r`'s starts at `offset + r * pitch`.
     """
 
     offset: int
@@ -49,6 +50,7 @@ class Segment(NamedTuple):
     key: int = 0
     exact: bool = False
     bounds: tuple[int, ...] = ()
+    pitch: int = 0
 
     @property
     def size(self) -> int:
@@ -57,6 +59,17 @@ class Segment(NamedTuple):
     @property
     def span(self) -> Span:
         return Span(self.offset, self.offset + self.size)
+
+    def around(self, rank: int) -> "Segment":
+        """The segment as if all of it lay in one stretch, which has `rank`'s shard where that really is."""
+        if not self.pitch:
+            return self
+        return self._replace(offset=self.offset + rank * self.pitch - self.bounds[rank], pitch=0)
+
+    def kept_by(self, rank: int) -> Span:
+        """Where `rank` finds its result: in its shard, or without `bounds` in the whole segment."""
+        offset = self.around(rank).offset
+        return Span(offset + self.bounds[rank], offset + self.bounds[rank + 1]) if self.bounds else self.span
 
     def split(self, flat: Tensor, rank: int) -> list[Tensor]:
         """Views of its values before `rank`'s shard, in it, and after it."""

@@ -20,7 +20,6 @@ from ..runtime.executor import Job, Work, Works
 from ..runtime.transport import Transport
 from .base import Collective, Timer
 from .message import Message
-from .overflow import OverflowSharing
 from .plan import Piece, deal, for_averages, in_batches
 from .rails import spread_by_bounds, spread_evenly
 from .segment import Segment
@@ -73,7 +72,6 @@ class TwoLevelCollective(Collective):
         self._timer = timer
         # After a swap both nodes' payloads are passed on, which pays only if they are small.
         self._swaps = self._between.size == 2 and not isinstance(codec, CastCodec)
-        self._overflows = OverflowSharing(transport)
         self._plans: dict[tuple, list[_Route]] = {}
 
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
@@ -84,8 +82,8 @@ class TwoLevelCollective(Collective):
                 yield self._there_and_back(route, flat)
 
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        jobs = [self._scatter(route, flat) for route in self._plan(flat, segments, averages=False)]
-        return self._overflows.after(jobs, flat, segments)
+        for route in self._plan(flat, segments, averages=False):
+            yield self._scatter(route, flat)
 
     def all_gather(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         for route in self._plan(flat, segments, averages=False):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-from .table import HOOKS, UNROUNDED_WITHIN_NODE, WITHIN_NODE, Hook
+from .table import HOOKS, UNROUNDED_WITHIN_NODE, WEIGHTS, WITHIN_NODE, Hook
 
 
 PYTHON, FLAG, ENVIRONMENT, CONFIG_FILE = PRECEDENCE = ("Python", "a launch flag", "the environment", "the config file")
@@ -63,13 +63,15 @@ class Settings:
     def from_layers(cls, layers: Layers, comm_state: Any = None) -> "Settings":
         merged = merge(layers)
         values = {name: value for name, (value, _) in merged.items()}
-        hook, source = merged.get("comm_hook", ("no", PYTHON))
+        hook, source = merged.get("comm_hook") or ("no", merged.get("comm_state_option", ({}, PYTHON))[1])
         wrapper = values.get("comm_wrapper", "no")
         given = values.get("comm_state_option", {})
         built_in = HOOKS.get(hook) if isinstance(hook, str) else None
         shards = values.get("shard_optimizer", False)
         # A sharded optimizer follows `within_node` under any hook.
         taken = {option.name for option in built_in.options} if built_in else {WITHIN_NODE.name}
+        idles = hook == "no" and given.get(WEIGHTS.name, WEIGHTS.default) == WEIGHTS.default
+        taken -= {"exclude"} if idles else set()
         reason = "no hook is set" if hook == "no" else f"the hook is {_label(hook)}"
         notices = []
         if built_in and callable(wrapper):
@@ -80,7 +82,7 @@ class Settings:
         if ignored := sorted(set(given) - taken):
             notices.append(f"`comm_state_option` {', '.join(ignored)} has no effect: {reason}.")
         within_node = given.get(WITHIN_NODE.name)
-        if within_node and not shards and (hook == "no" or not built_in):
+        if within_node and not shards and (idles or not built_in):
             notices.append(f"`within_node` has no effect, unless on a `ZeroRedundancyOptimizer`: {reason}.")
         elif within_node and within_node not in (built_in.within_node_choices if built_in else UNROUNDED_WITHIN_NODE):
             notices.append(f"`within_node={within_node}` has no effect: {reason}, which takes `exact` or `flat`.")
@@ -117,6 +119,15 @@ class Settings:
     @property
     def rounds_within_node(self) -> bool:
         return self.within_node not in UNROUNDED_WITHIN_NODE
+
+    @property
+    def compresses_weights(self) -> bool:
+        return self.options.get(WEIGHTS.name, WEIGHTS.default) != WEIGHTS.default
+
+    @property
+    def compresses(self) -> bool:
+        """Whether it asks for anything to be compressed: gradients, or FSDP2's weights."""
+        return self.has_hook or self.compresses_weights
 
     @property
     def name(self) -> str:

@@ -64,6 +64,10 @@ class Hook:
     gloo_bucket_cap_mb: int = 4
     gloo_first_buckets_mb: tuple[float, ...] = (0.25, 1, 2, 2)
 
+    @property
+    def works_under_fsdp2(self) -> bool:
+        return WEIGHTS in self.options
+
     def with_defaults(self, options: Options) -> dict[str, Any]:
         return {option.name: options.get(option.name, option.default) for option in self.options}
 
@@ -91,9 +95,15 @@ WITHIN_NODE = Option(
     "exact",
     "What the ranks of one machine send each other",
 )
+WEIGHTS = Option(
+    "weights",
+    lambda value: choose(value, ("exact", "int8"), "value"),
+    "exact",
+    "Under FSDP2, gather the weights `exact` or as `int8`",
+)
 _SEED = Option("random_seed", _seed, 0, "Seed of the hook's own random numbers")
-_CAST = (_EXCLUDE, WITHIN_NODE)
-_INT = (_EXCLUDE, _SEED, WITHIN_NODE)
+_CAST = (_EXCLUDE, WITHIN_NODE, WEIGHTS)
+_INT = (_EXCLUDE, _SEED, WITHIN_NODE, WEIGHTS)
 _POWER_SGD = (
     Option("matrix_approximation_rank", number(1, whole=True), 1, "Rank of the approximation", in_wizard=True),
     Option("start_powerSGD_iter", _count, 1000, "Steps to run before compression starts", in_wizard=True),
@@ -114,7 +124,7 @@ _AUTO = (
     *_INT,
 )
 
-NO_HOOK = Hook("no", "exact all-reduce, as in plain DDP", "codecs.cast:ExactCodec", (WITHIN_NODE,))
+NO_HOOK = Hook("no", "exact all-reduce, as in plain DDP", "codecs.cast:ExactCodec", _CAST)
 HOOKS = {
     hook.name: hook
     for hook in (

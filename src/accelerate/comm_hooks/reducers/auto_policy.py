@@ -26,9 +26,9 @@ class Timing(NamedTuple):
     Seconds of one step on the rank that waited least, so that a straggler does not look like a slow link.
 
     Args:
-        span: From the first bucket to the end of the exchange, which is all that a hook can change.
-        wait: From the last bucket to the end.
-        rest: From the end of the step before to the first bucket: data, forward, optimizer and any pause.
+        span: From the first gradients to the end of the exchange, which is all that a hook can change.
+        wait: The part of that spent waiting. Under DDP, from the last bucket to the end.
+        rest: From the end of the step before to the first gradients: data, forward, optimizer and any pause.
     """
 
     candidate: str

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -42,16 +42,18 @@ class Exchange:
     One synchronised backward pass of one model.
 
     Args:
+        start: When its first gradients were ready.
         joined: Whether this rank has run out of inputs, and only sends zeros.
         undoable: Parameters whose gradient the loop may well throw away.
+        waits: The start and end of each wait for gradients.
     """
 
-    joined: bool
-    loss_scale: Callable[[], float]
-    first_bucket: Timestamp
-    last_bucket: Timestamp | None = None
-    end: Timestamp | None = None
+    start: Timestamp
+    joined: bool = False
+    loss_scale: Callable[[], float] = field(default=lambda: 1.0)
     undoable: Collection[ParameterSpec] = ()
+    waits: list[tuple[Timestamp, Timestamp]] = field(default_factory=list)
+    end: Timestamp | None = None
 
 
 class Reducer(ABC):

@@ -164,7 +164,7 @@ class Transport(Subgroup):
         count: ByteCounter = lambda within, between: None,
     ) -> None:
         super().__init__(group, range(group.size()), topology or Topology((0,) * group.size()), count)
-        self._ring_share = self.topology.ring_share(self.rank)
+        self.ring_share = self.topology.ring_share(self.rank)
 
     def levels(self) -> Levels:
         """Splits a topology that has two levels."""
@@ -172,9 +172,12 @@ class Transport(Subgroup):
         rail = self.topology.rails[node.index(self.rank)]
         return Levels(*(Subgroup(self.group, members, self.topology, self._count) for members in (node, rail)))
 
+    def count_ring(self, amount: float) -> None:
+        """Counts bytes that the backend sends round a ring of the ranks."""
+        self._count(amount * (1 - self.ring_share), amount * self.ring_share)
+
     def all_reduce(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Work:
-        amount = all_reduce_bytes(tensor, self.size)
-        self._count(amount * (1 - self._ring_share), amount * self._ring_share)
+        self.count_ring(all_reduce_bytes(tensor, self.size))
         if operation == dist.ReduceOp.SUM and self._prefers_swap(tensor):
             both = tensor.new_empty(2, *tensor.shape)
             with span("exchange"):

@@ -14,8 +14,8 @@ _TEXT_BYTES = 1008
 
 
 def _describe(settings: Settings, with_defaults: bool) -> str:
-    text = settings.describe(with_defaults) if settings.has_hook else "no hook"
-    if settings.within_node != WITHIN_NODE.default and not (settings.has_hook and settings.built_in):
+    text = settings.describe(with_defaults) if settings.compresses else "no hook"
+    if settings.within_node != WITHIN_NODE.default and not (settings.compresses and settings.built_in):
         text += f" with within_node={settings.within_node}"
     if settings.bucket_cap_mb is not None and (settings.has_hook or settings.shard_optimizer):
         text += f" with bucket_cap_mb={settings.bucket_cap_mb}"

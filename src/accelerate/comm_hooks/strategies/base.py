@@ -1,4 +1,4 @@
-"""The interface of a strategy."""
+"""The interfaces of a strategy."""
 
 from abc import ABC, abstractmethod
 
@@ -11,9 +11,9 @@ from ..runtime.topology import Topology
 from ..stats import Stats
 
 
-class Strategy(ABC):
+class Strategy:
     """
-    Joins a hook to one model under one kind of parallel training. Checkpoints and `comm_stats` need only this of it.
+    Joins a hook to one model under one kind of parallel training. `comm_stats` needs only this of it.
 
     Args:
         world_size: The number of ranks whose gradients are averaged.
@@ -26,8 +26,13 @@ class Strategy(ABC):
         self.device = device
         self.world_size = world_size
         self.stats = Stats(device)
-        # Whether `save_state` has written its state to a file of its own, for want of an optimizer to carry it.
-        self.has_own_file = False
+
+
+class ResumableStrategy(Strategy, ABC):
+    """A strategy whose hook may have state. Checkpoints need only this of it."""
+
+    # Whether `save_state` has written its state to a file of its own, for want of an optimizer to carry it.
+    has_own_file = False
 
     @property
     @abstractmethod

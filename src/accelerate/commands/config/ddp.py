@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...comm_hooks.config.parsing import FIELDS
-from ...comm_hooks.config.table import HOOKS, NO_HOOK, WITHIN_NODE, WITHIN_NODE_CHOICES, WRAPPERS, Hook
+from ...comm_hooks.config.table import HOOKS, NO_HOOK, WEIGHTS, WITHIN_NODE, WITHIN_NODE_CHOICES, WRAPPERS, Hook
 from ...comm_hooks.config.values import boolean, choose
 from ...utils import DistributedType
 from .config_utils import _ask_options
@@ -39,8 +39,8 @@ def _shown(default: object) -> str:
     return "none" if default == () else str(default)
 
 
-def _ask_hook() -> dict[str, Any]:
-    hooks = [hook for hook in HOOKS.values() if hook is not NO_HOOK]
+def _ask_hook(is_fsdp2: bool) -> dict[str, Any]:
+    hooks = [hook for hook in HOOKS.values() if hook is not NO_HOOK and (hook.works_under_fsdp2 or not is_fsdp2)]
     lines = [f"{hook.name}: {hook.help}" for hook in hooks]
     hook = _ask_options("Which communication hook do you want to use?", lines, lambda index: hooks[int(index)])
     section: dict[str, Any] = {"ddp_comm_hook": hook.name}
@@ -50,6 +50,8 @@ def _ask_hook() -> dict[str, Any]:
             value = _ask(f"{option.help} ({option.name}) [{_shown(option.default)}]: ", option.parse, option.default)
             if value not in ((), [], ["none"]):
                 options[option.name] = value
+    if is_fsdp2 and _ask("Do you want to gather the weights in 8 bits as well? (weights) [yes/NO]: ", boolean, False):
+        options[WEIGHTS.name] = "int8"
     if options:
         section["ddp_comm_state_option"] = options
     if hook.takes_wrapper:
@@ -66,14 +68,21 @@ def _ask_within_node(hook: Hook) -> str:
     return _ask_options(question, lines, lambda index: choices[int(index)])
 
 
-def ask_ddp_config(distributed_type: DistributedType, num_machines: int = 1) -> dict[str, Any]:
-    """The `ddp_config` section. It is empty if the set-up is not DDP or the user declines, and so is not written."""
-    if not distributed_type.value.startswith("MULTI_"):
+def ask_ddp_config(
+    distributed_type: DistributedType, num_machines: int = 1, fsdp_version: int | None = None
+) -> dict[str, Any]:
+    """The `ddp_config` section. It is empty, and so not written, if hooks do not apply or the user declines."""
+    is_ddp = distributed_type.value.startswith("MULTI_")
+    if not (is_ddp or fsdp_version == 2):
         return {}
     section = {}
-    if _ask("Do you want to compress gradients with a DDP communication hook? [yes/NO]: ", boolean, False):
-        section = _ask_hook()
-    if _ask("Do you want to shard the optimizer's state across processes (ZeRO)? [yes/NO]: ", boolean, False):
+    if _ask(
+        f"Do you want to compress gradients with a {'DDP ' * is_ddp}communication hook? [yes/NO]: ", boolean, False
+    ):
+        section = _ask_hook(not is_ddp)
+    if is_ddp and _ask(
+        "Do you want to shard the optimizer's state across processes (ZeRO)? [yes/NO]: ", boolean, False
+    ):
         section["ddp_shard_optimizer"] = True
     if section and num_machines > 1:
         hook = HOOKS[section.get("ddp_comm_hook", NO_HOOK.name)]

@@ -1,7 +1,6 @@
 """Lists the parameters that a DDP model averages."""
 
-from collections.abc import Collection, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...collectives.memory_order import memory_order
 from ...reducers.bucket import ParameterSpec
+from ..exclusion import Exclusion
 
 
 def averaged_parameters(model: DistributedDataParallel) -> dict[Tensor, bool]:
@@ -22,21 +22,14 @@ def averaged_parameters(model: DistributedDataParallel) -> dict[Tensor, bool]:
     }
 
 
-def _matches(name: str, pattern: str) -> bool:
-    """Whether `pattern` matches some whole components of `name`, as `wte` does in `transformer.wte.weight`."""
-    return any(fnmatchcase(f".{name}.", f"*.{form}.*") for form in (pattern, pattern.removeprefix("module.")))
-
-
 def make_specs(
-    model: DistributedDataParallel, averaged: Mapping[Tensor, bool], exclude: Collection[str]
-) -> tuple[dict[Tensor, ParameterSpec], list[str]]:
-    """A spec for each of `averaged`, and the `exclude` patterns that match none of them."""
-    specs, unmatched = {}, set(exclude)
+    model: DistributedDataParallel, averaged: Mapping[Tensor, bool], exclusion: Exclusion
+) -> dict[Tensor, ParameterSpec]:
+    """A spec for each of `averaged`."""
     names: dict[Tensor, list[str]] = {}
     for name, parameter in model.module.named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(name.replace("_orig_mod.", ""))
-    for index, (parameter, sparse) in enumerate(averaged.items()):
-        matched = {pattern for pattern in exclude if any(_matches(name, pattern) for name in names[parameter])}
-        unmatched -= matched
-        specs[parameter] = ParameterSpec(index, parameter, memory_order(parameter), bool(matched), sparse)
-    return specs, sorted(unmatched)
+        names.setdefault(parameter, []).append(name)
+    return {
+        parameter: ParameterSpec(index, parameter, memory_order(parameter), exclusion.covers(names[parameter]), sparse)
+        for index, (parameter, sparse) in enumerate(averaged.items())
+    }

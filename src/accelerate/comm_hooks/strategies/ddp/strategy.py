@@ -20,16 +20,17 @@ from ...runtime.gloo import private_if_gloo
 from ...runtime.topology import Topology
 from ...runtime.torch_internals import averages_over_active_ranks, has_joined, has_rebuilt_buckets, is_in_join
 from ...runtime.transport import Transport, all_reduce_bytes
-from ..base import Strategy
+from ..base import ResumableStrategy
+from ..error_sample import ErrorSampler
+from ..exclusion import Exclusion
 from .accumulation import UsedParameters
-from .error_sample import ErrorSampler
 from .gradient_use import GradientUse
 from .parameters import make_specs
 from .partial_gradients import PartialGradients
 from .pipeline import BucketPipeline
 
 
-class DDPStrategy(Strategy):
+class DDPStrategy(ResumableStrategy):
     """
     The communication hook of one DDP model, which calls it with each bucket.
 
@@ -46,12 +47,12 @@ class DDPStrategy(Strategy):
         devices = list(dict.fromkeys(parameter.device for parameter in averaged))
         super().__init__(settings, devices[0], self.group.size())
         self._model = weakref.ref(model)
-        self.specs, self.unmatched_patterns = make_specs(model, averaged, options.get("exclude", ()))
+        self.exclusion = Exclusion(options.get("exclude", ()))
+        self.specs = make_specs(model, averaged, self.exclusion)
         self.loss_scale: Callable[[], float] = lambda: 1.0
         self.topology = Topology.discover(self.group, self.device)
 
         transport = Transport(private_if_gloo(self.group, self.device), self.topology, self.stats.count_bytes)
-        self._ring_share = self.topology.ring_share(transport.rank)
         context = Context(self.group, transport, self.device, self.stats, options, str(settings.wrapper))
         self.reducer = make_reducer(settings.built_in, context)
         name = settings.name if settings.has_hook else "sharded optimizer's"
@@ -60,7 +61,7 @@ class DDPStrategy(Strategy):
         self.partial = PartialGradients(self.group, self._in_buckets)
         self.use = GradientUse(self.specs.values(), self.reducer.settle) if self.reducer.feeds_back else None
         lossy = settings.has_hook or settings.rounds_within_node
-        self._sampler = ErrorSampler(transport, self.stats, self.device, enabled=lossy)
+        self._sampler = ErrorSampler(self.stats, self.device, enabled=lossy)
         # With bucket views DDP keeps every result, so it does not matter which parameters were used.
         skips_unused = (model.find_unused_parameters or model.static_graph) and not model.gradient_as_bucket_view
         self._used = UsedParameters(self.specs.values() if skips_unused and self.reducer.tracks_unused else ())
@@ -102,11 +103,9 @@ class DDPStrategy(Strategy):
         bucket = Bucket(buffer, layout, self._used.unused_in(layout))
         if self.partial.restore_in(bucket):
             now = Timestamp(self.device)
-        plain_bytes = all_reduce_bytes(buffer, self.world_size)
-        self.stats.add("bytes_plain_ddp", plain_bytes)
-        self.stats.add("plain_between_nodes", plain_bytes * self._ring_share)
+        self.stats.count_plain(all_reduce_bytes(buffer, self.world_size), self.reducer.transport.ring_share)
         if last:
-            self._exchange.last_bucket = now
+            self._last_bucket = now
             self._used.reset()
             self.partial.guard_after_backward()
             if self.use is not None and not self._exchange.joined:
@@ -128,7 +127,7 @@ class DDPStrategy(Strategy):
         if self.use is not None:
             self.use.before_backward()
         now, undoable = Timestamp(self.device), self.use.undoable if self.use else ()
-        self._exchange = Exchange(has_joined(model), self.loss_scale, now, undoable=undoable)
+        self._exchange = Exchange(now, has_joined(model), self.loss_scale, undoable)
         self._sampler.begin()
         self.pipeline.begin(holds_buckets=self.reducer.defers_results or self._sampler.active)
         return now
@@ -156,15 +155,15 @@ class DDPStrategy(Strategy):
         if bucket.buffer.is_sparse or bucket.layout.specs[0].parameter.is_complex():
             yield self.reducer.reduce_exactly(bucket.buffer)
         elif bucket.layout.spans:
-            yield from self._sampler.sample(bucket)
+            yield from self._sampler.sample(self.reducer.transport, bucket.buffer, bucket.layout.segments)
             yield from self.reducer.reduce(bucket)
 
     def _finish(self) -> None:
         self.reducer.finish()
         self._sampler.finish(reports=not self._exchange.joined)
         self._exchange.end = Timestamp(self.device)
-        assert self._exchange.last_bucket is not None
-        self.stats.add_interval("wait", self._exchange.last_bucket, self._exchange.end)
+        self._exchange.waits.append((self._last_bucket, self._exchange.end))
+        self.stats.add_interval("wait", self._last_bucket, self._exchange.end)
         self.stats.add("steps", 1)
         # Adds up the intervals, which would otherwise pile up until someone asks.
         self.stats.totals()

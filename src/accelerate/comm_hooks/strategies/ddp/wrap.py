@@ -8,10 +8,10 @@ from torch.nn.parallel import DistributedDataParallel
 from ...config.handler import Handler
 from ...config.settings import Settings
 from ...reducers.custom import load_custom_hook
-from ...runtime.clock import is_supported
 from ...runtime.gloo import is_gloo
 from ...runtime.torch_internals import default_group, takes_bucket_list
 from ..agreement import require_agreement
+from ..caveats import hook_caveats
 from .models import PreparedModels
 from .strategy import DDPStrategy
 
@@ -49,6 +49,8 @@ def caveats(
     model: DistributedDataParallel, settings: Settings, strategy: DDPStrategy | None, uses_no_sync: bool
 ) -> Iterator[str]:
     """What will not work as the user may expect, now that the model is known."""
+    if settings.compresses_weights:
+        yield "`weights=int8` is idle under DDP, where every rank holds all weights. It is for FSDP2."
     if not settings.has_hook:
         return
     if model.static_graph and uses_no_sync:
@@ -56,9 +58,5 @@ def caveats(
     if settings.name.endswith("powerSGD_hook"):
         yield "torch's PowerSGD hooks can deadlock on gloo when there are several buckets. Use `power_sgd` instead."
     if strategy is not None:
-        if settings.hook == "auto" and settings.all_options["pin"] is None and not is_supported(strategy.device):
-            yield f"`auto` cannot time {strategy.device.type} devices. Name a hook from `accelerate comm-bench`."
-        for pattern in strategy.unmatched_patterns:
-            yield f"The `exclude` pattern {pattern!r} matches no trained parameter. See `model.named_parameters()`."
-        if settings.hook in ("fp16", "bf16") and any(parameter.element_size() == 2 for parameter in strategy.specs):
-            yield f"The {settings.name} hook saves nothing on gradients that are 16-bit already. `int8` halves them."
+        yield from strategy.exclusion.warnings()
+        yield from hook_caveats(settings, strategy.device, (parameter.dtype for parameter in strategy.specs))

@@ -1,0 +1,1 @@
+"""Compresses the reduce-scatters and all-gathers of FSDP2."""

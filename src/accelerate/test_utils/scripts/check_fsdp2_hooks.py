@@ -1,0 +1,120 @@
+"""Checks the hooks under FSDP2, on whatever ranks it is launched on: NCCL on GPUs, and gloo on CPUs."""
+
+import argparse
+import math
+from contextlib import nullcontext
+
+import torch
+from torch import nn
+
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from accelerate.comm_hooks.config.table import HOOKS, NO_HOOK
+
+
+_WIDTH = 67
+
+
+class Block(nn.Module):
+    """A frozen weight, a branch that is seldom used, and shapes that divide by no number of ranks."""
+
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.norm, self.frozen = nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _WIDTH).requires_grad_(False)
+        self.branch = nn.Linear(_WIDTH, _WIDTH)
+        self.up, self.down = nn.Linear(_WIDTH, hidden), nn.Linear(hidden, _WIDTH)
+
+    def forward(self, hidden: torch.Tensor, branch: bool) -> torch.Tensor:
+        normed = self.norm(hidden)
+        extra = self.branch(normed) if branch else 0
+        return hidden + self.down(self.up(self.frozen(normed)).tanh()) + extra
+
+
+class Net(nn.Module):
+    """Its first and last weights are tied."""
+
+    _no_split_modules = ["Block"]
+
+    def __init__(self, hidden: int = 101) -> None:
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(53, _WIDTH), nn.Linear(_WIDTH, 53, bias=False)
+        self.tokens.weight = self.head.weight
+        self.blocks = nn.ModuleList([Block(hidden), Block(101)])
+
+    def forward(self, tokens: torch.Tensor, branch: bool = True) -> torch.Tensor:
+        hidden = self.tokens(tokens)
+        for block in self.blocks:
+            hidden = block(hidden, branch)
+        return nn.functional.cross_entropy(self.head(hidden).float(), tokens.flip(0))
+
+
+def sharding_accelerator(fields: dict | str | None, **settings: object) -> Accelerator:
+    """One that shards each `Block`. `settings` are the plugin's."""
+    defaults: dict = {"auto_wrap_policy": "transformer_based_wrap", "reshard_after_forward": True}
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, **{**defaults, **settings})
+    accelerator = Accelerator(comm_hook=fields, fsdp_plugin=plugin)
+    assert accelerator.is_fsdp2 and accelerator.num_processes > 1, "launch this script on two or more ranks"
+    # A process's `Accelerator`s share one state, which has the plugin of the first.
+    accelerator.state.fsdp_plugin = plugin
+    return accelerator
+
+
+def batch(accelerator: Accelerator, step: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(100 * step + accelerator.process_index)
+    return torch.randint(53, (32,), generator=generator).to(accelerator.device)
+
+
+def own_shards(model: nn.Module) -> torch.Tensor:
+    return torch.cat([parameter.to_local().detach().flatten() for parameter in model.parameters()])  # type: ignore[attr-defined]
+
+
+def train_with_everything(fields: dict, dtype: torch.dtype | None = None, hidden: int = 101) -> torch.Tensor:
+    """How far this rank's shards move, with a scaler, clipping, accumulation and an overflow at step 3."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    accelerator = sharding_accelerator(fields, mixed_precision_policy=MixedPrecisionPolicy(dtype, dtype))
+    scaler = accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, init_scale=64.0)
+    torch.manual_seed(0)
+    module = Net(hidden)
+    model, optimizer = accelerator.prepare(module, torch.optim.SGD(module.parameters(), 0.02, 0.9))
+    start = own_shards(model)
+    for step in range(6):
+        optimizer.zero_grad()
+        for last in (False, True):
+            with nullcontext() if last or step % 2 else accelerator.no_sync(model):
+                loss = model(batch(accelerator, 2 * step + last), branch=step % 3 == 0)
+                accelerator.backward(loss * (math.inf if step == 3 and accelerator.process_index == 1 else 1))
+        scaler.unscale_(optimizer.optimizer)
+        accelerator.clip_grad_norm_(model.parameters(), 10.0)
+        optimizer.step()
+        assert optimizer.step_was_skipped == (step == 3), f"{fields} skips the wrong steps"
+    assert not fields or accelerator.comm_stats()["steps"] == 9, f"{fields} ran no hook"
+    return own_shards(model) - start
+
+
+def check_hook(name: str, weights: str, dtype: torch.dtype | None, hidden: int) -> None:
+    """A race between streams shows as bits that differ between two runs."""
+    options = {"weights": weights, **({"pin": "int4"} if name == "auto" else {})}
+    fields = {"comm_hook": name, "comm_state_option": options}
+    exact, moved, again = (train_with_everything(each, dtype, hidden) for each in ({}, fields, fields))
+    assert torch.equal(moved, again), f"{fields} is not repeatable"
+    bound = HOOKS[name].load().average_error_bound + 0.05 * (weights != "exact" or dtype is not None)
+    assert 0 < (moved - exact).norm() < bound * exact.norm(), f"{fields} in {dtype} is too far from plain FSDP2"
+
+
+def main(words: list[str] | None = None) -> None:
+    names = [name for name, hook in HOOKS.items() if hook.works_under_fsdp2 and hook is not NO_HOOK]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hooks", nargs="+", choices=names, default=names)
+    accelerator = sharding_accelerator(None)
+    for name in parser.parse_args(words).hooks:
+        accelerator.print(f"Checking {name} under FSDP2.", flush=True)
+        # On a GPU, under one hook, a weight is large enough to take several jobs.
+        check_hook(name, "exact", None, 150_001 if name == "int4" and accelerator.device.type != "cpu" else 101)
+        check_hook(name, "int8", torch.float16 if name in ("fp16", "int8") else torch.bfloat16, 101)
+    rank, size = accelerator.process_index, accelerator.num_processes
+    print(f"Rank {rank} of {size} passed on {accelerator.device.type}.\n", end="")
+    accelerator.end_training()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""FSDP2 and the hooks on simulated streams: no race, and no wait on the host."""
+
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import pytest
+from parameterized import parameterized
+
+from accelerate.comm_hooks.collectives import encoded, two_level
+from accelerate.test_utils.scripts.check_fsdp2_hooks import train_with_everything
+
+from ..ranks import LAYOUTS, count_of, on_ranks
+from ..strategies.fsdp2.sharding import fields_of, needs_hooks, prepared_net, train, under_fsdp2
+
+
+pytest.importorskip("triton")
+from .simulation import Pending, SimulatedGPU  # noqa: E402
+
+
+pytestmark = needs_hooks
+
+
+@under_fsdp2
+def races_in(fields, is_awaited=True):
+    with ExitStack() as stack:
+        gpu = stack.enter_context(SimulatedGPU().running())
+        for module in (encoded, two_level):
+            stack.enter_context(patch.object(module, "DEVICE_JOB", 2**12))
+        if not is_awaited:
+            stack.enter_context(patch.object(Pending, "wait", lambda pending: pending.work.wait()))
+        train_with_everything(fields)
+    assert gpu.launches["triton"]
+    return sorted(gpu.races)
+
+
+@parameterized.expand([("int4", "int8", LAYOUTS[0]), ("fp16", "exact", 3), ("auto", "int8", 2)])
+def test_no_use_of_memory_can_overtake_another(hook, weights, size):
+    assert on_ranks(races_in, fields_of(hook, weights=weights), size=size) == [[]] * count_of(size)
+
+
+def test_a_planted_race_is_found():
+    races = on_ranks(races_in, fields_of("int4"), False)[0]
+    assert any("triton on FSDP2's may overtake alltoall_base_ on nccl" in race for race in races)
+
+
+@under_fsdp2
+def host_work():
+    with SimulatedGPU().running() as gpu:
+        run = prepared_net(fields_of("int4", weights="int8"))
+        gpu.waits.clear()
+        gpu.pageable.clear()
+        train(*run, range(3))
+    return gpu.waits, gpu.pageable
+
+
+def test_a_step_never_waits_for_the_device_or_copies_from_pageable_memory():
+    assert on_ranks(host_work)[0] == ([], [])
