@@ -1,4 +1,4 @@
-.PHONY: demo test test-gpu gpu-check test-upstream test-upstream-quick quality style soak benchmark benchmark-loss \
+.PHONY: demo test test-clients test-gpu gpu-check test-upstream test-upstream-quick quality style soak benchmark benchmark-loss \
 	wheel series patches-open patches-save rebase tree clean
 
 PYTHON ?= python3
@@ -27,6 +27,10 @@ $(VENV)/.dev: $(VENV)/.installed requirements-dev.txt
 	$(BIN)/pip install --requirement requirements-dev.txt
 	touch $@
 
+$(VENV)/.clients: $(VENV)/.dev requirements-clients.txt
+	$(BIN)/pip install --requirement requirements-dev.txt --requirement requirements-clients.txt
+	touch $@
+
 # The editable install reads build/tree, which must follow changed patches and new files.
 tree: $(VENV)/.installed
 	@$(FORK) tree
@@ -38,6 +42,9 @@ demo: tree
 
 test: tree $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-clients: tree $(VENV)/.clients
+	$(BIN)/pytest tests/clients/check.py $(ARGS)
 
 test-gpu: tree $(VENV)/.dev
 	$(BIN)/pytest --require-gpus $(ARGS)

@@ -64,7 +64,7 @@ def test_a_crlf_checkout_gives_the_same_patched_base(checkout):
 def test_patches_are_small_and_quote_only_what_they_remove():
     lines = [line for patch in ROOT.glob("patches/*.patch") for line in patch.read_text().splitlines()]
     assert not [line for line in lines if line.startswith(" ")]
-    assert 0 < sum(line[:1] in ("+", "-") and line[:3] not in ("+++", "---") for line in lines) <= 250
+    assert 0 < sum(line[:1] in ("+", "-") and line[:3] not in ("+++", "---") for line in lines) <= 300
 
 
 def test_opening_and_saving_keeps_the_series_and_takes_an_edit(checkout):

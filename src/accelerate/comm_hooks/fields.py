@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from .config.settings import Layers, Settings
 
 
-_NOT_FOR_DDP = ("comm_hook", "comm_wrapper", "comm_state_option", "comm_state", "shard_optimizer")
+_ADDED = ("comm_state", "shard_optimizer", "comm_report")
+_NOT_FOR_DDP = ("comm_hook", "comm_wrapper", "comm_state_option", *_ADDED)
 
 
 class CommHookFields:
@@ -60,8 +61,8 @@ class CommHookFields:
 
     def to_dict(self, ignore_keys: Collection[str] = _NOT_FOR_DDP) -> dict[str, object]:
         """The fields that are arguments of `DistributedDataParallel`, or with `ignore_keys` all but those."""
-        # A process group or a user's state cannot be copied. Callers that name keys predate the last two fields.
-        ignored = {*ignore_keys, "comm_state", "shard_optimizer"}
+        # A process group or a user's state cannot be copied. Callers that name keys predate the added fields.
+        ignored = {*ignore_keys, *_ADDED}
         kept = {key: value for key, value in vars(self).items() if key not in ignored}
         # A subclass may add DDP's `process_group`.
         return {key: value if key == "process_group" else copy.deepcopy(value) for key, value in kept.items()}

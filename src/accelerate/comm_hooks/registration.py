@@ -57,6 +57,28 @@ def _refuse_unsynchronised_start(model: DistributedDataParallel, inputs: tuple) 
         del forward_pre_hooks(model)["comm_hook_static_graph"]
 
 
+class _ForwardWatch:
+    """A forward pre-hook that a copy or a pickle of the model drops."""
+
+    def __init__(self, callback: Callable[[DistributedDataParallel], None]) -> None:
+        self._callback = torch.compiler.disable(callback)
+
+    def __call__(self, model: DistributedDataParallel, inputs: tuple) -> None:
+        self._callback(model)
+
+    def __reduce__(self) -> tuple:
+        return partial, (_ignore,)
+
+
+def _ignore(model: torch.nn.Module, inputs: tuple) -> None:
+    return
+
+
+def watch_forward(model: DistributedDataParallel, callback: Callable[[DistributedDataParallel], None]) -> None:
+    """Calls `callback` before each of the model's forward passes."""
+    forward_pre_hooks(model)["comm_hook_watch"] = _ForwardWatch(callback)
+
+
 def register_with_ddp(model: DistributedDataParallel, hook: Callable, name: str) -> None:
     """Makes `hook`, which takes a bucket and returns a future, the model's communication hook."""
     model.register_comm_hook(None, _Registered(hook, name, model))

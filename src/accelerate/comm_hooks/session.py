@@ -25,6 +25,7 @@ from .strategies.registry import process_registry
 
 
 if TYPE_CHECKING:
+    from .report.printer import ReportPrinter
     from .runtime.topology import Topology
 
 
@@ -114,7 +115,7 @@ class CommSession:
         # By module. Held until `free_memory`, so that a save after `model = unwrap_model(model)` has the hook's state.
         self._replicas: dict[torch.nn.Module, DistributedDataParallel] = {}
         self._strategies: weakref.WeakSet[Strategy] = weakref.WeakSet()
-        self._fsdp2_strategies: weakref.WeakKeyDictionary[torch.nn.Module, Strategy] = weakref.WeakKeyDictionary()
+        self._report: ReportPrinter | None = None
         self._bare_saves = BareSaveWatch()
 
     def __reduce__(self) -> tuple:
@@ -160,6 +161,10 @@ class CommSession:
             self._say(accelerator, f"DDP communication hook: {settings.name} is idle, as {_why_alone()}")
         if settings.shard_optimizer:
             self._say(accelerator, f"`shard_optimizer` is idle, as {_why_alone()}")
+        if settings.comm_report and other:
+            self._warn(accelerator, f"`ddp_comm_report` has no effect under {other}. It measures DDP and FSDP2.")
+        elif settings.comm_report:
+            self._say(accelerator, f"`ddp_comm_report` is idle, as {_why_alone()}")
 
     def _hook_deepspeed(self, accelerator: AcceleratorView, settings: Settings) -> None:
         if settings.compresses:
@@ -191,12 +196,29 @@ class CommSession:
             strategy.loss_scale = _LossScale(accelerator)
             if strategy.has_state:
                 models.step_listeners.add(self._bare_saves)
+        for measured in self._registry.strategies_of(replica):
+            self._measure(accelerator, measured)
         self._connect(accelerator, _optimizers(accelerator))
         # A sharded optimizer may have installed one.
-        if strategy := models.strategies.get(replica):
+        if replica in models.strategies:
             self._replicas[model] = replica
-            self._strategies.add(strategy)
         return replica
+
+    def _measure(self, accelerator: AcceleratorView, strategy: Strategy) -> None:
+        """Has `comm_stats` count the strategy, and the report if that is on."""
+        self._strategies.add(strategy)
+        if self._report is None and strategy.settings.comm_report:
+            from .report.printer import ReportPrinter
+
+            self._report = ReportPrinter(strategy, accelerator.is_main_process)
+            self._registry.models.step_listeners.add(self._report.recorder)
+        elif self._report is not None:
+            self._report.watch(strategy)
+
+    def end_training(self) -> None:
+        """Prints the last report, which would otherwise wait for the exit."""
+        if self._report is not None:
+            self._report.finish()
 
     def hook_fsdp2(self, accelerator: AcceleratorView, model: torch.nn.Module) -> None:
         """Puts the chosen hook on a model that FSDP2 has sharded."""
@@ -207,7 +229,11 @@ class CommSession:
             self._warn(accelerator, notice)
         if strategy is None:
             return
+        self._registry.fsdp2_strategies.update(dict.fromkeys(model.modules(), strategy))
+        self._measure(accelerator, strategy)
         settings, parallelism = strategy.settings, accelerator.parallelism_config
+        if not settings.compresses:
+            return
         if parallelism and parallelism.cp_enabled:
             self._warn(accelerator, "The traffic of context parallelism stays exact. The hook acts only on FSDP2's.")
         what = " and ".join(["gradients"] * settings.has_hook + ["weights"] * settings.compresses_weights)
@@ -215,7 +241,6 @@ class CommSession:
         self._say(
             accelerator, f"{settings.announcement()} It acts on FSDP2's {what}. {route} {strategy.remark}".rstrip()
         )
-        self._fsdp2_strategies.update(dict.fromkeys(model.modules(), strategy))
 
     def prepare_optimizer(self, accelerator: AcceleratorView, optimizer: Optimizer) -> bool:
         """Shards `optimizer` in place if that was asked for. Returns whether it is sharded."""
@@ -253,7 +278,8 @@ class CommSession:
         for optimizer in affected:
             restore_pending(optimizer, self._registry)
             if optimizer in shardings:
-                self._strategies.update(shardings[optimizer].connect())
+                for connected in shardings[optimizer].connect():
+                    self._measure(accelerator, connected)
         for optimizer in (*_optimizers(accelerator), *affected):
             if optimizer not in shardings and models.strategies:
                 for strategy, share in models.strategies_of(parameters_of(optimizer)).items():
@@ -312,15 +338,14 @@ class CommSession:
 
     def stats(self, accelerator: AcceleratorView, model: torch.nn.Module | None, reset: bool) -> dict[str, float]:
         """The figures of `Accelerator.comm_stats`."""
-        models = self._registry.models
-        fsdp2 = self._fsdp2_strategies
-        strategies = list(self._strategies if model is None else models.strategies_of(model.parameters()))
-        strategies += {fsdp2[module] for module in (fsdp2 if model is None else model.modules()) if module in fsdp2}
+        # One that has been replaced may not have been collected yet.
+        own = [strategy for strategy in self._registry.strategies() if strategy in self._strategies]
+        strategies = own if model is None else self._registry.strategies_of(model)
         if not strategies and accelerator.num_processes > 1:
             self._warn(
                 accelerator,
-                "`comm_stats` has nothing to report: it measures prepared models with a built-in hook or sharded "
-                "gradients. To measure plain DDP or FSDP2, use the hook `auto` with the option `pin=no`.",
+                "`comm_stats` has nothing to report: it measures prepared models with a hook or sharded gradients. To "
+                "measure plain DDP or FSDP2, launch with `--ddp_comm_report`.",
             )
         return summarize([strategy.stats for strategy in strategies], reset)
 

@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -16,7 +17,11 @@ _TIMES = ("wait_seconds", "encode_seconds", "decode_seconds")
 
 
 class Stats:
-    """One model's totals. A time or a sample counts once the device has got there, so reading never waits for it."""
+    """
+    One model's totals. A time or a sample counts once the device has got there, so reading never waits for it.
+
+    A `reader` is any object that resets the totals for itself alone, so that a script's own resets are undisturbed.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -24,6 +29,8 @@ class Stats:
         self._totals: defaultdict[str, float] = defaultdict(float)
         self._intervals: deque[tuple[str, Timestamp, Timestamp]] = deque()
         self._samples: deque[HostCopy] = deque()
+        self._at_reset: WeakKeyDictionary[object, dict[str, float]] = WeakKeyDictionary()
+        self._waits: WeakKeyDictionary[object, list[tuple[Timestamp, Timestamp]]] = WeakKeyDictionary()
         self.squared_error = self.squared_gradient = self.worst_tensor_error = 0.0
         self.auto_bits: int | None = None
 
@@ -44,6 +51,21 @@ class Stats:
     def add_interval(self, name: str, start: Timestamp, end: Timestamp) -> None:
         self._intervals.append((f"{name}_seconds", start, end))
 
+    def add_wait(self, start: Timestamp, end: Timestamp) -> None:
+        """Counts a time in which training waited for other ranks."""
+        self.add_interval("wait", start, end)
+        with self._lock:
+            for waits in self._waits.values():
+                waits.append((start, end))
+            # They would otherwise pile up until someone asks.
+            self._take_in()
+
+    def take_waits(self, reader: object) -> list[tuple[Timestamp, Timestamp]]:
+        """The waits since `reader` last asked, whether or not the device has got there."""
+        with self._lock:
+            waits, self._waits[reader] = self._waits.get(reader, []), []
+            return waits
+
     def add_error_sample(self, figures: torch.Tensor) -> None:
         self._samples.append(HostCopy(figures))
 
@@ -55,30 +77,34 @@ class Stats:
             yield
         self.add_interval(name, start, Timestamp(self._device))
 
-    def totals(self, reset: bool = False) -> defaultdict[str, float]:
-        """The totals so far, after taking in what the device has finished."""
+    def _take_in(self) -> None:
+        """Adds what the device has finished to the totals."""
+        while self._intervals and self._intervals[0][2].has_passed():
+            name, start, end = self._intervals.popleft()
+            self._totals[name] += end.seconds_since(start)
+        while self._samples and self._samples[0].arrival.has_passed():
+            error, gradient, worst = self._samples.popleft().get().tolist()
+            if math.isfinite(error + gradient):
+                self.squared_error, self.squared_gradient, self.worst_tensor_error = error, gradient, worst
+
+    def totals(self, reset: bool = False, reader: object = None) -> defaultdict[str, float]:
+        """The totals since the last reset."""
         with self._lock:
-            while self._intervals and self._intervals[0][2].has_passed():
-                name, start, end = self._intervals.popleft()
-                self._totals[name] += end.seconds_since(start)
-            while self._samples and self._samples[0].arrival.has_passed():
-                error, gradient, worst = self._samples.popleft().get().tolist()
-                if math.isfinite(error + gradient):
-                    self.squared_error, self.squared_gradient, self.worst_tensor_error = error, gradient, worst
-            totals = self._totals.copy()
+            self._take_in()
+            before = self._at_reset.get(reader := reader or self, {})
             if reset:
-                self._totals.clear()
-            return totals
+                self._at_reset[reader] = dict(self._totals)
+            return defaultdict(float, {name: total - before.get(name, 0) for name, total in self._totals.items()})
 
 
 def _ratio(plain: float, sent: float) -> float:
     return plain / sent if sent else 1.0
 
 
-def summarize(models: Iterable[Stats], reset: bool = False) -> dict[str, float]:
+def summarize(models: Iterable[Stats], reset: bool = False, reader: object = None) -> dict[str, float]:
     """Adds up the models' figures under the keys of `comm_stats`."""
     models = list(models)
-    totals = [stats.totals(reset) for stats in models]
+    totals = [stats.totals(reset, reader) for stats in models]
     summary: dict[str, float] = {name: round(sum(total[name] for total in totals)) for name in _BYTES}
     summary["bytes_sent"] = summary["bytes_within_node"] + summary["bytes_between_nodes"]
     summary["steps"] = round(max((total["steps"] for total in totals), default=0))

@@ -18,6 +18,7 @@ from .config.reading import read_config_file
 
 
 logger = logging.getLogger(__name__)
+_SWITCHES = ("__ddp_shard_optimizer", "__ddp_comm_report")
 
 
 def add_ddp_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +31,7 @@ def add_ddp_arguments(parser: argparse.ArgumentParser) -> None:
         "comm_state_option": f"The hook's options, as `a=1,b=2` or JSON: {options}.",
         "bucket_cap_mb": "The size of DDP's gradient buckets, in MiB.",
         "shard_optimizer": "Shards the optimizer's state across processes. May be followed by true or false.",
+        "comm_report": "Prints how much of a step waits for gradients. May be followed by true or false.",
     }
     for field in FIELDS:
         group.add_argument(f"--ddp_{field}", default=None, help=helps[field])
@@ -39,10 +41,10 @@ def add_ddp_arguments(parser: argparse.ArgumentParser) -> None:
 def _parse_with_bare_flag(
     parse: Callable, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
 ) -> tuple[argparse.Namespace, list[str]]:
-    """Lets `--ddp_shard_optimizer` stand alone. As an optional value, argparse would swallow the script's name."""
+    """Lets `_SWITCHES` stand alone. As an optional value, argparse would swallow the script's name."""
     given = list(sys.argv[1:] if args is None else args)
     completed = [
-        f"{word}=true" if word.replace("-", "_") == "__ddp_shard_optimizer" and not is_boolean(following) else word
+        f"{word}=true" if word.replace("-", "_") in _SWITCHES and not is_boolean(following) else word
         for word, following in zip(given, [*given[1:], ""])
     ]
     parsed, unknown = parse(completed, namespace)
@@ -69,7 +71,7 @@ def check_ddp_arguments(args: argparse.Namespace, defaults: BaseConfig | None, d
     for name in (name for name, used in others.items() if used and settings.shard_optimizer):
         raise ValueError(f"`ddp_shard_optimizer` works with DDP only, and {name} shards by itself. Turn one off.")
     on_sagemaker = defaults is not None and defaults.compute_environment == "AMAZON_SAGEMAKER"
-    if (on_sagemaker or args.tpu) and (settings.has_hook or settings.shard_optimizer):
+    if (on_sagemaker or args.tpu) and (settings.has_hook or settings.shard_optimizer or settings.comm_report):
         logger.warning("The `ddp_*` settings have no effect on a TPU, and are not passed on to SageMaker.")
     if defaults is None and not settings.has_hook and _sets_ddp(default_config_file):
         logger.warning(

@@ -77,7 +77,9 @@ def test_a_users_workload_and_a_failing_hook_under_torchrun(tmp_path):
         (["--workload", "a:b", "--layers", "2"], "cannot go with"),
         (["--json", "/no/such/folder/report.json"], "Cannot write"),
         (["--plot", "report.png"], "pip install matplotlib"),
-        (["--cpu", "train.py"], "runs no script"),
+        (["--cpu", "train.py"], "no script 'train.py'"),
+        (["--cpu", "--no_python", "ls"], "needs a Python one"),
+        (["--batch_size", "2", __file__], "put it after the script"),
     ],
 )
 def test_bad_flags_are_refused_before_any_rank_starts(flags, words, monkeypatch):

@@ -125,12 +125,12 @@ def test_the_argument_joins_a_handler_or_its_subclass():
 
 
 def test_with_one_process_the_hook_is_idle_and_the_optimizer_plain():
-    accelerator = Accelerator(cpu=True, comm_hook={"comm_hook": "int4", "shard_optimizer": True})
+    accelerator = Accelerator(cpu=True, comm_hook={"comm_hook": "int4", "shard_optimizer": True, "comm_report": 1})
     with messages() as said:
         for _ in range(2):
             model = torch.nn.Linear(2, 2)
             model, optimizer = accelerator.prepare(model, torch.optim.LBFGS(model.parameters()))
-    assert len(said) == 2 and all("idle" in line for line in said)
+    assert len(said) == 3 and all("idle" in line for line in said)
     assert set(optimizer.state_dict()) == {"state", "param_groups"} and accelerator.comm_stats()["steps"] == 0
     assert pickle.loads(pickle.dumps(accelerator)).ddp_handler.comm_hook.value == "int4"
 
@@ -182,4 +182,5 @@ def test_importing_accelerate_loads_only_the_handlers_methods():
     code = "import sys, accelerate; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     ours = [name for name in loaded.split() if "comm_hooks" in name or name.endswith(("ddp", "config.reading"))]
+    assert "transformers" not in loaded.split()
     assert sorted(ours) == ["accelerate.comm_hooks", "accelerate.comm_hooks.fields"]

@@ -1,13 +1,11 @@
-"""Measures the link, and one way of communicating at a time."""
+"""Times a workload in this process, under one way of communicating at a time."""
 
 import gc
-import time
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from io import StringIO
-from statistics import median, quantiles
-from typing import Protocol, TypedDict
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -15,18 +13,14 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.optim import Optimizer
 
 from ..config.table import HOOKS, WITHIN_NODE
-from ..runtime.clock import synchronize
+from ..report.recorder import WARM_UP_STEPS
 from ..runtime.gloo import is_gloo
 from ..runtime.topology import Topology
 from ..runtime.torch_internals import default_group
 from ..runtime.transport import all_reduce_bytes
+from .link import largest, seconds_of
+from .rows import FEWEST_STEPS, FLOOR_NAME, Row, failed_row, options_for, timed_row
 from .workload import Workload
-
-
-WARM_UP_STEPS = 3
-FEWEST_STEPS = 3
-# So that PowerSGD compresses within the warm-up, at a rank that is worth using.
-_LOW_RANK = {"matrix_approximation_rank": 4, "start_powerSGD_iter": 2}
 
 
 class AcceleratorView(Protocol):
@@ -41,24 +35,6 @@ class AcceleratorView(Protocol):
     def backward(self, loss: torch.Tensor) -> None: ...
 
     def comm_stats(self, *, reset: bool = False) -> dict[str, float]: ...
-
-
-class Row(TypedDict, total=False):
-    """The figures of one case. One with an `error` has no timings, and `report.add_ratios` fills in the last two."""
-
-    hook: str
-    options: dict
-    error: str | None
-    step_ms: float
-    spread_ms: float
-    steps: int
-    bytes_per_step: float | None
-    bytes_within_node: float | None
-    bytes_between_nodes: float | None
-    gradient_error: float | None
-    stats: dict[str, float]
-    speedup: float
-    over_floor: float
 
 
 @dataclass(frozen=True)
@@ -76,47 +52,14 @@ class Case:
     wrap_optimizer: Callable[[Optimizer], Optimizer] | None = None
 
 
-FLOOR = Case("floor", {"comm_hook": noop_hook})
+FLOOR = Case(FLOOR_NAME, {"comm_hook": noop_hook})
 PLAIN = Case("no")
 
 
 def hook_case(name: str, within_node: str = WITHIN_NODE.default) -> Case:
     """The case of a hook, with `within_node` if the hook can follow it."""
-    hook = HOOKS.get(name)
-    options: dict[str, object] = {**_LOW_RANK} if hook and hook.start_option else {}
-    if hook and within_node != WITHIN_NODE.default and within_node in hook.within_node_choices:
-        options[WITHIN_NODE.name] = within_node
+    options = options_for(name, within_node)
     return Case(name, {"comm_hook": name, **({"comm_state_option": options} if options else {})})
-
-
-def _largest(values: list[float], device: torch.device) -> list[float]:
-    shared = torch.tensor(values, dtype=torch.float32, device=device)
-    dist.all_reduce(shared, dist.ReduceOp.MAX)
-    return shared.tolist()
-
-
-def _seconds(action: Callable[[], object], device: torch.device) -> float:
-    start = time.perf_counter()
-    action()
-    synchronize(device)
-    return time.perf_counter() - start
-
-
-def measure_link(device: torch.device) -> dict[str, float]:
-    """The time of a tiny all-reduce, and the rate at which a rank sends in a large one."""
-
-    def time_all_reduce(tensor: torch.Tensor) -> float:
-        return _largest([_seconds(lambda: dist.all_reduce(tensor), device)], device)[0]
-
-    latency = median(time_all_reduce(torch.zeros(1, device=device)) for _ in range(9))
-    message = torch.zeros(2**18, device=device)
-    while time_all_reduce(message) < 0.15 and len(message) < 2**24:
-        message = torch.zeros(4 * len(message), device=device)
-    seconds = median(time_all_reduce(message) for _ in range(3))
-    return {
-        "latency_ms": 1000 * latency,
-        "mbit_per_s": 8e-6 * all_reduce_bytes(message, dist.get_world_size()) / seconds,
-    }
 
 
 class TrainingLoop:
@@ -138,7 +81,7 @@ class TrainingLoop:
 
     def step(self) -> float:
         """This rank's seconds."""
-        return _seconds(self._step, self.accelerator.device)
+        return seconds_of(self._step, self.accelerator.device)
 
 
 class Measurement:
@@ -202,7 +145,7 @@ class Measurement:
             # Closing the hook releases ranks that are waiting for this one.
             del self._loop
             gc.collect()
-        seconds, failed = _largest([seconds, bool(self._error)], self._device)
+        seconds, failed = largest([seconds, bool(self._error)], self._device)
         if failed and not self._error:
             self._error = "failed on another rank"
         return seconds
@@ -217,36 +160,26 @@ class Measurement:
         self._counted += self._count_bytes() - before if self._count_bytes else 0
         return True
 
-    def _bytes_a_step(self, stats: dict[str, float]) -> tuple[float | None, float | None]:
-        """What this rank sends within its node and to other nodes, if that is known."""
-        if stats:
-            return stats["bytes_within_node"] / len(self._times), stats["bytes_between_nodes"] / len(self._times)
-        if self._case.name != PLAIN.name:
-            return (0, 0) if self._case.name == FLOOR.name else (None, None)
+    def _plain_bytes(self) -> Row:
+        """What plain DDP's ring sends, which is not measured here."""
         gradients = [parameter for parameter in self._loop.model.parameters() if parameter.requires_grad]
         sent = sum(all_reduce_bytes(parameter, dist.get_world_size()) for parameter in gradients)
-        share = self._topology.ring_share(dist.get_rank())
-        return sent * (1 - share), sent * share
+        between = sent * self._topology.ring_share(dist.get_rank())
+        return Row(
+            bytes_per_step=sent, bytes_within_node=sent - between, bytes_between_nodes=between, gradient_error=0
+        )
 
     def row(self) -> Row:
-        case, times, stats = self._case, self._times, self._stats()
-        row = Row(hook=case.name, options=dict(case.fields.get("comm_state_option", {})), error=self._error)
+        case, times = self._case, self._times
+        options = case.fields.get("comm_state_option", {})
         if self._error:
-            return {**row, "step_ms": None, "bytes_per_step": None}  # type: ignore[typeddict-item]
-        within, between = self._bytes_a_step(stats)
-        sent = None if within is None or between is None else within + between
-        low, _, high = quantiles(times, method="inclusive") if len(times) > 1 else times * 3
-        return {
-            **row,
-            "step_ms": 1000 * median(times),
-            "spread_ms": 1000 * (high - low),
-            "steps": len(times),
-            "bytes_per_step": self._counted / len(times) if self._count_bytes else sent,
-            "bytes_within_node": within,
-            "bytes_between_nodes": between,
-            "gradient_error": stats.get("relative_error", 0.0 if case is PLAIN else None),
-            "stats": stats,
-        }
+            return failed_row(case.name, options, self._error)
+        row = timed_row(case.name, options, times, self._stats(), len(times))
+        if case.name == PLAIN.name and not row["stats"]:
+            row.update(self._plain_bytes())
+        if self._count_bytes:
+            row["bytes_per_step"] = self._counted / len(times)
+        return row
 
 
 def take_turns(measurements: list[Measurement], most_steps: int, most_seconds: float) -> list[Row]:

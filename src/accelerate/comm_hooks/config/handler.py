@@ -23,6 +23,7 @@ _UNSET: dict[str, object] = {
     "comm_state_option": {},
     "bucket_cap_mb": 25,
     "shard_optimizer": False,
+    "comm_report": False,
 }
 
 

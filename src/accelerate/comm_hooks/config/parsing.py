@@ -92,6 +92,7 @@ FIELDS: dict[str, Callable[[Any], Any]] = {
     "comm_state_option": parse_options,
     "bucket_cap_mb": _parse_bucket_cap,
     "shard_optimizer": lambda value: named("shard_optimizer", boolean, value),
+    "comm_report": lambda value: named("comm_report", boolean, value),
 }
 
 

@@ -58,6 +58,7 @@ class Settings:
     shard_optimizer: bool = False
     source: str = PYTHON
     notices: tuple[str, ...] = ()
+    comm_report: bool = False
 
     @classmethod
     def from_layers(cls, layers: Layers, comm_state: Any = None) -> "Settings":
@@ -98,6 +99,7 @@ class Settings:
             shard_optimizer=shards,
             source=source,
             notices=tuple(notices),
+            comm_report=values.get("comm_report", False),
         )
 
     @property
@@ -135,7 +137,7 @@ class Settings:
 
     def without_hook(self) -> "Settings":
         """Those under which a sharded optimizer's gradients travel when no hook is set."""
-        return Settings(options=MappingProxyType({WITHIN_NODE.name: self.within_node}))
+        return Settings(options=MappingProxyType({WITHIN_NODE.name: self.within_node}), source=self.source)
 
     def describe(self, with_defaults: bool = False) -> str:
         """The hook with its wrapper and options. Ranks that behave alike give the same text `with_defaults`."""

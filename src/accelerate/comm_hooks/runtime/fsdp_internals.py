@@ -111,6 +111,10 @@ class Unit:
         return self._group.all_reduce_grads
 
     @property
+    def all_reduce_hook(self) -> Callable | None:
+        return self._group._all_reduce_hook
+
+    @property
     def is_partly_resharded(self) -> bool:
         """Whether `reshard_after_forward` is a number, and the next all-gather is among that many ranks."""
         return self._group.is_sharded_post_forward

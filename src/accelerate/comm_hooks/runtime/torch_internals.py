@@ -59,10 +59,14 @@ def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
 
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the current backward pass has computed everything, after the callbacks queued before."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` once DDP has written the gradients. DDP queues its own callback after the hook's, hence two."""
-    engine = torch.autograd.Variable._execution_engine
-    engine.queue_callback(lambda: engine.queue_callback(callback))
+    at_end_of_backward(lambda: at_end_of_backward(callback))
 
 
 def without_subclasses() -> AbstractContextManager:
@@ -94,8 +98,18 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def backward_pass() -> int:
+    """A number for the backward pass that is running, or -1."""
+    return torch._C._current_graph_task_id()
+
+
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass() != -1
+
+
+def compiled_frames() -> int:
+    """How often Dynamo has set out to compile a function."""
+    return torch._dynamo.utils.counters["frames"]["total"]
 
 
 def is_before_ddp_forward() -> bool:

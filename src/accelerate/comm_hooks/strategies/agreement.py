@@ -19,7 +19,7 @@ def _describe(settings: Settings, with_defaults: bool) -> str:
         text += f" with within_node={settings.within_node}"
     if settings.bucket_cap_mb is not None and (settings.has_hook or settings.shard_optimizer):
         text += f" with bucket_cap_mb={settings.bucket_cap_mb}"
-    return f"{text} with shard_optimizer" if settings.shard_optimizer else text
+    return text + " with shard_optimizer" * settings.shard_optimizer + " with comm_report" * settings.comm_report
 
 
 def require_agreement(outcome: Settings | Exception, group: dist.ProcessGroup, device: torch.device) -> Settings:

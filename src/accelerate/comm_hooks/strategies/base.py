@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ..config.settings import Settings
@@ -13,18 +14,23 @@ from ..stats import Stats
 
 class Strategy:
     """
-    Joins a hook to one model under one kind of parallel training. `comm_stats` needs only this of it.
+    Joins a hook to one model under one kind of parallel training. `comm_stats` and the report need only this of it.
 
     Args:
-        world_size: The number of ranks whose gradients are averaged.
+        group: The ranks whose gradients are averaged.
+
+    Attributes:
+        peers: The ranks that wait for each other. Under HSDP they are more than `group`.
     """
 
     topology: Topology
+    is_fsdp2 = has_own_hook = False
 
-    def __init__(self, settings: Settings, device: torch.device, world_size: int) -> None:
+    def __init__(self, settings: Settings, device: torch.device, group: dist.ProcessGroup) -> None:
         self.settings = settings
         self.device = device
-        self.world_size = world_size
+        self.group = self.peers = group
+        self.world_size = group.size()
         self.stats = Stats(device)
 
 

@@ -1,5 +1,6 @@
 """Puts the chosen hook on a DDP model."""
 
+import weakref
 from collections.abc import Callable
 
 from torch.nn.parallel import DistributedDataParallel
@@ -11,6 +12,7 @@ from ...runtime.lifetime import close_with
 from ...runtime.torch_internals import uses_python_reducer
 from .bypass import BypassWatch
 from .models import PreparedModels
+from .observer import DDPObserver
 from .strategy import DDPStrategy
 
 
@@ -34,8 +36,17 @@ def install_strategy(model: DistributedDataParallel, settings: Settings, models:
     close_with(model, strategy.close)
     _register(model, strategy, settings, models)
     models.strategies[model] = strategy
+    if observer := models.observers.pop(model, None):
+        observer.close()
     if strategy.use is not None:
         models.step_listeners.add(strategy.use)
+
+
+def install_observer(model: DistributedDataParallel, settings: Settings, models: PreparedModels) -> None:
+    """Has the model measured, unless a strategy does that already. Every rank of the model must call it."""
+    if model not in models.strategies and model.process_group.size() > 1:
+        models.observers[model] = observer = DDPObserver(model, models.add(model), settings)
+        weakref.finalize(model, observer.close)
 
 
 def _register(model: DistributedDataParallel, hook: Callable, settings: Settings, models: PreparedModels) -> None:

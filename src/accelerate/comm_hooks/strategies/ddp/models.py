@@ -15,6 +15,7 @@ from .parameters import averaged_parameters
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+    from .observer import DDPObserver
     from .strategy import DDPStrategy
 
 
@@ -25,6 +26,8 @@ class PreparedModels:
         self._averaged: WeakKeyDictionary[DistributedDataParallel, dict[Tensor, bool]] = WeakKeyDictionary()
         # Of those that run a built-in hook, or reduce-scatter for a sharded optimizer.
         self.strategies: WeakKeyDictionary[DistributedDataParallel, DDPStrategy] = WeakKeyDictionary()
+        # Of the others, if they are measured.
+        self.observers: WeakKeyDictionary[DistributedDataParallel, DDPObserver] = WeakKeyDictionary()
         self.bypass_watches: WeakKeyDictionary[DistributedDataParallel, BypassWatch] = WeakKeyDictionary()
         self.step_listeners = StepListeners()
 

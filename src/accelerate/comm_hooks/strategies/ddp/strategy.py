@@ -43,9 +43,8 @@ class DDPStrategy(ResumableStrategy):
     def __init__(self, model: DistributedDataParallel, averaged: Mapping[Tensor, bool], settings: Settings) -> None:
         assert settings.built_in is not None
         options = settings.all_options
-        self.group: dist.ProcessGroup = options.get("process_group") or model.process_group
         devices = list(dict.fromkeys(parameter.device for parameter in averaged))
-        super().__init__(settings, devices[0], self.group.size())
+        super().__init__(settings, devices[0], options.get("process_group") or model.process_group)
         self._model = weakref.ref(model)
         self.exclusion = Exclusion(options.get("exclude", ()))
         self.specs = make_specs(model, averaged, self.exclusion)
@@ -163,10 +162,8 @@ class DDPStrategy(ResumableStrategy):
         self._sampler.finish(reports=not self._exchange.joined)
         self._exchange.end = Timestamp(self.device)
         self._exchange.waits.append((self._last_bucket, self._exchange.end))
-        self.stats.add_interval("wait", self._last_bucket, self._exchange.end)
+        self.stats.add_wait(self._last_bucket, self._exchange.end)
         self.stats.add("steps", 1)
-        # Adds up the intervals, which would otherwise pile up until someone asks.
-        self.stats.totals()
 
     def expect_saves(self, count: int) -> None:
         self.reducer.expect_saves(count)

@@ -12,6 +12,7 @@ from ...runtime.gloo import is_gloo
 from ...runtime.torch_internals import default_group, takes_bucket_list
 from ..agreement import require_agreement
 from ..caveats import hook_caveats
+from .install import install_observer
 from .models import PreparedModels
 from .strategy import DDPStrategy
 
@@ -42,6 +43,8 @@ def wrap_in_ddp(
     models.add(replica)
     if handler is not None:
         handler.register_comm_hook(replica)
+    if settings.comm_report or settings.built_in is None:
+        install_observer(replica, settings, models)
     return replica, settings
 
 

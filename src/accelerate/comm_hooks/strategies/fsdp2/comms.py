@@ -1,6 +1,6 @@
 """The reduce-scatter and the all-gather that take the place of one unit's own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 
@@ -34,6 +34,7 @@ class Replacement:
 
     def __init__(self, strategy: FSDP2Strategy, unit: Unit, marks: Marks, native: Comm) -> None:
         self.native = native
+        self.send_exact: Callable[..., dist.Work | None] = native
         self._strategy = strategy
         self._unit = unit
         self._marks = marks
@@ -49,9 +50,7 @@ class Replacement:
         with torch.autocast(device.type, enabled=False):
             yield
         waits.append((start, Timestamp(device)))
-        stats.add_interval("wait", *waits[-1])
-        # Adds up the intervals, which would otherwise pile up until someone asks.
-        stats.totals()
+        stats.add_wait(*waits[-1])
 
 
 class ReduceScatter(Replacement):
@@ -77,12 +76,17 @@ class ReduceScatter(Replacement):
                 average = input_tensor.view(group.size(), -1)[group.rank()]
                 torch.mul(average, self._factor(op, group.size()), out=output_tensor)
             else:
-                self.native(output_tensor, input_tensor, group, op)
+                self.send_exact(output_tensor, input_tensor, group, op)
         # gloo has no reduce-scatter, and all-reduces instead.
         plain = all_reduce_bytes(input_tensor, group.size()) / (1 if is_gloo(group, input_tensor.device) else 2)
         self._strategy.count_plain(group, plain, is_sent=not compresses)
         if (replicas := self._unit.replicate_group) is not None and self._unit.all_reduces:
             self._strategy.count_plain(replicas, all_reduce_bytes(output_tensor, replicas.size()), is_sent=True)
+            self._end = exchange.waits[-1][1]
+
+    def after_all_reduce(self, gradients: Tensor) -> None:
+        """Counts the time of HSDP's all-reduce, which follows the reduce-scatter."""
+        self._strategy.stats.add_wait(self._end, Timestamp(self._strategy.device))
 
     def _factor(self, op: dist.ReduceOp, ranks: int) -> float:
         """What turns the average into the result of `op`. FSDP2 sums float16, and premultiplies by a user's factor."""
@@ -122,7 +126,7 @@ class AllGather(Replacement):
         codec = None if stays_exact else strategy.weight_codec
         with self._waiting([]):
             if codec is None:
-                work = self.native(output_tensor, input_tensor, group, async_op)
+                work = self.send_exact(output_tensor, input_tensor, group, async_op)
             else:
                 self._gather(output_tensor, group, codec)
         strategy.count_plain(group, (group.size() - 1) * input_tensor.nbytes, is_sent=codec is None)

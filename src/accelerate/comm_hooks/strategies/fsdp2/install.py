@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from ...config.handler import Handler
@@ -28,39 +29,57 @@ from .strategy import FSDP2Strategy
 def install_hook(
     model: nn.Module, handler: Handler | None, device: torch.device
 ) -> tuple[FSDP2Strategy | None, list[str]]:
-    """Returns the strategy, if the hook has anything to act on, and the warnings. Every rank must call it."""
+    """Returns the strategy, if there is anything to compress or report, and the warnings. Every rank must call it."""
     units = units_of(model)
-    settings = _agreed_settings(handler, units, device)
-    if not settings.compresses:
+    peers = _peers(units)
+    settings = _agreed_settings(handler, peers, device)
+    if settings.compresses and (reason := _why_refused(settings) or _why_idle(units)):
+        notice = f"The DDP communication hook {settings.describe()} has no effect under FSDP2: {reason}."
+        settings = Settings(comm_report=settings.comm_report, source=settings.source, notices=(notice,))
+    if not (settings.compresses or settings.comm_report):
         return None, [*settings.notices]
-    if reason := _why_idle(settings, units):
-        return None, [f"The DDP communication hook {settings.describe()} has no effect under FSDP2: {reason}."]
+    if reason := _why_idle(units):
+        return None, [*settings.notices, f"`ddp_comm_report` has no effect under FSDP2: {reason}."]
     hooked = [unit for unit in units if not _why_exact(unit)]
     groups = [unit.shard_group for unit in hooked if unit.shard_group is not None]
     strategy = FSDP2Strategy(settings, max(groups, key=lambda group: group.size()), hooked[0].device)
+    strategy.peers = peers
     exclusion = Exclusion(settings.all_options["exclude"])
     marks = _marks(model, hooked, exclusion)
     for unit in hooked:
-        reduce_scatter, all_gather = _native_comms(unit)
-        unit.module.set_custom_reduce_scatter(ReduceScatter(strategy, unit, marks, reduce_scatter))  # type: ignore[arg-type]
-        unit.module.set_custom_all_gather(AllGather(strategy, unit, marks, all_gather))  # type: ignore[arg-type]
+        _replace_comms(strategy, unit, marks)
     for module in fsdp_modules(model):
         after_each_backward(module, strategy.finish_exchange)
     types = {unit.gradient_dtype or p.dtype for unit in hooked for p in unit.parameters if p.requires_grad}
-    caveats = *hook_caveats(settings, strategy.device, types), *_caveats(settings, units)
+    caveats = (*hook_caveats(settings, strategy.device, types), *_caveats(settings, units)) * settings.compresses
     return strategy, [*settings.notices, *exclusion.warnings(), *caveats]
 
 
-def _agreed_settings(handler: Handler | None, units: Sequence[Unit], device: torch.device) -> Settings:
+def _replace_comms(strategy: FSDP2Strategy, unit: Unit, marks: Marks) -> None:
+    native_reduce_scatter, native_all_gather = _native_comms(unit)
+    reduce_scatter = ReduceScatter(strategy, unit, marks, native_reduce_scatter)
+    # The script's own hook stays, and one of ours from an earlier `prepare` goes.
+    is_free = unit.all_reduce_hook is None or getattr(unit.all_reduce_hook, "__self__", None) is unit.comms[0]
+    if unit.replicate_group is not None and is_free:
+        unit.module.set_all_reduce_hook(reduce_scatter.after_all_reduce)
+    unit.module.set_custom_reduce_scatter(reduce_scatter)  # type: ignore[arg-type]
+    unit.module.set_custom_all_gather(AllGather(strategy, unit, marks, native_all_gather))  # type: ignore[arg-type]
+
+
+def _peers(units: Sequence[Unit]) -> dist.ProcessGroup:
+    group = default_group()
+    # Ranks outside the model's mesh may be preparing something else.
+    if units and (widest := max(units, key=lambda unit: unit.mesh_size)).mesh_size < group.size():
+        return widest.shard_group or widest.replicate_group or group
+    return group
+
+
+def _agreed_settings(handler: Handler | None, group: dist.ProcessGroup, device: torch.device) -> Settings:
     outcome: Settings | Exception
     try:
         outcome = Settings() if handler is None else handler.comm_settings()
     except Exception as error:
         outcome = error
-    group = default_group()
-    # Ranks outside the model's mesh may be preparing something else.
-    if units and (widest := max(units, key=lambda unit: unit.mesh_size)).mesh_size < group.size():
-        group = widest.shard_group or widest.replicate_group or group
     return require_agreement(outcome, group, device)
 
 
@@ -69,11 +88,15 @@ def _native_comms(unit: Unit) -> list[Comm]:
     return [comm.native if isinstance(comm, Replacement) else comm for comm in unit.comms]
 
 
-def _why_idle(settings: Settings, units: Sequence[Unit]) -> str | None:
+def _why_refused(settings: Settings) -> str | None:
     if settings.built_in is None:
         return "a hook of your own takes DDP's buckets, and FSDP2 has none. Use `int8` or `int4`"
     if not settings.built_in.works_under_fsdp2:
         return "PowerSGD needs the whole average on every rank. Use `int8` or `int4`"
+    return None
+
+
+def _why_idle(units: Sequence[Unit]) -> str | None:
     if not takes_custom_collectives():
         return f"it needs torch 2.9 or later, and this is {torch.__version__}"
     reasons = [_why_exact(unit) for unit in units] or ["the model has no sharded parameter"]

@@ -33,8 +33,10 @@ class FSDP2Strategy(Strategy):
         remark: A sentence for the start-up line, or nothing.
     """
 
+    is_fsdp2 = True
+
     def __init__(self, settings: Settings, group: dist.ProcessGroup, device: torch.device) -> None:
-        super().__init__(settings, device, group.size())
+        super().__init__(settings, device, group)
         self._transports: dict[dist.ProcessGroup, Transport] = {}
         options, transport = settings.all_options, self.transport(group)
         self.topology = transport.topology

@@ -1,0 +1,93 @@
+"""Prints the report of `--ddp_comm_report`: after some steps, and again at the end."""
+
+import time
+import weakref
+from array import array
+from collections import deque
+from contextlib import suppress
+
+import torch.distributed as dist
+
+from ..runtime.clock import has_streams
+from ..runtime.gloo import shared_name
+from ..runtime.lifetime import at_exit
+from ..runtime.torch_internals import group_store
+from ..strategies.base import Strategy
+from .diagnosis import describe, diagnose
+from .recorder import WARM_UP_STEPS, Step, StepRecorder
+
+
+_FIRST_REPORT, _STEPS_KEPT = 10, 200
+# The most writes a second that all ranks together make to the store.
+_WRITES = 100
+
+
+class ReportPrinter:
+    """
+    Collects the steps of one `Accelerator`'s models. All ranks of `strategy` must construct it together.
+
+    Ranks share their waits through the process group's store. Unlike a collective, that cannot hang when one of them
+    has run out of inputs or has ended.
+    """
+
+    def __init__(self, strategy: Strategy, prints: bool) -> None:
+        group = strategy.peers
+        self._store = dist.PrefixStore(shared_name(group, strategy.device), group_store(group))
+        self._rank = dist.get_rank()
+        self._others = [str(rank) for rank in dist.get_process_group_ranks(group) if rank != self._rank]
+        self._prints = prints
+        self._strategies: weakref.WeakSet[Strategy] = weakref.WeakSet()
+        self._steps: deque[Step] = deque(maxlen=_STEPS_KEPT)
+        self._shared_at, self._has_printed = 0.0, False
+        self.recorder = StepRecorder(lambda: self._strategies, self._on_step)
+        self.watch(strategy)
+        # It prints once, whether this or the exit calls it.
+        self.finish = at_exit(self._print_last, priority=2)
+
+    def watch(self, strategy: Strategy) -> None:
+        self._strategies.add(strategy)
+        self._note_setup(strategy)
+
+    def _note_setup(self, strategy: Strategy) -> None:
+        """Keeps what the report says of the model, which may be gone by the end."""
+        overlaps = strategy.is_fsdp2 and has_streams(strategy.device)
+        self._setup = strategy.settings, strategy.is_fsdp2, strategy.has_own_hook, overlaps
+
+    def _on_step(self, steps: list[Step]) -> None:
+        self._steps.extend(step for step in steps if step.number > WARM_UP_STEPS)
+        for strategy in self._strategies:
+            if strategy.stats.auto_bits == 0:
+                self._steps.clear()
+            self._note_setup(strategy)
+        if not self._steps:
+            return
+        if self._prints:
+            if len(self._steps) > _FIRST_REPORT and not self._has_printed:
+                self._has_printed = self._print()
+        elif len(self._steps) <= _FIRST_REPORT or time.monotonic() > self._shared_at + len(self._others) / _WRITES:
+            self._shared_at = time.monotonic()
+            waits = array("d", [self._steps[0].number, *(step.wait for step in self._steps)])
+            self._store.set(str(self._rank), waits.tobytes())  # type: ignore[arg-type]
+
+    def _print(self) -> bool:
+        """Returns whether there was anything to print."""
+        if not self._store.check(self._others):
+            return False
+        waits = {self._rank: {step.number: step.wait for step in self._steps}}
+        for rank, shared in zip(self._others, self._store.multi_get(self._others)):
+            first, *values = array("d", shared)
+            waits[int(rank)] = dict(enumerate(values, int(first)))
+        if found := diagnose(self._steps, waits):
+            print(describe(found, *self._setup), flush=True)
+        return found is not None
+
+    def _print_last(self) -> None:
+        self._steps.extend(step for step in self.recorder.finished() if step.number > WARM_UP_STEPS)
+        # The store goes with the process that hosts it.
+        with suppress(dist.DistError):
+            if self._prints and not self._print():
+                print(
+                    f"Communication report: {self.recorder.count} optimizer steps on averaged gradients were too few "
+                    f"to time. It leaves out the first {WARM_UP_STEPS}, and those in which `auto` searches.",
+                    flush=True,
+                )
