@@ -1,5 +1,5 @@
-.PHONY: demo test test-clients test-gpu gpu-check test-upstream test-upstream-quick quality style soak benchmark benchmark-loss \
-	wheel series patches-open patches-save rebase tree clean
+.PHONY: demo test test-clients test-series test-gpu gpu-check test-upstream test-upstream-quick quality style soak \
+	benchmark benchmark-loss wheel series patches-open patches-save rebase tree clean
 
 PYTHON ?= python3
 TORCH ?= 2.13.0
@@ -46,6 +46,9 @@ test: tree $(VENV)/.dev
 test-clients: tree $(VENV)/.clients
 	$(BIN)/pytest tests/clients/check.py $(ARGS)
 
+test-series: $(VENV)/.dev
+	PYTHONPATH=utils $(BIN)/python -m fork.series.checking $(ARGS)
+
 test-gpu: tree $(VENV)/.dev
 	$(BIN)/pytest --require-gpus $(ARGS)
 	$(BIN)/accelerate comm-bench --multi_gpu --num_processes 2
@@ -81,7 +84,7 @@ benchmark-loss: tree $(VENV)/.dev
 wheel: $(VENV)/.created
 	$(BIN)/pip wheel --no-deps --wheel-dir dist .
 
-series: $(VENV)/.created
+series: $(VENV)/.dev
 	@$(FORK) series
 
 patches-open: $(VENV)/.created

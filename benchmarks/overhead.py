@@ -1,4 +1,4 @@
-"""What the fork costs besides its hooks: keeping `comm_stats`, and `import accelerate`."""
+"""What the fork costs besides its hooks: keeping `comm_stats`, the report, and `import accelerate`."""
 
 import compileall
 import subprocess
@@ -7,6 +7,8 @@ import tempfile
 import time
 import zipfile
 from collections.abc import Callable
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -14,12 +16,15 @@ from cluster import make_accelerator, run_ranks
 from network import Hosts
 from speed import make_case
 
-from accelerate.comm_hooks.bench.measure import TrainingLoop
-from accelerate.comm_hooks.bench.workload import gpt_workload
+from accelerate.comm_hooks.bench.measure import Case, TrainingLoop
+from accelerate.comm_hooks.bench.workload import HEAD_WIDTH, SIZES, gpt_workload
 from accelerate.comm_hooks.stats import Stats
 from accelerate.comm_hooks.strategies.error_sample import ErrorSample
 from fork.assemble import assemble
 from fork.base import Base
+
+
+_REPORT_PAIRS = 7
 
 
 def stats_share() -> float:
@@ -44,6 +49,27 @@ def stats_share() -> float:
     spent[0] = 0.0
     seconds = sum(run.step() for _ in range(32))
     return spent[0] / seconds
+
+
+def step_seconds(reports: bool, width: int, steps: int) -> float:
+    """The median under plain DDP."""
+    run = TrainingLoop(Case("no", {"comm_report": reports}), gpt_workload(width), make_accelerator)
+    with redirect_stdout(StringIO()):
+        return median(run.step() for _ in range(steps))
+
+
+def report_cost(hosts: Hosts) -> dict[str, float]:
+    """
+    Milliseconds. The report's work goes by the number of tensors and steps, so it is timed on a narrow copy of the
+    reference model, whose step is short enough to show it.
+    """
+
+    def time_ms(*arguments: object) -> float:
+        return 1000 * run_ranks(hosts, step_seconds, *arguments)  # type: ignore[operator, return-value]
+
+    extra = [time_ms(True, HEAD_WIDTH, 200) - time_ms(False, HEAD_WIDTH, 200) for _ in range(_REPORT_PAIRS)]
+    low, middle, high = quantiles(extra)
+    return {"adds": middle, "spread": high - low, "reference_step": time_ms(False, SIZES["width"], 30)}
 
 
 # Each import runs in a fork of a process that has torch already, whose time would drown the difference.
@@ -86,4 +112,4 @@ def import_times() -> dict[str, float]:
 
 def measure_overhead(hosts: Hosts) -> dict:
     hosts.shape(None)
-    return {"import_ms": import_times(), "stats_share": run_ranks(hosts, stats_share)}
+    return {"import_ms": import_times(), "stats_share": run_ranks(hosts, stats_share), "report_ms": report_cost(hosts)}

@@ -120,6 +120,8 @@ def _recovery(recovery: dict) -> Iterator[Target]:
 
 def _overhead(overhead: dict) -> Iterator[Target]:
     yield "comm_stats' share of a step, %", 100 * overhead["stats_share"], "<=", 1
+    report = overhead["report_ms"]
+    yield "the report's share of a step, %", 100 * report["adds"] / report["reference_step"], "<=", 1
 
 
 def print_targets(results: dict, names: Iterable[str]) -> None:

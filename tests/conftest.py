@@ -6,6 +6,7 @@ import torch
 from comm_hooks.commands import ROOT, run
 from comm_hooks.conftest import isolated  # noqa: F401
 
+import accelerate
 from fork.base import Base
 
 
@@ -14,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    assert "+commhooks." in accelerate.__version__, f"stock accelerate was imported from {accelerate.__file__}"
     if config.getoption("--require-gpus") and torch.cuda.device_count() < 2:
         raise pytest.UsageError("This needs two GPUs and a CUDA build of torch. `make test` runs on CPUs.")
 

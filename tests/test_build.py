@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 from comm_hooks.commands import ROOT, run
 
+from fork import BuildError
 from fork.base import Base
+from fork.series.cuts import Cut
+from fork.series.stages import own_paths
 
 
 BASE = Base.pinned()
@@ -112,15 +115,23 @@ def test_the_series_applies_imports_at_each_patch_and_ends_at_the_wheel(checkout
         git(upstream, *words)
     git(upstream, "am", *sorted(checkout.glob("dist/series/*.patch")))
     assert package_files(upstream / "src") == wheel_files(wheel)
-    ours = {
-        path.relative_to(ROOT)
-        for folder in ("tests/comm_hooks", "docs/source/comm_hooks")
-        for path in (ROOT / folder).rglob("*.*")
-        if "__pycache__" not in path.parts
-    }
-    assert [path for path in ours if not (upstream / path).exists()] == []
+    assert [
+        path for path in own_paths() if (upstream / path.relative_to(ROOT)).read_bytes() != path.read_bytes()
+    ] == []
     commits = git(upstream, "rev-list", "--reverse", "base..HEAD").split()
+    for commit in commits:
+        added = [line.split() for line in git(upstream, "show", "--numstat", "--format=", commit).splitlines()]
+        assert sum(int(count) for count, _, path in added if path.startswith("src/")) <= 850, added
+        assert any(path.startswith("tests/") for _, _, path in added), added
     run([sys.executable, "-B", "-c", IMPORT_EACH, *commits], {"PYTHONPATH": str(upstream / "src")}, cwd=upstream)
+
+
+def test_a_cut_is_undone_or_names_the_line_that_no_longer_fits(tmp_path):
+    (tmp_path / "cut.txt").write_text("in: a.py\n+ if b\n> f(a, b)\n< f(a)\n")
+    cut = Cut.read(tmp_path / "cut.txt")
+    assert cut.undo({"src/a.py": "# Why.\nif b:\n    g()\nf(a,\n  b)\n"}) == {"src/a.py": "f(a)\n"}
+    with pytest.raises(BuildError, match="cut.txt, line 3: a.py has no"):
+        cut.undo({"src/a.py": "if b:\n    g()\nf(a, c)\n"})
 
 
 def test_uv_installs_the_same_package_from_git(checkout, wheel, tmp_path):

@@ -1,5 +1,7 @@
 - title: DDP communication hooks
   sections:
+  - local: comm_hooks/measuring
+    title: Is it the network?
   - local: comm_hooks/guide
     title: Choosing and setting a hook
   - local: comm_hooks/machines
@@ -21,4 +23,4 @@
   - local: comm_hooks/limits
     title: Limits
   - local: comm_hooks/migrating
-    title: Coming from other tools, and going back
+    title: Other tools, and going back

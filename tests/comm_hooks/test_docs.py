@@ -67,6 +67,8 @@ def execute(source):
 
 @pytest.mark.parametrize("source", blocks("python"), ids=range(len(blocks("python"))))
 def test_python_examples_run(source):
+    if "Trainer" in source:
+        pytest.importorskip("transformers")
     on_ranks(execute, source)
 
 

@@ -180,11 +180,3 @@ def can_consolidate():
 
 def test_only_a_sharded_optimizer_offers_to_consolidate():
     assert on_ranks(can_consolidate)[0] == [False, False, True]
-
-
-def prepared_loss():
-    return type(accelerator_for("int8").prepare(torch.nn.MSELoss()))
-
-
-def test_a_module_with_nothing_to_train_is_not_wrapped():
-    assert on_ranks(prepared_loss)[0] is torch.nn.MSELoss

@@ -1,9 +1,12 @@
+import copy
+import io
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from accelerate.comm_hooks.runtime.transport import Transport
 
@@ -126,3 +129,32 @@ def profiled(hook):
 @parameterized.expand(["fp16", "int4", "power_sgd"])
 def test_the_profiler_of_one_rank_sees_named_spans(hook):
     assert on_ranks(profiled, hook)[0] == {"comm_hook::encode", "comm_hook::exchange", "comm_hook::decode"}
+
+
+def counted(fields, registers):
+    accelerator = accelerator_for(fields)
+    model = accelerator.prepare(torch.nn.Linear(1000, 500))
+    if registers:
+        model.register_comm_hook(None, allreduce_hook)
+    for step in range(5):
+        if step == 2:
+            before, _ = bytes_written(), accelerator.comm_stats(reset=True)
+        model(torch.ones(1000)).sum().backward()
+    written = bytes_written() - before
+    torch.save(model, file := io.BytesIO())
+    for other in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        other(torch.ones(1000)).sum().backward()
+    assert b"observer" not in file.getvalue()
+    return accelerator.comm_stats(), written
+
+
+@counts_bytes
+@pytest.mark.parametrize(
+    "fields, registers",
+    [({"comm_report": True}, False), ({"comm_report": True}, True), ({"comm_hook": allreduce_hook}, False)],
+)
+def test_comm_stats_counts_plain_ddp_and_times_a_users_hook(fields, registers):
+    stats, written = on_ranks(counted, fields, registers, size=3)[0]
+    assert stats["steps"] == 3 and stats["wait_seconds"] > 0
+    assert stats["bytes_plain_ddp"] == pytest.approx(written, rel=0.02)
+    assert stats["bytes_sent"] == (0 if registers or "comm_hook" in fields else stats["bytes_plain_ddp"])

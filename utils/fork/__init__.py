@@ -1,4 +1,4 @@
-"""Tools that turn the base release, `patches/` and `src/` into a package or a series. Standard library only."""
+"""Turns the base release, `patches/` and `src/` into a package or a series. It imports only the standard library."""
 
 from pathlib import Path
 

@@ -7,7 +7,7 @@ from . import ROOT, BuildError
 from .assemble import EDITABLE_TREE, assemble
 from .base import Base
 from .gpu_bundle import write_gpu_check
-from .series import write_series
+from .series.writing import write_series
 from .worktree import WORK_TREE, open_patches, rebase, save_patches
 
 

@@ -25,6 +25,7 @@ def broken(state, bucket):
 
 
 def test_it_launches_its_ranks_and_times_every_hook(tmp_path):
+    pytest.importorskip("matplotlib")
     sizes = ["--width", 64, "--layers", 1, "--steps", 3]
     files = ["--json", tmp_path / "report.json", "--plot", tmp_path / "report.png"]
     flags = ["--cpu", "--num_processes", 2, "--main_process_port", 0, "--ddp_comm_hook", "int2"]

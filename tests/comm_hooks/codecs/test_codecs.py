@@ -2,19 +2,20 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from parameterized import parameterized
 
-from accelerate.comm_hooks.codecs.kernels import numba_cpu, torch_ops
+from accelerate.comm_hooks.codecs.kernels import kernels_for, torch_ops
 from accelerate.comm_hooks.codecs.low_rank import next_start, orthonormalize, orthonormalize_each
 from accelerate.comm_hooks.codecs.tiles import Tile, TileTable, split_evenly, split_into_tiles
 
+from ..properties import given, settings, st
 from ..training import CODECS, noise
 
 
 every_codec = pytest.mark.parametrize("codec", CODECS.values(), ids=CODECS)
-both_kernels = pytest.mark.parametrize("kernels", [numba_cpu, torch_ops], ids=["numba", "torch"])
+FASTEST = kernels_for(torch.device("cpu"))
+KERNELS = {module.__name__.rpartition(".")[2]: module for module in (FASTEST, torch_ops)}
+both_kernels = pytest.mark.parametrize("kernels", KERNELS.values(), ids=KERNELS)
 
 
 def whole(matrix):
@@ -110,9 +111,9 @@ def assert_unbiased(codec, kernels, matrix, draws):
     """The error of a mean of independent, unbiased draws falls with the root of their number."""
     payloads = encode(codec, kernels, matrix, salts=range(draws))
     scales = scales_of(codec, payloads[0], matrix).clamp(min=1e-300)
-    singles = [(decode(codec, numba_cpu, payload[None], matrix) - matrix) / scales for payload in payloads[:200]]
+    singles = [(decode(codec, FASTEST, payload[None], matrix) - matrix) / scales for payload in payloads[:200]]
     variances = torch.stack(singles).square().mean(0)
-    bias = (decode(codec, numba_cpu, payloads, matrix) - matrix) / scales
+    bias = (decode(codec, FASTEST, payloads, matrix) - matrix) / scales
     # The fewer values carry the error, the more its norm scatters.
     slack = 1.2 + 3 * variances.norm() / variances.sum().clamp(min=1e-300)
     assert bias.norm() <= slack * (variances.sum() / draws).sqrt() + 1e-4 * (matrix / scales).norm()
@@ -122,7 +123,7 @@ def assert_unbiased(codec, kernels, matrix, draws):
 @settings(max_examples=15)
 @given(matrix=matrices(magnitudes=(1e-20, 1, 1e20)))
 def test_every_matrix_is_encoded_without_bias(codec, matrix):
-    assert_unbiased(codec, numba_cpu, matrix, 200)
+    assert_unbiased(codec, FASTEST, matrix, 200)
 
 
 HARD_TO_ROTATE = {
@@ -136,17 +137,18 @@ HARD_TO_ROTATE = {
 @every_codec
 @pytest.mark.parametrize("name", HARD_TO_ROTATE)
 def test_no_bias_shows_over_many_draws(codec, name):
-    assert_unbiased(codec, numba_cpu, HARD_TO_ROTATE[name], 4000)
+    assert_unbiased(codec, FASTEST, HARD_TO_ROTATE[name], 4000)
     assert_unbiased(codec, torch_ops, HARD_TO_ROTATE[name], 200)
 
 
 @every_codec
 @both_kernels
 @given(matrix=matrices(), dtype=st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float64]))
+@pytest.mark.skipif(FASTEST is torch_ops, reason="needs numba")
 def test_all_kernels_decode_and_sum_to_the_same_bits(codec, kernels, matrix, dtype):
     matrix = matrix.to(dtype)
     payloads = encode(codec, kernels, matrix, salts=range(3))
-    fused, reference = (decode(codec, reader, payloads, matrix) for reader in (numba_cpu, torch_ops))
+    fused, reference = (decode(codec, reader, payloads, matrix) for reader in (FASTEST, torch_ops))
     assert torch.equal(fused.view(torch.uint8), reference.view(torch.uint8))
 
 

@@ -10,11 +10,13 @@ import torch.distributed as dist
 
 from accelerate import PartialState
 from accelerate.comm_hooks.codecs import kernels
-from accelerate.comm_hooks.codecs.kernels import numba_cpu
 
 from ..commands import run
 from ..ranks import FUSED, messages, on_new_ranks
 from ..training import CODECS, fields_for, prepared_mlp, the_same_everywhere, train, weights_of
+
+
+numba_cpu = pytest.importorskip(FUSED)
 
 
 def train_without_numba_on(rank):

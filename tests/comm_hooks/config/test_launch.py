@@ -12,14 +12,14 @@ from accelerate import DistributedDataParallelKwargs
 from accelerate.comm_hooks.config.settings import Settings
 from accelerate.commands import accelerate_cli
 from accelerate.commands import launch as launch_module
-from accelerate.commands.launch import _validate_launch_command, launch_command_parser
-from accelerate.commands.launch_cpu import needs_cpu_processes
+from accelerate.commands.launch import launch_command_parser
 from accelerate.commands.launch_ddp import launch_layers
 from accelerate.test_utils.scripts import check_comm_hooks
 from accelerate.utils import clear_environment, prepare_multi_gpu_env, prepare_simple_launcher_cmd_env
 
 from ..commands import ACCELERATE, HAS_GPUS, ROOT, SCRIPTS, finish, launch, run, start, torchrun
 from ..ranks import free_port, on_new_ranks
+from .test_cpu_launch import validated
 from .test_reading import launch_arguments
 
 
@@ -64,12 +64,6 @@ def test_the_cluster_check_passes_for_the_kinds_of_hook_that_the_rehearsal_leave
     assert on_new_ranks(check_comm_hooks.main, ["--hooks", "no", "fp16", "batched_power_sgd"]) == [(0, None)] * 2
 
 
-def test_a_bare_partial_state_joins_the_cpu_ranks():
-    script = "import accelerate; s = accelerate.PartialState(); print(f'<{s.process_index} of {s.num_processes}>')"
-    output = run(launch("--cpu", "--num_processes", 2, "--no_python", sys.executable, "-c", script))
-    assert "<0 of 2>" in output and "<1 of 2>" in output
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU the ranks do join")
 def test_ranks_that_train_alone_are_told_the_fix():
     script = "import accelerate, torch; accelerate.Accelerator(comm_hook='int8').prepare(torch.nn.Linear(1, 1))"
@@ -103,10 +97,6 @@ def test_the_demo(tmp_path):
     output = run([*ACCELERATE, "launch", *demo, "--steps", 20, "--text", tmp_path / "my text.txt"])
     last, first = (float(word) for word in output.split("Held-out loss: ")[1].split(".\n")[0].split()[::6])
     assert "Training on 2 ranks: 100%" in output and last < first / 2 and "7.2x fewer" in output
-
-
-def validated(*words):
-    return _validate_launch_command(launch_command_parser().parse_args(words))
 
 
 def settings_on_a_rank(prepare, *flags):
@@ -179,20 +169,6 @@ def test_cpu_says_that_it_skips_a_default_files_hook(tmp_path, monkeypatch, capl
     monkeypatch.setattr(launch_module, "default_config_file", config_file(tmp_path, TYPED))
     validated("--cpu", "train.py")
     assert "skips the default config file" in caplog.text
-
-
-@pytest.mark.parametrize(
-    "flags, variable, expected",
-    [
-        ([], None, True),
-        ([], "RANK", False),
-        ([], "OMPI_COMM_WORLD_RANK", False),
-        (["--mpirun_hostfile=h"], None, False),
-    ],
-)
-def test_torchrun_starts_cpu_ranks_unless_another_launcher_does(flags, variable, expected, monkeypatch):
-    monkeypatch.setenv(variable or "UNRELATED", "0")
-    assert needs_cpu_processes(*validated("--cpu", "--num_processes=2", *flags, "train.py")[:2]) is expected
 
 
 def test_help_update_and_env_know_the_section(tmp_path, monkeypatch, capsys):

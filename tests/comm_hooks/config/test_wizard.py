@@ -1,6 +1,5 @@
 """Drives `accelerate config` through a pseudo-terminal."""
 
-import pexpect
 import pytest
 import yaml
 
@@ -17,6 +16,7 @@ MENU = "selecting with enter"
 
 def answer(path, machine, replies, cluster=()):
     """Takes every default but the machine, `cluster`, two processes, and `replies`, which are used up in order."""
+    pexpect = pytest.importorskip("pexpect")
     terminal = pexpect.spawn(ACCELERATE[0], [*ACCELERATE[1:], "config", "--config_file", str(path)], encoding="utf-8")
     terminal.timeout, transcript, replies = (
         120,

@@ -13,6 +13,7 @@ from ..ranks import LAYOUTS, count_of, on_ranks
 from ..strategies.fsdp2.sharding import fields_of, needs_hooks, prepared_net, train, under_fsdp2
 
 
+pytest.importorskip("numba")
 pytest.importorskip("triton")
 from .simulation import Pending, SimulatedGPU  # noqa: E402
 

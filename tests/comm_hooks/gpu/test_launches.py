@@ -21,6 +21,7 @@ from ..ranks import on_ranks
 from ..training import Dictated, accelerator_for, exchange, fields_for, flat, noise, relative_error
 
 
+pytest.importorskip("numba")
 pytest.importorskip("triton")
 from .simulation import SimulatedGPU  # noqa: E402
 

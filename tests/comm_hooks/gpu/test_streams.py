@@ -17,6 +17,7 @@ from ..ranks import LAYOUTS, count_of, on_ranks
 from ..training import ALL_HOOKS, CODECS, fields_for, prepared_mlp, train
 
 
+pytest.importorskip("numba")
 pytest.importorskip("triton")
 from .simulation import Pending, SimulatedGPU  # noqa: E402
 from .streams import Event, Stream  # noqa: E402

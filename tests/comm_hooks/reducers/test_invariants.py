@@ -8,11 +8,10 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from accelerate.comm_hooks.collectives import encoded, two_level
 
+from ..properties import given, settings, st
 from ..ranks import LAYOUTS, on_ranks
 from ..training import (
     ALL_HOOKS,

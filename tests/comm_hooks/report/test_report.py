@@ -1,7 +1,5 @@
 """`comm_report` on real ranks."""
 
-import copy
-import io
 import re
 import time
 
@@ -14,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.checkpoint import checkpoint
 
 from ..commands import launch, run
-from ..ranks import bytes_written, counts_bytes, messages, on_ranks
+from ..ranks import messages, on_ranks
 from ..training import accelerator_for, loss_on_batch, mlp, prepared_mlp, train, weights_of
 
 
@@ -131,34 +129,6 @@ def with_uneven_inputs():
 
 def test_a_rank_that_has_run_out_of_inputs_holds_nothing_up():
     assert ["steps 4 to 8," in report for report in on_ranks(with_uneven_inputs)[0]] == [True, True]
-
-
-def counted(fields, registers):
-    accelerator = accelerator_for(fields)
-    model = accelerator.prepare(nn.Linear(1000, 500))
-    if registers:
-        model.register_comm_hook(None, allreduce_hook)
-    for step in range(5):
-        if step == 2:
-            before, _ = bytes_written(), accelerator.comm_stats(reset=True)
-        model(torch.ones(1000)).sum().backward()
-    written = bytes_written() - before
-    torch.save(model, file := io.BytesIO())
-    for other in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
-        other(torch.ones(1000)).sum().backward()
-    assert b"observer" not in file.getvalue()
-    return accelerator.comm_stats(), written
-
-
-@counts_bytes
-@pytest.mark.parametrize(
-    "fields, registers", [(REPORT, False), (REPORT, True), ({"comm_hook": allreduce_hook}, False)]
-)
-def test_comm_stats_counts_plain_ddp_and_times_a_users_hook(fields, registers):
-    stats, written = on_ranks(counted, fields, registers, size=3)[0]
-    assert stats["steps"] == 3 and stats["wait_seconds"] > 0
-    assert stats["bytes_plain_ddp"] == pytest.approx(written, rel=0.02)
-    assert stats["bytes_sent"] == (0 if registers or "comm_hook" in fields else stats["bytes_plain_ddp"])
 
 
 def asked_on_one_rank():

@@ -114,7 +114,7 @@ def said_on_an_unknown_device(fields, module):
 
 @parameterized.expand(
     [
-        ("auto", "strategies.ddp.wrap", "cannot time"),
+        ("auto", "strategies.caveats", "cannot time"),
         ("power_sgd", "runtime.state_server", "Saving"),
         ({"shard_optimizer": True}, "runtime.state_server", "Saving"),
     ]

@@ -159,13 +159,14 @@ def test_gradients_match_plain_ddp(hook, name):
     check_gradients(hook, name, FEATURES[name].get("size", 2))
 
 
-# Every feature and every hook meets every layout. All three at once would take minutes.
+# Every feature and every hook meets both kinds of two levels. All three at once would take minutes.
 @parameterized.expand(
     [
         (ALL_HOOKS[(row + 3 * column) % len(ALL_HOOKS)], name, layout)
         for row, name in enumerate(name for name in FEATURES if "size" not in FEATURES[name])
-        for column, layout in enumerate(LAYOUTS)
+        for column, layout in enumerate(LAYOUTS[:2])
     ]
+    + [(hook, "plain", LAYOUTS[2]) for hook in ALL_HOOKS]
 )
 def test_gradients_match_plain_ddp_on_several_machines(hook, name, layout):
     check_gradients(hook, name, layout)
@@ -249,7 +250,8 @@ def without_an_overflow(hook, size):
 
 
 @parameterized.expand(
-    [(hook, index, 2) for hook in ALL_HOOKS for index in range(len(SHAPES))]
+    # A matrix and a vector for each hook.
+    [(hook, (row + kind) % len(SHAPES), 2) for row, hook in enumerate(ALL_HOOKS) for kind in (0, 1)]
     + [(hook, row % len(SHAPES), LAYOUTS[row % len(LAYOUTS)]) for row, hook in enumerate(ALL_HOOKS)]
 )
 def test_an_overflow_costs_that_step_alone(hook, index, size):

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from functools import cache
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from parameterized import parameterized
 from torch import nn, optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from ...ranks import LAYOUTS, messages, on_ranks
+from ...ranks import LAYOUTS, count_of, messages, on_ranks
 from ...training import (
     ALL_HOOKS,
     ERROR,
@@ -116,9 +117,14 @@ def run(way, name, feature_name, fields=None):
     return weights_of(model) - start, torch.tensor(norms)
 
 
+@cache
+def unsharded(name, feature, size):
+    return on_ranks(run, "plain", name, feature, size=size)[0]
+
+
 def check_equal(way, name, feature, size=2):
     moved, norms = the_same_everywhere(on_ranks(run, way, name, feature, size=size))
-    expected, expected_norms = on_ranks(run, "plain", name, feature, size=size)[0]
+    expected, expected_norms = unsharded(name, feature, count_of(size))
     assert expected.norm() > 0 and relative_error(moved, expected) < 1e-3
     torch.testing.assert_close(norms, expected_norms, rtol=1e-4, atol=0)
 
@@ -173,7 +179,7 @@ def test_features_when_fused(way, feature):
 @parameterized.expand([(h, w, f) for h in ALL_HOOKS for w, f in zip(WAYS[1:], ("scaler", "synced_accumulation"))])
 def test_every_hook_combines(hook, way, feature):
     moved, _ = the_same_everywhere(on_ranks(run, way, "sgd", feature, fields_for(hook, lossless=True, pinned=False)))
-    assert relative_error(moved, on_ranks(run, "plain", "sgd", feature)[0][0]) < ERROR[hook]
+    assert relative_error(moved, unsharded("sgd", feature, 2)[0]) < ERROR[hook]
 
 
 def sparse_weights(way):
