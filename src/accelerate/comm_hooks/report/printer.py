@@ -78,7 +78,8 @@ class ReportPrinter:
             first, *values = array("d", shared)
             waits[int(rank)] = dict(enumerate(values, int(first)))
         if found := diagnose(self._steps, waits):
-            print(describe(found, *self._setup), flush=True)
+            # A progress bar may have left its line open.
+            print(f"\n{describe(found, *self._setup)}", flush=True)
         return found is not None
 
     def _print_last(self) -> None:
