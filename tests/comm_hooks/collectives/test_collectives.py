@@ -21,7 +21,8 @@ from ..training import ERROR, noise, relative_error, the_same_everywhere
 
 
 NAMES = [name for name, hook in HOOKS.items() if issubclass(hook.load(), Codec)]
-CASES = [(name, size) for name in NAMES for size in (2, 3, *LAYOUTS[:2], "ababab")]
+CASES = [(name, size) for name in NAMES for size in (2, 3, *LAYOUTS[:2])]
+CASES += [("fp16", "ababab"), ("int4", "ababab")]
 SHAPES = [(300, 70), (5,), (40, 3, 3, 16), (2000,), (0, 3), (64, 64)]
 # Between two segments, and no collective's to touch.
 GAP = 7

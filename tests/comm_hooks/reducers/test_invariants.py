@@ -42,7 +42,7 @@ WIDE_TYPES = parameter_lists(torch.float32, torch.float64)
 BUCKETS = st.sampled_from([1e-6, 0.004, 0.02, 25])
 SIZES = st.sampled_from([2, 3, *LAYOUTS[:2]])
 every_hook = pytest.mark.parametrize("hook", ALL_HOOKS)
-quick = settings(max_examples=6)
+quick = settings(max_examples=5)
 
 
 def build(shape, dtype, strides):

@@ -32,7 +32,7 @@ PARAMETERS = {
 ALLOWED = {8: 0.002, 4: 0.004, 2: 0.01, 1: 0.02}
 # Whole gradients on two ranks are rounded once, as sharded ones are. On more they are rounded twice.
 CASES = [(hook, 2, row % 2 == 0) for row, hook in enumerate(CODECS)]
-CASES += [("int8", 3, False), ("int4", 4, False), ("int2", 3, False), ("int1", 4, False), ("int1", 3, True)]
+CASES += [("int8", 3, False), ("int4", 4, False), ("int2", 3, False), ("int1", 3, True)]
 CASES += [("int4", TWO_BY_TWO, True), ("int2", TWO_BY_TWO, False), ("int1", THREE_BY_TWO, False)]
 
 

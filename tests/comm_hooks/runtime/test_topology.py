@@ -149,7 +149,8 @@ def test_a_machine_sends_one_copy(layout, fields, bits_within, bits_between):
 
 def saving_between_nodes():
     accelerator = accelerator_for("fp16")
-    exchange(accelerator.prepare(Dictated([torch.zeros(SHAPE)])), [noise(SHAPE, 0)])
+    model = accelerator.prepare(Dictated([torch.zeros(SHAPE)]))
+    exchange(model, [noise(SHAPE, 0)])
     return accelerator.comm_stats()["compression_ratio_between_nodes"]
 
 

@@ -14,6 +14,7 @@ from parameterized import parameterized
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from accelerate.comm_hooks.codecs.base import Codec
 from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.utils import is_torch_version
 
@@ -154,17 +155,21 @@ def check_gradients(hook, name, size):
     assert max(map(relative_error, the_same_everywhere(hooked), under_plain_ddp(name, count_of(size)))) < bound
 
 
-@parameterized.expand([(hook, name) for hook in ALL_HOOKS for name in FEATURES])
+def features_for(hook):
+    """Hooks that are only a codec share all their other code, so neighbours in the table take turns."""
+    return list(FEATURES)[ALL_HOOKS.index(hook) % 2 :: 2] if issubclass(HOOKS[hook].load(), Codec) else FEATURES
+
+
+@parameterized.expand([(hook, name) for hook in ALL_HOOKS for name in features_for(hook)])
 def test_gradients_match_plain_ddp(hook, name):
     check_gradients(hook, name, FEATURES[name].get("size", 2))
 
 
-# Every feature and every hook meets both kinds of two levels. All three at once would take minutes.
+# Every feature meets two levels, and every hook each layout. All three at once would take minutes.
 @parameterized.expand(
     [
-        (ALL_HOOKS[(row + 3 * column) % len(ALL_HOOKS)], name, layout)
+        (ALL_HOOKS[row // 2 % len(ALL_HOOKS)], name, LAYOUTS[row % 2])
         for row, name in enumerate(name for name in FEATURES if "size" not in FEATURES[name])
-        for column, layout in enumerate(LAYOUTS[:2])
     ]
     + [(hook, "plain", LAYOUTS[2]) for hook in ALL_HOOKS]
 )

@@ -81,7 +81,7 @@ def test_ranks_that_never_talk_to_a_killed_one_raise_too(fields, layout, fault, 
     assert outcomes == [(0, None)] * len(survivors)
 
 
-@parameterized.expand([(fields, 2) for fields in SETTINGS[:3]] + [(SETTINGS[1], LAYOUTS[0])])
+@parameterized.expand([(fields, 2) for fields in SETTINGS[::2]] + [(SETTINGS[1], LAYOUTS[0])])
 def test_the_users_timeout_ends_a_stall(fields, size):
     awaited = [0] if size == 2 else [0, 2, 3]
     codes, errors = zip(*on_new_ranks(fail_in_mid_exchange, fields, "stall", size=size, awaited=awaited))
