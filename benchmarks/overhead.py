@@ -65,7 +65,7 @@ def report_cost(hosts: Hosts) -> dict[str, float]:
     """
 
     def time_ms(*arguments: object) -> float:
-        return 1000 * run_ranks(hosts, step_seconds, *arguments)  # type: ignore[operator, return-value]
+        return 1000 * run_ranks(hosts, step_seconds, *arguments)  # type: ignore[operator]
 
     extra = [time_ms(True, HEAD_WIDTH, 200) - time_ms(False, HEAD_WIDTH, 200) for _ in range(_REPORT_PAIRS)]
     low, middle, high = quantiles(extra)

@@ -62,9 +62,10 @@ def uses_in(root: ast.AST, path: str) -> Iterator[Symbol]:
 def _bound_by(node: ast.stmt) -> frozenset[str]:
     if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
         return frozenset([node.name])
-    targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", ast.Pass())]
-    is_assignment = isinstance(node, (ast.Assign, ast.AnnAssign, ast.AugAssign))
-    names = (each for target in targets for each in ast.walk(target) if is_assignment and isinstance(each, ast.Name))
+    if not isinstance(node, (ast.Assign, ast.AnnAssign, ast.AugAssign)):
+        return frozenset()
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+    names = (each for target in targets for each in ast.walk(target) if isinstance(each, ast.Name))
     return frozenset(name.id for name in names if isinstance(name.ctx, ast.Store))
 
 

@@ -9,11 +9,17 @@ from . import Files
 _BLOCK = re.compile(r"```.*?```|\S.*?(?=\n\n|\n?\Z)", re.DOTALL)
 _SENTENCE = re.compile(r"\S.*?(?:[.?](?:\*\*)?(?=\s)|\Z)\s*", re.DOTALL)
 _LINK = re.compile(r"!?\[([^\]]*)\]\(([\w.]*)(?:#([\w-]+))?\)")
+_REFERS_BACK = re.compile(r"(It|Its|They|Their|That|These|So)\b")
 IsEarly = Callable[[str], bool]
 
 
 def _prose(text: str, is_early: IsEarly) -> str:
-    return "".join(sentence for sentence in _SENTENCE.findall(text) if not is_early(sentence)).strip()
+    """A sentence that refers back goes with the one before it."""
+    kept, is_dropped = [], False
+    for sentence in _SENTENCE.findall(text):
+        is_dropped = is_early(sentence) or (is_dropped and bool(_REFERS_BACK.match(sentence)))
+        kept += [] if is_dropped else [sentence]
+    return "".join(kept).strip()
 
 
 def _table(block: str, is_early: IsEarly) -> str:
@@ -36,8 +42,13 @@ def _shorten(block: str, is_early: IsEarly) -> str:
     if block.startswith("|"):
         return _table(block, is_early)
     marks_and_items = re.split(r"(?m)^(- |\d\. )", block)
-    items = zip(["", *marks_and_items[1::2]], (_prose(item, is_early) for item in marks_and_items[::2]))
-    return "\n".join(mark + item for mark, item in items if item)
+    # The first sentence of a list's item names its subject.
+    items = (
+        mark + _prose(item, is_early)
+        for mark, item in zip(["", *marks_and_items[1::2]], marks_and_items[::2])
+        if item and not (mark and is_early(_SENTENCE.findall(item)[0]))
+    )
+    return "\n".join(filter(None, items))
 
 
 def _level(block: str) -> int:

@@ -53,7 +53,7 @@ def items_of(node: ast.AST) -> list[tuple[Node, Node]]:
     """The first and last node of each item of a collection, or of each argument of a call."""
     if isinstance(node, ast.Dict):
         return [(key, value) for key, value in zip(node.keys, node.values) if key is not None]
-    items = [*node.args, *node.keywords] if isinstance(node, ast.Call) else getattr(node, "elts", [])
+    items: list[Node] = [*node.args, *node.keywords] if isinstance(node, ast.Call) else getattr(node, "elts", [])
     return [(item, item) for item in items]
 
 
