@@ -87,7 +87,9 @@ def test_opening_and_saving_keeps_the_series_and_takes_an_edit(checkout):
 
 
 IMPORT_EACH = """
-import importlib, os, subprocess, sys, torch, traceback
+import importlib, os, subprocess, sys, traceback
+# Once, and not in each fork.
+import huggingface_hub, torch._dynamo, torch.distributed.fsdp
 for commit in sys.argv[1:]:
     subprocess.run(["git", "checkout", "--quiet", commit], check=True)
     changed = subprocess.check_output(["git", "show", "--name-only", "--format=", commit, "src"], text=True).split()
@@ -123,7 +125,7 @@ def test_the_series_applies_imports_at_each_patch_and_ends_at_the_wheel(checkout
         added = [line.split() for line in git(upstream, "show", "--numstat", "--format=", commit).splitlines()]
         assert sum(int(count) for count, _, path in added if path.startswith("src/")) <= 850, added
         assert any(path.startswith("tests/") for _, _, path in added), added
-    run([sys.executable, "-B", "-c", IMPORT_EACH, *commits], {"PYTHONPATH": str(upstream / "src")}, cwd=upstream)
+    run([sys.executable, "-c", IMPORT_EACH, *commits], {"PYTHONPATH": str(upstream / "src")}, cwd=upstream)
 
 
 def test_a_cut_is_undone_or_names_the_line_that_no_longer_fits(tmp_path):
