@@ -40,7 +40,8 @@ def stats_share() -> float:
 
         return call
 
-    for owner, names in ((Stats, "add add_interval add_error_sample totals"), (ErrorSample, "__init__ compare")):
+    counting = "add count_bytes add_interval add_wait add_error_sample totals"
+    for owner, names in ((Stats, counting), (ErrorSample, "__init__ compare")):
         for name in names.split():
             setattr(owner, name, timed(getattr(owner, name)))
     run = TrainingLoop(make_case("int4"), gpt_workload(), make_accelerator)

@@ -20,7 +20,7 @@ _SECONDS = 570
 _CODECS = ["int8", "int4", "int2", "int1", "fp16"]
 # With the hooks that a rehearsal tries on each. A GPU tries all on all.
 _LAYOUTS = {
-    "2 ranks": ("aa", ["int4", "auto"]),
+    "2 ranks": ("aa", ["bf16", "int4", "auto"]),
     "3 ranks": ("aaa", ["int1"]),
     "2x2 ranks": ("aabb", ["power_sgd"]),
 }

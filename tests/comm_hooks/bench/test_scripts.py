@@ -52,11 +52,22 @@ def test_a_module_under_fsdp2(tmp_path):
     assert sent == sorted(set(sent)) and not list(tmp_path.glob("saved*"))
 
 
-def refusal(folder, *arguments):
+def status_after(folder, steps, *arguments):
     os.chdir(folder)
     store = dist.PrefixStore(folder.name, group_store(default_group()))
+    return ScriptRunner([SCRIPT, *arguments], store, dist.get_rank(), 2).run(Plan("no", "no", {}, steps, None), id)
+
+
+def test_a_step_in_which_one_rank_compiles_is_not_timed(tmp_path):
+    statuses = on_ranks(status_after, tmp_path, 3, "--steps", "20", "--json", "recompiles")
+    on_ranks(os.chdir, os.getcwd())
+    assert [(status.step, status.row["steps"]) for status in statuses] == [(7, 3)] * 2
+    assert statuses[0].row["bytes_per_step"] == BYTES
+
+
+def refusal(folder, *arguments):
     with pytest.raises(ScriptError) as caught:
-        ScriptRunner([SCRIPT, *arguments], store, dist.get_rank(), 2).run(Plan("no", "no", {}, 6, None), id)
+        status_after(folder, 6, *arguments)
     return str(caught.value)
 
 

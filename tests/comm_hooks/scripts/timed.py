@@ -25,6 +25,8 @@ model = torch.nn.Linear(100, 100, device=accelerator.device)
 optimizer = torch.optim.SGD(model.parameters())
 if fault != "unprepared":
     model, optimizer = accelerator.prepare(model, optimizer)
+if fault == "recompiles":
+    model = torch.compile(model, backend="aot_eager", dynamic=False)
 hook = os.environ["ACCELERATE_DDP_COMM_HOOK"]
 try:
     for batch in range(2 * arguments.steps):
@@ -34,8 +36,10 @@ try:
             helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
             Path(f"waiting {os.getpid()} {helper.pid}").touch()
             time.sleep(600)
+        # In the fifth step the shape changes on one rank, so a compiled model compiles again there.
+        rows = 4 + (batch >= 9 and accelerator.process_index == 1)
         with accelerator.accumulate(model):
-            accelerator.backward(model(torch.randn(4, 100, device=accelerator.device)).square().mean())
+            accelerator.backward(model(torch.randn(rows, 100, device=accelerator.device)).square().mean())
             optimizer.step()
             optimizer.zero_grad()
 finally:

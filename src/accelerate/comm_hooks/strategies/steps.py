@@ -36,9 +36,11 @@ class StepListeners:
             register_optimizer_step_post_hook(torch.compiler.disable(self._after))
 
     def _before(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
+        parameters = parameters_of(optimizer)
         for listener in list(self._listeners):
-            listener.before_step(optimizer, parameters_of(optimizer))
+            listener.before_step(optimizer, parameters)
 
     def _after(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
+        parameters = parameters_of(optimizer)
         for listener in list(self._listeners):
-            listener.after_step(optimizer, parameters_of(optimizer))
+            listener.after_step(optimizer, parameters)

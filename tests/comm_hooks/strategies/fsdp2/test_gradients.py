@@ -181,8 +181,7 @@ def variance_left(hook):
 def test_uneven_gradients_learn_as_without_a_hook():
     plain = on_ranks(variance_left, "no")[0]
     assert plain.max() < 0.02
-    # The coarser of each way of rounding. `test_uneven_gradients` has the others.
-    for hook, codec in ((name, CODECS[name]) for name in ("int4", "int1")):
+    for hook, codec in CODECS.items():
         excess = on_ranks(variance_left, hook)[0] - plain
         assert excess.max() < ALLOWED[codec.format.bits], (hook, dict(zip(PARAMETERS, excess.tolist())))
 
