@@ -1,8 +1,10 @@
 """Peak memory and codec time as the model grows, and the sharded optimizer's balance."""
 
+import re
 import resource
 import subprocess
 import sys
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -29,13 +31,19 @@ for load in (lambda: None, lambda: kernels_for(torch.device("cpu"))):
 """
 
 
+def peak_resident_bytes() -> int:
+    """This process's peak resident size. `ru_maxrss` would not do: it starts at the peak of the parent."""
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kibibytes)
+
+
 def peak_of(name: str, width: int) -> dict[str, float]:
     """That of the largest rank. Every case has numba loaded, whose size does not depend on the model."""
     run = TrainingLoop(make_case(name), gpt_workload(width), make_accelerator)
     for _ in range(5):
         run.step()
     gradients = sum(parameter.nbytes for parameter in run.model.parameters())
-    peak = torch.tensor(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    peak = torch.tensor(peak_resident_bytes())
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     return {"peak": peak.item(), "gradients": gradients}
 

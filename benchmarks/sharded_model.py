@@ -2,14 +2,13 @@
 
 import contextlib
 import io
-import resource
 from functools import partial
 
 import torch
 import torch.distributed as dist
 from cluster import run_ranks
 from loss import train_gpt_under
-from memory import EAGER_MALLOC
+from memory import EAGER_MALLOC, peak_resident_bytes
 from network import Hosts, sent_bytes
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
@@ -74,7 +73,7 @@ def peak_of(name: str, layers: int) -> dict[str, float]:
         file.write("5")
     for _ in range(3):
         run.step()
-    peak = torch.tensor(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    peak = torch.tensor(peak_resident_bytes())
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     return {"peak": peak.item(), "unit": sum(4 * parameter.numel() for parameter in run.model.blocks[0].parameters())}
 
