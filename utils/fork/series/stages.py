@@ -100,17 +100,17 @@ class _Deriver:
         roots = {
             (module_of(path), ITSELF) for path in _python_in(brought, "") if "/test_" not in path or "src/" in path
         }
-        tests, package = _python_in(files, "tests/"), _python_in(files, "src/")
+        all_tests, package = _python_in(files, "tests/"), _python_in(files, "src/")
         roots_of_package = {*roots, *_called_by_base(self._stock, patched)}
-        package = prune(package, roots_of_package, self._pinned["src/"] | _constants_for(tests, package))
+        package = prune(package, roots_of_package, self._pinned["src/"] | _constants_for(all_tests, package))
 
-        tests = hold_back(tests, words_for, self._symbols - symbols_of({**package, **tests}))
+        tests = hold_back(all_tests, words_for, self._symbols - symbols_of({**package, **all_tests}))
         roots.update((module_of(path), ITSELF) for path, source in tests.items() if "\ndef test_" in source)
         tests = prune(tests, roots, self._pinned["tests/"])
 
         pages = {path: text for path, text in brought.items() if path.endswith(".md")}
         absent = {Path(path).name for path in self._final if path.startswith("docs/") and path not in brought}
-        others = {path: text for path, text in brought.items() if path not in _python_in(files, "tests/")}
+        others = {path: text for path, text in brought.items() if path not in all_tests}
         return {**others, **package, **tests, **shorten_pages(pages, words_for, absent)}
 
 
