@@ -17,6 +17,7 @@ from .checkpoint.omissions import BareSaveWatch
 from .checkpoint.optimizers import restore_pending
 from .config.handler import Handler
 from .config.settings import Settings
+from .runtime.lifetime import let_gloo_finish_at_exit
 from .stats import summarize
 from .strategies import deepspeed
 from .strategies.base import Strategy
@@ -137,6 +138,8 @@ class CommSession:
 
     def check(self, accelerator: AcceleratorView) -> None:
         """Reports settings that have nothing to act on. Under DDP and FSDP2 the ranks do so together, by model."""
+        if accelerator.num_processes > 1:
+            let_gloo_finish_at_exit()
         other = _other_parallelism(accelerator)
         if other is None and accelerator.num_processes > 1:
             return
