@@ -7,16 +7,19 @@ from ..commands import launch, run
 
 # Exit handlers run last to first. With so long an interval, gloo gets the GIL only if the main thread gives it up.
 LATE_COLLECTIVE = """
-import atexit, sys, weakref
+import atexit, sys, time, weakref
 atexit.register(lambda: print(f"<freed: {sent() is None}>"))
 import multiprocessing.util, accelerate, torch, torch.distributed as dist
 accelerator = accelerate.Accelerator()
+accelerator.prepare(torch.nn.Linear(1, 1))
 alone, _ = dist.new_subgroups(1)
 accelerator.wait_for_everyone()
 
 def send():
     global sent
     sys.setswitchinterval(100)
+    # Any pause is stretched, so that the machine's load decides nothing.
+    time.sleep = lambda seconds, sleep=time.sleep: sleep(30 * seconds)
     tensor = torch.ones(4)
     sent = weakref.ref(tensor)
     dist.all_reduce(torch.ones(2**20), group=alone, async_op=True)
