@@ -19,7 +19,7 @@ def send():
     global sent
     sys.setswitchinterval(100)
     # Any pause is stretched, so that the machine's load decides nothing.
-    time.sleep = lambda seconds, sleep=time.sleep: sleep(30 * seconds)
+    time.sleep = lambda seconds, sleep=time.sleep: (sleep(30 * seconds), print("<paused>"))
     tensor = torch.ones(4)
     sent = weakref.ref(tensor)
     dist.all_reduce(torch.ones(2**20), group=alone, async_op=True)
@@ -31,4 +31,6 @@ multiprocessing.util.Finalize(None, send, exitpriority=0)
 
 def test_gloo_frees_its_last_tensor_before_python_shuts_down():
     command = launch("--cpu", "--num_processes", 2, "--no_python", sys.executable, "-c", LATE_COLLECTIVE)
-    assert run(command).count("<freed: True>") == 2
+    output = run(command)
+    # gloo can also win the race by luck, so the pause itself is checked too.
+    assert output.count("<paused>") == 2 and output.count("<freed: True>") == 2
