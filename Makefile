@@ -47,7 +47,7 @@ test-clients: tree $(VENV)/.clients
 	$(BIN)/pytest tests/clients/check.py $(ARGS)
 
 test-series: $(VENV)/.dev
-	PYTHONPATH=utils $(BIN)/python -m fork.series.checking $(ARGS)
+	$(FORK) test-series $(ARGS)
 
 test-gpu: tree $(VENV)/.dev
 	$(BIN)/pytest --require-gpus $(ARGS)
@@ -94,7 +94,7 @@ patches-save: $(VENV)/.created
 	@$(FORK) save
 
 rebase: $(VENV)/.created
-	@$(FORK) rebase "$$BASE"
+	@$(FORK) rebase --onto="$$BASE"
 
 # Leaves build/patches, which may hold unsaved commits.
 clean:

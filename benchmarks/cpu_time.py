@@ -14,9 +14,9 @@ from codec_speed import CODECS
 from network import Hosts
 from speed import make_case
 
-from accelerate.comm_hooks.bench.measure import TrainingLoop
-from accelerate.comm_hooks.bench.workload import gpt_workload
-from accelerate.comm_hooks.codecs.kernels import numba_cpu
+from accelerate.comm_hooks.features.bench.measure import TrainingLoop
+from accelerate.comm_hooks.features.bench.workload import gpt_workload
+from accelerate.comm_hooks.features.quantization.kernels import numba_cpu
 
 
 def seconds_by_thread() -> dict[str, float]:

@@ -20,7 +20,7 @@ from network import Hosts
 from torch import nn
 
 from accelerate import Accelerator, PartialState
-from accelerate.comm_hooks.bench.workload import ByteGPT
+from accelerate.comm_hooks.features.bench.workload import ByteGPT
 from accelerate.utils import patch_environment
 
 

@@ -8,8 +8,8 @@ from memory import EAGER_MALLOC, peak_of
 from network import Hosts, sent_bytes
 from speed import make_case, time_cases
 
-from accelerate.comm_hooks.bench.measure import Measurement, take_turns
-from accelerate.comm_hooks.bench.workload import gpt_workload
+from accelerate.comm_hooks.features.bench.measure import Measurement, take_turns
+from accelerate.comm_hooks.features.bench.workload import gpt_workload
 
 
 NODES, RANKS = 2, 8

@@ -14,8 +14,8 @@ from codec_speed import CODECS, WIDTHS
 from network import Hosts
 from speed import make_case
 
-from accelerate.comm_hooks.bench.measure import TrainingLoop
-from accelerate.comm_hooks.bench.workload import gpt_workload
+from accelerate.comm_hooks.features.bench.measure import TrainingLoop
+from accelerate.comm_hooks.features.bench.workload import gpt_workload
 
 
 HOOKS = ("no", "fp16", "bf16", "int8", "int4", "int2", "int1", "power_sgd", "batched_power_sgd")
@@ -23,7 +23,7 @@ HOOKS = ("no", "fp16", "bf16", "int8", "int4", "int2", "int1", "power_sgd", "bat
 EAGER_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 _LOAD_KERNELS = """
 import pathlib, torch
-from accelerate.comm_hooks.codecs.kernels import kernels_for
+from accelerate.comm_hooks.features.quantization.kernels import kernels_for
 
 for load in (lambda: None, lambda: kernels_for(torch.device("cpu"))):
     load()

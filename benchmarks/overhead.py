@@ -16,10 +16,10 @@ from cluster import make_accelerator, run_ranks
 from network import Hosts
 from speed import make_case
 
-from accelerate.comm_hooks.bench.measure import Case, TrainingLoop
-from accelerate.comm_hooks.bench.workload import HEAD_WIDTH, SIZES, gpt_workload
+from accelerate.comm_hooks.averaging.error_sample import ErrorSample
+from accelerate.comm_hooks.features.bench.measure import Case, TrainingLoop
+from accelerate.comm_hooks.features.bench.workload import HEAD_WIDTH, SIZES, gpt_workload
 from accelerate.comm_hooks.stats import Stats
-from accelerate.comm_hooks.strategies.error_sample import ErrorSample
 from fork.assemble import assemble
 from fork.base import Base
 

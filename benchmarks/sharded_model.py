@@ -13,9 +13,9 @@ from network import Hosts, sent_bytes
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
-from accelerate.comm_hooks.bench.measure import Case, Measurement, TrainingLoop, take_turns
-from accelerate.comm_hooks.bench.workload import gpt_workload
-from accelerate.comm_hooks.codecs.kernels import kernels_for
+from accelerate.comm_hooks.features.bench.measure import Case, Measurement, TrainingLoop, take_turns
+from accelerate.comm_hooks.features.bench.workload import gpt_workload
+from accelerate.comm_hooks.features.quantization.kernels import kernels_for
 
 
 BOTH = "int4+weights"

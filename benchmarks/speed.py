@@ -14,9 +14,17 @@ from network import Hosts, sent_bytes, shape
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from accelerate.comm_hooks.bench.measure import FLOOR, PLAIN, Case, Measurement, TrainingLoop, hook_case, take_turns
-from accelerate.comm_hooks.bench.workload import gpt_workload
 from accelerate.comm_hooks.config.table import HOOKS
+from accelerate.comm_hooks.features.bench.measure import (
+    FLOOR,
+    PLAIN,
+    Case,
+    Measurement,
+    TrainingLoop,
+    hook_case,
+    take_turns,
+)
+from accelerate.comm_hooks.features.bench.workload import gpt_workload
 
 
 OURS = [name for name in HOOKS if name != "no"]

@@ -11,7 +11,7 @@ import torch
 from corpus import byte_windows
 
 from accelerate import Accelerator
-from accelerate.comm_hooks.bench.workload import ByteGPT
+from accelerate.comm_hooks.features.bench.workload import ByteGPT
 from accelerate.utils import tqdm
 
 

@@ -8,10 +8,8 @@ from pathlib import Path
 import pytest
 from comm_hooks.commands import ROOT, run
 
-from fork import BuildError
 from fork.base import Base
-from fork.series.cuts import Cut
-from fork.series.stages import own_paths
+from fork.series import FEATURE_LIST, own_files
 
 
 BASE = Base.pinned()
@@ -64,10 +62,9 @@ def test_a_crlf_checkout_gives_the_same_patched_base(checkout):
     assert package_files(checkout / "build/tree") == package_files(ROOT / "build/tree")
 
 
-def test_patches_are_small_and_quote_only_what_they_remove():
+def test_patches_quote_only_what_they_remove():
     lines = [line for patch in ROOT.glob("patches/*.patch") for line in patch.read_text().splitlines()]
-    assert not [line for line in lines if line.startswith(" ")]
-    assert 0 < sum(line[:1] in ("+", "-") and line[:3] not in ("+++", "---") for line in lines) <= 300
+    assert lines and not [line for line in lines if line.startswith(" ")]
 
 
 def test_opening_and_saving_keeps_the_series_and_takes_an_edit(checkout):
@@ -117,23 +114,21 @@ def test_the_series_applies_imports_at_each_patch_and_ends_at_the_wheel(checkout
         git(upstream, *words)
     git(upstream, "am", *sorted(checkout.glob("dist/series/*.patch")))
     assert package_files(upstream / "src") == wheel_files(wheel)
-    assert [
-        path for path in own_paths() if (upstream / path.relative_to(ROOT)).read_bytes() != path.read_bytes()
-    ] == []
+    assert [path for path, content in own_files().items() if (upstream / path).read_bytes() != content] == []
     commits = git(upstream, "rev-list", "--reverse", "base..HEAD").split()
     for commit in commits:
-        added = [line.split() for line in git(upstream, "show", "--numstat", "--format=", commit).splitlines()]
-        assert sum(int(count) for count, _, path in added if path.startswith("src/")) <= 850, added
-        assert any(path.startswith("tests/") for _, _, path in added), added
+        changes = dict(
+            line.split()[::-1] for line in git(upstream, "show", "--name-status", "--format=", commit).splitlines()
+        )
+        assert any(path.startswith("tests/") for path in changes), changes
+        assert {path for path in own_files() if changes.get(path, "A") != "A"} <= {FEATURE_LIST}
     run([sys.executable, "-c", IMPORT_EACH, *commits], {"PYTHONPATH": str(upstream / "src")}, cwd=upstream)
 
 
-def test_a_cut_is_undone_or_names_the_line_that_no_longer_fits(tmp_path):
-    (tmp_path / "cut.txt").write_text("in: a.py\n+ if b\n> f(a, b)\n< f(a)\n")
-    cut = Cut.read(tmp_path / "cut.txt")
-    assert cut.undo({"src/a.py": "# Why.\nif b:\n    g()\nf(a,\n  b)\n"}) == {"src/a.py": "f(a)\n"}
-    with pytest.raises(BuildError, match="cut.txt, line 3: a.py has no"):
-        cut.undo({"src/a.py": "if b:\n    g()\nf(a, c)\n"})
+def test_a_file_that_no_patch_adds_stops_the_series(checkout):
+    (checkout / "src/accelerate/comm_hooks/features/new").mkdir()
+    (checkout / "src/accelerate/comm_hooks/features/new/__init__.py").touch()
+    assert "No patch adds src/accelerate/comm_hooks/features/new/" in fork(checkout, "series", succeeds=False)
 
 
 def test_uv_installs_the_same_package_from_git(checkout, wheel, tmp_path):

@@ -14,8 +14,8 @@ import pytest
 import torch
 from comm_hooks.checkpoint.test_resuming import SHARDED, leg
 from comm_hooks.commands import HAS_GPUS, ROOT, SCRIPTS, launch, run, torchrun
+from comm_hooks.features.fsdp2.sharding import needs_hooks
 from comm_hooks.ranks import close_pools, free_port, on_ranks
-from comm_hooks.strategies.fsdp2.sharding import needs_hooks
 from comm_hooks.training import flat, relative_error, the_same_everywhere
 
 from fork.base import Base

@@ -24,7 +24,7 @@ from accelerate.state import AcceleratorState, GradientState
 
 DEADLINE = 90
 _context = multiprocessing.get_context("forkserver")
-FUSED = "accelerate.comm_hooks.codecs.kernels.numba_cpu"
+FUSED = "accelerate.comm_hooks.features.quantization.kernels.numba_cpu"
 _TORCH = ["torch._dynamo", "torch.distributed.optim", "torch.distributed.checkpoint.state_dict"]
 _context.set_forkserver_preload([FUSED, *_TORCH, "pytest", "hypothesis.strategies", "parameterized"])
 _pools = {}

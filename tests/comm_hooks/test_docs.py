@@ -8,10 +8,10 @@ import pytest
 import torch
 import yaml
 
+from accelerate.comm_hooks.averaging.hook_state import HookState
 from accelerate.comm_hooks.config.environment import VARIABLES
 from accelerate.comm_hooks.config.parsing import FIELDS, parse_config_section
 from accelerate.comm_hooks.config.table import HOOKS, OPTIONS
-from accelerate.comm_hooks.reducers.hook_state import HookState
 from accelerate.comm_hooks.stats import Stats, summarize
 from accelerate.commands.comm_bench import comm_bench_command_parser
 from accelerate.commands.launch import launch_command_parser

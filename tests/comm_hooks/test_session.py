@@ -16,13 +16,13 @@ from accelerate.utils import is_torch_version
 from .ranks import messages, on_ranks
 from .training import (
     accelerator_for,
+    bucket_hook_of,
     flat,
     gradients_of,
     loss_on_batch,
     mlp,
     prepared_mlp,
     relative_error,
-    strategy_of,
     train,
 )
 
@@ -132,7 +132,8 @@ def megabytes_by_bucket(fields):
     for _ in range(3):
         model(torch.ones(256)).sum().backward()
     return [
-        sum(spec.parameter.nbytes for spec in layout.specs) / 2**20 for layout in strategy_of(model)._layouts.values()
+        sum(spec.parameter.nbytes for spec in layout.specs) / 2**20
+        for layout in bucket_hook_of(model).layouts.values()
     ]
 
 

@@ -5,10 +5,10 @@ import torch.distributed as dist
 from torch import nn
 
 from accelerate import Accelerator
-from accelerate.comm_hooks.codecs.quantized import QuantizedCodec
 from accelerate.comm_hooks.config.table import HOOKS
-from accelerate.comm_hooks.strategies.registry import process_registry
-from accelerate.comm_hooks.strategies.slices import without_guard
+from accelerate.comm_hooks.features.quantization.codecs import QuantizedCodec
+from accelerate.comm_hooks.features.sharded_optimizer.slices import without_guard
+from accelerate.comm_hooks.registry import process_registry
 
 
 ALL_HOOKS = [name for name in HOOKS if name != "no"]
@@ -38,8 +38,8 @@ def accelerator_for(fields, scaler=None, **keywords):
     return accelerator
 
 
-def strategy_of(model):
-    return process_registry().models.strategies[model]
+def bucket_hook_of(model):
+    return process_registry().handle_of(model).bucket_hook
 
 
 def noise(shape, *key):

@@ -7,15 +7,16 @@ from . import ROOT, BuildError
 from .assemble import EDITABLE_TREE, assemble
 from .base import Base
 from .gpu_bundle import write_gpu_check
-from .series.writing import write_series
+from .series import check_series, write_series
 from .worktree import WORK_TREE, open_patches, rebase, save_patches
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="fork")
-    parser.add_argument("command", choices=["tree", "open", "save", "rebase", "series", "gpu-check"])
-    parser.add_argument("version", nargs="?", default="", help="the release to rebase onto")
-    arguments = parser.parse_args()
+    parser = argparse.ArgumentParser(prog="fork", allow_abbrev=False)
+    parser.add_argument("command", choices=["tree", "open", "save", "rebase", "series", "test-series", "gpu-check"])
+    parser.add_argument("--onto", default="", help="for rebase: the release")
+    parser.add_argument("--patches", type=int, nargs="+", help="for test-series, which passes other flags to pytest")
+    arguments, others = parser.parse_known_args()
     base = Base.pinned()
     match arguments.command:
         case "tree":
@@ -26,11 +27,13 @@ def main() -> None:
         case "save":
             save_patches(base)
         case "rebase":
-            rebase(base, arguments.version)
-            print(f"patches/ and base.toml now describe accelerate {arguments.version}.")
+            rebase(base, arguments.onto)
+            print(f"patches/ and base.toml now describe accelerate {arguments.onto}.")
         case "series":
             write_series(base, ROOT / "dist")
             print("Wrote dist/series/ and dist/cover-letter.txt.")
+        case "test-series":
+            check_series(base, arguments.patches, others)
         case "gpu-check":
             write_gpu_check(base, ROOT / "dist/gpu-check")
             print("Wrote dist/gpu-check/. Copy it to a machine with a GPU, and start its `run`.")

@@ -8,13 +8,13 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from accelerate.comm_hooks.codecs import combined, quantized
 from accelerate.comm_hooks.codecs.base import Codec
-from accelerate.comm_hooks.codecs.kernels import describe_kernels, torch_ops, triton_for
 from accelerate.comm_hooks.collectives.message import Message, Shard
-from accelerate.comm_hooks.collectives.plan import Piece, deal, for_averages
+from accelerate.comm_hooks.collectives.plan import Piece, for_averages, partition
 from accelerate.comm_hooks.collectives.segment import Segment
 from accelerate.comm_hooks.config.table import HOOKS
+from accelerate.comm_hooks.features.quantization import codecs, fused
+from accelerate.comm_hooks.features.quantization.kernels import describe_kernels, torch_ops, triton_for
 
 
 # A strided pair of tiles, narrow ones, an odd size, a vector and an exact one. The last overflows on one sender.
@@ -26,8 +26,8 @@ _LARGE_SHAPES = [(1023, 767), (2, 70001)]
 @contextmanager
 def torch_path() -> Iterator[None]:
     with (
-        patch.object(combined, "triton_for", return_value=False),
-        patch.object(quantized, "kernels_for", return_value=torch_ops),
+        patch.object(fused, "triton_for", return_value=False),
+        patch.object(codecs, "kernels_for", return_value=torch_ops),
     ):
         yield
 
@@ -50,7 +50,7 @@ def _tiles(codec: Codec, shapes: list, dtype: torch.dtype, offset: int) -> Shard
     for key, shape in enumerate(shapes):
         pieces.append(Piece(Segment(offset, shape, key), 0, math.prod(shape)))
         offset += math.prod(shape)
-    return [entry for shard in deal(pieces, codec, dtype, 2) for entry in shard]
+    return [entry for shard in partition(pieces, codec, dtype, 2) for entry in shard]
 
 
 def _require_same_bits(actual: Tensor, expected: Tensor, what: str) -> None:

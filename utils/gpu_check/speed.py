@@ -9,12 +9,12 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from accelerate.comm_hooks.codecs.kernels import describe_kernels
 from accelerate.comm_hooks.collectives.encoded import DEVICE_JOB
 from accelerate.comm_hooks.collectives.message import Message
-from accelerate.comm_hooks.collectives.plan import Piece, deal, in_batches
+from accelerate.comm_hooks.collectives.plan import Piece, in_batches, partition
 from accelerate.comm_hooks.collectives.segment import Segment
 from accelerate.comm_hooks.config.table import HOOKS
+from accelerate.comm_hooks.features.quantization.kernels import describe_kernels
 from accelerate.comm_hooks.runtime.clock import synchronize
 
 from .kernels import torch_path
@@ -65,7 +65,7 @@ def time_codecs(device_type: str) -> dict:
     cast = _milliseconds(lambda: out.copy_(flat.half().div_(2)), device, repeats)
     found: dict = {"kernels": describe_kernels(device), "values": size, "copy_ms": copy, "fp16_hook_ms": cast}
     for hook, target in _TARGETS.items():
-        shards = deal(pieces, HOOKS[hook].load()(), flat.dtype, 1)
+        shards = partition(pieces, HOOKS[hook].load()(), flat.dtype, 1)
         messages = [Message(batch) for batch in in_batches(shards, DEVICE_JOB, lambda entry: entry[1].size)]
         jobs = [(message, message.empty(1, device)) for message in messages]
         halves = partial(_encode, jobs, flat), partial(_decode, jobs, out)

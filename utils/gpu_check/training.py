@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from accelerate import Accelerator
-from accelerate.comm_hooks.bench.workload import ByteGPT
+from accelerate.comm_hooks.features.bench.workload import ByteGPT
 
 
 _CONTEXT, _BATCH_SIZE = 64, 16

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 import accelerate
-from accelerate.comm_hooks.codecs.kernels import describe_kernels, use_triton_on_cpus
-from accelerate.comm_hooks.runtime.fsdp_internals import takes_custom_collectives
+from accelerate.comm_hooks.features.fsdp2.fsdp_internals import takes_custom_collectives
+from accelerate.comm_hooks.features.quantization.kernels import describe_kernels, use_triton_on_cpus
 from accelerate.test_utils.scripts import check_comm_hooks, check_fsdp2_hooks
 
 from .kernels import compare

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from ..comm_hooks.bench.workload import HEAD_WIDTH, SIZES
 from ..comm_hooks.config.parsing import parse_hook
 from ..comm_hooks.config.table import NO_HOOK
-from ..comm_hooks.config.values import named, number
+from ..comm_hooks.features.bench.workload import HEAD_WIDTH, SIZES
 from ..utils import patch_environment
+from ..utils.value_parsers import named, number
 from .launch import _validate_launch_command, launch_command, launch_command_parser
 from .launch_cpu import has_outer_launcher
 

@@ -13,15 +13,16 @@ import torch.distributed as dist
 from tqdm.auto import tqdm
 
 from ..accelerator import Accelerator
-from ..comm_hooks.bench import measure, report
-from ..comm_hooks.bench.link import measure_link
-from ..comm_hooks.bench.rows import Row
-from ..comm_hooks.bench.script import comparison
-from ..comm_hooks.bench.script.runner import ScriptError, ScriptRunner
-from ..comm_hooks.bench.workload import SIZES, gpt_workload, load_workload
+from ..comm_hooks.config.engine_options import WITHIN_NODE
 from ..comm_hooks.config.environment import clear_variables, read_environment
 from ..comm_hooks.config.settings import merge
-from ..comm_hooks.config.table import HOOKS, NO_HOOK, WITHIN_NODE
+from ..comm_hooks.config.table import HOOKS, NO_HOOK
+from ..comm_hooks.features.bench import measure, report
+from ..comm_hooks.features.bench.link import measure_link
+from ..comm_hooks.features.bench.rows import Row
+from ..comm_hooks.features.bench.script import comparison
+from ..comm_hooks.features.bench.script.runner import ScriptError, ScriptRunner
+from ..comm_hooks.features.bench.workload import SIZES, gpt_workload, load_workload
 from ..comm_hooks.runtime.topology import Topology
 from ..comm_hooks.runtime.torch_internals import default_group
 from ..utils import get_cpu_distributed_information, parse_flag_from_env

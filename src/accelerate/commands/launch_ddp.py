@@ -11,30 +11,20 @@ from functools import partial
 from ..comm_hooks.config.environment import clear_variables, read_environment, write_environment
 from ..comm_hooks.config.parsing import FIELDS, parse_config_section, parse_fields
 from ..comm_hooks.config.settings import CONFIG_FILE, ENVIRONMENT, FLAG, Layers, Settings
-from ..comm_hooks.config.table import HOOKS, OPTIONS, WRAPPERS
-from ..comm_hooks.config.values import is_boolean
+from ..utils.value_parsers import is_boolean
 from .config.config_args import BaseConfig
 from .config.reading import read_config_file
 
 
 logger = logging.getLogger(__name__)
-_SWITCHES = ("__ddp_shard_optimizer", "__ddp_comm_report")
+_SWITCHES = [name for name, field in FIELDS.items() if isinstance(field.default, bool)]
 
 
 def add_ddp_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("DDP Arguments", "Arguments for how DDP and FSDP2 exchange gradients.")
-    hooks = "; ".join(f"`{hook.name}`: {hook.help}" for hook in HOOKS.values())
-    options = ", ".join(name for name in OPTIONS if name != "process_group")
-    helps = {
-        "comm_hook": f"The communication hook. {hooks}. Or your own, as package.module:function.",
-        "comm_wrapper": f"Sends what PowerSGD or your own hook sends in 16 bits. One of {', '.join(WRAPPERS)}.",
-        "comm_state_option": f"The hook's options, as `a=1,b=2` or JSON: {options}.",
-        "bucket_cap_mb": "The size of DDP's gradient buckets, in MiB.",
-        "shard_optimizer": "Shards the optimizer's state across processes. May be followed by true or false.",
-        "comm_report": "Prints how much of a step waits for gradients. May be followed by true or false.",
-    }
-    for field in FIELDS:
-        group.add_argument(f"--ddp_{field}", default=None, help=helps[field])
+    for name, field in FIELDS.items():
+        note = " May be followed by true or false." * (name in _SWITCHES)
+        group.add_argument(f"--ddp_{name}", default=None, help=f"{field.help}.{note}")
     vars(parser)["parse_known_args"] = partial(_parse_with_bare_flag, parser.parse_known_args)
 
 
@@ -43,8 +33,9 @@ def _parse_with_bare_flag(
 ) -> tuple[argparse.Namespace, list[str]]:
     """Lets `_SWITCHES` stand alone. As an optional value, argparse would swallow the script's name."""
     given = list(sys.argv[1:] if args is None else args)
+    flags = [f"__ddp_{name}" for name in _SWITCHES]
     completed = [
-        f"{word}=true" if word.replace("-", "_") in _SWITCHES and not is_boolean(following) else word
+        f"{word}=true" if word.replace("-", "_") in flags and not is_boolean(following) else word
         for word, following in zip(given, [*given[1:], ""])
     ]
     parsed, unknown = parse(completed, namespace)
@@ -68,10 +59,11 @@ def check_ddp_arguments(args: argparse.Namespace, defaults: BaseConfig | None, d
     settings = Settings.from_layers(launch_layers(args))
     on_gpus = {"DeepSpeed": args.use_deepspeed, "Megatron-LM": args.use_megatron_lm}
     others = {"FSDP": args.use_fsdp, **({} if args.cpu else on_gpus)}
-    for name in (name for name, used in others.items() if used and settings.shard_optimizer):
-        raise ValueError(f"`ddp_shard_optimizer` works with DDP only, and {name} shards by itself. Turn one off.")
+    for other in (name for name, used in others.items() if used):
+        for field in settings.acts_on_optimizer:
+            raise ValueError(f"`ddp_{field}` works with DDP only, and {other} shards by itself. Turn one off.")
     on_sagemaker = defaults is not None and defaults.compute_environment == "AMAZON_SAGEMAKER"
-    if (on_sagemaker or args.tpu) and (settings.has_hook or settings.shard_optimizer or settings.comm_report):
+    if (on_sagemaker or args.tpu) and (settings.has_hook or settings.fields):
         logger.warning("The `ddp_*` settings have no effect on a TPU, and are not passed on to SageMaker.")
     if defaults is None and not settings.has_hook and _sets_ddp(default_config_file):
         logger.warning(

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from parameterized import parameterized
 
+from ..ddp.test_conformance import dictated, own_gradients
 from ..ranks import LAYOUTS, messages, on_new_ranks, on_ranks
-from ..strategies.ddp.test_conformance import dictated, own_gradients
 from ..training import (
     ALL_HOOKS,
     Dictated,

@@ -18,12 +18,12 @@ from accelerate.test_utils.scripts import check_comm_hooks
 from accelerate.utils import clear_environment, prepare_multi_gpu_env, prepare_simple_launcher_cmd_env
 
 from ..commands import ACCELERATE, HAS_GPUS, ROOT, SCRIPTS, finish, launch, run, start, torchrun
+from ..fixes.test_cpu_launch import validated
+from ..fixes.test_reading import launch_arguments
 from ..ranks import free_port, on_new_ranks
-from .test_cpu_launch import validated
-from .test_reading import launch_arguments
 
 
-CHECK = ["-m", "accelerate.test_utils.scripts.check_comm_hooks"]
+CHECK = ["-m", "accelerate.test_utils.scripts.check_launched_settings"]
 HARDWARE = ["--multi_gpu" if HAS_GPUS else "--cpu", "--num_processes", "2"]
 ON_CPUS = {} if HAS_GPUS else {"ACCELERATE_USE_CPU": "true"}
 HEAD = "distributed_type: MULTI_CPU\nuse_cpu: true\nnum_processes: 2\nmixed_precision: no\n"
@@ -56,7 +56,7 @@ def config_file(folder, text):
 
 @pytest.mark.skipif(not HAS_GPUS, reason="on CPUs, the rehearsal of the GPU check runs it")
 def test_every_hook_under_accelerate_launch():
-    output = run(launch(*HARDWARE, *CHECK))
+    output = run(launch(*HARDWARE, "-m", check_comm_hooks.__name__))
     assert both_passed(output) and "passed on cuda" in output
 
 

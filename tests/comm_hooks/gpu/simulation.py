@@ -20,15 +20,15 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from accelerate.comm_hooks.codecs import combined
 from accelerate.comm_hooks.codecs.cast import CastCodec
-from accelerate.comm_hooks.codecs.kernels import numba_cpu, triton_gpu
-from accelerate.comm_hooks.codecs.wire_format import Format
+from accelerate.comm_hooks.ddp import pipeline, wrap
+from accelerate.comm_hooks.features.fsdp2 import comms
+from accelerate.comm_hooks.features.quantization import combined
+from accelerate.comm_hooks.features.quantization.kernels import numba_cpu, triton_gpu
+from accelerate.comm_hooks.features.quantization.wire_format import Format
+from accelerate.comm_hooks.features.sharded_optimizer.slices import tensors_in
 from accelerate.comm_hooks.runtime import clock, gloo, state_server, transport
 from accelerate.comm_hooks.runtime.torch_internals import without_subclasses
-from accelerate.comm_hooks.strategies.ddp import pipeline, wrap
-from accelerate.comm_hooks.strategies.fsdp2 import comms
-from accelerate.comm_hooks.strategies.slices import tensors_in
 
 from .streams import Device, Event, Stream, bytes_of
 

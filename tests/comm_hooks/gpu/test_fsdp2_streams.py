@@ -6,11 +6,11 @@ from unittest.mock import patch
 import pytest
 from parameterized import parameterized
 
-from accelerate.comm_hooks.collectives import encoded, two_level
+from accelerate.comm_hooks.collectives import encoded, hierarchical
 from accelerate.test_utils.scripts.check_fsdp2_hooks import train_with_everything
 
+from ..features.fsdp2.sharding import fields_of, needs_hooks, prepared_net, train, under_fsdp2
 from ..ranks import LAYOUTS, count_of, on_ranks
-from ..strategies.fsdp2.sharding import fields_of, needs_hooks, prepared_net, train, under_fsdp2
 
 
 pytest.importorskip("numba")
@@ -25,7 +25,7 @@ pytestmark = needs_hooks
 def races_in(fields, is_awaited=True):
     with ExitStack() as stack:
         gpu = stack.enter_context(SimulatedGPU().running())
-        for module in (encoded, two_level):
+        for module in (encoded, hierarchical):
             stack.enter_context(patch.object(module, "DEVICE_JOB", 2**12))
         if not is_awaited:
             stack.enter_context(patch.object(Pending, "wait", lambda pending: pending.work.wait()))

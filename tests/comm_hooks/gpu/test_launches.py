@@ -15,7 +15,7 @@ from torch import nn
 
 from accelerate.comm_hooks.codecs import tiles
 from accelerate.comm_hooks.collectives import encoded
-from accelerate.comm_hooks.strategies.zero import stepping
+from accelerate.comm_hooks.features.sharded_optimizer import stepping
 
 from ..ranks import on_ranks
 from ..training import Dictated, accelerator_for, exchange, fields_for, flat, noise, relative_error

@@ -7,9 +7,9 @@ import pytest
 import torch
 from parameterized import parameterized
 
-from accelerate.comm_hooks.collectives import encoded, two_level
+from accelerate.comm_hooks.collectives import encoded, hierarchical
+from accelerate.comm_hooks.collectives.exchange import Exchange
 from accelerate.comm_hooks.collectives.message import Message
-from accelerate.comm_hooks.collectives.trip import Trip
 from accelerate.comm_hooks.runtime.clock import HostCopy, Timestamp
 from accelerate.test_utils.scripts.check_comm_hooks import train_with_everything
 
@@ -32,8 +32,8 @@ def on_default_stream(gpu, empty):
 
 
 def gather_after(action):
-    gather = Trip.gather
-    return patch.object(Trip, "gather", lambda trip, flat, sent: (action(flat), gather(trip, flat, sent))[1])
+    gather = Exchange.gather
+    return patch.object(Exchange, "gather", lambda trip, flat, sent: (action(flat), gather(trip, flat, sent))[1])
 
 
 # Each takes away one thing that keeps the path right, and names what must then be found.
@@ -65,7 +65,7 @@ def races_in(fields, fault=None):
     """With a scaler, accumulation, unused parameters, an overflow, and saves by the main rank alone."""
     with ExitStack() as stack:
         gpu = stack.enter_context(SimulatedGPU().running())
-        for module in (encoded, two_level):
+        for module in (encoded, hierarchical):
             stack.enter_context(patch.object(module, "DEVICE_JOB", 2**13))
         if fault:
             stack.enter_context(FAULTS[fault][0](gpu))

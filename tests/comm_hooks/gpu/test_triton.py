@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from accelerate.comm_hooks.codecs import kernels
+from accelerate.comm_hooks.features.quantization import kernels
 
 from ..commands import SCRIPTS, run
 from ..ranks import messages, on_new_ranks, on_ranks

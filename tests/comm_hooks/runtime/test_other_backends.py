@@ -16,11 +16,11 @@ from accelerate.comm_hooks.runtime.transport import Subgroup
 from ..ranks import LAYOUTS, count_of, messages, on_ranks
 from ..training import (
     ALL_HOOKS,
+    bucket_hook_of,
     fields_for,
     loss_on_batch,
     prepared_mlp,
     relative_error,
-    strategy_of,
     train,
     weights_of,
 )
@@ -40,7 +40,7 @@ def distance_between_paths(fields):
             accelerator, model, optimizer = prepared_mlp({**fields, "find_unused_parameters": True}, torch.optim.SGD)
             train(accelerator, model, optimizer, range(4))
             assert accelerator.comm_stats()["steps"] == 4
-            assert strategy_of(model).pipeline.threaded == (context is ExitStack)
+            assert bucket_hook_of(model).pipeline.threaded == (context is ExitStack)
             weights.append(weights_of(model))
     return relative_error(*weights)
 
@@ -79,7 +79,7 @@ def buckets_after_a_failure():
         model = prepared_mlp(fields_for("int8"))[1]
     for step in range(2):
         loss_on_batch(model, step).backward()
-    strategy_of(model).reducer.reduce = lambda bucket: 1 / 0
+    bucket_hook_of(model).averager.reduce = lambda bucket: 1 / 0
     reached = []
     next(model.parameters()).register_hook(reached.append)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):

@@ -9,16 +9,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from accelerate.comm_hooks.codecs.kernels import triton_gpu
 from accelerate.comm_hooks.collectives.message import Message
-from accelerate.comm_hooks.collectives.plan import Piece, deal, for_averages
+from accelerate.comm_hooks.collectives.plan import Piece, for_averages, partition
 from accelerate.comm_hooks.collectives.segment import Segment
 from accelerate.comm_hooks.config.table import HOOKS
+from accelerate.comm_hooks.features.quantization.kernels import triton_gpu
 
 
 def compile_launch(hook, dtype, halves, rows, senders):
     codec = HOOKS[hook].load()()
-    shards = deal([Piece(Segment(0, (rows, 300)), 0, rows * 300)], codec, dtype, 1)
+    shards = partition([Piece(Segment(0, (rows, 300)), 0, rows * 300)], codec, dtype, 1)
     out, back = Message(shards), Message(for_averages(shards, codec))
     flat = torch.empty(rows * 301, dtype=dtype)[rows:]
     incoming = (out.tables._fused, out.empty(senders, flat.device), 1 / senders)

@@ -1,7 +1,7 @@
 import sys
 
 from accelerate import notebook_launcher
-from accelerate.test_utils.scripts.check_comm_hooks import main
+from accelerate.test_utils.scripts.check_launched_settings import main
 
 
 notebook_launcher(main, (["--expect", "int8"],), num_processes=2, use_port=sys.argv[1])

@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from ..reducers.hook_state import KEY, decode, encode
+from ..averaging.hook_state import KEY, decode, encode, state_for
+from ..handle import Handle
+from ..registry import process_registry
+from ..runtime.optimizers import parameters_of
 from ..runtime.topology import Topology
-from ..strategies.base import ResumableStrategy
-from ..strategies.optimizers import parameters_of
-from ..strategies.registry import Registry
 from .omissions import carrying
-from .restoring import drop, restore, state_for, with_state
+
+
+if TYPE_CHECKING:
+    from ...accelerator import Accelerator
 
 
 # Holds the hook state of parameters that no prepared optimizer has.
@@ -35,65 +38,55 @@ def _parameters(models: Sequence[torch.nn.Module]) -> list[Tensor]:
     return list(dict.fromkeys(parameter for model in models for parameter in model.parameters()))
 
 
-def _uncarried(
-    parameters: list[Tensor], optimizers: Sequence[Optimizer], registry: Registry
-) -> dict[ResumableStrategy, list]:
+def _uncarried(parameters: list[Tensor], optimizers: Sequence[Optimizer]) -> dict[Handle, list[Tensor]]:
+    """The handles with state for parameters that none of `optimizers` has, each with those parameters."""
     carried = {p for optimizer in optimizers if hasattr(optimizer, "param_groups") for p in parameters_of(optimizer)}
-    return with_state((parameter for parameter in parameters if parameter not in carried), registry)
+    return process_registry().with_state(parameter for parameter in parameters if parameter not in carried)
+
+
+def _any_has_state() -> bool:
+    return any(handle.has_state for handle in process_registry().handles())
 
 
 class GatheredState:
     """
-    Collects all that is spread over the ranks, so that a save that fails has not yet touched the last one.
-
-    Args:
-        prepared: The prepared optimizers.
-        writes: Whether this rank writes files. If not, it only gets ready to serve those that do.
-        on_each_node: Whether one rank of each node writes.
+    Collects all that is spread over the ranks, so that a save that fails has not yet touched the last one. A rank that
+    writes no files only gets ready to serve those that do.
 
     Attributes:
-        optimizers: What to save in place of `prepared`.
+        optimizers: What to save in place of the prepared optimizers.
     """
 
-    def __init__(
-        self,
-        models: Sequence[torch.nn.Module],
-        prepared: Sequence[Optimizer],
-        registry: Registry,
-        writes: bool,
-        on_each_node: bool,
-    ) -> None:
-        self._registry, self._writes, self._on_each_node = registry, writes, on_each_node
+    def __init__(self, accelerator: "Accelerator") -> None:
+        self._on_each_node = accelerator.project_configuration.save_on_each_node
+        self._writes = accelerator.is_local_main_process if self._on_each_node else accelerator.is_main_process
         self._own_file: dict | None = None
-        if registry.models.strategies:
-            parameters = _parameters(models)
-            uncarried = _uncarried(parameters, prepared, registry)
-            for strategy in uncarried:
-                strategy.has_own_file = True
-                strategy.expect_saves(self._other_writers(strategy.topology))
-            if writes and uncarried:
-                self._own_file = encode([strategy.save(share) for strategy, share in uncarried.items()], parameters)
-        self.optimizers = [self._gather(optimizer) for optimizer in prepared]
+        if _any_has_state():
+            parameters = _parameters(accelerator._models)
+            uncarried = _uncarried(parameters, accelerator._optimizers)
+            for handle in uncarried:
+                handle.is_saved_separately = True
+                handle.expect_saves(self._other_writers(handle.topology))
+            if self._writes and uncarried:
+                self._own_file = encode([handle.save(own) for handle, own in uncarried.items()], parameters)
+        self.optimizers = [self._gather(optimizer) for optimizer in accelerator._optimizers]
 
     def _other_writers(self, topology: Topology) -> int:
         return (len(topology.nodes) if self._on_each_node else 1) - self._writes
 
     def _gather(self, prepared: Optimizer) -> Optimizer | _Gathered:
-        optimizer = getattr(prepared, "optimizer", prepared)
-        if optimizer not in self._registry.optimizers:
+        optimizer, registry = getattr(prepared, "optimizer", prepared), process_registry()
+        if optimizer not in registry.optimizers:
             return prepared
-        sharding, strategies = (
-            self._registry.shardings.get(optimizer),
-            with_state(parameters_of(optimizer), self._registry),
-        )
-        if not (sharding or strategies):
+        spread, handles = registry.spread_states.get(optimizer), registry.with_state(parameters_of(optimizer))
+        if not (spread or handles):
             return prepared
-        for holder in [sharding, *strategies]:
+        for holder in [spread, *handles]:
             if holder is not None:
                 holder.expect_saves(self._other_writers(holder.topology))
         with carrying():
             # Another kind of optimizer may need every rank to call it.
-            return _Gathered(prepared.state_dict() if self._writes else None if sharding else optimizer.state_dict())
+            return _Gathered(prepared.state_dict() if self._writes else None if spread else optimizer.state_dict())
 
     def write(self, folder: str | Path) -> None:
         """Writes the hooks' own file, or removes that of an earlier save to `folder`."""
@@ -103,18 +96,16 @@ class GatheredState:
             Path(folder, FILE_NAME).unlink(missing_ok=True)
 
 
-def load_own_file(
-    folder: str | Path, models: Sequence[torch.nn.Module], prepared: Sequence[Optimizer], registry: Registry
-) -> None:
+def load_own_file(accelerator: "Accelerator", folder: str | Path) -> None:
     """Restores the hook state that no optimizer has carried."""
     path = Path(folder, FILE_NAME)
-    if not (path.exists() or registry.models.strategies):
+    if not (path.exists() or _any_has_state()):
         return
-    parameters = _parameters(models)
+    parameters = _parameters(accelerator._models)
     states = decode(torch.load(path, weights_only=True), parameters, f"the file {path}") if path.exists() else []
-    everything = with_state(parameters, registry)
-    for strategy, share in _uncarried(parameters, prepared, registry).items():
-        if state_for(share, states) or len(share) == len(everything[strategy]):
-            restore(strategy, share, states)
+    everything = process_registry().with_state(parameters)
+    for handle, own in _uncarried(parameters, accelerator._optimizers).items():
+        if state_for(own, states) or len(own) == len(everything[handle]):
+            handle.restore(own, states)
     for state in states:
-        drop(state)
+        state.warn_of_dropping()

@@ -8,13 +8,13 @@ from collections.abc import ItemsView, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from ..strategies.optimizers import parameters_of
-from ..strategies.registry import Registry, process_registry
-from .restoring import is_main, with_state
+from ..registry import process_registry
+from ..runtime.optimizers import parameters_of
 
 
 _is_carrying = ContextVar("is_carrying", default=False)
@@ -31,7 +31,7 @@ def carrying() -> Iterator[None]:
 
 
 def _warn(how: str, remedy: str) -> None:
-    if is_main():
+    if not dist.is_initialized() or dist.get_rank() == 0:
         warnings.warn(
             f"The communication hook's state is left out of {how}, so the hook would start afresh on resuming. "
             f"{remedy}",
@@ -66,19 +66,18 @@ class SkippedByDCP(OrderedDict):
         return OrderedDict, (), None, None, iter(super().items())
 
 
-def _has_uncarried(registry: Registry) -> bool:
+def _has_uncarried() -> bool:
     """Whether a hook keeps state for a model of which no prepared optimizer has a parameter."""
-    stateful = {
-        strategy for strategy in list(registry.models.strategies.values()) if strategy.has_state and strategy.has_run
-    }
+    registry = process_registry()
+    stateful = {handle for handle in registry.handles() if handle.has_state and handle.has_run}
     for optimizer in list(registry.optimizers) if stateful else ():
-        stateful -= with_state(parameters_of(optimizer), registry).keys()
-    return any(not strategy.has_own_file for strategy in stateful)
+        stateful -= registry.with_state(parameters_of(optimizer)).keys()
+    return any(not handle.is_saved_separately for handle in stateful)
 
 
-def warn_if_uncarried(optimizer: Optimizer, registry: Registry) -> None:
+def warn_if_uncarried(optimizer: Optimizer) -> None:
     """Warns if `optimizer` seems to step copies of a model's parameters, such as master weights."""
-    if not _is_carrying.get() and _has_uncarried(registry) and not registry.models.models_of(parameters_of(optimizer)):
+    if not _is_carrying.get() and _has_uncarried() and not process_registry().owners(parameters_of(optimizer)):
         _warn(
             "this state dict, as no prepared optimizer holds the model's own parameters",
             "`accelerator.save_state` keeps it.",
@@ -87,11 +86,10 @@ def warn_if_uncarried(optimizer: Optimizer, registry: Registry) -> None:
 
 def _warn_of_bare_save(optimizer: Optimizer, state_dict: StateDict) -> None:
     if not _is_carrying.get():
-        registry = process_registry()
-        if any(not strategy.has_own_file for strategy in with_state(parameters_of(optimizer), registry)):
+        if any(not handle.is_saved_separately for handle in process_registry().with_state(parameters_of(optimizer))):
             _warn("this state dict", "Save the optimizer that `prepare` returns, or call `accelerator.save_state`.")
         else:
-            warn_if_uncarried(optimizer, registry)
+            warn_if_uncarried(optimizer)
 
 
 class BareSaveWatch:

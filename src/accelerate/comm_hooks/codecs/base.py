@@ -2,14 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from .tiles import Tile, TileTable
-from .wire_format import Format
 
 
 class Codec(ABC):
@@ -25,8 +24,8 @@ class Codec(ABC):
     smallest_tensor: ClassVar[int] = 0
 
     @property
-    def wire(self) -> Format | torch.dtype | None:
-        """The format or the type that it writes, if Triton's kernels may run in place of `encode` and `decode`."""
+    def wire(self) -> Hashable:
+        """The format or the type that it writes, if fused kernels may run in place of `encode` and `decode`."""
         return None
 
     def salt(self, sender: int) -> int:

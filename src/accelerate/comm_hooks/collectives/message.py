@@ -2,19 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from ..codecs.base import Codec
-from ..codecs.combined import CombinedTables
+from ..codecs.tables import CodecTables
 from ..codecs.tiles import Tile, TileTable
+from ..config.schema import load
+from ..config.table import FEATURES
 
 
 # The tiles that one rank owns, each with its codec.
 Shard = list[tuple[Codec, Tile]]
 # Each codec's bytes start at a multiple of this, so that they can be viewed as any type.
 _ALIGNMENT = 8
+
+
+@cache
+def _tables_class() -> type[CodecTables]:
+    return next((load(feature.codec_tables) for feature in FEATURES if feature.codec_tables), CodecTables)
 
 
 class Message:
@@ -35,7 +43,7 @@ class Message:
                 end += -end % _ALIGNMENT
             self.sizes.append(end - shard_start)
         self._bytes = end
-        self.tables = CombinedTables({codec: TileTable(tiles[codec], starts[codec]) for codec in tiles})
+        self.tables = _tables_class()({codec: TileTable(tiles[codec], starts[codec]) for codec in tiles})
 
     def empty(self, senders: int, device: torch.device) -> Tensor:
         """Room for this message from each of `senders`."""

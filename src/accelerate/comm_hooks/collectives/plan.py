@@ -10,7 +10,6 @@ import torch
 from ..codecs.base import Codec
 from ..codecs.cast import EXACT
 from ..codecs.tiles import Tile, split_evenly, split_into_tiles
-from ..codecs.wire_format import MIX_SECOND
 from .message import Shard
 from .segment import Segment
 
@@ -18,6 +17,8 @@ from .segment import Segment
 # A tensor is not cut into smaller parts, since each part needs scales of its own.
 SMALLEST_PART = 1024
 _Item = TypeVar("_Item")
+# Odd, so that distinct keys give distinct 32-bit salts.
+_KEY_MULTIPLIER = 0xC2B2AE35
 
 
 class Piece(NamedTuple):
@@ -25,7 +26,7 @@ class Piece(NamedTuple):
     The values `start:stop` of a segment.
 
     Args:
-        owner: The rank that must own them, if that is not left to `deal`.
+        owner: The rank that must own them, if that is not left to `partition`.
         rows: If above 1, the piece is a rectangle: `start:stop` is its first row, and each next lies `stride` further.
     """
 
@@ -54,7 +55,7 @@ def _matrix(segment: Segment, codec: Codec) -> tuple[Codec, Tile]:
     """The codec that `segment` travels in, and the segment as that codec folds it."""
     codec = EXACT if segment.exact or segment.size < codec.smallest_tensor else codec
     rows, columns = codec.fold(segment.shape)
-    return codec, Tile(segment.offset, rows, columns, columns, segment.key * MIX_SECOND % 2**32)
+    return codec, Tile(segment.offset, rows, columns, columns, segment.key * _KEY_MULTIPLIER % 2**32)
 
 
 def _tiles(codec: Codec, part: Tile, dtype: torch.dtype) -> Shard:
@@ -79,7 +80,7 @@ def _rectangles(matrix: Tile, piece: Piece) -> list[Tile]:
     ]
 
 
-def deal(pieces: Iterable[Piece], codec: Codec, dtype: torch.dtype, ranks: int) -> list[Shard]:
+def partition(pieces: Iterable[Piece], codec: Codec, dtype: torch.dtype, ranks: int) -> list[Shard]:
     """
     A shard for each rank. Pieces without an owner are spread so that the shards have about equal bytes, and where one
     is cut depends on that piece alone.

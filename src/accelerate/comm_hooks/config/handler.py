@@ -10,21 +10,11 @@ from typing import Any, ClassVar, Protocol
 
 from torch.nn.parallel import DistributedDataParallel
 
+from ...utils.value_parsers import choose, is_blank
 from .environment import read_environment
-from .parsing import FIELDS, parse_fields
+from .parsing import FIELDS, parse_python_fields
 from .settings import PYTHON, Layers, Settings, merge
 from .table import HOOKS
-from .values import choose, is_blank
-
-
-_UNSET: dict[str, object] = {
-    "comm_hook": "no",
-    "comm_wrapper": "no",
-    "comm_state_option": {},
-    "bucket_cap_mb": 25,
-    "shard_optimizer": False,
-    "comm_report": False,
-}
 
 
 class Fields(Protocol):
@@ -47,15 +37,11 @@ class Handler(Fields, Protocol):
     def to_kwargs(self) -> dict[str, Any]: ...
 
 
-def _parse(values: Mapping[str, Any]) -> dict[str, Any]:
-    return parse_fields(values, lambda field: f"`{field}` in Python", from_python=True)
-
-
 def _python_fields(handler: Fields) -> dict[str, Any]:
     """The fields that Python set, as opposed to those that were filled in."""
     filled = getattr(handler, "_filled", {})
     values = {field: getattr(handler, field) for field in FIELDS}
-    return _parse({field: v for field, v in values.items() if field not in filled or filled[field] != v})
+    return parse_python_fields({field: v for field, v in values.items() if field not in filled or filled[field] != v})
 
 
 def fill_fields(handler: Fields) -> None:
@@ -65,7 +51,7 @@ def fill_fields(handler: Fields) -> None:
     merged = merge({**handler._environment, PYTHON: given})
     filled = {}
     for field in FIELDS:
-        value = merged[field][0] if field in merged else copy.copy(_UNSET[field])
+        value = merged[field][0] if field in merged else copy.copy(FIELDS[field].default)
         if field in ("comm_hook", "comm_wrapper") and isinstance(value, str) and value in HOOKS:
             value = handler._hook_type(value)
         # The caller may go on to edit the dictionary that it passed.
@@ -92,7 +78,9 @@ def choose_handler(handler: Handler | None, comm_hook: Any, handler_class: type[
     if handler is None:
         return handler_class(**fields)
     already = _python_fields(handler)
-    for field, value in _parse({field: value for field, value in fields.items() if field in FIELDS}).items():
+    for field, value in parse_python_fields(
+        {field: value for field, value in fields.items() if field in FIELDS}
+    ).items():
         if already.get(field, value) != value:
             raise ValueError(
                 f"`Accelerator(comm_hook=...)` sets {field} to {value}, but the `DistributedDataParallelKwargs` "

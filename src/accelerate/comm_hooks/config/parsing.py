@@ -4,10 +4,13 @@ import enum
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from .table import HOOKS, OPTIONS, WRAPPERS
-from .values import boolean, choose, fold, is_blank, is_off, named, number, show
+from ...utils.value_parsers import choose, fold, is_blank, is_off, named, number, show
+from .schema import Field
+from .table import FEATURE_FIELDS, HOOKS, OPTIONS, WRAPPERS
 
 
 MAX_OPTION_BYTES = 64 * 1024
@@ -80,19 +83,33 @@ def options_text(options: Mapping[str, Any]) -> str:
     return json.dumps(options, separators=(",", ":"), ensure_ascii=False)
 
 
-def _parse_bucket_cap(value: Any) -> float:
-    # DDP takes 0, for a bucket a parameter, but only `parse_fields(..., from_python=True)` lets it through.
-    return named("bucket_cap_mb", number(1e-6, 2**40), value)
+def _naming_errors(field: Field) -> Field:
+    return replace(field, parse=partial(named, field.name, field.parse))
 
 
+_HOOK_LIST = "; ".join(f"`{hook.name}`: {hook.help}" for hook in HOOKS.values())
+_OPTION_LIST = ", ".join(name for name in OPTIONS if name != "process_group")
 # The settings that have a flag, a config key and a variable. `comm_state` exists in Python alone.
-FIELDS: dict[str, Callable[[Any], Any]] = {
-    "comm_hook": parse_hook,
-    "comm_wrapper": parse_wrapper,
-    "comm_state_option": parse_options,
-    "bucket_cap_mb": _parse_bucket_cap,
-    "shard_optimizer": lambda value: named("shard_optimizer", boolean, value),
-    "comm_report": lambda value: named("comm_report", boolean, value),
+FIELDS = {
+    field.name: field
+    for field in (
+        Field(
+            "comm_hook",
+            parse_hook,
+            "no",
+            f"The communication hook. {_HOOK_LIST}. Or your own, as package.module:function",
+        ),
+        Field(
+            "comm_wrapper",
+            parse_wrapper,
+            "no",
+            f"Sends what PowerSGD or your own hook sends in 16 bits. One of {', '.join(WRAPPERS)}",
+        ),
+        Field("comm_state_option", parse_options, {}, f"The hook's options, as `a=1,b=2` or JSON: {_OPTION_LIST}"),
+        # DDP takes 0, for a bucket a parameter, but only `parse_python_fields` lets it through.
+        _naming_errors(Field("bucket_cap_mb", number(1e-6, 2**40), 25, "The size of DDP's gradient buckets, in MiB")),
+        *map(_naming_errors, FEATURE_FIELDS.values()),
+    )
 }
 
 
@@ -104,10 +121,14 @@ def parse_fields(values: Mapping[str, Any], where: Callable[[str], str], from_py
             continue
         try:
             keep = from_python and field == "bucket_cap_mb" and value == 0
-            parsed[field] = value if keep else FIELDS[field](value)
+            parsed[field] = value if keep else FIELDS[field].parse(value)
         except ValueError as error:
             raise ValueError(f"{str(error).rstrip('.')}. (From {where(field)}.)") from None
     return parsed
+
+
+def parse_python_fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    return parse_fields(values, lambda field: f"`{field}` in Python", from_python=True)
 
 
 def parse_beneath(values: Mapping[str, Any], where: Callable[[str], str], above: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,21 @@
 """Merges the places that settings come from into one frozen value."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from types import MappingProxyType
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .table import HOOKS, UNROUNDED_WITHIN_NODE, WEIGHTS, WITHIN_NODE, Hook
+from .schema import Hook
+from .table import FEATURE_FIELDS, FEATURES, HOOKS, NO_HOOK, OPTIONS
 
 
 PYTHON, FLAG, ENVIRONMENT, CONFIG_FILE = PRECEDENCE = ("Python", "a launch flag", "the environment", "the config file")
 
 # Parsed fields, by the source that set them.
 Layers = dict[str, dict[str, Any]]
+
+
+def _about_machines(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if OPTIONS[name].describes_machines}
 
 
 def merge(layers: Layers) -> dict[str, tuple[Any, str]]:
@@ -23,11 +27,10 @@ def merge(layers: Layers) -> dict[str, tuple[Any, str]]:
         for name, value in layer.items():
             if not (overridden and name in ("comm_wrapper", "comm_state_option")):
                 merged.setdefault(name, (value, source))
-    # `within_node` describes the machines, so it outlives the hook and the options that it came with.
     for source in PRECEDENCE:
-        if within_node := layers.get(source, {}).get("comm_state_option", {}).get(WITHIN_NODE.name):
+        if lasting := _about_machines(layers.get(source, {}).get("comm_state_option", {})):
             options, winner = merged.get("comm_state_option", ({}, source))
-            merged["comm_state_option"] = ({WITHIN_NODE.name: within_node, **options}, winner)
+            merged["comm_state_option"] = ({**lasting, **options}, winner)
     return merged
 
 
@@ -47,64 +50,75 @@ class Settings:
     Args:
         hook: A name from the table, an import path or a callable.
         options: The options that were given and that this hook takes.
+        fields: The features' fields that are not at their defaults.
         notices: One warning for each thing that was given and cannot take effect.
     """
 
-    hook: str | Callable = "no"
+    hook: str | Callable = NO_HOOK.name
     wrapper: str | Callable = "no"
     options: Mapping[str, Any] = field(default_factory=dict)
     comm_state: Any = None
     bucket_cap_mb: float | None = None
-    shard_optimizer: bool = False
+    fields: Mapping[str, Any] = field(default_factory=dict)
     source: str = PYTHON
     notices: tuple[str, ...] = ()
-    comm_report: bool = False
 
     @classmethod
     def from_layers(cls, layers: Layers, comm_state: Any = None) -> "Settings":
         merged = merge(layers)
         values = {name: value for name, (value, _) in merged.items()}
-        hook, source = merged.get("comm_hook") or ("no", merged.get("comm_state_option", ({}, PYTHON))[1])
-        wrapper = values.get("comm_wrapper", "no")
-        given = values.get("comm_state_option", {})
-        built_in = HOOKS.get(hook) if isinstance(hook, str) else None
-        shards = values.get("shard_optimizer", False)
-        # A sharded optimizer follows `within_node` under any hook.
-        taken = {option.name for option in built_in.options} if built_in else {WITHIN_NODE.name}
-        idles = hook == "no" and given.get(WEIGHTS.name, WEIGHTS.default) == WEIGHTS.default
-        taken -= {"exclude"} if idles else set()
-        reason = "no hook is set" if hook == "no" else f"the hook is {_label(hook)}"
-        notices = []
-        if built_in and callable(wrapper):
-            raise ValueError("A callable `comm_wrapper` can only wrap your own hook. Use 'fp16' or 'bf16' instead.")
-        if built_in and wrapper != "no" and not built_in.takes_wrapper:
-            notices.append(f"`comm_wrapper` {wrapper} has no effect: it wraps PowerSGD or your own, and {reason}.")
-            wrapper = "no"
-        if ignored := sorted(set(given) - taken):
-            notices.append(f"`comm_state_option` {', '.join(ignored)} has no effect: {reason}.")
-        within_node = given.get(WITHIN_NODE.name)
-        if within_node and not shards and (idles or not built_in):
-            notices.append(f"`within_node` has no effect, unless on a `ZeroRedundancyOptimizer`: {reason}.")
-        elif within_node and within_node not in (built_in.within_node_choices if built_in else UNROUNDED_WITHIN_NODE):
-            notices.append(f"`within_node={within_node}` has no effect: {reason}, which takes `exact` or `flat`.")
-            taken.remove(WITHIN_NODE.name)
-        if built_in and comm_state is not None:
-            notices.append(f"`comm_state` has no effect: it is passed to a hook of your own, and {reason}.")
-        return cls(
+        hook, source = merged.get("comm_hook") or (NO_HOOK.name, merged.get("comm_state_option", ({}, PYTHON))[1])
+        settings = cls(
             hook=hook,
-            wrapper=wrapper,
-            options=MappingProxyType({name: given[name] for name in sorted(given) if name in taken}),
+            wrapper=values.get("comm_wrapper", "no"),
+            options=dict(sorted(values.get("comm_state_option", {}).items())),
             comm_state=comm_state,
             bucket_cap_mb=values.get("bucket_cap_mb"),
-            shard_optimizer=shards,
+            fields={n: values[n] for n, each in FEATURE_FIELDS.items() if values.get(n, each.default) != each.default},
             source=source,
-            notices=tuple(notices),
-            comm_report=values.get("comm_report", False),
-        )
+        )._without_idle_parts()
+        for feature in reversed(FEATURES):
+            settings = feature.review(settings) if feature.review else settings
+        return settings
+
+    def _without_idle_parts(self) -> "Settings":
+        """Drops the wrapper and the options that the hook does not take, with a notice for each."""
+        hook, reason, wrapper, notices = self.built_in, self.hook_clause, self.wrapper, []
+        if hook and callable(wrapper):
+            raise ValueError("A callable `comm_wrapper` can only wrap your own hook. Use 'fp16' or 'bf16' instead.")
+        if hook and wrapper != "no" and not hook.takes_wrapper:
+            notices.append(f"`comm_wrapper` {wrapper} has no effect: it wraps PowerSGD or your own, and {reason}.")
+            wrapper = "no"
+        taken = hook.with_defaults({}) if hook else _about_machines(self.options)
+        if ignored := [name for name in self.options if name not in taken]:
+            notices.append(f"`comm_state_option` {', '.join(ignored)} has no effect: {reason}.")
+        if hook and self.comm_state is not None:
+            notices.append(f"`comm_state` has no effect: it is passed to a hook of your own, and {reason}.")
+        options = {name: value for name, value in self.options.items() if name in taken}
+        return replace(self, wrapper=wrapper, options=options, notices=tuple(notices))
+
+    def with_notice(self, notice: str, drop: str | None = None) -> "Settings":
+        """A copy with one more notice, and without the option or field `drop`."""
+        options, fields = ({n: v for n, v in each.items() if n != drop} for each in (self.options, self.fields))
+        return replace(self, options=options, fields=fields, notices=(*self.notices, notice))
+
+    def without_hook(self) -> "Settings":
+        """A copy under which everything travels exact."""
+        options = _about_machines(self.options)
+        return replace(self, hook=NO_HOOK.name, wrapper="no", options=options, comm_state=None)
 
     @property
     def has_hook(self) -> bool:
-        return self.hook != "no"
+        return self.hook != NO_HOOK.name
+
+    @property
+    def name(self) -> str:
+        return _label(self.hook)
+
+    @property
+    def hook_clause(self) -> str:
+        """Names the hook, for the end of a notice."""
+        return f"the hook is {self.name}" if self.has_hook else "no hook is set"
 
     @property
     def built_in(self) -> Hook | None:
@@ -114,36 +128,29 @@ class Settings:
     def all_options(self) -> dict[str, Any]:
         return self.built_in.with_defaults(self.options) if self.built_in else {}
 
-    @property
-    def within_node(self) -> str:
-        return self.options.get(WITHIN_NODE.name, WITHIN_NODE.default)
+    def option(self, name: str) -> Any:
+        """The option's value, or its default."""
+        return self.options.get(name, OPTIONS[name].default)
 
     @property
-    def rounds_within_node(self) -> bool:
-        return self.within_node not in UNROUNDED_WITHIN_NODE
-
-    @property
-    def compresses_weights(self) -> bool:
-        return self.options.get(WEIGHTS.name, WEIGHTS.default) != WEIGHTS.default
+    def compressing_options(self) -> dict[str, Any]:
+        """The options that ask for something other than gradients to be compressed."""
+        return {n: value for n, value in self.options.items() if OPTIONS[n].compresses and value != OPTIONS[n].default}
 
     @property
     def compresses(self) -> bool:
-        """Whether it asks for anything to be compressed: gradients, or FSDP2's weights."""
-        return self.has_hook or self.compresses_weights
+        return self.has_hook or bool(self.compressing_options)
 
     @property
-    def name(self) -> str:
-        return _label(self.hook)
-
-    def without_hook(self) -> "Settings":
-        """Those under which a sharded optimizer's gradients travel when no hook is set."""
-        return Settings(options=MappingProxyType({WITHIN_NODE.name: self.within_node}), source=self.source)
+    def acts_on_optimizer(self) -> list[str]:
+        """The names of the fields in force that change how the optimizer steps."""
+        return [name for name in self.fields if FEATURE_FIELDS[name].acts_on_optimizer]
 
     def describe(self, with_defaults: bool = False) -> str:
         """The hook with its wrapper and options. Ranks that behave alike give the same text `with_defaults`."""
         parts = [] if self.wrapper == "no" else [f"wrapper={_label(self.wrapper)}"]
-        for option in self.built_in.options if self.built_in else ():
-            value = self.options.get(option.name, option.default)
+        for option in self.built_in.options if self.built_in else map(OPTIONS.__getitem__, self.options):
+            value = self.option(option.name)
             if option.name == "process_group":
                 parts += [] if value is None else ["own process_group"]
             elif value not in (None, (), []) and (with_defaults or option.in_wizard or option.name in self.options):
@@ -151,10 +158,9 @@ class Settings:
         return f"{self.name} ({', '.join(parts)})" if parts else self.name
 
     def announcement(self) -> str:
-        """The line that `prepare` prints."""
-        option = self.built_in.start_option if self.built_in else None
-        start = self.all_options[option] if option else 0
-        when = f"compression starts at step {start}" if self.built_in else "it runs from step 0"
-        if self.hook == "auto" and self.all_options["pin"] is None:
-            when = "trials of compression start at step 2"
+        """The line that says which hook runs."""
+        when = "it runs from step 0"
+        if hook := self.built_in:
+            when = f"compression starts at step {self.option(hook.start_option) if hook.start_option else 0}"
+            when = (hook.timing and hook.timing(self.all_options)) or when
         return f"DDP communication hook: {self.describe()}, set by {self.source}; {when}."

@@ -12,9 +12,12 @@ def at_exit(callback: Callable[[], None], priority: int) -> multiprocessing.util
     return multiprocessing.util.Finalize(None, callback, exitpriority=priority)
 
 
-def close_with(owner: object, close: Callable[[], None]) -> None:
-    """Calls `close` once: when `owner` is collected, or at exit, before any rank lingers for its peers."""
-    weakref.finalize(owner, at_exit(close, priority=1))
+def close_with(owner: object, close: Callable[[], None]) -> Callable[[], object]:
+    """
+    Calls `close` once: when the returned function is called, when `owner` is collected, or at exit, before any rank
+    lingers for its peers.
+    """
+    return weakref.finalize(owner, at_exit(close, priority=1))
 
 
 @cache

@@ -67,7 +67,7 @@ class Topology:
         return len({len(ranks) for ranks in self.nodes}) == 1
 
     @property
-    def has_two_levels(self) -> bool:
+    def is_hierarchical(self) -> bool:
         """Whether there are several nodes, all with the same number of ranks, and more than one."""
         return self.is_even and 1 < len(self.nodes) < len(self.node_of)
 

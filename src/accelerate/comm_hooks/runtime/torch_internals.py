@@ -126,14 +126,24 @@ def uses_python_reducer(model: DistributedDataParallel) -> bool:
     return getattr(model, "_use_python_reducer", False)
 
 
+def ddp_argument_names() -> set[str]:
+    return set(inspect.signature(DistributedDataParallel).parameters)
+
+
 def takes_bucket_list() -> bool:
     """Whether DDP can give each bucket a size of its own. Older versions and the Python reducer cannot."""
-    known = "bucket_cap_mb_list" in inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
+    known = "bucket_cap_mb_list" in ddp_argument_names()
     return known and torch._dynamo.utils.get_optimize_ddp_mode() != "python_reducer"
 
 
-def has_comm_hook(model: DistributedDataParallel) -> bool:
-    return bool(model._comm_hooks)
+def comm_hooks(model: DistributedDataParallel) -> list[Callable | None]:
+    """What the model's `register_comm_hook` has been called with."""
+    return [hook for hook, _ in model._comm_hooks]
+
+
+def without_compilation(model: torch.nn.Module) -> torch.nn.Module:
+    """The module inside the result of `torch.compile`, or else `model`."""
+    return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
 
 
 def forward_pre_hooks(model: torch.nn.Module) -> dict:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...comm_hooks.config.parsing import FIELDS
-from ...comm_hooks.config.table import HOOKS, NO_HOOK, WEIGHTS, WITHIN_NODE, WITHIN_NODE_CHOICES, WRAPPERS, Hook
-from ...comm_hooks.config.values import boolean, choose
+from ...comm_hooks.config.schema import Interview, Question
+from ...comm_hooks.config.table import HANDLES, HOOKS, NO_HOOK, WRAPPERS
 from ...utils import DistributedType
+from ...utils.value_parsers import boolean, choose
 from .config_utils import _ask_options
 
 
@@ -39,33 +40,31 @@ def _shown(default: object) -> str:
     return "none" if default == () else str(default)
 
 
-def _ask_hook(is_fsdp2: bool) -> dict[str, Any]:
-    hooks = [hook for hook in HOOKS.values() if hook is not NO_HOOK and (hook.works_under_fsdp2 or not is_fsdp2)]
+def _ask_hook(is_ddp: bool) -> dict[str, Any]:
+    hooks = [hook for hook in HOOKS.values() if hook is not NO_HOOK and (is_ddp or hook.scatters)]
     lines = [f"{hook.name}: {hook.help}" for hook in hooks]
     hook = _ask_options("Which communication hook do you want to use?", lines, lambda index: hooks[int(index)])
-    section: dict[str, Any] = {"ddp_comm_hook": hook.name}
-    options = {}
-    for option in hook.options:
-        if option.in_wizard:
-            value = _ask(f"{option.help} ({option.name}) [{_shown(option.default)}]: ", option.parse, option.default)
-            if value not in ((), [], ["none"]):
-                options[option.name] = value
-    if is_fsdp2 and _ask("Do you want to gather the weights in 8 bits as well? (weights) [yes/NO]: ", boolean, False):
-        options[WEIGHTS.name] = "int8"
-    if options:
-        section["ddp_comm_state_option"] = options
+    answers: dict[str, Any] = {"comm_hook": hook.name}
+    for option in (option for option in hook.options if option.in_wizard):
+        value = _ask(f"{option.help} ({option.name}) [{_shown(option.default)}]: ", option.parse, option.default)
+        if value not in ((), [], ["none"]):
+            answers.setdefault("comm_state_option", {})[option.name] = value
     if hook.takes_wrapper:
         question = f"Send the factors in 16 bits? Choose from {', '.join(WRAPPERS)} [no]: "
         if (wrapper := _ask(question, lambda answer: choose(answer, WRAPPERS, "wrapper"), "no")) != "no":
-            section["ddp_comm_wrapper"] = wrapper
-    return section
+            answers["comm_wrapper"] = wrapper
+    return answers
 
 
-def _ask_within_node(hook: Hook) -> str:
-    choices = hook.within_node_choices
-    lines = [f"{choice}: {WITHIN_NODE_CHOICES[choice]}" for choice in choices]
-    question = f"What should the ranks of one machine send each other? ({WITHIN_NODE.name})"
-    return _ask_options(question, lines, lambda index: choices[int(index)])
+def _answer(question: Question | None, interview: Interview, suffix: str = "") -> Any:
+    """The value that the user chooses, or `None` after a no, or if the question is not due."""
+    if question is None or not question.when(interview):
+        return None
+    if question.menu is None:
+        return question.yes if _ask(f"{question.text}{suffix} [yes/NO]: ", boolean, False) else None
+    menu = question.menu(interview)
+    lines = [f"{value}: {description}" for value, description in menu.items()]
+    return _ask_options(question.text + suffix, lines, lambda index: list(menu)[int(index)])
 
 
 def ask_ddp_config(
@@ -73,18 +72,16 @@ def ask_ddp_config(
 ) -> dict[str, Any]:
     """The `ddp_config` section. It is empty, and so not written, if hooks do not apply or the user declines."""
     is_ddp = distributed_type.value.startswith("MULTI_")
-    if not (is_ddp or fsdp_version == 2):
+    parallelism = "DDP" if is_ddp else f"FSDP{fsdp_version}"
+    if not (is_ddp or parallelism in HANDLES):
         return {}
-    section = {}
-    if _ask(
-        f"Do you want to compress gradients with a {'DDP ' * is_ddp}communication hook? [yes/NO]: ", boolean, False
-    ):
-        section = _ask_hook(not is_ddp)
-    if is_ddp and _ask(
-        "Do you want to shard the optimizer's state across processes (ZeRO)? [yes/NO]: ", boolean, False
-    ):
-        section["ddp_shard_optimizer"] = True
-    if section and num_machines > 1:
-        hook = HOOKS[section.get("ddp_comm_hook", NO_HOOK.name)]
-        section.setdefault("ddp_comm_state_option", {})[WITHIN_NODE.name] = _ask_within_node(hook)
-    return section
+    question = f"Do you want to compress gradients with a {'DDP ' * is_ddp}communication hook? [yes/NO]: "
+    answers = _ask_hook(is_ddp) if _ask(question, boolean, False) else {}
+    interview = Interview(parallelism, num_machines, HOOKS[answers.get("comm_hook", NO_HOOK.name)], answers)
+    for field in FIELDS.values():
+        if (value := _answer(field.question, interview)) is not None:
+            answers[field.name] = value
+    for option in reversed(interview.hook.options):
+        if (value := _answer(option.question, interview, f" ({option.name})")) is not None:
+            answers.setdefault("comm_state_option", {})[option.name] = value
+    return {f"ddp_{name}": value for name, value in answers.items()}

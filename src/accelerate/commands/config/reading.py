@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from ...comm_hooks.config.values import boolean, is_blank, named, number
+from ...utils.value_parsers import boolean, is_blank, named, number
 
 
 _INTEGERS = {"num_processes", "num_machines", "machine_rank", "main_process_port"}

@@ -1,62 +1,23 @@
-"""
-Checks the hooks on whatever ranks it is launched on, by their gradients: NCCL on GPUs, and gloo on CPUs.
-
-With `--expect HOOK`, it checks only that the launcher's settings behave as that hook does when set in Python.
-"""
+"""Checks the hooks on whatever ranks it is launched on, by their gradients: NCCL on GPUs, and gloo on CPUs."""
 
 import argparse
 import copy
 import gc
-import json
 import math
-import os
 from contextlib import nullcontext
 
 import torch
 from torch import nn
 
 from accelerate import Accelerator
-from accelerate.comm_hooks.codecs.quantized import QuantizedCodec
 from accelerate.comm_hooks.collectives.encoded import EncodedCollective
-from accelerate.comm_hooks.config.environment import VARIABLES
 from accelerate.comm_hooks.config.table import HOOKS
+from accelerate.comm_hooks.features.quantization.codecs import QuantizedCodec
+from accelerate.test_utils.scripts.check_launched_settings import Run, distance, report_success
 
 
 # The low-rank hooks meet their error bound only at full rank.
 _FULL_RANK = {"start_powerSGD_iter": 1, "matrix_approximation_rank": 1000, "min_compression_rate": 0}
-
-
-class Run:
-    def __init__(self, fields: dict | str | None) -> None:
-        self.accelerator = Accelerator(comm_hook=fields)
-        assert self.accelerator.num_processes > 1, "launch this script on two or more ranks"
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(40, 90), nn.Tanh(), nn.Linear(90, 70), nn.Tanh(), nn.Linear(70, 40))
-        self.model, self.optimizer = self.accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, 0.9))
-
-    def backward(self, step: int, factor: float = 1.0) -> None:
-        generator = torch.Generator().manual_seed(100 * step + self.accelerator.process_index)
-        inputs = torch.randn(32, 40, generator=generator).to(self.accelerator.device)
-        self.optimizer.zero_grad()
-        self.accelerator.backward((self.model(inputs) - inputs).square().mean() * factor)
-
-    def weights(self) -> torch.Tensor:
-        return torch.cat([parameter.detach().flatten() for parameter in self.model.parameters()])
-
-    def movement(self, steps: range) -> torch.Tensor:
-        """How far the weights move, which is the same on every rank."""
-        start = self.weights()
-        for step in steps:
-            self.backward(step)
-            self.accelerator.clip_grad_norm_(self.model.parameters(), 10.0)
-            self.optimizer.step()
-        everywhere = self.accelerator.gather(self.weights()).view(self.accelerator.num_processes, -1)
-        assert (everywhere == everywhere[0]).all(), "the ranks have drifted apart"
-        return self.weights() - start
-
-
-def _distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    return ((actual - expected).norm() / expected.norm()).item()
 
 
 def check_hook(name: str, sharded: bool, exact: torch.Tensor) -> None:
@@ -64,7 +25,7 @@ def check_hook(name: str, sharded: bool, exact: torch.Tensor) -> None:
     fields = {"comm_hook": name, "comm_state_option": options, "bucket_cap_mb": 0.01, "shard_optimizer": sharded}
     # Over several steps, the order of summation alone moves the weights by more than one step's bound.
     run, bound = Run(fields), max(HOOKS[name].load().average_error_bound, 1e-2 if options else 1e-5)
-    assert _distance(run.movement(range(8)), exact) < bound, f"{name} is too far from plain DDP"
+    assert distance(run.movement(range(8)), exact) < bound, f"{name} is too far from plain DDP"
 
     run.backward(0, math.inf if run.accelerator.process_index == 1 else 1)
     assert not all(parameter.grad.isfinite().all() for parameter in run.model.parameters()), f"{name} hid an overflow"
@@ -72,8 +33,8 @@ def check_hook(name: str, sharded: bool, exact: torch.Tensor) -> None:
     resumed = Run(fields)
     resumed.model.load_state_dict(run.model.state_dict())
     resumed.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
-    distance = _distance(resumed.movement(range(8, 11)), run.movement(range(8, 11)))
-    assert distance <= (bound if name in ("auto", "fp16", "bf16") else 1e-2), f"{name} does not resume"
+    apart = distance(resumed.movement(range(8, 11)), run.movement(range(8, 11)))
+    assert apart <= (bound if name in ("auto", "fp16", "bf16") else 1e-2), f"{name} does not resume"
     assert name == "no" or run.accelerator.comm_stats()["bytes_sent"] > 0
 
 
@@ -128,52 +89,23 @@ def check_repeatable(name: str, sharded: bool) -> None:
         gc.collect()
 
 
-def check_launched_settings(hook: str, options: str) -> None:
-    launched = Run(None).movement(range(5))
-    fields = {"comm_hook": hook, "comm_wrapper": "no", "comm_state_option": json.loads(options)}
-    assert torch.equal(launched, Run(fields).movement(range(5))), f"the launched settings are not {fields}"
-    assert (hook == "no") == (_distance(launched, Run("no").movement(range(5))) < 1e-6)
-
-
-def check_and_turn_off_hook() -> None:
-    """For `accelerate test`: checks the configured hook, then unsets it, as later checks need exact gradients."""
-    accelerator = Accelerator()
-    has_hook = accelerator.ddp_handler is not None and accelerator.ddp_handler.comm_settings().has_hook
-    if has_hook and accelerator.distributed_type.value.startswith("MULTI_") and accelerator.num_processes > 1:
-        movement = Run(None).movement(range(5))
-        assert movement.isfinite().all(), "the communication hook gives gradients that are not finite"
-        accelerator.print("The ranks agree under the communication hook. The checks below run without it.")
-        for field in ("comm_hook", "comm_wrapper", "comm_state_option"):
-            os.environ.pop(VARIABLES[field], None)
-
-
 def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--expect")
-    parser.add_argument("--options", default="{}")
     parser.add_argument("--hooks", nargs="+", choices=HOOKS, default=list(HOOKS))
-    arguments = parser.parse_args(words)
-    if arguments.expect:
-        check_launched_settings(arguments.expect, arguments.options)
-    else:
-        exact = Run("no").movement(range(8))
-        for name in arguments.hooks:
-            Accelerator().print(f"Checking {name}.", flush=True)
-            for sharded in (False, True):
-                check_hook(name, sharded, exact)
-                check_repeatable(name, sharded)
-        EncodedCollective.pairs_swap = False
-        for name in arguments.hooks:
-            if issubclass(HOOKS[name].load(), QuantizedCodec) and Accelerator().num_processes == 2:
-                check_hook(name, False, exact)
-                check_repeatable(name, False)
-        EncodedCollective.pairs_swap = True
-    accelerator = Accelerator()
-    print(
-        f"Rank {accelerator.process_index} of {accelerator.num_processes} passed on {accelerator.device.type}.\n",
-        end="",
-    )
-    accelerator.end_training()
+    hooks = parser.parse_args(words).hooks
+    exact = Run("no").movement(range(8))
+    for name in hooks:
+        Accelerator().print(f"Checking {name}.", flush=True)
+        for sharded in (False, True):
+            check_hook(name, sharded, exact)
+            check_repeatable(name, sharded)
+    EncodedCollective.pairs_swap = False
+    for name in hooks:
+        if issubclass(HOOKS[name].load(), QuantizedCodec) and Accelerator().num_processes == 2:
+            check_hook(name, False, exact)
+            check_repeatable(name, False)
+    EncodedCollective.pairs_swap = True
+    report_success()
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ def check_hook(name: str, weights: str, dtype: torch.dtype | None, hidden: int) 
 
 
 def main(words: list[str] | None = None) -> None:
-    names = [name for name, hook in HOOKS.items() if hook.works_under_fsdp2 and hook is not NO_HOOK]
+    names = [name for name, hook in HOOKS.items() if hook.scatters and hook is not NO_HOOK]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hooks", nargs="+", choices=names, default=names)
     accelerator = sharding_accelerator(None)

@@ -1,0 +1,108 @@
+"""Puts a communication hook on a model, with or without an `Accelerator`."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..utils.value_parsers import choose
+from .agreement import agreed_settings
+from .config.custom import checked
+from .config.environment import read_environment
+from .config.parsing import FIELDS, parse_python_fields
+from .config.schema import load
+from .config.settings import PYTHON, Settings
+from .config.table import FEATURES, HANDLES
+from .ddp.handle import DDPHandle
+from .handle import Handle
+from .notices import Notices
+from .registry import process_registry
+from .runtime.lifetime import let_gloo_finish_at_exit
+from .runtime.torch_internals import ddp_argument_names, without_compilation
+
+
+def attach(model: nn.Module, comm_hook: object, **fields: object) -> Handle:
+    """
+    Puts a communication hook on a model, in place of one that was attached before. Every rank must call it.
+
+    Args:
+        model (`torch.nn.Module`):
+            A `DistributedDataParallel`, or a model that `fully_shard` has sharded. It may be compiled.
+        comm_hook (`str`, `DDPCommunicationHookType` or `Callable`):
+            A built-in hook, your own, or `None` to follow `ACCELERATE_DDP_COMM_HOOK`.
+        fields:
+            Other fields of `DistributedDataParallelKwargs`, such as `comm_state_option`. Those left out follow the
+            `ACCELERATE_DDP_*` variables.
+
+    Returns:
+        `Handle`: The hook's statistics and state.
+
+    Example:
+
+    ```python
+    >>> model = DistributedDataParallel(module)
+    >>> handle = attach(model, "bf16", comm_state_option={"exclude": ["head"]})
+    ```
+    """
+    model = without_compilation(model)
+    handle_class = next((each for each in map(load, HANDLES.values()) if each.accepts(model)), None)
+    if handle_class is None:
+        raise TypeError(
+            f"`attach` takes a model under {' or '.join(HANDLES)}, and this is a {type(model).__name__}. Wrap it "
+            "first, as in `DistributedDataParallel(model)`."
+        )
+    handle = _attach_unprepared(handle_class, model, partial(_read_fields, {"comm_hook": comm_hook, **fields}))
+    handle.measure()
+    return handle
+
+
+def _read_fields(fields: dict[str, object]) -> Settings:
+    for name in sorted(fields.keys() & ddp_argument_names()):
+        raise ValueError(f"`{name}` is fixed once the model is wrapped. Pass it to `DistributedDataParallel` instead.")
+    known = {choose(name, [*FIELDS, "comm_state"], "argument of `attach`"): value for name, value in fields.items()}
+    comm_state = known.pop("comm_state", None)
+    given = parse_python_fields(known)
+    settings = Settings.from_layers({**read_environment(os.environ), PYTHON: given}, comm_state)
+    for name in settings.acts_on_optimizer:
+        problem = f"`{name}` acts on the optimizer, which `attach` does not see. Use `Accelerator.prepare` for that."
+        if name in given:
+            raise ValueError(problem)
+        settings = settings.with_notice(problem, drop=name)
+    return settings
+
+
+def _attach_unprepared(handle_class: type[Handle], model: nn.Module, read: Callable[[], Settings]) -> Handle:
+    group, device = handle_class.peers_of(model)
+    settings = agreed_settings(lambda: checked(read()), group, device)
+    handle = handle_class(model, settings, Notices(is_main=group.rank() == 0))
+    if group.size() == 1 and settings.built_in and settings.compresses:
+        handle.notices.say(f"DDP communication hook: {settings.name} is idle, as the model has only one rank.")
+    start(handle, model, lambda: handle.install_hook(settings))
+    return handle
+
+
+def start(handle: Handle, model: nn.Module, install: Callable[[], None]) -> None:
+    """Makes a new handle the model's. `install` puts the hook on."""
+    let_gloo_finish_at_exit()
+    process_registry().add(model, handle)
+    handle.notices.warn(*handle.settings.notices)
+    install()
+    tell_features(handle)
+
+
+def tell_features(handle: Handle) -> None:
+    for feature in FEATURES:
+        if feature.on_attach:
+            load(feature.on_attach)(handle)
+
+
+def register_comm_hook(model: DistributedDataParallel, read: Callable[[], Settings]) -> None:
+    """The handler's method of that name. With no hook set it does nothing, as a subclass may register its own."""
+    handle, settings = process_registry().handle_of(model), read()
+    if handle is not None and not handle.has_hook:
+        # `prepare` has made it, and has checked that the ranks agree.
+        handle.install_hook(settings)
+    elif settings.has_hook:
+        _attach_unprepared(DDPHandle, model, read)

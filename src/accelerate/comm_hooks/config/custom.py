@@ -1,0 +1,37 @@
+"""Hooks that the user wrote."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from pkgutil import resolve_name
+
+from .settings import Settings
+
+
+def load_custom_hook(settings: Settings) -> Callable:
+    """The user's hook, wrapped and bound to its state."""
+    try:
+        hook = resolve_name(settings.hook) if isinstance(settings.hook, str) else settings.hook
+    except (ImportError, AttributeError) as error:
+        raise ValueError(
+            f"Cannot import the communication hook {settings.name}: {error}. Name a function as "
+            "package.module:function, from a module that every rank can import."
+        ) from error
+    try:
+        inspect.signature(hook).bind(None, None)
+    except TypeError:
+        raise ValueError(f"The communication hook {settings.name} must be a function of (state, bucket).") from None
+    if callable(settings.wrapper):
+        hook = settings.wrapper(hook)
+    elif settings.wrapper != "no":
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+        hook = getattr(default_hooks, f"{settings.wrapper}_compress_wrapper")(hook)
+    return partial(hook, settings.comm_state)
+
+
+def checked(settings: Settings) -> Settings:
+    """Returns `settings`, or raises if they name a hook of the user's that cannot be loaded."""
+    if settings.built_in is None:
+        load_custom_hook(settings)
+    return settings

@@ -1,0 +1,1 @@
+"""Hooks a `DistributedDataParallel` model: takes its buckets to an averager, and hands the averages back."""

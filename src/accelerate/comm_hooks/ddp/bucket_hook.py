@@ -1,0 +1,151 @@
+"""Takes DDP's buckets to an averager."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ..averaging.base import BucketListener, Context, GradientSync
+from ..averaging.bucket import Bucket, Layout
+from ..averaging.codec import make_averager
+from ..averaging.error_sample import ErrorSampler
+from ..averaging.exclusion import Exclusion
+from ..collectives.memory_order import memory_order
+from ..config.engine_options import UNROUNDED
+from ..config.settings import Settings
+from ..runtime.clock import Timestamp
+from ..runtime.executor import Job
+from ..runtime.gloo import private_if_gloo
+from ..runtime.topology import Topology
+from ..runtime.torch_internals import averages_over_active_ranks, has_joined, has_rebuilt_buckets, is_in_join
+from ..runtime.transport import Transport, all_reduce_bytes
+from ..stats import Stats
+from .parameters import make_specs
+from .pipeline import BucketPipeline
+
+
+class BucketHook:
+    """
+    A built-in hook on one DDP model, which calls it with each bucket.
+
+    It holds the model only weakly: torch keeps the hook where the garbage collector cannot see it.
+
+    Args:
+        averaged: The parameters that DDP averages, each with whether its gradient is sparse.
+
+    Attributes:
+        listeners: Each sees every bucket before it is sent. A feature may add its own.
+        layouts: By the index of each bucket. Clear it after changing a spec.
+        syncs: Counts the synchronised backward passes.
+    """
+
+    def __init__(
+        self,
+        model: DistributedDataParallel,
+        averaged: Mapping[Tensor, bool],
+        settings: Settings,
+        stats: Stats,
+        loss_scale: Callable[[], float],
+    ) -> None:
+        assert settings.built_in is not None
+        options = settings.all_options
+        devices = list(dict.fromkeys(parameter.device for parameter in averaged))
+        self._model, self._device, self._stats, self._loss_scale = weakref.ref(model), devices[0], stats, loss_scale
+        self.group: dist.ProcessGroup = options.get("process_group") or model.process_group
+        self.topology = Topology.discover(self.group, self._device)
+        self.exclusion = Exclusion(options["exclude"])
+        self.specs = make_specs(model, averaged, self.exclusion)
+        self.gradients_are_bucket_views: bool = model.gradient_as_bucket_view
+        # With bucket views DDP keeps every result, so it does not matter which parameters were used.
+        skips_unused = (model.find_unused_parameters or model.static_graph) and not model.gradient_as_bucket_view
+        transport = Transport(private_if_gloo(self.group, self._device), self.topology, stats.count_bytes)
+        context = Context(
+            self.group, transport, self._device, stats, options, str(settings.wrapper), self.specs, skips_unused
+        )
+        self.averager = make_averager(settings.built_in, context)
+        name = settings.name if settings.has_hook else "exact"
+        self.pipeline = BucketPipeline(name, transport, devices, threaded=transport.group is not self.group)
+        is_lossy = settings.has_hook or options["within_node"] not in UNROUNDED
+        self._sampler = ErrorSampler(stats, self._device, enabled=is_lossy)
+        self.listeners: list[BucketListener] = [self.averager]
+        self.layouts: dict[int, Layout] = {}
+        self.syncs = 0
+        self._has_rebuilt = False
+
+    def __call__(self, torch_bucket: dist.GradBucket) -> torch.futures.Future:
+        is_first, is_last = torch_bucket.index() == 0, torch_bucket.is_last()
+        if is_first:
+            self._begin()
+        bucket = Bucket(torch_bucket.buffer(), self._layout(torch_bucket), is_first, is_last)
+        if not self.gradients_are_bucket_views and any(
+            memory_order(spec.parameter) != spec.order for spec in bucket.layout.spans
+        ):
+            raise RuntimeError(
+                "A parameter's memory layout has changed since `prepare`, as with `.to(memory_format=...)`. DDP would "
+                "scramble its gradient, with or without a hook or a sharded optimizer. Change it before `prepare`."
+            )
+        for listener in self.listeners:
+            listener.before_sending(bucket, self._sync)
+        ready = Timestamp(self._device)
+        self._stats.count_plain(all_reduce_bytes(bucket.buffer, self.group.size()), self.averager.transport.ring_share)
+        if is_first:
+            self._sync.start = ready
+        if is_last:
+            self._last_bucket = ready
+            self.syncs += 1
+        return self.pipeline.submit(bucket.buffer, self._jobs(bucket), ready, self._finish if is_last else None)
+
+    def _begin(self) -> None:
+        model = self._model()
+        assert model is not None
+        if averages_over_active_ranks(model):
+            raise RuntimeError(
+                "Communication hooks divide by the initial world size. Join with `divide_by_initial_world_size=True`."
+            )
+        if has_rebuilt_buckets(model) and not self._has_rebuilt:
+            self._has_rebuilt = True
+            self._follow_layouts()
+        self._sync = GradientSync(is_in_join(model), has_joined(model), self._loss_scale)
+        self._sampler.begin()
+        self.pipeline.begin(holds_buckets=self.averager.defers_results or self._sampler.active)
+
+    def _follow_layouts(self) -> None:
+        """DDP lays out its rebuilt buckets as the parameters are now. A gradient whose order changes stays whole."""
+        for parameter, spec in self.specs.items():
+            if (before := spec.order) != memory_order(parameter):
+                spec.order, spec.bounds = memory_order(parameter), None
+                self.averager.reorder(spec, before)
+                self.layouts.clear()
+
+    def _layout(self, torch_bucket: dist.GradBucket) -> Layout:
+        """The bucket's layout, which is kept until DDP rebuilds its buckets."""
+        specs = [self.specs[parameter] for parameter in torch_bucket.parameters()]
+        index = torch_bucket.index()
+        if index not in self.layouts or self.layouts[index].specs != specs:
+            self.layouts[index] = Layout(specs)
+        return self.layouts[index]
+
+    def _jobs(self, bucket: Bucket) -> Iterator[Job]:
+        if bucket.is_first:
+            yield from self.averager.begin(self._sync)
+        if bucket.buffer.is_sparse or bucket.layout.specs[0].parameter.is_complex():
+            yield self.averager.reduce_exactly(bucket.buffer)
+        elif bucket.layout.spans:
+            yield from self._sampler.sample(self.averager.transport, bucket.buffer, bucket.layout.segments)
+            yield from self.averager.reduce(bucket)
+
+    def _finish(self) -> None:
+        self.averager.finish()
+        self._sampler.finish(reports=not self._sync.joined)
+        self._sync.end = Timestamp(self._device)
+        self._sync.waits.append((self._last_bucket, self._sync.end))
+        self._stats.add_wait(self._last_bucket, self._sync.end)
+        self._stats.add("steps", 1)
+
+    def close(self) -> None:
+        self.pipeline.close()
+        for listener in self.listeners:
+            listener.close()

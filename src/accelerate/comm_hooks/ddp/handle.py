@@ -1,0 +1,123 @@
+"""The handle of a DDP model."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..config.custom import load_custom_hook
+from ..config.settings import Settings
+from ..handle import Handle, announce_route
+from ..notices import Notices
+from ..runtime.lifetime import close_with
+from ..runtime.optimizers import listen_to_steps
+from ..runtime.topology import Topology
+from .bucket_hook import BucketHook
+from .bypass import BypassWatch
+from .observer import DDPObserver
+from .parameters import averaged_parameters
+from .registration import BucketCallback, has_foreign_hook, slot_of
+
+
+class DDPHandle(Handle):
+    """
+    The handle of a `DistributedDataParallel`. With no hook and no statistics, it leaves the model untouched.
+
+    Attributes:
+        parameters: Each with whether its gradient is sparse. DDP goes on averaging one that is frozen later.
+        bucket_hook: What takes the buckets to the engine, once `start_engine` has been called.
+    """
+
+    parallelism = "DDP"
+    parameters: dict[Tensor, bool]
+
+    def __init__(self, model: DistributedDataParallel, settings: Settings, notices: Notices) -> None:
+        super().__init__(model, settings, notices)
+        self.parameters = averaged_parameters(model)
+        self.bucket_hook: BucketHook | None = None
+        self._bypass: BypassWatch | None = None
+        self._stop_observing: Callable[[], object] = lambda: None
+        self._undo.callback(lambda: self._stop_observing())
+
+    @classmethod
+    def accepts(cls, model: nn.Module) -> bool:
+        return isinstance(model, DistributedDataParallel)
+
+    @classmethod
+    def peers_of(cls, model: nn.Module) -> tuple[dist.ProcessGroup, torch.device]:
+        assert isinstance(model, DistributedDataParallel)
+        return model.process_group, next(iter(averaged_parameters(model) or model.parameters())).device
+
+    @property
+    def _replica(self) -> DistributedDataParallel:
+        model = self.model()
+        assert isinstance(model, DistributedDataParallel)
+        return model
+
+    @property
+    def runs_own_hook(self) -> bool:
+        return self.settings.built_in is None or (self.model() is not None and has_foreign_hook(self._replica))
+
+    def install_hook(self, settings: Settings) -> None:
+        for name, value in settings.compressing_options.items():
+            self.notices.warn(
+                f"`{name}={value}` is idle under DDP, where every rank holds all weights. It is for FSDP2."
+            )
+        if not settings.has_hook:
+            return
+        self.settings = settings
+        if settings.built_in is None:
+            self._install_own_hook()
+        elif self.peers.size() > 1:
+            hook = self.start_engine(settings)
+            self._announce(announce_route(settings, self.topology, self.notices), hook.averager.remark)
+            self.notices.warn(*hook.exclusion.warnings())
+
+    def _install_own_hook(self) -> None:
+        self._receive_buckets(load_custom_hook(self.settings))
+        self.measure()
+        if self.peers.size() > 1:
+            self._announce()
+        if self.settings.name.endswith("powerSGD_hook"):
+            self.notices.warn(
+                "torch's PowerSGD hooks can deadlock on gloo with several buckets. Use `power_sgd` instead."
+            )
+
+    def start_engine(self, settings: Settings) -> BucketHook:
+        """Sends the buckets through the engine, also if `settings` name no hook. Every rank must call it."""
+        model = self._replica
+        if getattr(model, "skip_all_reduce_unused_params", False):
+            raise ValueError("A communication hook needs every bucket. Turn `skip_all_reduce_unused_params` off.")
+        # It may refuse, which it should before any thread starts.
+        slot_of(model)
+        self._stop_observing()
+        self.bucket_hook = hook = BucketHook(model, self.parameters, settings, self.meter, lambda: self.loss_scale())
+        self.averager, self.group, self.topology, self.is_measured = hook.averager, hook.group, hook.topology, True
+        self._undo.callback(close_with(model, hook.close))
+        self._receive_buckets(hook)
+        return hook
+
+    def _receive_buckets(self, callback: BucketCallback) -> None:
+        if self.settings.has_hook:
+            self.has_hook = True
+            self._bypass = callback = BypassWatch(self.settings.name, callback, self.parameters, self.notices.is_main)
+            listen_to_steps(self._bypass)
+            self._undo.callback(self.expect_local_steps)
+        slot = slot_of(self._replica)
+        slot.callback = callback
+        self._undo.callback(slot.empty)
+
+    def measure(self) -> None:
+        if not self.is_measured and self.peers.size() > 1:
+            self.topology, self.is_measured = Topology.discover(self.group, self.device), True
+            observer = DDPObserver(
+                self._replica, self.parameters, self.topology, self.meter, lambda: self.runs_own_hook
+            )
+            self._stop_observing = weakref.finalize(self._replica, observer.close)
+
+    def expect_local_steps(self) -> None:
+        if self._bypass is not None:
+            self._bypass.is_silent = True

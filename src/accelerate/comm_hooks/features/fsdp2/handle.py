@@ -1,0 +1,190 @@
+"""The handle of an FSDP2 model. It replaces the collectives of each parameter group, and says which stay exact."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from ...averaging.exclusion import Exclusion
+from ...config.settings import Settings
+from ...handle import Handle, announce_route
+from ...notices import Notices
+from ...runtime.clock import has_streams
+from ...runtime.torch_internals import default_group
+from .comms import AllGather, ReduceScatter, Replacement
+from .compression import Compression
+from .fsdp_internals import (
+    ParameterGroup,
+    after_each_backward,
+    forget_after_each_backward,
+    fsdp_modules,
+    is_default,
+    parameter_groups_of,
+    takes_custom_collectives,
+)
+from .layout import TensorInfo, TensorInfos
+
+
+class FSDP2Handle(Handle):
+    """The handle of a model that `fully_shard` has sharded. With no hook and no statistics, it touches nothing."""
+
+    parallelism = "FSDP2"
+    traffic = ("gradients", "weights")
+
+    def __init__(self, model: nn.Module, settings: Settings, notices: Notices) -> None:
+        super().__init__(model, settings, notices)
+        self.parameters = dict.fromkeys(model.parameters())
+        self.overlaps_waits = has_streams(self.device)
+
+    @classmethod
+    def accepts(cls, model: nn.Module) -> bool:
+        return any(True for _ in fsdp_modules(model))
+
+    @classmethod
+    def peers_of(cls, model: nn.Module) -> tuple[dist.ProcessGroup, torch.device]:
+        meshes = [parameter.device_mesh for parameter in model.parameters() if isinstance(parameter, DTensor)]
+        group = default_group()
+        if not meshes:
+            return group, torch.accelerator.current_accelerator() or torch.device("cpu")
+        mesh = max(meshes, key=lambda mesh: mesh.size())
+        # Ranks outside the model's mesh may be preparing something else.
+        if mesh.size() < group.size():
+            group = max(mesh.get_all_groups(), key=lambda group: group.size())
+        if mesh.device_type == "cpu":
+            return group, torch.device("cpu")
+        return group, torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
+
+    @property
+    def _root(self) -> nn.Module:
+        model = self.model()
+        assert model is not None
+        return model
+
+    def install_hook(self, settings: Settings) -> None:
+        if not settings.compresses:
+            return
+        groups = parameter_groups_of(self._root)
+        if reason := _why_refused(settings) or _why_idle(groups):
+            self.notices.warn(f"The DDP communication hook {settings.describe()} has no effect under FSDP2: {reason}.")
+            self.settings = settings.without_hook()
+            return
+        self.settings, self.has_hook = settings, True
+        remark = self._replace_collectives(groups).remark
+        what = " and ".join(["gradients"] * settings.has_hook + ["weights"] * bool(settings.compressing_options))
+        self._announce(f"It acts on FSDP2's {what}.", announce_route(settings, self.topology, self.notices), remark)
+        self.notices.warn(*_caveats(settings, groups))
+
+    def measure(self) -> None:
+        if self.is_measured:
+            return
+        if reason := _why_idle(groups := parameter_groups_of(self._root)):
+            self.notices.warn(
+                f"Measuring the traffic, as `ddp_comm_report` does, has no effect under FSDP2: {reason}."
+            )
+        else:
+            self._replace_collectives(groups)
+
+    def _replace_collectives(self, groups: Sequence[ParameterGroup]) -> Compression:
+        hooked = [group for group in groups if not _why_exact(group)]
+        shard_groups = [group.shard_group for group in hooked if group.shard_group is not None]
+        self.group = max(shard_groups, key=lambda group: group.size())
+        compression = Compression(self.settings, self.group, self.device, self.meter)
+        self.topology, self.is_measured = compression.topology, True
+        exclusion = Exclusion(self.settings.option("exclude"))
+        infos = _tensor_infos(self._root, hooked, exclusion)
+        self.notices.warn(*exclusion.warnings())
+        for group in hooked:
+            _replace(compression, group, infos)
+        for module in fsdp_modules(self._root):
+            after_each_backward(module, compression.finish_sync)
+        self._undo.callback(self._restore_collectives)
+        return compression
+
+    def _restore_collectives(self) -> None:
+        if (model := self.model()) is not None:
+            for group in parameter_groups_of(model):
+                _restore(group)
+            for module in fsdp_modules(model):
+                forget_after_each_backward(module)
+
+    def _gradient_types(self) -> set[torch.dtype]:
+        hooked = [group for group in parameter_groups_of(self._root) if not _why_exact(group)]
+        return {group.gradient_dtype or p.dtype for group in hooked for p in group.parameters if p.requires_grad}
+
+
+def _replace(compression: Compression, group: ParameterGroup, infos: TensorInfos) -> None:
+    # A part of the model may have had a handle of its own.
+    _restore(group)
+    native_reduce_scatter, native_all_gather = group.comms
+    reduce_scatter = ReduceScatter(compression, group, infos, native_reduce_scatter)
+    # The script's own hook stays.
+    if group.replicate_group is not None and group.all_reduce_hook is None:
+        group.module.set_all_reduce_hook(reduce_scatter.after_all_reduce)
+    group.set_comms(reduce_scatter, AllGather(compression, group, infos, native_all_gather))
+
+
+def _restore(group: ParameterGroup) -> None:
+    if isinstance(getattr(group.all_reduce_hook, "__self__", None), Replacement):
+        group.remove_all_reduce_hook()
+    if any(isinstance(comm, Replacement) for comm in group.comms):
+        group.set_comms(*_native_comms(group))
+
+
+def _native_comms(group: ParameterGroup) -> list:
+    return [comm.native if isinstance(comm, Replacement) else comm for comm in group.comms]
+
+
+def _why_refused(settings: Settings) -> str | None:
+    if settings.built_in is None:
+        return "a hook of your own takes DDP's buckets, and FSDP2 has none. Use `int8` or `int4`"
+    if not settings.built_in.scatters:
+        return "PowerSGD needs the whole average on every rank. Use `int8` or `int4`"
+    return None
+
+
+def _why_idle(groups: Sequence[ParameterGroup]) -> str | None:
+    if not takes_custom_collectives():
+        return f"it needs torch 2.9 or later, and this is {torch.__version__}"
+    reasons = [_why_exact(group) for group in groups] or ["the model has no sharded parameter"]
+    return reasons[0] if all(reasons) else None
+
+
+def _why_exact(group: ParameterGroup) -> str | None:
+    if group.shard_group is None or group.shard_group.size() == 1:
+        return "the parameters are sharded over one rank only"
+    if not group.is_alone:
+        return "torch takes no hook for a module whose parameters are on several meshes"
+    if not all(map(is_default, _native_comms(group))):
+        return "the script has set collectives of its own"
+    return None
+
+
+def _tensor_infos(model: nn.Module, groups: Sequence[ParameterGroup], exclusion: Exclusion) -> TensorInfos:
+    prefixes: dict[nn.Module, list[str]] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        prefixes.setdefault(module, []).append(f"{prefix}." if prefix else "")
+    infos = {}
+    for key, parameter in enumerate(parameter for group in groups for parameter in group.parameters):
+        names = [prefix + name for module, name in parameter.places for prefix in prefixes.get(module, ())]
+        infos[parameter] = TensorInfo(key, exclusion.covers(names))
+    return infos
+
+
+def _caveats(settings: Settings, groups: Sequence[ParameterGroup]) -> Iterator[str]:
+    for group in groups:
+        name = type(group.module).__name__.removeprefix("FSDP")
+        if reason := _why_exact(group):
+            yield f"The traffic of {name} stays exact: {reason}."
+        elif settings.compressing_options and any(parameter.gathers_itself for parameter in group.parameters):
+            yield f"`weights=int8` has no effect on {name}, whose weights choose themselves how they are gathered."
+        if group.replicate_group is not None and group.replicate_group.size() > 1:
+            yield (
+                "Under HSDP the all-reduce between replicas stays exact, since torch takes no hook for it. If that is "
+                "your slow link, shard over all ranks instead: the hook then sends one copy between machines."
+            )
+    if any(parameter.is_tensor_parallel for group in groups for parameter in group.parameters):
+        yield "The traffic of tensor parallelism stays exact. The hook acts only on FSDP2's."
+    if settings.bucket_cap_mb is not None:
+        yield "`bucket_cap_mb` has no effect under FSDP2, which sends one parameter group at a time."

@@ -1,0 +1,378 @@
+"""
+The wire format as fused loops for CPUs. Each takes one tile through all its passes while it is in the cache.
+
+numba widens integers to 64 bits, so the casts in the loops are what lets them vectorise. Decoding allows no fast-math:
+it must give the bits that `torch_ops` gives.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numba
+import numpy
+import torch
+from numpy import float32, int16, int32, ndarray, uint8, uint16, uint32
+from torch import Tensor
+
+from ....codecs.tiles import TileTable
+from ..wire_format import (
+    DEVIATION_BITS,
+    DITHER_BITS,
+    FRACTION_BITS,
+    GOLDEN,
+    MIX_FIRST,
+    MIX_SECOND,
+    ROTATED_NORM,
+    SCALE_BIAS,
+    SCALE_SHIFT,
+    TINY,
+    Format,
+)
+
+
+if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+    raise ImportError("NUMBA_DISABLE_JIT is set")
+
+# Its type stubs lack some options.
+_njit: Callable = numba.njit
+# Only kernels call these loops, so they need no wrappers for Python, which take long to compile.
+_loop: Callable = partial(_njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# A sum vectorises only if its terms may be reordered.
+_sum: Callable = partial(_loop, fastmath={"reassoc", "nsz"})
+
+
+def _kernel(signature: str) -> Callable[[Callable], Callable]:
+    def compile(function: Callable) -> Callable:
+        try:
+            return numba.njit(signature, nogil=True, error_model="numpy", cache=True)(function)
+        except (RuntimeError, OSError):
+            # numba can write its cache neither beside this file nor in the user's home.
+            return numba.njit(signature, nogil=True, error_model="numpy")(function)
+
+    return compile
+
+
+@_loop
+def _mix(word: int) -> int:
+    word &= 0xFFFFFFFF
+    word = (word ^ word >> 16) * MIX_FIRST & 0xFFFFFFFF
+    word = (word ^ word >> 13) * MIX_SECOND & 0xFFFFFFFF
+    return word ^ word >> 16
+
+
+@_loop
+def _draw(seed: int, position: int) -> int:
+    return _mix(seed + position * GOLDEN)
+
+
+@_loop
+def _sign(seed: int, position: int, bit: int) -> int16:
+    return int16(1 - 2 * (_draw(seed, position) >> bit & 1))
+
+
+@_loop
+def _inverse(scale: float32) -> float32:
+    return float32(1) / max(scale, float32(TINY))
+
+
+@_loop
+def _at_least_one(gain: float32) -> float32:
+    return gain if gain > float32(1) else float32(1)
+
+
+@_loop
+def _at_most_one(scale: float32) -> float32:
+    return scale if scale < float32(1) else float32(1)
+
+
+@_loop
+def _scale_code(mean_size: float32, mean_square: float32) -> uint8:
+    scale = max(mean_size, float32(TINY)) * numpy.sqrt(mean_square)
+    nearest = (float32(scale).view(int32) + (1 << SCALE_SHIFT - 1) >> SCALE_SHIFT) - SCALE_BIAS
+    return uint8(min(max(int(nearest), 1), 255) if mean_size > 0 else 0)
+
+
+@_loop
+def _scale(code: uint8) -> float32:
+    return int32((code + SCALE_BIAS << SCALE_SHIFT) * (code != 0)).view(float32)
+
+
+@_sum
+def _mean_sizes(tile: ndarray, gain: float32, means: ndarray) -> None:
+    rows, columns = tile.shape
+    for i in range(rows):
+        total = float32(0)
+        for j in range(columns):
+            tile[i, j] *= gain
+            total += abs(tile[i, j])
+        means[i] = total / float32(columns)
+
+
+@_sum
+def _mean_squares(tile: ndarray, row_gains: ndarray, column_gains: ndarray, means: ndarray) -> None:
+    rows, columns = tile.shape
+    for i in range(rows):
+        total, gain = float32(0), row_gains[i]
+        for j in range(columns):
+            total += _square(tile[i, j], gain, column_gains[j])
+        means[i] = total / float32(columns)
+
+
+@_loop
+def _square(value: float32, row_gain: float32, column_gain: float32) -> float32:
+    balanced = value * row_gain * column_gain
+    return balanced * balanced
+
+
+@_loop
+def _gather(words: ndarray, offset: int, stride: int, tile: ndarray) -> tuple[int32, uint32]:
+    """Copies a tile's bits. Returns those of its largest magnitude, and the sum of its mantissas."""
+    rows, columns = tile.shape
+    peak, mantissas = int32(0), uint32(0)
+    for i in range(rows):
+        source = words[offset + i * stride :]
+        for j in range(columns):
+            tile[i, j] = source[j]
+            peak = max(peak, int32(source[j] & 0x7FFFFFFF))
+            mantissas = uint32(mantissas + uint32(source[j] & 0x7FFFFF))
+    return peak, mantissas
+
+
+@_loop
+def _balance(tile: ndarray, unit: float32, row_codes: ndarray, column_codes: ndarray) -> None:
+    """Each pass ends before the next begins, so that no row waits for the division of its own sum."""
+    rows, columns = tile.shape
+    by_row, by_column = numpy.empty((3, rows), float32), numpy.zeros((3, columns), float32)
+    row_means, row_gains, row_squares = by_row[0], by_row[1], by_row[2]
+    column_means, column_gains, column_squares = by_column[0], by_column[1], by_column[2]
+    _mean_sizes(tile, float32(1) / unit, row_means)
+    for i in range(rows):
+        row_gains[i] = gain = _inverse(row_means[i])
+        for j in range(columns):
+            column_means[j] += abs(tile[i, j]) * gain
+    for j in range(columns):
+        column_means[j] /= float32(rows)
+        column_gains[j] = _inverse(column_means[j])
+    _mean_squares(tile, row_gains, column_gains, row_squares)
+    for i in range(rows):
+        row_codes[i] = _scale_code(row_means[i], row_squares[i])
+    for i in range(rows):
+        gain, weight = row_gains[i], _inverse(row_squares[i])
+        for j in range(columns):
+            column_squares[j] += _square(tile[i, j], gain, column_gains[j]) * weight
+    for j in range(columns):
+        column_codes[j] = _scale_code(column_means[j], column_squares[j] / float32(rows))
+        column_gains[j] = _inverse(_scale(column_codes[j]))
+    for i in range(rows):
+        gain = _inverse(_scale(row_codes[i]))
+        for j in range(columns):
+            tile[i, j] *= _at_least_one(gain * column_gains[j])
+
+
+@_loop
+def _round_at_random(blocks: ndarray, bits: int, seed: int, steps: ndarray, codes: ndarray) -> None:
+    length, count = blocks.shape
+    half = int32(1 << bits - 1)
+    peaks, gains, draws = numpy.zeros(count, int32), numpy.empty(count, float32), numpy.empty(count, int32)
+    words = blocks.view(int32)
+    for k in range(length):
+        for b in range(count):
+            peaks[b] = max(peaks[b], int32(words[k, b] & 0x7FFFFFFF))
+    for b in range(count):
+        peak = max(int32(peaks[b]).view(float32), float32(TINY))
+        steps[b] = float32(peak / float32(half - 1)).view(int32) + 0x100FF >> 16
+        gains[b] = float32(1 << FRACTION_BITS) / int32(steps[b] << 16).view(float32)
+        draws[b] = _draw(seed, length + b) >> 32 - FRACTION_BITS
+    for k in range(length):
+        draw = int32(_draw(seed, k) >> 32 - FRACTION_BITS)
+        for b in range(count):
+            fixed = int32(int32(blocks[k, b] * gains[b]) + (draw + draws[b] & (1 << FRACTION_BITS) - 1))
+            codes[k, b] = (fixed >> FRACTION_BITS) + half
+
+
+@_loop
+def _pack(codes: ndarray, bits: int, packed: ndarray) -> None:
+    """Works on four bytes at a time, since no code reaches into its neighbour."""
+    words = packed.view(uint32)
+    parts = codes.view(uint32).reshape(8 // bits, len(words))
+    for part in range(len(parts)):
+        for j in range(len(words)):
+            words[j] |= parts[part, j] << (bits * part & 7)
+
+
+@_loop
+def _butterflies(a: ndarray, b: ndarray, c: ndarray, d: ndarray) -> None:
+    for j in range(len(a)):
+        first, second, third, fourth = int16(a[j] + b[j]), int16(a[j] - b[j]), int16(c[j] + d[j]), int16(c[j] - d[j])
+        a[j], b[j], c[j], d[j] = first + third, second + fourth, first - third, second - fourth
+
+
+@_loop
+def _hadamard(flat: ndarray, count: int) -> None:
+    """Transforms `count` interleaved blocks, whose length is a power of four."""
+    span = count
+    while span < len(flat):
+        for start in range(0, len(flat), 4 * span):
+            rest = flat[start:]
+            _butterflies(rest[:span], rest[span:], rest[2 * span :], rest[3 * span :])
+        span *= 4
+
+
+@_loop
+def _rotate_and_round(blocks: ndarray, spare: ndarray, bits: int, seed: int, steps: ndarray, codes: ndarray) -> None:
+    length, count = blocks.shape
+    half, rotated = int16(1 << bits - 1), spare.reshape(length, count)
+    squares, gains, overlaps = numpy.zeros(count, float32), numpy.empty(count, float32), numpy.zeros(count, int32)
+    for k in range(length):
+        for b in range(count):
+            squares[b] += blocks[k, b] * blocks[k, b]
+    for b in range(count):
+        gains[b] = _inverse(numpy.sqrt(squares[b])) * float32(ROTATED_NORM)
+    for k in range(length):
+        sign, fraction = _sign(seed, k, 0), int32(_draw(seed, k) >> 2 & 0xFFFF)
+        for b in range(count):
+            rotated[k, b] = int16(int32(int32(blocks[k, b] * gains[b] * float32(0x10000)) + fraction) >> 16) * sign
+    _hadamard(spare, count)
+    for k in range(length):
+        sign = _sign(seed, k, 1)
+        for b in range(count):
+            rotated[k, b] = int16(int16(rotated[k, b] + 8) >> 4) * sign
+    _hadamard(spare, count)
+    top = int16(2 * half - 1)
+    for k in range(length):
+        dither = int16((_draw(seed, k) >> 32 - DITHER_BITS) - (1 << DITHER_BITS - 1))
+        for b in range(count):
+            code = min(max(int16((int16(rotated[k, b] + dither) >> DEVIATION_BITS) + half), int16(0)), top)
+            overlaps[b] += int16(2 * code - top) * rotated[k, b]
+            codes[k, b] = code
+    for b in range(count):
+        word = float32(squares[b] * gains[b] / float32(16 * max(overlaps[b], 1))).view(int32)
+        steps[b] = word + (seed & 0xFFFF) >> 16
+
+
+@_loop
+def _fields(record: ndarray, rows: int, columns: int, bits: int, block: int) -> tuple[ndarray, ...]:
+    """A record's header, steps, row scales, column scales and packed codes, in the order of `Format.sections`."""
+    count, height = (rows * columns + block - 1) // block, block * bits // 8
+    scales = record[8 + (height + 2) * count :]
+    packed = record[8 : 8 + height * count]
+    steps = record[8 + height * count : 8 + (height + 2) * count].view(uint16)
+    return record[:8].view(uint32), steps, scales[:rows], scales[rows : rows + columns], packed
+
+
+@_loop
+def _largest_tile(table: ndarray) -> int:
+    largest = 0
+    for index in range(len(table)):
+        largest = max(largest, table[index, 1] * table[index, 2])
+    return largest
+
+
+@_kernel("void(int64, int64, boolean, int32[::1], int64[:, ::1], uint8[::1], int64)")
+def _encode(bits: int, block: int, rotates: bool, words: ndarray, table: ndarray, payload: ndarray, salt: int) -> None:
+    room = _largest_tile(table) + block
+    values, spare, codes = numpy.empty(room, float32), numpy.empty(room, int16), numpy.empty(room, uint8)
+    for index in range(len(table)):
+        offset, rows, columns, stride, key, start = table[index]
+        header, steps, row_codes, column_codes, packed = _fields(payload[start:], rows, columns, bits, block)
+        size, padded = rows * columns, len(steps) * block
+        end = 8 + 2 * len(steps) + rows + columns + packed.size
+        record = payload[start : start + (end + 7) // 8 * 8]
+        for j in range(len(record)):
+            record[j] = 0
+        tile = values[:size].reshape(rows, columns)
+        peak, mantissas = _gather(words, offset, stride, tile.view(int32))
+        if peak >= 0xFF << 23:
+            header[0] = 0x7FC00000
+            continue
+        header[0] = unit = min(max(peak & 0xFF << 23, 1 << 23), 253 << 23)
+        header[1] = seed = _mix(_mix(key + salt) + mantissas)
+        _balance(tile, int32(unit).view(float32), row_codes, column_codes)
+        for j in range(size, padded):
+            values[j] = 0
+        blocks = values[:padded].reshape(block, len(steps))
+        if rotates:
+            _rotate_and_round(blocks, spare[:padded], bits, seed, steps, codes[:padded].reshape(blocks.shape))
+        else:
+            _round_at_random(blocks, bits, seed, steps, codes[:padded].reshape(blocks.shape))
+        _pack(codes[:padded], bits, packed)
+
+
+@_loop
+def _unpack(packed: ndarray, bits: int, gain: int, offset: int, levels: ndarray) -> None:
+    """Each level is `gain * code - offset`."""
+    parts = levels.reshape(8 // bits, len(packed))
+    for part in range(len(parts)):
+        for j in range(len(packed)):
+            parts[part, j] = (uint16(packed[j]) >> (bits * part & 7) & (1 << bits) - 1) * gain - offset
+
+
+@_loop
+def _flip_signs(blocks: ndarray, seed: int, bit: int) -> None:
+    for k in range(len(blocks)):
+        if _sign(seed, k, bit) < 0:
+            for b in range(blocks.shape[1]):
+                blocks[k, b] = -blocks[k, b]
+
+
+@_loop
+def _read_levels(packed: ndarray, bits: int, rotates: bool, seed: int, count: int, levels: ndarray) -> None:
+    half = 1 << bits - 1
+    _unpack(packed, bits, 2 if rotates else 1, 2 * half - 1 if rotates else half, levels)
+    if rotates:
+        for bit in (1, 0):
+            _hadamard(levels, count)
+            _flip_signs(levels.reshape(-1, count), seed, bit)
+
+
+@_kernel("void(int64, int64, boolean, uint8[:, ::1], int64[:, ::1], float32[::1], float32)")
+def _decode(
+    bits: int, block: int, rotates: bool, payloads: ndarray, table: ndarray, out: ndarray, factor: float32
+) -> None:
+    spare = numpy.empty(_largest_tile(table) + block, int16)
+    for index in range(len(table)):
+        offset, rows, columns, stride, _, start = table[index]
+        column_scales = numpy.empty(columns, float32)
+        for sender in range(len(payloads)):
+            record = payloads[sender][start:]
+            header, steps, row_codes, column_codes, packed = _fields(record, rows, columns, bits, block)
+            count, unit = len(steps), uint32(header[0]).view(float32) * factor
+            _read_levels(packed, bits, rotates, numpy.int64(header[1]), count, spare[: count * block])
+            # Repeated, so that a row finds its blocks' gains side by side wherever it starts.
+            repeated = numpy.empty(count + columns, float32)
+            for b in range(count):
+                repeated[b] = int32(steps[b] << 16).view(float32) * unit
+            for j in range(columns):
+                repeated[count + j] = repeated[j]
+                column_scales[j] = _scale(column_codes[j])
+            for i in range(rows):
+                row, scale = out[offset + i * stride :], _scale(row_codes[i])
+                levels, gains = spare[i * columns :], repeated[i * columns % count :]
+                for j in range(columns):
+                    value = float32(levels[j]) * gains[j] * _at_most_one(scale * column_scales[j])
+                    row[j] = row[j] + value if sender else value
+
+
+def _alone(table: TileTable) -> ndarray:
+    """For each tile, a table of one row that finds it in a contiguous copy."""
+    tables = table.array.copy()
+    tables[:, 0], tables[:, 3] = 0, tables[:, 2]
+    return tables[:, None]
+
+
+def encode(format: Format, values: Tensor, table: TileTable, payload: Tensor, salt: int) -> None:
+    if values.dtype == torch.float32:
+        _encode(*format, values.view(torch.int32).numpy(), table.array, payload.numpy(), salt)
+        return
+    for tile, alone in zip(table.tiles, _alone(table)):
+        _encode(*format, tile.of(values).float().reshape(-1).view(torch.int32).numpy(), alone, payload.numpy(), salt)
+
+
+def decode(format: Format, payloads: Tensor, table: TileTable, out: Tensor, factor: float) -> None:
+    if out.dtype == torch.float32:
+        _decode(*format, payloads.numpy(), table.array, out.numpy(), factor)
+        return
+    for tile, alone in zip(table.tiles, _alone(table)):
+        values = out.new_empty(tile.size, dtype=torch.float32)
+        _decode(*format, payloads.numpy(), alone, values.numpy(), factor)
+        tile.of(out).copy_(values.view(tile.rows, tile.columns))

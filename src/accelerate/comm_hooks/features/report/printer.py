@@ -1,0 +1,116 @@
+"""Prints the report of `--ddp_comm_report`: after some steps, and again at the end."""
+
+import time
+import weakref
+from array import array
+from collections import deque
+from contextlib import suppress
+
+import torch.distributed as dist
+
+from ...handle import Handle
+from ...notices import Notices
+from ...runtime.gloo import shared_name
+from ...runtime.lifetime import at_exit
+from ...runtime.optimizers import listen_to_steps
+from ...runtime.torch_internals import group_store
+from . import COMM_REPORT
+from .diagnosis import Setup, describe, diagnose
+from .recorder import WARM_UP_STEPS, Step, StepRecorder
+
+
+_FIRST_REPORT, _STEPS_KEPT = 10, 200
+# The most writes a second that all ranks together make to the store.
+_WRITES = 100
+
+
+# An `Accelerator`'s models share their notices, and so one report.
+_printers: "weakref.WeakKeyDictionary[Notices, ReportPrinter]" = weakref.WeakKeyDictionary()
+
+
+def report_on(handle: Handle) -> None:
+    """Has the report cover the handle's model, if it was asked for. Every rank must call it."""
+    if COMM_REPORT.name not in handle.settings.fields:
+        return
+    handle.measure()
+    if handle.is_measured:
+        if handle.notices not in _printers:
+            _printers[handle.notices] = ReportPrinter(handle, handle.notices.is_main)
+        _printers[handle.notices].watch(handle)
+
+
+def print_last_report(notices: Notices) -> None:
+    """Prints the report of the models that share `notices`, which would otherwise wait for the exit."""
+    if notices in _printers:
+        _printers[notices].finish()
+
+
+class ReportPrinter:
+    """
+    Collects the steps of one `Accelerator`'s models. All ranks of `handle` must construct it together.
+
+    Ranks share their waits through the process group's store. Unlike a collective, that cannot hang when one of them
+    has run out of inputs or has ended.
+    """
+
+    def __init__(self, handle: Handle, prints: bool) -> None:
+        group = handle.peers
+        self._store = dist.PrefixStore(shared_name(group, handle.device), group_store(group))
+        self._rank = dist.get_rank()
+        self._others = [str(rank) for rank in dist.get_process_group_ranks(group) if rank != self._rank]
+        self._prints = prints
+        self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
+        self._steps: deque[Step] = deque(maxlen=_STEPS_KEPT)
+        self._shared_at, self._has_printed = 0.0, False
+        self.recorder = StepRecorder(lambda: self._handles, self._on_step)
+        listen_to_steps(self.recorder)
+        # It prints once, whether this or the exit calls it.
+        self.finish = at_exit(self._print_last, priority=2)
+
+    def watch(self, handle: Handle) -> None:
+        self._handles.add(handle)
+        self._note_setup(handle)
+
+    def _note_setup(self, handle: Handle) -> None:
+        """Keeps what the report says of the model, which may be gone by the end."""
+        self._setup = Setup.of(handle)
+
+    def _on_step(self, steps: list[Step]) -> None:
+        self._steps.extend(step for step in steps if step.number > WARM_UP_STEPS)
+        for handle in self._handles:
+            if handle.meter.auto_bits == 0:
+                self._steps.clear()
+            self._note_setup(handle)
+        if not self._steps:
+            return
+        if self._prints:
+            if len(self._steps) > _FIRST_REPORT and not self._has_printed:
+                self._has_printed = self._print()
+        elif len(self._steps) <= _FIRST_REPORT or time.monotonic() > self._shared_at + len(self._others) / _WRITES:
+            self._shared_at = time.monotonic()
+            waits = array("d", [self._steps[0].number, *(step.wait for step in self._steps)])
+            self._store.set(str(self._rank), waits.tobytes())  # type: ignore[arg-type]
+
+    def _print(self) -> bool:
+        """Returns whether there was anything to print."""
+        if not self._store.check(self._others):
+            return False
+        waits = {self._rank: {step.number: step.wait for step in self._steps}}
+        for rank, shared in zip(self._others, self._store.multi_get(self._others)):
+            first, *values = array("d", shared)
+            waits[int(rank)] = dict(enumerate(values, int(first)))
+        if found := diagnose(self._steps, waits):
+            # A progress bar may have left its line open.
+            print(f"\n{describe(found, self._setup)}", flush=True)
+        return found is not None
+
+    def _print_last(self) -> None:
+        self._steps.extend(step for step in self.recorder.finished() if step.number > WARM_UP_STEPS)
+        # The store goes with the process that hosts it.
+        with suppress(dist.DistError):
+            if self._prints and not self._print():
+                print(
+                    f"Communication report: {self.recorder.count} optimizer steps on averaged gradients were too few "
+                    f"to time. It leaves out the first {WARM_UP_STEPS}, and those in which `auto` searches.",
+                    flush=True,
+                )

@@ -1,0 +1,87 @@
+"""Cuts a training run into optimizer steps, whatever its loop looks like."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...handle import Handle
+from ...runtime.clock import Timestamp
+
+
+# A script's first steps allocate, compile, and rebuild DDP's buckets.
+WARM_UP_STEPS = 3
+
+
+class Step(NamedTuple):
+    """From one optimizer step to the next, with all the backward passes between. `number` counts from 1."""
+
+    number: int
+    seconds: float
+    wait: float
+    bytes_sent: float
+
+
+class _Pending(NamedTuple):
+    number: int
+    start: Timestamp
+    end: Timestamp
+    waits: list[tuple[Timestamp, Timestamp]]
+    bytes_sent: float
+
+
+class StepRecorder:
+    """
+    Listens to all optimizers. Of several, it follows the one that steps most often after gradients were averaged.
+
+    Args:
+        handles: Gives those of the models to measure.
+        on_step: Called at the end of each step, with those steps that the device has newly got through.
+
+    Attributes:
+        count: The steps so far. The first has no start, and so is never recorded.
+    """
+
+    def __init__(self, handles: Callable[[], Iterable[Handle]], on_step: Callable[[list[Step]], None]) -> None:
+        self.count = 0
+        self._handles = handles
+        self._on_step = on_step
+        self._followed: Callable[[], Optimizer | None] = lambda: None
+        # The other optimizers that have stepped since, each with the count of syncs when it did.
+        self._others: weakref.WeakKeyDictionary[Optimizer, float] = weakref.WeakKeyDictionary()
+        self._start: Timestamp | None = None
+        self._pending: deque[_Pending] = deque()
+
+    def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        return
+
+    def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        handles = list(self._handles())
+        syncs = sum(handle.meter.totals(reader=self)["steps"] for handle in handles)
+        is_followed = self._followed() in (None, optimizer)
+        if syncs and (is_followed or self._others.setdefault(optimizer, syncs) < syncs):
+            self._followed = weakref.ref(optimizer)
+            self._others.clear()
+            self._end_step(handles)
+
+    def _end_step(self, handles: list[Handle]) -> None:
+        self.count += 1
+        start, self._start = self._start, Timestamp(handles[0].device)
+        totals = [handle.meter.totals(reset=True, reader=self) for handle in handles]
+        waits = [wait for handle in handles for wait in handle.meter.take_waits(self)]
+        if start is not None:
+            sent = sum(total["bytes_within_node"] + total["bytes_between_nodes"] for total in totals)
+            self._pending.append(_Pending(self.count, start, self._start, waits, sent))
+        self._on_step(self.finished())
+
+    def finished(self) -> list[Step]:
+        """The steps that the device has got through since the last call. It never waits for the device."""
+        steps = []
+        while self._pending and self._pending[0].end.has_passed():
+            number, start, end, waits, sent = self._pending.popleft()
+            wait = sum(after.seconds_since(before) for before, after in waits)
+            steps.append(Step(number, end.seconds_since(start), wait, sent))
+        return steps

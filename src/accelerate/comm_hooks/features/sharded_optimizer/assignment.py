@@ -1,0 +1,73 @@
+"""Places an optimizer's parameters on the ranks, and asks their DDP models for the matching gradients."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ...config.settings import Settings
+from ...ddp.handle import DDPHandle
+from ...handle import Handle
+from ...registry import process_registry
+from .partial_gradients import PartialGradients, partial_gradients_of
+from .placement import Placement, PlacementPlanner
+
+
+class Assignment:
+    """
+    Assigns shards of one optimizer's parameters to ranks, and adds to that as models and groups arrive.
+
+    Args:
+        may_cut: Whether the update is elementwise. If not, each rank gets whole parameters.
+        scatters: Whether DDP should average each shard for its owner alone.
+        known_to_be_alike: Whether the user vouches that all ranks have the same gradients. If not, a parameter is
+            placed only once a DDP model averages it.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        settings: Settings,
+        may_cut: bool,
+        scatters: bool,
+        known_to_be_alike: bool,
+    ) -> None:
+        self.group = group
+        self.settings = settings
+        self.may_cut = may_cut
+        self.scatters = scatters
+        self._known_to_be_alike = known_to_be_alike
+        self._planner = PlacementPlanner(group.size(), may_cut)
+        self.placements: dict[Tensor, Placement] = {}
+
+    def place(self, parameters: list[Tensor]) -> list[Tensor]:
+        """Places those of `parameters` that are ready and have no place yet, and returns them."""
+        ready = set(parameters) if self._known_to_be_alike else set()
+        for handle, own in process_registry().owners(parameters).items():
+            self._require_same_gradients(handle)
+            ready.update(own)
+            if isinstance(handle, DDPHandle) and handle.bucket_hook is None and not handle.runs_own_hook:
+                if self.scatters and self.may_cut and self.group.size() > 1:
+                    handle.start_engine(self.settings.without_hook())
+        taken = {p: each.hook.specs[p].bounds for each, own in partial_gradients_of(parameters).items() for p in own}
+        new = [parameter for parameter in parameters if parameter in ready and parameter not in self.placements]
+        # Largest first, so that the small ones even out the rest.
+        for parameter in sorted(new, key=lambda parameter: -parameter.numel()):
+            self.placements[parameter] = self._planner.assign(parameter, taken.get(parameter))
+        return new
+
+    def _require_same_gradients(self, handle: Handle) -> None:
+        ours, theirs = map(dist.get_process_group_ranks, (self.group, handle.group))
+        if not set(ours) <= set(theirs):
+            raise ValueError(
+                f"The optimizer is sharded over ranks {ours}, but DDP averages a model's gradients over {theirs}. "
+                "Prepare the model before its optimizer, give models of different process groups an optimizer each, "
+                "and pass DDP's `process_group` to a `ZeroRedundancyOptimizer` too."
+            )
+
+    def request_gradients(self, parameters: list[Tensor]) -> dict[PartialGradients, list[Tensor]]:
+        """Tells the models which part of each gradient a rank needs, and returns each with its own parameters."""
+        found = partial_gradients_of(parameters)
+        for gradients, own in found.items():
+            scatters = self.scatters and gradients.handle.group is self.group
+            for parameter in own:
+                gradients.request(parameter, self.placements[parameter].bounds or None if scatters else None)
+        return found

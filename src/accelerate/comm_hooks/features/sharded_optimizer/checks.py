@@ -1,0 +1,45 @@
+"""Refuses a step in which each rank's slices would not add up to what an unsharded optimizer does."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ...runtime.batched import peaks
+from ...runtime.transport import Transport
+from .placement import Placement
+from .slices import Slice
+
+
+def require_unchanged(placements: Mapping[Tensor, Placement]) -> None:
+    """Raises if a parameter has been resized, or tied to another, since it was placed."""
+    if any(placement.bounds and placement.bounds[-1] != p.numel() for p, placement in placements.items()):
+        raise RuntimeError("A parameter was resized after its optimizer was sharded. Resize it before `prepare`.")
+    addresses = [(parameter.device, parameter.data_ptr()) for parameter in placements if parameter.numel()]
+    if len(set(addresses)) < len(addresses):
+        raise RuntimeError(
+            "Two parameters share their memory, so a sharded optimizer would lose one's update. Tie them by making "
+            "them one `Parameter`, as in `head.weight = embedding.weight`, before `prepare`."
+        )
+
+
+def _real_values(gradient: Tensor) -> Tensor:
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    return values.real if values.is_complex() else values
+
+
+@torch.no_grad()
+def require_alike(parameters: list[Tensor], transport: Transport, device: torch.device) -> None:
+    """Raises on every rank if their gradients differ, as far as their peaks show. All ranks must call it."""
+    zero = torch.zeros(1, device=device)
+    gradients = [zero if p.grad is None or isinstance(p.grad, Slice) else _real_values(p.grad) for p in parameters]
+    # Unlike a sum, a peak is the same on any hardware.
+    own = peaks([values if values.numel() else zero for values in gradients]).to(device).float().nan_to_num()
+    everyone = own.new_empty(transport.size, len(own))
+    transport.all_gather(everyone, own).wait()
+    if not (everyone == own).all():
+        raise RuntimeError(
+            "The ranks' gradients differ, so the sharded optimizer cannot step: DDP has not averaged them. Call the "
+            "model that `prepare` returned, run the last backward outside `no_sync`, and change a parameter's dtype "
+            "or device only before `prepare`."
+        )

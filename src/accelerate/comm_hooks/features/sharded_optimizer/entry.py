@@ -1,0 +1,128 @@
+"""Decides whether and how an optimizer is sharded."""
+
+import inspect
+import sys
+import weakref
+from functools import partial
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from ...config.settings import Settings
+from ...registry import process_registry
+from ...runtime.optimizers import parameters_of
+from ...runtime.torch_internals import bare_copy, has_replaced_step, share_scaler_support, take_over_zero
+from .assignment import Assignment
+from .optimizer import OptimizerSharding
+from .state_shards import to_cpu
+
+
+# Each element's update depends on that element alone, so any shard can be stepped by itself.
+_ELEMENTWISE = {"ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
+# Each parameter's update depends on that parameter alone.
+_PER_PARAMETER = {"Adafactor", "Muon", "SparseAdam"}
+
+
+def _is_one_of(optimizer_class: type, names: set[str]) -> bool:
+    """Whether it is torch's or transformers' class of such a name. A subclass may change the update."""
+    return optimizer_class.__name__ in names and optimizer_class.__module__.startswith(
+        ("torch.optim", "transformers.optimization")
+    )
+
+
+def _is_zero(optimizer: Optimizer) -> bool:
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
+
+
+def shard_if_asked(
+    optimizer: Optimizer,
+    settings: Settings,
+    device: torch.device,
+    ddp_group: dist.ProcessGroup | None,
+) -> OptimizerSharding | None:
+    """
+    Shards a `ZeroRedundancyOptimizer` in place, or any other optimizer if `settings` ask for it.
+
+    Args:
+        ddp_group: The process group that a model will get if it is prepared later.
+    """
+    requested = "shard_optimizer" in settings.fields
+    if _is_zero(optimizer):
+        group = vars(optimizer)["process_group"]
+        inner, overlaps = _plain_optimizer_for(optimizer, group)
+        scatters, known_to_be_alike = requested or overlaps, True
+    elif requested:
+        groups = [handle.group for handle in process_registry().owners(parameters_of(optimizer))]
+        group = next(iter(groups), settings.all_options.get("process_group") or ddp_group or dist.group.WORLD)
+        inner, scatters, known_to_be_alike = bare_copy(optimizer), True, False
+        _refuse_unknown(optimizer)
+    else:
+        return None
+    may_cut = _is_one_of(type(inner), _ELEMENTWISE)
+    assignment = Assignment(group, settings, may_cut, scatters, known_to_be_alike)
+    return OptimizerSharding(optimizer, inner, assignment, device)
+
+
+def _refuse_lbfgs(optimizer_class: object) -> None:
+    if isinstance(optimizer_class, type) and issubclass(optimizer_class, torch.optim.LBFGS):
+        raise ValueError("LBFGS cannot be sharded: its update couples all parameters. Use it unsharded.")
+
+
+def _refuse_unknown(optimizer: Optimizer) -> None:
+    optimizer_class = type(optimizer)
+    _refuse_lbfgs(optimizer_class)
+    if not _is_one_of(optimizer_class, _ELEMENTWISE | _PER_PARAMETER) or has_replaced_step(optimizer):
+        raise ValueError(
+            f"`shard_optimizer` does not know how this {optimizer_class.__name__} updates, so it cannot split it "
+            f"safely. It knows torch's own {', '.join(sorted(_ELEMENTWISE | _PER_PARAMETER))}. Turn it off, or, if "
+            "each parameter's update depends on that parameter alone, use `ZeroRedundancyOptimizer(parameters, "
+            "optimizer_class)`, which gives each rank whole parameters."
+        )
+
+
+def _refuse_overrides(zero: Optimizer) -> None:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    for name in ("step", "state_dict", "load_state_dict", "add_param_group"):
+        if inspect.unwrap(getattr(type(zero), name)) is not inspect.unwrap(getattr(ZeroRedundancyOptimizer, name)):
+            raise ValueError(
+                f"{type(zero).__name__} overrides `{name}`, which `prepare` replaces when it shards the optimizer. "
+                "Move that code into the class that you pass as `optimizer_class`, or into a step hook."
+            )
+
+
+def _refuse_method(optimizer_class: type, name: str, *arguments: object, **keywords: object) -> NoReturn:
+    raise RuntimeError(
+        f"`{optimizer_class.__name__}.{name}` cannot run on a sharded optimizer, as each rank holds the state of only "
+        f"some parameters. Use {optimizer_class.__name__} by itself, without `ZeroRedundancyOptimizer`."
+    )
+
+
+def _stand_in_for_own_names(zero: Optimizer, optimizer_class: type) -> None:
+    """Gives `zero` the class's public constants, and makes its own methods refuse: accelerate skips a missing one."""
+    for name in set(dir(optimizer_class)) - set(dir(zero)):
+        value = getattr(optimizer_class, name)
+        if not (name.startswith("_") or isinstance(value, property)):
+            vars(zero)[name] = partial(_refuse_method, optimizer_class, name) if callable(value) else value
+    vars(zero)["optim"] = weakref.proxy(zero)
+
+
+def _plain_optimizer_for(zero: Optimizer, group: dist.ProcessGroup) -> tuple[Optimizer, bool]:
+    """A plain optimizer whose groups and state `zero` then holds, and whether `zero` was to overlap with DDP."""
+    _refuse_overrides(zero)
+    optimizer_class, arguments, state, overlaps = take_over_zero(zero)
+    _refuse_lbfgs(optimizer_class)
+    inner = optimizer_class(zero.param_groups, **arguments)
+    # It may have been loaded or stepped before `prepare`.
+    parameters = parameters_of(zero)
+    parts: list[dict] = [{}] * group.size()
+    own = {index: to_cpu(state[parameter]) for index, parameter in enumerate(parameters) if state.get(parameter)}
+    dist.all_gather_object(parts, own, group)
+    inner.state.update({parameters[index]: values for part in parts for index, values in part.items()})
+    zero.param_groups, zero.defaults, zero.state = inner.param_groups, inner.defaults, inner.state
+    share_scaler_support(inner, zero)
+    _stand_in_for_own_names(zero, optimizer_class)
+    return inner, overlaps

@@ -1,0 +1,142 @@
+"""Takes over an optimizer's `step` and state dict in place, so that schedulers and scalers keep working."""
+
+import operator
+import warnings
+import weakref
+from contextlib import AbstractContextManager
+from functools import partial, wraps
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...averaging.bucket import ParameterSpec
+from ...handle import Handle
+from ...runtime.executor import run_overlapped
+from ...runtime.lifetime import close_with
+from ...runtime.optimizers import parameters_of
+from ...runtime.state_server import StateServer
+from ...runtime.topology import Topology
+from ...runtime.torch_internals import Closure, as_step
+from ...runtime.transport import ByteCounter, Transport
+from .assignment import Assignment
+from .checks import require_alike, require_unchanged
+from .inner_optimizer import InnerOptimizer
+from .join import unsharded
+from .partial_gradients import PartialGradients
+from .state import ShardedState
+from .stepping import Stepper
+
+
+class OptimizerSharding:
+    """
+    Shards one optimizer, which holds it. It holds the optimizer only weakly, so that dropping that frees the state.
+
+    Args:
+        inner: A real torch optimizer of the same class and settings, to do the work.
+    """
+
+    def __init__(self, optimizer: Optimizer, inner: Optimizer, assignment: Assignment, device: torch.device) -> None:
+        self._reference = weakref.ref(optimizer)
+        self._assignment = assignment
+        self._device = device
+        self.topology = Topology.discover(assignment.group, device)
+        self._transport = Transport(assignment.group, self.topology, self._count_bytes)
+        self._worker = worker = InnerOptimizer(optimizer, inner)
+        self._stepper = Stepper(worker, self._transport, assignment.settings.option("within_node"))
+        server = StateServer(assignment.group, device, "the sharded optimizer's state")
+        close_with(optimizer, server.release)
+        self._state = ShardedState(worker, assignment.placements, server)
+        self._meter: ByteCounter | None = None
+        self._gradients: list[tuple[PartialGradients, list[ParameterSpec]]] = []
+        # What the last step saw of the models' exchanges, and of the parameters' types.
+        self._last_seen: tuple[list[int], list[tuple]] = ([], [])
+        self._known_parameters = 0
+        self._unsharded_steps = 0
+        vars(optimizer).update(
+            step=as_step(self._optimizer, self._step),
+            state_dict=lambda: self._state.as_unsharded(self._optimizer()),
+            load_state_dict=lambda state_dict: self._state.load(self._optimizer(), state_dict),
+            # The next step shards it.
+            add_param_group=lambda param_group: self._forward("add_param_group", param_group),
+            consolidate_state_dict=lambda to=0: None,
+            # A copy or a pickle of the optimizer is an unsharded one.
+            __getstate__=lambda: self._state.as_unsharded(self._optimizer(), "__getstate__"),
+        )
+        if type(inner).zero_grad is not type(optimizer).zero_grad:
+            vars(optimizer)["zero_grad"] = wraps(inner.zero_grad)(partial(self._forward, "zero_grad"))
+
+    def _optimizer(self) -> Optimizer:
+        optimizer = self._reference()
+        assert optimizer is not None
+        return optimizer
+
+    def _forward(self, method: str, *arguments: object, **keywords: object) -> None:
+        """Calls a method that touches no state, as the user's class defines it."""
+        optimizer = self._optimizer()
+        with self._worker.holding(optimizer.param_groups, {}) as worker:
+            getattr(worker, method)(*arguments, **keywords)
+
+    def expect_saves(self, count: int) -> None:
+        """Notes that `count` other ranks are saving. It raises if this rank could not serve them."""
+        self._state.expect_saves(count)
+
+    @property
+    def size(self) -> int:
+        return self._transport.size
+
+    def _count_bytes(self, within_node: float, between_nodes: float) -> None:
+        if self._meter is not None:
+            self._meter(within_node, between_nodes)
+
+    def connect(self) -> list[Handle]:
+        """Shards the parameters that are ready for it, and returns their models' handles. All ranks call it."""
+        parameters = parameters_of(self._optimizer())
+        self._known_parameters = len(parameters)
+        self._state.keep_own_shards(self._optimizer(), self._assignment.place(parameters))
+        found = self._assignment.request_gradients(parameters)
+        self._meter = list(found)[-1].handle.meter.count_bytes if found else self._meter
+        self._gradients = [(each, [each.hook.specs[p] for p in own]) for each, own in found.items()]
+        return [each.handle for each in found]
+
+    def _check(self, parameters: list[Tensor]) -> None:
+        """Raises before a step that would not be the unsharded optimizer's."""
+        placements = self._assignment.placements
+        require_unchanged(placements)
+        for gradients, specs in self._gradients:
+            gradients.require_averaged(specs)
+        exchanges, types = [each.hook.syncs for each, _ in self._gradients], [(p.dtype, p.device) for p in parameters]
+        exchanges_before, types_before = self._last_seen
+        # Comparing costs a collective, so only if DDP may not have run. A new type or device detaches its hooks.
+        suspect = types != types_before or any(map(operator.eq, exchanges, exchanges_before))
+        if suspect and placements and self._assignment.scatters:
+            require_alike([p for p in parameters if p in placements], self._transport, self._device)
+        self._last_seen = (exchanges, types)
+
+    def _step(self, closure: Closure) -> object:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        optimizer = self._optimizer()
+        parameters = parameters_of(optimizer)
+        if self._state.is_whole:
+            self._unsharded_steps += 1
+            with torch.no_grad():
+                self._stepper.step(optimizer, parameters, {}, {})
+            return loss
+        if len(parameters) != self._known_parameters:
+            self.connect()
+        self._check(parameters)
+        if not self._assignment.placements and self._transport.rank == 0:
+            warnings.warn("`shard_optimizer` has no effect: no model of these parameters was prepared.", stacklevel=1)
+        with self._state.updating(optimizer), torch.no_grad():
+            run_overlapped(self._stepper.step_and_gather(optimizer, self._assignment))
+        return loss
+
+    def joining(self) -> AbstractContextManager:
+        """A block in which ranks may take different numbers of steps."""
+        if self._assignment.scatters:
+            raise ValueError(
+                "`join_uneven_inputs` cannot be used with `shard_optimizer` or `overlap_with_ddp=True`: a rank that "
+                "has joined never steps its slices. Keep `even_batches=True`, or use an unsharded optimizer."
+            )
+        return unsharded(self._optimizer(), self._state, self._transport, self._device, lambda: self._unsharded_steps)

@@ -1,0 +1,103 @@
+"""Steps this rank's shards with the real optimizer, and gathers the new weights."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...collectives.memory_order import flatten, unflatten
+from ...runtime.executor import Job
+from ...runtime.optimizers import parameters_of
+from ...runtime.torch_internals import bare_step
+from ...runtime.transport import Transport
+from .assignment import Assignment
+from .gather import ExactGather
+from .inner_optimizer import InnerOptimizer
+from .placement import Placement
+from .slices import without_guard
+
+
+_CHUNK_BYTES = {"cpu": 2**22}
+_DEVICE_CHUNK_BYTES = 2**26
+
+
+def _in_chunks(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Lists of one type and device, small enough that one is on the wire while the next is stepped."""
+    chunk: list[Tensor] = []
+    size = 0
+    for parameter in parameters:
+        full = size >= _CHUNK_BYTES.get(parameter.device.type, _DEVICE_CHUNK_BYTES)
+        if chunk and (full or (parameter.dtype, parameter.device) != (chunk[0].dtype, chunk[0].device)):
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(parameter)
+        size += parameter.nbytes
+    if chunk:
+        yield chunk
+
+
+class Stepper:
+    """Steps this rank's shards a chunk at a time, while the weights of earlier chunks are gathered."""
+
+    def __init__(self, worker: InnerOptimizer, transport: Transport, within_node: str) -> None:
+        self._worker = worker
+        self._rank = transport.rank
+        self._gather = ExactGather(transport, within_node)
+
+    def step_and_gather(self, optimizer: Optimizer, assignment: Assignment) -> Iterator[Job]:
+        """Steps a chunk of the parameters at a time, and yields the jobs that bring all ranks its weights."""
+        parameters = [p for p in parameters_of(optimizer) if p.requires_grad or p.grad is not None]
+        # An optimizer that we do not know may count its calls, so it gets one.
+        for chunk in _in_chunks(parameters) if assignment.may_cut else [parameters]:
+            placements = {p: assignment.placements[p] for p in chunk if p in assignment.placements}
+            flats = {
+                p: flatten(p.detach(), placement.order) for p, placement in placements.items() if placement.bounds
+            }
+            self.step(optimizer, chunk, placements, flats)
+            if flats:
+                yield self._gather_into(flats, placements)
+            for parameter, placement in placements.items():
+                if placement.owner is not None and parameter.numel():
+                    yield self._gather.broadcast(parameter.detach(), placement.owner)
+
+    def _gather_into(self, flats: dict[Tensor, Tensor], placements: Mapping[Tensor, Placement]) -> Job:
+        yield from self._gather.gather_shards([(flat, placements[p].bounds) for p, flat in flats.items()])
+        for parameter, flat in flats.items():
+            # A parameter whose layout has changed since `prepare` was stepped in a copy.
+            if flat.data_ptr() != parameter.data_ptr():
+                parameter.copy_(unflatten(flat, parameter.shape, placements[parameter].order))
+
+    def step(
+        self,
+        optimizer: Optimizer,
+        parameters: list[Tensor],
+        placements: Mapping[Tensor, Placement],
+        flats: Mapping[Tensor, Tensor],
+    ) -> None:
+        """
+        Steps this rank's part of `parameters`. One without a placement is stepped whole.
+
+        Args:
+            flats: The values of those that are cut, in the order of their placements.
+        """
+        rank = self._rank
+        stand_ins = {}
+        for parameter in parameters:
+            placement = placements.get(parameter)
+            if parameter.grad is not None and (placement is None or placement.is_held_by(rank)):
+                stand_ins[parameter] = parameter
+                if placement is not None and placement.bounds:
+                    stand_ins[parameter] = flats[parameter][placement.bounds[rank] : placement.bounds[rank + 1]]
+                    stand_ins[parameter].grad = placement.shard_of(without_guard(parameter.grad).to_dense(), rank)
+        groups = [
+            {**group, "params": [stand_ins[p] for p in group["params"] if p in stand_ins]}
+            for group in optimizer.param_groups
+        ]
+        state = {stand_ins[p]: optimizer.state[p] for p in stand_ins if p in optimizer.state}
+        with self._worker.holding(groups, state) as worker:
+            # What GradScaler hands to a fused optimizer.
+            vars(worker).update({name: getattr(optimizer, name, None) for name in ("grad_scale", "found_inf")})
+            bare_step(worker)
+            optimizer.state.update({p: worker.state[s] for p, s in stand_ins.items() if worker.state.get(s)})
+        for group, stepped in zip(optimizer.param_groups, groups):
+            group.update(stepped, params=group["params"])

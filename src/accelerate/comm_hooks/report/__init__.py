@@ -1,1 +1,0 @@
-"""Tells how much of a step waits for gradients: `--ddp_comm_report`, and `CommStatsCallback`."""

@@ -1,1 +1,0 @@
-"""Runs a reducer as the communication hook of a `DistributedDataParallel` model."""

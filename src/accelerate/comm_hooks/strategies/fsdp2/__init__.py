@@ -1,1 +1,0 @@
-"""Compresses the reduce-scatters and all-gathers of FSDP2."""

@@ -1,0 +1,69 @@
+"""What the report makes of given timings."""
+
+import pytest
+
+from accelerate.comm_hooks.config.settings import PYTHON, Settings
+from accelerate.comm_hooks.features.report.diagnosis import Setup, describe, diagnose
+from accelerate.comm_hooks.features.report.recorder import Step
+
+
+STEPS = [Step(number, 1.0, 0, 4e6) for number in range(4, 10)]
+
+
+def found_for(*waits, steps=STEPS):
+    """Each rank's waits repeat."""
+    return diagnose(steps, {2 * r: {n: own[n % len(own)] for n in range(4, 10)} for r, own in enumerate(waits)})
+
+
+def report_for(*waits, hook="no", options=None, is_fsdp2=False, has_own_hook=False):
+    settings = Settings.from_layers({PYTHON: {"comm_hook": hook, "comm_state_option": options or {}}})
+    layout = ("FSDP2", ("gradients", "weights")) if is_fsdp2 else ("DDP", ("gradients",))
+    return describe(found_for(*waits), Setup(settings, *layout, has_own_hook))
+
+
+def test_a_slow_link():
+    assert report_for([0.75], [0.76]).split("\n  ") == [
+        "Communication report, steps 4 to 9, under plain DDP:",
+        "A step takes 1,000.0 ms, and waits for gradients for 76% of it: 75% for the link, 1% for a slower rank.",
+        "This rank sends 4.0 MB a step.",
+        "The link is slow. Without that wait, a step would be 4.0x as fast.",
+        "Try `--ddp_comm_hook auto`, or compare all hooks: put `comm-bench` in place of `launch`.",
+    ]
+
+
+@pytest.mark.parametrize(
+    "waits, said, unsaid",
+    [
+        ([[0.6], [0.02], [0.6]], ["Rank 2 is slow"], ["--ddp_comm_hook"]),
+        ([[0.6, 0.02], [0.02, 0.6]], ["take turns"], ["--ddp_comm_hook", "Rank"]),
+        ([[0.3], [0.8]], ["Rank 0 is slow", "link is slow"], []),
+        ([[0.03], [0.08]], ["no bottleneck"], ["--ddp_comm_hook", "Rank"]),
+    ],
+)
+def test_a_slow_rank_is_not_a_slow_link(waits, said, unsaid):
+    report = report_for(*waits)
+    assert all(words in report for words in said) and not any(words in report for words in unsaid)
+
+
+@pytest.mark.parametrize(
+    "setup, words",
+    [
+        ({"hook": "bf16"}, "`--ddp_comm_hook int8`"),
+        ({"hook": "int4"}, "`--ddp_comm_hook int2`, which can cost"),
+        ({"hook": "auto"}, "Accumulate"),
+        ({"hook": "power_sgd"}, "only from step 1000"),
+        ({"hook": "power_sgd", "options": {"start_powerSGD_iter": 2}}, "Accumulate"),
+        ({"is_fsdp2": True}, "`--ddp_comm_hook int4 --ddp_comm_state_option weights=int8`"),
+        ({"is_fsdp2": True, "hook": "int4"}, "Try `--ddp_comm_state_option weights=int8`"),
+        ({"has_own_hook": True}, "bytes are not counted"),
+    ],
+)
+def test_the_advice_goes_on_from_the_hook_in_force(setup, words):
+    assert words in report_for([0.5], [0.5], **setup)
+
+
+def test_pauses_and_steps_that_a_rank_has_not_shared_are_left_out():
+    steps = [*STEPS[:-1], STEPS[-1]._replace(seconds=60), Step(10, 2.0, 0, 0)]
+    found = found_for([0.5], [0.5], steps=steps)
+    assert (found.seconds, found.link, found.last) == (1, 0.5, 8)
+    assert diagnose(STEPS, {0: {4: 0.1}, 1: {5: 0.1}}) is None

@@ -1,0 +1,157 @@
+"""`comm_report` on real ranks."""
+
+import re
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from parameterized import parameterized
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.utils.checkpoint import checkpoint
+
+from ...commands import launch, run
+from ...ranks import messages, on_ranks
+from ...training import accelerator_for, loss_on_batch, mlp, prepared_mlp, train, weights_of
+
+
+REPORT = {"comm_report": True}
+MLP_BYTES = sum(parameter.nbytes for parameter in mlp().parameters())
+PAUSE = 0.1
+
+
+def reports_in(said):
+    return ["Communication report" + text for text in "\n".join(said).split("Communication report")[1:]]
+
+
+def last_report(accelerator):
+    """As `end_training` prints it, which would also end the shared ranks' group."""
+    dist.barrier()
+    accelerator._comm.end_training()
+
+
+def trained(fields, steps=16):
+    with messages() as said:
+        accelerator, model, optimizer = prepared_mlp(fields)
+        train(accelerator, model, optimizer, range(steps))
+        last_report(accelerator)
+    return weights_of(model), reports_in(said)
+
+
+@parameterized.expand(
+    [
+        ({}, 3, "plain DDP", 4 / 3),
+        ({"comm_hook": "fp16"}, 2, "fp16", 0.5),
+        ({"shard_optimizer": True}, 2, "plain DDP", 1),
+        ({"comm_hook": allreduce_hook}, 2, "your own hook", None),
+    ]
+)
+def test_it_prints_twice_on_the_main_rank_and_changes_no_bit(fields, size, under, share):
+    (plain, silence), *_ = on_ranks(trained, fields, size=size)
+    (weights, reports), *others = on_ranks(trained, {**fields, **REPORT}, size=size)
+    assert torch.equal(weights, plain) and not silence and not any(said for _, said in others)
+    assert len(reports) == 2 and all(f"under {under}:" in report for report in reports)
+    sent = [1000 * float(amount) / MLP_BYTES for amount in re.findall(r"sends (\S+) kB", reports[1])]
+    assert sent == ([pytest.approx(share, rel=0.02)] if share else [])
+
+
+def test_a_short_run_and_a_search_say_that_they_were_too_short():
+    assert "3 optimizer steps" in on_ranks(trained, REPORT, 3)[0][1][0]
+    assert "too few" in on_ranks(trained, {"comm_hook": "auto", **REPORT}, 6)[0][1][0]
+
+
+class Checkpointed(nn.Module):
+    """Its last gradient comes in an inner backward pass, as that of LoRA under reentrant checkpoints does."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = mlp(), mlp()
+
+    def forward(self, inputs):
+        return self.second(checkpoint(self.first, inputs.detach().requires_grad_(), use_reentrant=True))
+
+
+def with_a_late_rank(make_model, late):
+    accelerator, model = accelerator_for(REPORT), make_model()
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    with messages() as said:
+        for step in range(8):
+            loss = loss_on_batch(model, step)
+            # Between the passes, or DDP's own broadcast in forward could absorb it.
+            time.sleep(PAUSE * (dist.get_rank() == late))
+            loss.backward()
+            with torch.no_grad():
+                loss_on_batch(model, step)
+            optimizer.step()
+        last_report(accelerator)
+    return reports_in(said), accelerator.comm_stats()
+
+
+@parameterized.expand([(mlp, 0), (Checkpointed, 1)])
+def test_the_late_rank_is_named(make_model, late):
+    results = on_ranks(with_a_late_rank, make_model, late)
+    assert f"Rank {late} is slow" in results[0][0][0]
+    assert results[1 - late][1]["steps"] == 8 and results[1 - late][1]["wait_seconds"] > 4 * PAUSE
+
+
+def accumulating(syncs_each_batch):
+    """Two optimizers share the model, and the script resets the statistics as it likes."""
+    accelerator, model = accelerator_for(REPORT, gradient_accumulation_steps=3), mlp()
+    accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = syncs_each_batch
+    halves = [torch.optim.SGD(part.parameters()) for part in (model[:3], model[3:])]
+    model, *optimizers = accelerator.prepare(model, *halves)
+    with messages() as said:
+        for batch in range(3 * 7):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_on_batch(model, batch))
+                accelerator.comm_stats(reset=True)
+                for optimizer in optimizers:
+                    optimizer.step()
+        last_report(accelerator)
+    return reports_in(said)
+
+
+@pytest.mark.parametrize("syncs_each_batch, exchanges", [(False, 1), (True, 3)])
+def test_a_step_is_one_of_the_optimizers(syncs_each_batch, exchanges):
+    (report,) = on_ranks(accumulating, syncs_each_batch)[0]
+    assert "steps 4 to 7," in report and f"{exchanges * MLP_BYTES / 1e3:.1f} kB" in report
+
+
+def with_uneven_inputs():
+    accelerator, model, optimizer = prepared_mlp(REPORT)
+    with messages() as said:
+        with accelerator.join_uneven_inputs([model], even_batches=False):
+            train(accelerator, model, optimizer, range(8 if dist.get_rank() else 16))
+        last_report(accelerator)
+    return reports_in(said)
+
+
+def test_a_rank_that_has_run_out_of_inputs_holds_nothing_up():
+    assert ["steps 4 to 8," in report for report in on_ranks(with_uneven_inputs)[0]] == [True, True]
+
+
+def asked_on_one_rank():
+    with pytest.raises(ValueError, match="rank 1: no hook with comm_report"):
+        prepared_mlp({"comm_report": dist.get_rank() == 1})
+
+
+def test_the_ranks_must_agree():
+    on_ranks(asked_on_one_rank)
+
+
+SCRIPT = """
+import accelerate, torch
+accelerator, model = accelerate.Accelerator(), torch.nn.Linear(500, 500)
+model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+for _ in range(20):
+    accelerator.backward(model(torch.ones(500, device=accelerator.device)).sum())
+    optimizer.step()
+del model, optimizer, accelerator
+"""
+
+
+def test_the_bare_flag_on_a_script_that_just_ends(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    output = run(launch("--cpu", "--num_processes", 2, "--ddp_comm_report", tmp_path / "train.py"))
+    assert len(re.findall(r"steps 4 to \d+, under plain DDP:\n.*% for the link.*\n.* 1.0 MB", output)) == 2

@@ -1,0 +1,364 @@
+"""The sharded optimizer against the plain one."""
+
+import math
+from contextlib import nullcontext
+from functools import cache
+
+import pytest
+import torch
+import torch.distributed as dist
+from parameterized import parameterized
+from torch import nn, optim
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from ...ddp.test_conformance import Awkward, Branching, Tied
+from ...ranks import LAYOUTS, count_of, messages, on_ranks
+from ...training import (
+    ALL_HOOKS,
+    ERROR,
+    accelerator_for,
+    fields_for,
+    flat,
+    gradients_of,
+    loss_on_batch,
+    mlp,
+    relative_error,
+    the_same_everywhere,
+    train,
+    weights_of,
+)
+
+
+WAYS = ["zero", "overlapped", "flag"]
+OPTIMIZERS = {
+    "sgd": (optim.SGD, {"lr": 0.1, "momentum": 0.9}),
+    "adam": (optim.Adam, {"lr": 0.01, "eps": 1e-5}),
+    "adamw": (optim.AdamW, {"lr": 0.01, "eps": 1e-5}),
+    "fused": (optim.AdamW, {"lr": 0.01, "eps": 1e-5, "fused": True}),
+}
+OTHERS = ["ASGD", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adafactor"]
+OPTIMIZERS.update({name: (getattr(optim, name), {"lr": 0.01}) for name in OTHERS})
+UNUSED = {"model": Branching, "ddp": {"find_unused_parameters": True}}
+FEATURES = {
+    "plain": {},
+    "no_sync": {"syncs": [False, False, True]},
+    "synced_accumulation": {"syncs": [True, True, True]},
+    "mixed_accumulation": {"syncs": [True, False, True]},
+    "accumulation_in_views": {"syncs": [True, True], "ddp": {"gradient_as_bucket_view": True}},
+    "kept_gradients": {"set_to_none": False},
+    "clip_norm": {"norm": 2},
+    "clip_max_norm": {"norm": math.inf},
+    "clip_1_norm": {"norm": 1, "model": Awkward},
+    "clip_value": {"value": 0.003},
+    "scaler": {"scaler": True},
+    "scaler_and_clip": {"scaler": True, "norm": 2},
+    "unused": UNUSED,
+    "unused_accumulation": {**UNUSED, "syncs": [True] * 4},
+    "tied": {"model": Tied},
+    "awkward": {"model": Awkward},
+    "static_graph": {"ddp": {"static_graph": True}},
+    "optimizer_first": {"order": "optimizer_first"},
+    "model_first": {"order": "model_first"},
+    "late_group": {"late_group": True},
+}
+
+
+def build(way, name="adamw", feature=None, fields=None):
+    feature = feature or {}
+    scaler = torch.amp.GradScaler("cpu", init_scale=32.0, growth_interval=2) if feature.get("scaler") else None
+    fields = {**(fields or fields_for("no")), **feature.get("ddp", {}), "shard_optimizer": way == "flag"}
+    accelerator, model = accelerator_for(fields, scaler), feature.get("model", mlp)()
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() > 1]},
+        {"params": [p for p in model.parameters() if p.dim() <= 1], "lr": 0.02},
+    ][: 1 if feature.get("late_group") else 2]
+    optimizer_class, arguments = OPTIMIZERS[name]
+    groups[0].update({} if name == "Rprop" else {"weight_decay": 0.1})
+    if way in ("zero", "overlapped"):
+        optimizer = ZeroRedundancyOptimizer(groups, optimizer_class, overlap_with_ddp=way == "overlapped", **arguments)
+    else:
+        optimizer = optimizer_class(groups, **arguments)
+    scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.95**step)
+    if feature.get("order") == "optimizer_first":
+        optimizer = accelerator.prepare(optimizer)
+    if feature.get("order") == "model_first":
+        model = accelerator.prepare(model)
+    return accelerator, *accelerator.prepare(model, optimizer, scheduler)
+
+
+def run(way, name, feature_name, fields=None):
+    feature = FEATURES[feature_name]
+    accelerator, model, optimizer, scheduler = build(way, name, feature, fields)
+    start, norms = weights_of(model), [0.0]
+    with messages() as said:
+        for step in range(5):
+            if step == 2 and feature.get("late_group"):
+                optimizer.add_param_group({"params": [p for p in model.parameters() if p.dim() <= 1]})
+            for index, syncs in enumerate(feature.get("syncs", [True])):
+                overflows = feature.get("scaler") and step == 2 and dist.get_rank() == 1
+                spoil = overflows and next(model.parameters()).register_hook(
+                    lambda g: g.index_fill(0, torch.tensor(0), math.inf)
+                )
+                with nullcontext() if syncs else accelerator.no_sync(model):
+                    accelerator.backward(loss_on_batch(model, 10 * step + index))
+                if spoil:
+                    spoil.remove()
+            if "norm" in feature:
+                norms.append(
+                    accelerator.clip_grad_norm_(model.parameters(), 0.01, feature["norm"]).nan_to_num(0, 0).item()
+                )
+            if "value" in feature:
+                accelerator.clip_grad_value_(model.parameters(), feature["value"])
+            optimizer.step()
+            if not feature.get("late_group"):
+                scheduler.step()
+            optimizer.zero_grad(feature.get("set_to_none"))
+    assert not [line for line in said if "lr_scheduler" in line]
+    return weights_of(model) - start, torch.tensor(norms)
+
+
+@cache
+def unsharded(name, feature, size):
+    return on_ranks(run, "plain", name, feature, size=size)[0]
+
+
+def check_equal(way, name, feature, size=2):
+    moved, norms = the_same_everywhere(on_ranks(run, way, name, feature, size=size))
+    expected, expected_norms = unsharded(name, feature, count_of(size))
+    assert expected.norm() > 0 and relative_error(moved, expected) < 1e-3
+    torch.testing.assert_close(norms, expected_norms, rtol=1e-4, atol=0)
+
+
+# Any two of a way, an optimizer and a size meet.
+@parameterized.expand(
+    [
+        (way, name, 2 + (row + column) % 3)
+        for row, way in enumerate(WAYS)
+        for column, name in enumerate(("sgd", "adam", "adamw", "fused"))
+    ]
+)
+def test_optimizers_and_world_sizes(way, name, size):
+    check_equal(way, name, "clip_norm", size)
+
+
+@parameterized.expand(
+    [
+        (*case, layout)
+        for case in [
+            ("flag", "adamw", "scaler_and_clip"),
+            ("flag", "sgd", "awkward"),
+            ("zero", "adam", "plain"),
+            ("flag", "Adafactor", "plain"),
+        ]
+        for layout in LAYOUTS
+    ]
+)
+def test_several_machines(way, name, feature, layout):
+    check_equal(way, name, feature, layout)
+
+
+@parameterized.expand(OTHERS)
+def test_every_known_optimizer(name):
+    check_equal("flag", name, "plain")
+
+
+# torch's constructor refuses parameters of several types. Once prepared, `overlapped` runs the code of `flag`.
+@parameterized.expand(
+    [(w, f) for w in ("zero", "flag") for f in FEATURES if w == "flag" or FEATURES[f].get("model") is not Awkward]
+    + [("overlapped", f) for f in ("no_sync", "scaler_and_clip", "optimizer_first", "model_first", "late_group")]
+)
+def test_features(way, feature):
+    check_equal(way, "sgd", feature, size=3)
+
+
+@parameterized.expand([(way, feature) for way in WAYS for feature in ("scaler", "scaler_and_clip", "unused")])
+def test_features_when_fused(way, feature):
+    check_equal(way, "fused", feature)
+
+
+@parameterized.expand([(h, w, f) for h in ALL_HOOKS for w, f in zip(WAYS[1:], ("scaler", "synced_accumulation"))])
+def test_every_hook_combines(hook, way, feature):
+    moved, _ = the_same_everywhere(on_ranks(run, way, "sgd", feature, fields_for(hook, lossless=True, pinned=False)))
+    assert relative_error(moved, unsharded("sgd", feature, 2)[0]) < ERROR[hook]
+
+
+def sparse_weights(way):
+    accelerator, model = accelerator_for({"shard_optimizer": way == "flag"}), Tied(sparse=True)
+    model, optimizer = accelerator.prepare(model, optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
+    for step in range(3):
+        train(accelerator, model, optimizer, [step])
+    return weights_of(model)
+
+
+def test_sparse_gradients():
+    assert relative_error(on_ranks(sparse_weights, "flag")[0], on_ranks(sparse_weights, "plain")[0]) < 1e-6
+
+
+def after_backward(way):
+    accelerator, model, _, _ = build(way)
+    accelerator.backward(loss_on_batch(model, 0))
+    gradient = flat(gradients_of(model))
+    if way in ("plain", "zero"):
+        return gradient, nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    for misuse in (
+        lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
+        lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True),
+        lambda: [parameter.grad.data.norm() for parameter in model.parameters()],
+        lambda: [torch.norm(parameter.grad.detach()) for parameter in model.parameters()],
+    ):
+        with pytest.raises(RuntimeError, match="accelerator.clip_grad_norm_"):
+            misuse()
+    for arguments in ({}, {"foreach": True}, {"fused": True}):
+        with pytest.raises(RuntimeError, match="accelerator.prepare"):
+            optim.SGD(model.parameters(), lr=1, **arguments).step()
+    return gradient
+
+
+def test_plain_zero_keeps_gradients_whole():
+    the_same_everywhere([*on_ranks(after_backward, "zero"), *on_ranks(after_backward, "plain")])
+
+
+@parameterized.expand(WAYS[1:])
+def test_partial_gradients_add_up_and_refuse_misuse(way):
+    first, second = on_ranks(after_backward, way)
+    assert (
+        not (first * second).any() and relative_error(first + second, on_ranks(after_backward, "plain")[0][0]) < 1e-6
+    )
+
+
+def penalty_backward(way, first):
+    accelerator, model, optimizer, _ = build(way, "sgd")
+    terms = [lambda: loss_on_batch(model, 0), lambda: sum(p.abs().sum() for p in model.parameters()) / 100]
+    for term in terms[::-1] if first else terms:
+        accelerator.backward(term())
+    with nullcontext() if first else pytest.raises(RuntimeError, match="did not synchronise"):
+        optimizer.step()
+    return weights_of(model)
+
+
+def test_an_unsynchronised_backward_counts_if_first_and_is_refused_if_last():
+    torch.testing.assert_close(*(on_ranks(penalty_backward, way, True)[0] for way in ("flag", "plain")))
+    on_ranks(penalty_backward, "flag", False)
+
+
+def clip_between_micro_batches(way):
+    accelerator, model, optimizer, _ = build(way, "sgd", UNUSED)
+    for step in range(6):
+        with nullcontext() if step % 2 else accelerator.no_sync(model):
+            accelerator.backward(loss_on_batch(model, step))
+        accelerator.clip_grad_norm_(model.parameters(), 0.05)
+        if step % 2:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+    return weights_of(model)
+
+
+def test_clipping_before_the_exchange_is_local_as_under_plain_ddp():
+    results = [on_ranks(clip_between_micro_batches, way)[0] for way in ("flag", "plain")]
+    assert relative_error(*results) < 1e-6
+
+
+def frozen_between_the_calls(fields):
+    accelerator, model = accelerator_for({**fields, "find_unused_parameters": True}), mlp()
+    model.register_parameter("ignored", nn.Parameter(torch.ones(3)))
+    model._ddp_params_and_buffers_to_ignore = ["ignored"]
+    model = accelerator.prepare(model)
+    model.module[0].requires_grad_(False)
+    train(accelerator, model, accelerator.prepare(optim.SGD(model.parameters(), lr=0.1)), range(3))
+    return weights_of(model)
+
+
+@parameterized.expand(["no", "fp16"])
+def test_parameters_that_are_frozen_late_or_ignored(hook):
+    results = [on_ranks(frozen_between_the_calls, f)[0] for f in ({"comm_hook": hook, "shard_optimizer": True}, {})]
+    assert relative_error(*results) < ERROR[hook]
+
+
+def prepared_again():
+    accelerator, model, optimizer, _ = build("overlapped")
+    train(accelerator, model, optimizer, range(1))
+    optimizer.consolidate_state_dict()
+    accelerator.free_memory()
+    model, optimizer = accelerator.prepare(accelerator.unwrap_model(model), optimizer)
+    train(accelerator, model, optimizer, range(2))
+    return accelerator.comm_stats(model)
+
+
+def test_a_model_that_is_prepared_again_is_scattered_again():
+    stats = on_ranks(prepared_again)[0]
+    assert stats["steps"] == 2 and stats["compression_ratio"] > 0.9
+
+
+def without_a_prepared_model():
+    accelerator, model = accelerator_for({"shard_optimizer": True}), mlp()
+    with messages() as said:
+        train(accelerator, model, accelerator.prepare(optim.SGD(model.parameters())), range(1))
+    return said
+
+
+def test_sharding_nothing_warns():
+    assert "has no effect" in on_ranks(without_a_prepared_model)[0][-1]
+
+
+def shared_and_loose(sharded):
+    """One parameter is in two optimizers, one in none, and one is outside the model."""
+    accelerator, model = accelerator_for({"shard_optimizer": sharded}), mlp()
+    weights, loose = list(model.parameters()), nn.Parameter(torch.ones(30))
+    optimizers = [
+        optim.SGD([*weights[1:], loose], lr=0.1),
+        optim.Adafactor(weights[2:3]),
+        optim.SGD(weights[6:], lr=0.1),
+    ]
+    model, *optimizers = accelerator.prepare(model, *optimizers)
+    for step in range(3):
+        accelerator.backward(loss_on_batch(model, step) + loose.sum() * (1 + dist.get_rank()))
+        for optimizer in optimizers:
+            optimizer.step()
+    return flat([*weights, weights[0].grad, loose])
+
+
+def test_only_what_one_sharded_optimizer_claims_is_scattered():
+    for sharded, plain in zip(on_ranks(shared_and_loose, True), on_ranks(shared_and_loose, False)):
+        assert relative_error(sharded, plain) < 1e-6
+
+
+class Normalised(optim.SGD):
+    def step(self, closure=None):
+        for parameter in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            parameter.data -= 0.1 * parameter.grad / parameter.grad.norm()
+
+
+def unknown_optimizers():
+    for optimizer_class, words in ((optim.LBFGS, "couples"), (Normalised, "does not know")):
+        accelerator, model = accelerator_for({"shard_optimizer": True}), mlp()
+        with pytest.raises(ValueError, match=words):
+            accelerator.prepare(model, optimizer_class(model.parameters()))
+    results = []
+    for make in (Normalised, lambda parameters: ZeroRedundancyOptimizer(parameters, Normalised)):
+        accelerator, model = accelerator_for({}), mlp()
+        model, optimizer = accelerator.prepare(model, make(model.parameters()))
+        train(accelerator, model, optimizer, range(3))
+        results.append(weights_of(model))
+    the_same_everywhere(results)
+
+
+def test_an_unknown_optimizer_is_refused_or_given_whole_parameters():
+    on_ranks(unknown_optimizers)
+
+
+def join(way):
+    accelerator, model, optimizer, _ = build(way, "sgd")
+    train(accelerator, model, optimizer, range(2))
+    with pytest.raises(ValueError, match="joined") if way in WAYS[1:] else nullcontext():
+        with accelerator.join_uneven_inputs([model], even_batches=False):
+            train(accelerator, model, optimizer, range(4 - 2 * dist.get_rank()))
+    state = flat(values["momentum_buffer"] for values in optimizer.state_dict()["state"].values())
+    weights = weights_of(model)
+    train(accelerator, model, optimizer, range(2))
+    return weights, state
+
+
+def test_joining_works_with_plain_zero_and_is_refused_otherwise():
+    torch.testing.assert_close(the_same_everywhere(on_ranks(join, "zero")), on_ranks(join, "plain")[0])
+    for way in WAYS[1:]:
+        on_ranks(join, way)
