@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
-from accelerate.comm_hooks.features.fsdp2.fsdp_internals import units_of
+from accelerate.comm_hooks.features.fsdp2.fsdp_internals import parameter_groups_of
 from accelerate.test_utils.scripts.check_fsdp2_hooks import batch, check_hook
 
 from ...ranks import LAYOUTS, count_of, on_ranks
@@ -191,7 +191,7 @@ def plans_after_many_layouts():
     model = dictated("int4")
     for step in range(1, 13):
         model(gradients_on(0, [bit for bit in range(4) if step >> bit & 1])).backward()
-    return len(units_of(model)[0].comms[0]._plans)
+    return len(parameter_groups_of(model)[0].comms[0]._plans)
 
 
 def test_plans_do_not_pile_up_when_the_unused_parameters_keep_changing():

@@ -13,8 +13,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from accelerate.comm_hooks.features.fsdp2 import install
-from accelerate.comm_hooks.features.fsdp2.fsdp_internals import units_of
+from accelerate.comm_hooks.features.fsdp2 import handle
+from accelerate.comm_hooks.features.fsdp2.fsdp_internals import parameter_groups_of
 from accelerate.test_utils.scripts.check_fsdp2_hooks import batch, sharding_accelerator
 
 from ...ranks import LAYOUTS, bytes_written, counts_bytes, messages, on_ranks
@@ -36,7 +36,7 @@ pytestmark = needs_hooks
 
 @under_fsdp2
 def said_and_learned(fields, is_old=False):
-    with messages() as said, patch.object(install, "takes_custom_collectives", return_value=not is_old):
+    with messages() as said, patch.object(handle, "takes_custom_collectives", return_value=not is_old):
         run = prepared_net(fields)
     train(*run, range(1))
     return said, whole_weights(run[1])
@@ -121,11 +121,11 @@ def with_its_own_collective():
     mesh = dist.init_device_mesh("cpu", (2,))
     for module in (model[0], model):
         fully_shard(module, mesh=mesh)
-    own = type("Own", (type(units_of(model[0])[0].comms[0]),), {})()
+    own = type("Own", (type(parameter_groups_of(model[0])[0].comms[0]),), {})()
     model[0].set_custom_reduce_scatter(own)
     with messages() as said:
         accelerator.prepare(model)
-    assert units_of(model[0])[0].comms[0] is own and isinstance(model, FSDPModule)
+    assert parameter_groups_of(model[0])[0].comms[0] is own and isinstance(model, FSDPModule)
     return said
 
 

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from ....utils.versions import is_torch_version
+
 
 class Comm(Protocol):
     """A reduce-scatter or an all-gather, as FSDP2 calls it."""
@@ -62,6 +64,14 @@ class ShardedParameter:
         return self._managed.param_dtype or self.dtype
 
     @property
+    def gradient_dtype(self) -> torch.dtype:
+        """The type in which its gradient reaches the reduce-scatter, unless another in its group has a wider one."""
+        policy = self._managed.mp_policy
+        # Before torch 2.15, the default was the type that the model computes in.
+        default = self._managed.sharded_param.grad_dtype if is_torch_version(">=", "2.15") else None
+        return policy.reduce_dtype or default or policy.param_dtype or self.dtype
+
+    @property
     def gathers_itself(self) -> bool:
         """Whether it is of a tensor subclass that chooses what is gathered, as torchao's are."""
         return hasattr(self._managed._sharded_local_tensor, "fsdp_pre_all_gather")
@@ -95,11 +105,6 @@ class ParameterGroup:
     def comms(self) -> tuple[Comm, Comm]:
         """Its reduce-scatter and its all-gather."""
         return self._group._reduce_scatter_comm, self._group._all_gather_comm
-
-    @property
-    def gradient_dtype(self) -> torch.dtype | None:
-        """What the mixed-precision policy sends gradients in, if it says."""
-        return self._group.mp_policy.reduce_dtype or self._group.mp_policy.param_dtype
 
     @property
     def divide_factor(self) -> float:

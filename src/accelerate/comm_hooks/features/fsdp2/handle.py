@@ -1,6 +1,7 @@
 """The handle of an FSDP2 model. It replaces the collectives of each parameter group, and says which stay exact."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 
 import torch
 import torch.distributed as dist
@@ -111,7 +112,8 @@ class FSDP2Handle(Handle):
 
     def _gradient_types(self) -> set[torch.dtype]:
         hooked = [group for group in parameter_groups_of(self._root) if not _why_exact(group)]
-        return {group.gradient_dtype or p.dtype for group in hooked for p in group.parameters if p.requires_grad}
+        by_group = [[each.gradient_dtype for each in group.parameters if each.requires_grad] for group in hooked]
+        return {reduce(torch.promote_types, types) for types in by_group if types}
 
 
 def _replace(compression: Compression, group: ParameterGroup, infos: TensorInfos) -> None:
