@@ -1,5 +1,7 @@
 """The build, the patch tools and the series, each on a copy of the checkout."""
 
+import ast
+import re
 import shutil
 import sys
 import zipfile
@@ -60,6 +62,18 @@ def test_a_crlf_checkout_gives_the_same_patched_base(checkout):
         patch.write_bytes(patch.read_bytes().replace(b"\n", b"\r\n"))
     fork(checkout, "tree")
     assert package_files(checkout / "build/tree") == package_files(ROOT / "build/tree")
+
+
+def test_no_test_module_imports_another():
+    """What tests share goes in a helper module, which can come with an earlier patch."""
+    imports = [
+        (path.name, ast.unparse(node))
+        for path in ROOT.glob("tests/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, (ast.Import, ast.ImportFrom))
+    ]
+    test_modules = {path.stem for path in ROOT.glob("tests/**/test_*.py")}
+    assert imports and not [(name, line) for name, line in imports if test_modules & set(re.findall(r"\w+", line))]
 
 
 def test_patches_quote_only_what_they_remove():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from comm_hooks.checkpoint.test_resuming import SHARDED, leg
+from comm_hooks.checkpoint.runs import leg
 from comm_hooks.commands import HAS_GPUS, ROOT, SCRIPTS, launch, run, torchrun
 from comm_hooks.features.fsdp2.sharding import needs_hooks
 from comm_hooks.ranks import close_pools, free_port, on_ranks
@@ -145,7 +145,8 @@ def test_the_sharded_optimizer_example(installed):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_without_a_hook_the_fork_is_stock_and_stock_loads_our_checkpoint(tmp_path):
-    on_ranks(leg, SHARDED, range(4), save=tmp_path / "hooked")
+    fields = {"comm_hook": "power_sgd", "comm_state_option": LOW_RANK, "shard_optimizer": True}
+    on_ranks(leg, fields, range(4), save=tmp_path / "hooked")
     close_pools()
     with zipfile.ZipFile(Base.pinned().wheel) as archive:
         archive.extractall(tmp_path / "stock")

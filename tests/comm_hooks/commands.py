@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from accelerate.commands.launch import _validate_launch_command, launch_command_parser
+
 from .ranks import free_port
 
 
@@ -55,3 +57,12 @@ def finish(process, succeeds=True, deadline=300):
 
 def run(command, variables=None, succeeds=True, cwd=None, deadline=300):
     return finish(start(command, variables, cwd), succeeds, deadline)
+
+
+def validated(*words):
+    return _validate_launch_command(launch_command_parser().parse_args(words))
+
+
+def launch_arguments(text, flags, folder):
+    (folder / "a.yaml").write_text(f"distributed_type: MULTI_CPU\n{text}")
+    return validated("--config_file", str(folder / "a.yaml"), *flags.split(), "train.py")[0]

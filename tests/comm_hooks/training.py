@@ -6,25 +6,22 @@ from torch import nn
 
 from accelerate import Accelerator
 from accelerate.comm_hooks.config.table import HOOKS
-from accelerate.comm_hooks.features.quantization.codecs import QuantizedCodec
-from accelerate.comm_hooks.features.sharded_optimizer.slices import without_guard
 from accelerate.comm_hooks.registry import process_registry
 
+from .traits import traits_of
 
-ALL_HOOKS = [name for name in HOOKS if name != "no"]
+
+# A row without an implementation runs torch's own hook.
+ALL_HOOKS = [name for name, hook in HOOKS.items() if hook.implementation and name != "no"]
 LOW_RANK = [name for name in ALL_HOOKS if HOOKS[name].start_option]
-CODECS = {name: hook.load()() for name, hook in HOOKS.items() if issubclass(hook.load(), QuantizedCodec)}
 # The relative error of one step's gradient. Low-rank hooks reach theirs only with `lossless`.
-ERROR = {name: hook.load().average_error_bound for name, hook in HOOKS.items()}
+ERROR = {name: HOOKS[name].load().average_error_bound for name in ("no", *ALL_HOOKS)}
 
 
-def fields_for(hook, lossless=False, pinned=True, **fields):
+def fields_for(hook, lossless=False, pinned=True, options=None, **fields):
     """Settings under which `hook` compresses from the start, in several buckets."""
-    options = {"pin": "int4"} if hook == "auto" and pinned else {}
-    if hook in LOW_RANK:
-        options = {"start_powerSGD_iter": 0, "matrix_approximation_rank": 2}
-        options.update({"matrix_approximation_rank": 1000, "min_compression_rate": 0} if lossless else {})
-    options.update(fields.pop("options", {}))
+    traits = traits_of(hook)
+    options = traits.options | (traits.lossless if lossless else {}) | (traits.pin if pinned else {}) | (options or {})
     return {"comm_hook": hook, "comm_state_option": options, "bucket_cap_mb": 0.01, **fields}
 
 
@@ -94,9 +91,7 @@ def exchange(model, gradients, scale=1.0):
 
 
 def gradients_of(model):
-    return [
-        torch.zeros_like(p) if p.grad is None else without_guard(p.grad).to_dense().clone() for p in model.parameters()
-    ]
+    return [torch.zeros_like(p) if p.grad is None else p.grad.to_dense().clone() for p in model.parameters()]
 
 
 def flat(tensors):
@@ -129,3 +124,19 @@ def residual_of(optimizer):
     saved = hook_state_of(optimizer)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     return flat(saved["residuals"].get(index, torch.zeros_like(p)) for index, p in enumerate(parameters))
+
+
+SHAPES = [(40, 33), (7,), (64, 50), (1500,)]
+
+
+def dictated(fields, **keywords):
+    accelerator, model = accelerator_for(fields, **keywords), Dictated([torch.zeros(shape) for shape in SHAPES])
+    return accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+
+
+def own_gradients(step, rank=None):
+    return [noise(shape, step, dist.get_rank() if rank is None else rank, i) for i, shape in enumerate(SHAPES)]
+
+
+def mean_gradient(step, ranks=(0, 1)):
+    return sum(flat(own_gradients(step, rank)) for rank in ranks) / dist.get_world_size()

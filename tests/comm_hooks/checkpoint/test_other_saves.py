@@ -26,9 +26,10 @@ from ..training import (
     train,
     weights_of,
 )
-from .test_resuming import KEY, LOW_RANK
+from .runs import KEY
 
 
+LOW_RANK = fields_for("power_sgd", options={"start_powerSGD_iter": 2})
 SHARDED = {"shard_optimizer": True}
 
 

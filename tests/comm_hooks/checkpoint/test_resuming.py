@@ -11,17 +11,17 @@ import torch
 import torch.distributed as dist
 from parameterized import parameterized
 
-from ..ddp.test_conformance import dictated, own_gradients
 from ..ranks import LAYOUTS, messages, on_new_ranks, on_ranks
 from ..training import (
     ALL_HOOKS,
     Dictated,
     accelerator_for,
+    dictated,
     exchange,
     fields_for,
     flat,
-    hook_state_of,
     mlp,
+    own_gradients,
     prepared_mlp,
     relative_error,
     residual_of,
@@ -29,23 +29,11 @@ from ..training import (
     train,
     weights_of,
 )
+from .runs import KEY, leg
 
 
-KEY = "ddp_comm_state"
 LOW_RANK = fields_for("power_sgd", options={"start_powerSGD_iter": 2})
 SHARDED = fields_for("power_sgd", options={"start_powerSGD_iter": 2}, shard_optimizer=True)
-
-
-def leg(fields, steps, load=None, save=None):
-    with messages() as said:
-        accelerator, model, optimizer = prepared_mlp(fields)
-        if load:
-            accelerator.load_state(load)
-    loaded = hook_state_of(optimizer)
-    train(accelerator, model, optimizer, steps)
-    if save:
-        accelerator.save_state(save)
-    return {"weights": weights_of(model), "said": said[1:], "loaded": loaded, "final": hook_state_of(optimizer)}
 
 
 @pytest.mark.parametrize("hook", ALL_HOOKS)

@@ -17,9 +17,19 @@ from accelerate.commands.launch_ddp import launch_layers
 from accelerate.test_utils.scripts import check_comm_hooks
 from accelerate.utils import clear_environment, prepare_multi_gpu_env, prepare_simple_launcher_cmd_env
 
-from ..commands import ACCELERATE, HAS_GPUS, ROOT, SCRIPTS, finish, launch, run, start, torchrun
-from ..fixes.test_cpu_launch import validated
-from ..fixes.test_reading import launch_arguments
+from ..commands import (
+    ACCELERATE,
+    HAS_GPUS,
+    ROOT,
+    SCRIPTS,
+    finish,
+    launch,
+    launch_arguments,
+    run,
+    start,
+    torchrun,
+    validated,
+)
 from ..ranks import free_port, on_new_ranks
 
 

@@ -11,28 +11,30 @@ import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
-from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from accelerate.comm_hooks.codecs.base import Codec
 from accelerate.comm_hooks.config.table import HOOKS
-from accelerate.utils import is_torch_version
 
+from ..models import Awkward, Branching, Checkpointed, Tied
 from ..ranks import LAYOUTS, bytes_written, count_of, counts_bytes, messages, on_ranks
 from ..training import (
     ALL_HOOKS,
     ERROR,
     LOW_RANK,
+    SHAPES,
     Dictated,
     accelerator_for,
+    dictated,
     exchange,
     fields_for,
     flat,
     gradients_of,
     hook_state_of,
     loss_on_batch,
+    mean_gradient,
     mlp,
     noise,
+    own_gradients,
     prepared_mlp,
     relative_error,
     residual_of,
@@ -40,61 +42,6 @@ from ..training import (
     train,
     weights_of,
 )
-
-
-class Tied(nn.Module):
-    def __init__(self, sparse=False):
-        super().__init__()
-        torch.manual_seed(0)
-        self.embedding, self.head = nn.Embedding(90, 24, sparse=sparse), nn.Linear(24, 90)
-        if not sparse:
-            self.head.weight = self.embedding.weight
-
-    def forward(self, inputs):
-        return self.head(inputs + self.embedding((inputs[:, 0].abs() * 20).long()))[:, :24]
-
-
-class Awkward(nn.Module):
-    """Scalar, empty, frozen, complex, transposed, strided and channels-last parameters, of several types."""
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.scalar, self.empty = nn.Parameter(torch.tensor(1.5)), nn.Parameter(torch.ones(0, 3))
-        self.frozen = nn.Parameter(torch.ones(24), requires_grad=False)
-        # On gloo, the DDP of older versions cannot broadcast a complex parameter.
-        self.phase = nn.Parameter(torch.randn(24, dtype=torch.complex64)) if is_torch_version(">=", "2.13") else 1
-        self.transposed = nn.Parameter(torch.randn(48, 24).T / 5)
-        self.strided = nn.Parameter((torch.randn(48, 48) / 7)[:, ::2])
-        self.conv = nn.Conv2d(6, 24, 3, padding=1).to(memory_format=torch.channels_last)
-        self.wide = nn.Linear(96, 24).double()
-
-    def forward(self, inputs):
-        hidden = (inputs * self.frozen * self.scalar * self.phase).real @ self.transposed @ self.strided
-        hidden = self.conv(hidden.view(-1, 6, 2, 2)).flatten(1) + self.empty.sum()
-        return self.wide(hidden.double()).float()
-
-
-class Branching(nn.Module):
-    """The branch is used by no rank, by one, and by all, in turn."""
-
-    def __init__(self):
-        super().__init__()
-        self.trunk, self.branch, self.calls = mlp(), mlp(), 0
-
-    def forward(self, inputs):
-        self.calls += 1
-        used = (False, dist.get_rank() == 0, True)[self.calls % 3]
-        return self.trunk(inputs) + (self.branch(inputs.flip(0)) if used else 0)
-
-
-class Checkpointed(nn.Module):
-    def __init__(self, reentrant):
-        super().__init__()
-        self.inner, self.reentrant = mlp(), reentrant
-
-    def forward(self, inputs):
-        return checkpoint(self.inner[1:], self.inner[0](inputs), use_reentrant=self.reentrant)
 
 
 FEATURES = {
@@ -216,22 +163,6 @@ def test_a_hook_sends_no_more_than_it_claims(hook):
     for written, counted in on_ranks(bytes_a_step, hook):
         assert counted <= written < 1.01 * counted + 2000
         assert counted < 1.02 * 4 * 1024**2 / claimed_ratio(hook)
-
-
-SHAPES = [(40, 33), (7,), (64, 50), (1500,)]
-
-
-def dictated(fields, **keywords):
-    accelerator, model = accelerator_for(fields, **keywords), Dictated([torch.zeros(shape) for shape in SHAPES])
-    return accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
-
-
-def own_gradients(step, rank=None):
-    return [noise(shape, step, dist.get_rank() if rank is None else rank, i) for i, shape in enumerate(SHAPES)]
-
-
-def mean_gradient(step, ranks=(0, 1)):
-    return sum(flat(own_gradients(step, rank)) for rank in ranks) / dist.get_world_size()
 
 
 def run_with_scaler(hook, overflowing=None, growth_interval=1000):

@@ -10,24 +10,28 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 
 from accelerate.comm_hooks.config.table import HOOKS
 
+from ..features.quantization.traits import CODECS
+from ..models import Tied
 from ..ranks import messages, on_ranks
 from ..training import (
     ALL_HOOKS,
-    CODECS,
     LOW_RANK,
+    SHAPES,
     Dictated,
     accelerator_for,
+    dictated,
     exchange,
     fields_for,
     flat,
     gradients_of,
     loss_on_batch,
+    mean_gradient,
     noise,
+    own_gradients,
     relative_error,
     residual_of,
     the_same_everywhere,
 )
-from .test_conformance import SHAPES, Tied, dictated, mean_gradient, own_gradients
 
 
 def outputs(fields, steps=3, magnitude=1.0):

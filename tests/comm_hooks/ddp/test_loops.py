@@ -11,17 +11,19 @@ from ..ranks import messages, on_ranks
 from ..training import (
     ALL_HOOKS,
     LOW_RANK,
+    dictated,
     exchange,
     fields_for,
     flat,
     gradients_of,
     loss_on_batch,
+    mean_gradient,
+    own_gradients,
     prepared_mlp,
     relative_error,
     residual_of,
     train,
 )
-from .test_conformance import dictated, mean_gradient, own_gradients
 
 
 def largest_after_a_spike(hook, treatment):

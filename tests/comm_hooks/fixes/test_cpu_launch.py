@@ -4,20 +4,15 @@ import sys
 
 import pytest
 
-from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.commands.launch_cpu import needs_cpu_processes
 
-from ..commands import launch, run
+from ..commands import launch, run, validated
 
 
 def test_a_bare_partial_state_joins_the_cpu_ranks():
     script = "import accelerate; s = accelerate.PartialState(); print(f'<{s.process_index} of {s.num_processes}>')"
     output = run(launch("--cpu", "--num_processes", 2, "--no_python", sys.executable, "-c", script))
     assert "<0 of 2>" in output and "<1 of 2>" in output
-
-
-def validated(*words):
-    return _validate_launch_command(launch_command_parser().parse_args(words))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from accelerate.commands.config.config_args import load_config_from_file
-from accelerate.commands.launch import _validate_launch_command, launch_command_parser
+
+from ..commands import launch_arguments
 
 
 TIDY = "distributed_type: MULTI_CPU\nuse_cpu: true\nnum_processes: 2\nmixed_precision: 'no'\n"
@@ -47,12 +48,6 @@ def test_an_unreadable_file_is_named(text, words, tmp_path):
     with pytest.raises(ValueError, match=words) as caught:
         load_config_from_file(str(tmp_path / "bad.yaml"))
     assert "bad.yaml" in str(caught.value)
-
-
-def launch_arguments(text, flags, folder):
-    (folder / "a.yaml").write_text(f"distributed_type: MULTI_CPU\n{text}")
-    words = ["--config_file", str(folder / "a.yaml"), *flags.split(), "train.py"]
-    return _validate_launch_command(launch_command_parser().parse_args(words))[0]
 
 
 def test_a_plain_alias_works(tmp_path):

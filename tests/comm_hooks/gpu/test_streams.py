@@ -13,8 +13,9 @@ from accelerate.comm_hooks.collectives.message import Message
 from accelerate.comm_hooks.runtime.clock import HostCopy, Timestamp
 from accelerate.test_utils.scripts.check_comm_hooks import train_with_everything
 
+from ..features.quantization.traits import CODECS
 from ..ranks import LAYOUTS, count_of, on_ranks
-from ..training import ALL_HOOKS, CODECS, fields_for, prepared_mlp, train
+from ..training import ALL_HOOKS, fields_for, prepared_mlp, train
 
 
 pytest.importorskip("numba")

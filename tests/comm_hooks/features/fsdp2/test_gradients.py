@@ -15,8 +15,9 @@ from accelerate.comm_hooks.features.fsdp2.fsdp_internals import parameter_groups
 from accelerate.test_utils.scripts.check_fsdp2_hooks import batch, check_hook
 
 from ...ranks import LAYOUTS, count_of, on_ranks
-from ...training import CODECS, ERROR, Dictated, flat, noise, relative_error
-from ..quantization.test_uneven_gradients import ALLOWED, PARAMETERS, adam_for, fit
+from ...training import ERROR, Dictated, flat, noise, relative_error
+from ..quantization.traits import CODECS
+from ..quantization.uneven import ALLOWED, PARAMETERS, adam_for, fit
 from .sharding import (
     FSDP2_HOOKS,
     fields_of,

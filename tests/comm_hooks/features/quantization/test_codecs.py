@@ -9,7 +9,8 @@ from accelerate.comm_hooks.features.power_sgd.low_rank import next_start, orthon
 from accelerate.comm_hooks.features.quantization.kernels import kernels_for, torch_ops
 
 from ...properties import given, settings, st
-from ...training import CODECS, noise
+from ...training import noise
+from .traits import CODECS
 
 
 every_codec = pytest.mark.parametrize("codec", CODECS.values(), ids=CODECS)

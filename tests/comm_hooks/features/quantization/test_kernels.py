@@ -13,7 +13,8 @@ from accelerate.comm_hooks.features.quantization import kernels
 
 from ...commands import run
 from ...ranks import FUSED, messages, on_new_ranks
-from ...training import CODECS, fields_for, prepared_mlp, the_same_everywhere, train, weights_of
+from ...training import fields_for, prepared_mlp, the_same_everywhere, train, weights_of
+from .traits import CODECS
 
 
 numba_cpu = pytest.importorskip(FUSED)

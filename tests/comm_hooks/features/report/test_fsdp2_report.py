@@ -9,7 +9,7 @@ from parameterized import parameterized
 from ...ranks import messages, on_ranks
 from ...training import loss_on_batch, mlp
 from ..fsdp2.sharding import needs_hooks, prepared_by_hand, prepared_net, train, under_fsdp2, whole_weights
-from .test_report import PAUSE, REPORT, last_report, reports_in
+from .reports import PAUSE, REPORT, last_report, reports_in
 
 
 pytestmark = needs_hooks

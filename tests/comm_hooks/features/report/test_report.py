@@ -14,21 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from ...commands import launch, run
 from ...ranks import messages, on_ranks
 from ...training import accelerator_for, loss_on_batch, mlp, prepared_mlp, train, weights_of
+from .reports import PAUSE, REPORT, last_report, reports_in
 
 
-REPORT = {"comm_report": True}
 MLP_BYTES = sum(parameter.nbytes for parameter in mlp().parameters())
-PAUSE = 0.1
-
-
-def reports_in(said):
-    return ["Communication report" + text for text in "\n".join(said).split("Communication report")[1:]]
-
-
-def last_report(accelerator):
-    """As `end_training` prints it, which would also end the shared ranks' group."""
-    dist.barrier()
-    accelerator._comm.end_training()
 
 
 def trained(fields, steps=16):

@@ -1,7 +1,6 @@
 """Whatever a loop does with a sharded gradient gives plain DDP's weights, or an error that names the cause."""
 
 import copy
-import inspect
 import math
 import pickle
 
@@ -15,7 +14,7 @@ from torch import nn
 
 from ...ranks import on_ranks
 from ...training import loss_on_batch, noise, relative_error, the_same_everywhere, weights_of
-from .test_training import UNUSED, build
+from .building import SEES_ALL_REDUCE, UNUSED, build
 
 
 def assign(parameter, gradient):
@@ -77,8 +76,6 @@ RIGHT = {
     "zero_then_read": zero_then_read,
     "look": lambda p: (f"{p.grad} {p.grad[0]!r}", p.grad.isfinite().all().item(), torch.zeros_like(p.grad).sum()),
 }
-# Older versions do not show a tensor subclass this call, so there it is refused.
-SEES_ALL_REDUCE = "has_torch_function" in inspect.getsource(dist.all_reduce)
 
 
 def train_with_edit(way, name, feature):

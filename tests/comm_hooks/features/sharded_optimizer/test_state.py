@@ -6,10 +6,10 @@ import torch
 from parameterized import parameterized
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from ...ddp.test_conformance import Awkward
+from ...models import Awkward
 from ...ranks import on_ranks
 from ...training import Dictated, accelerator_for, mlp, relative_error, the_same_everywhere, train, weights_of
-from .test_training import WAYS, build
+from .building import WAYS, build
 
 
 def state_after_training(way, name, feature):

@@ -13,7 +13,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
-from ...ddp.test_conformance import Awkward
+from ...models import Awkward
 from ...ranks import on_ranks
 from ...training import (
     accelerator_for,
@@ -27,8 +27,7 @@ from ...training import (
     train,
     weights_of,
 )
-from .test_gradient_edits import SEES_ALL_REDUCE
-from .test_training import OPTIMIZERS, build
+from .building import OPTIMIZERS, SEES_ALL_REDUCE, build
 
 
 def each(edit):

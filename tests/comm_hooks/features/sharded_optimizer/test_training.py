@@ -11,7 +11,9 @@ from parameterized import parameterized
 from torch import nn, optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from ...ddp.test_conformance import Awkward, Branching, Tied
+from accelerate.comm_hooks.features.sharded_optimizer.slices import without_guard
+
+from ...models import Awkward, Tied
 from ...ranks import LAYOUTS, count_of, messages, on_ranks
 from ...training import (
     ALL_HOOKS,
@@ -19,7 +21,6 @@ from ...training import (
     accelerator_for,
     fields_for,
     flat,
-    gradients_of,
     loss_on_batch,
     mlp,
     relative_error,
@@ -27,18 +28,9 @@ from ...training import (
     train,
     weights_of,
 )
+from .building import OTHERS, UNUSED, WAYS, build
 
 
-WAYS = ["zero", "overlapped", "flag"]
-OPTIMIZERS = {
-    "sgd": (optim.SGD, {"lr": 0.1, "momentum": 0.9}),
-    "adam": (optim.Adam, {"lr": 0.01, "eps": 1e-5}),
-    "adamw": (optim.AdamW, {"lr": 0.01, "eps": 1e-5}),
-    "fused": (optim.AdamW, {"lr": 0.01, "eps": 1e-5, "fused": True}),
-}
-OTHERS = ["ASGD", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adafactor"]
-OPTIMIZERS.update({name: (getattr(optim, name), {"lr": 0.01}) for name in OTHERS})
-UNUSED = {"model": Branching, "ddp": {"find_unused_parameters": True}}
 FEATURES = {
     "plain": {},
     "no_sync": {"syncs": [False, False, True]},
@@ -61,29 +53,6 @@ FEATURES = {
     "model_first": {"order": "model_first"},
     "late_group": {"late_group": True},
 }
-
-
-def build(way, name="adamw", feature=None, fields=None):
-    feature = feature or {}
-    scaler = torch.amp.GradScaler("cpu", init_scale=32.0, growth_interval=2) if feature.get("scaler") else None
-    fields = {**(fields or fields_for("no")), **feature.get("ddp", {}), "shard_optimizer": way == "flag"}
-    accelerator, model = accelerator_for(fields, scaler), feature.get("model", mlp)()
-    groups = [
-        {"params": [p for p in model.parameters() if p.dim() > 1]},
-        {"params": [p for p in model.parameters() if p.dim() <= 1], "lr": 0.02},
-    ][: 1 if feature.get("late_group") else 2]
-    optimizer_class, arguments = OPTIMIZERS[name]
-    groups[0].update({} if name == "Rprop" else {"weight_decay": 0.1})
-    if way in ("zero", "overlapped"):
-        optimizer = ZeroRedundancyOptimizer(groups, optimizer_class, overlap_with_ddp=way == "overlapped", **arguments)
-    else:
-        optimizer = optimizer_class(groups, **arguments)
-    scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.95**step)
-    if feature.get("order") == "optimizer_first":
-        optimizer = accelerator.prepare(optimizer)
-    if feature.get("order") == "model_first":
-        model = accelerator.prepare(model)
-    return accelerator, *accelerator.prepare(model, optimizer, scheduler)
 
 
 def run(way, name, feature_name, fields=None):
@@ -197,7 +166,7 @@ def test_sparse_gradients():
 def after_backward(way):
     accelerator, model, _, _ = build(way)
     accelerator.backward(loss_on_batch(model, 0))
-    gradient = flat(gradients_of(model))
+    gradient = flat(without_guard(parameter.grad) for parameter in model.parameters())
     if way in ("plain", "zero"):
         return gradient, nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     for misuse in (

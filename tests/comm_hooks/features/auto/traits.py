@@ -1,0 +1,4 @@
+from ...traits import Traits
+
+
+TRAITS = {"auto": Traits(pin={"pin": "int4"})}

@@ -1,0 +1,48 @@
+"""Prepares a model and an optimizer in each of the ways that shard."""
+
+import inspect
+
+import torch
+import torch.distributed as dist
+from torch import optim
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from ...models import Branching
+from ...training import accelerator_for, fields_for, mlp
+
+
+WAYS = ["zero", "overlapped", "flag"]
+OPTIMIZERS = {
+    "sgd": (optim.SGD, {"lr": 0.1, "momentum": 0.9}),
+    "adam": (optim.Adam, {"lr": 0.01, "eps": 1e-5}),
+    "adamw": (optim.AdamW, {"lr": 0.01, "eps": 1e-5}),
+    "fused": (optim.AdamW, {"lr": 0.01, "eps": 1e-5, "fused": True}),
+}
+OTHERS = ["ASGD", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adafactor"]
+OPTIMIZERS.update({name: (getattr(optim, name), {"lr": 0.01}) for name in OTHERS})
+UNUSED = {"model": Branching, "ddp": {"find_unused_parameters": True}}
+# Older versions do not show a tensor subclass this call, so there it is refused.
+SEES_ALL_REDUCE = "has_torch_function" in inspect.getsource(dist.all_reduce)
+
+
+def build(way, name="adamw", feature=None, fields=None):
+    feature = feature or {}
+    scaler = torch.amp.GradScaler("cpu", init_scale=32.0, growth_interval=2) if feature.get("scaler") else None
+    fields = {**(fields or fields_for("no")), **feature.get("ddp", {}), "shard_optimizer": way == "flag"}
+    accelerator, model = accelerator_for(fields, scaler), feature.get("model", mlp)()
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() > 1]},
+        {"params": [p for p in model.parameters() if p.dim() <= 1], "lr": 0.02},
+    ][: 1 if feature.get("late_group") else 2]
+    optimizer_class, arguments = OPTIMIZERS[name]
+    groups[0].update({} if name == "Rprop" else {"weight_decay": 0.1})
+    if way in ("zero", "overlapped"):
+        optimizer = ZeroRedundancyOptimizer(groups, optimizer_class, overlap_with_ddp=way == "overlapped", **arguments)
+    else:
+        optimizer = optimizer_class(groups, **arguments)
+    scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.95**step)
+    if feature.get("order") == "optimizer_first":
+        optimizer = accelerator.prepare(optimizer)
+    if feature.get("order") == "model_first":
+        model = accelerator.prepare(model)
+    return accelerator, *accelerator.prepare(model, optimizer, scheduler)
