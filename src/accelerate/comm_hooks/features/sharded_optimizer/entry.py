@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from ...config.settings import Settings
 from ...registry import process_registry
 from ...runtime.optimizers import parameters_of
-from ...runtime.torch_internals import bare_copy, has_replaced_step, share_scaler_support, take_over_zero
 from .assignment import Assignment
+from .optim_internals import bare_copy, has_replaced_step, share_scaler_support, take_over_zero
 from .optimizer import OptimizerSharding
 from .state_shards import to_cpu
 

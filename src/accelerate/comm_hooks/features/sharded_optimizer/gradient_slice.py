@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...runtime.batched import scale_each
-from ...runtime.torch_internals import Operator, alias_as, is_before_ddp_forward, is_in_backward, without_subclasses
+from ...runtime.torch_internals import is_in_backward, without_subclasses
+from .optim_internals import Operator, alias_as, is_before_ddp_forward
 from .slices import Slice, calls_in, is_elementwise, map_tensors, tensors_in, without_guard
 
 

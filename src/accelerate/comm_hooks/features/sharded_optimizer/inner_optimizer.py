@@ -8,7 +8,7 @@ from weakref import ref
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...runtime.torch_internals import bare_copy, share_state_dict_hooks
+from .optim_internals import bare_copy, share_state_dict_hooks
 from .state_shards import ParameterState
 
 

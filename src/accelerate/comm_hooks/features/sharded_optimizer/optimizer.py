@@ -17,12 +17,12 @@ from ...runtime.lifetime import close_with
 from ...runtime.optimizers import parameters_of
 from ...runtime.state_server import StateServer
 from ...runtime.topology import Topology
-from ...runtime.torch_internals import Closure, as_step
 from ...runtime.transport import ByteCounter, Transport
 from .assignment import Assignment
 from .checks import require_alike, require_unchanged
 from .inner_optimizer import InnerOptimizer
 from .join import unsharded
+from .optim_internals import Closure, as_step
 from .partial_gradients import PartialGradients
 from .state import ShardedState
 from .stepping import Stepper

@@ -19,8 +19,9 @@ from ...collectives.overflow import place_of_flag
 from ...ddp.accumulation import AccumulationWatch
 from ...ddp.handle import DDPHandle
 from ...registry import process_registry
-from ...runtime.torch_internals import after_backward, is_view, without_subclasses
+from ...runtime.torch_internals import after_backward, without_subclasses
 from .gradient_slice import Contents, GradientSlice, Owners
+from .optim_internals import is_view
 from .slices import without_guard
 
 

@@ -7,7 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ...runtime.torch_internals import Operator, alias_as, without_dispatch, without_subclasses
+from ...runtime.torch_internals import without_subclasses
+from .optim_internals import Operator, alias_as, without_dispatch
 
 
 # These read the values without calling an operator.

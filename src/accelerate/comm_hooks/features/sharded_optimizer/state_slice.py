@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...runtime.torch_internals import Operator, alias_as
+from .optim_internals import Operator, alias_as
 from .slices import Slice, calls_in, is_elementwise, tensors_in, without_guard
 
 

@@ -8,11 +8,11 @@ from torch.optim import Optimizer
 from ...collectives.memory_order import flatten, unflatten
 from ...runtime.executor import Job
 from ...runtime.optimizers import parameters_of
-from ...runtime.torch_internals import bare_step
 from ...runtime.transport import Transport
 from .assignment import Assignment
 from .gather import ExactGather
 from .inner_optimizer import InnerOptimizer
+from .optim_internals import bare_step
 from .placement import Placement
 from .slices import without_guard
 
