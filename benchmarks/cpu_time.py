@@ -13,8 +13,8 @@ from cluster import make_accelerator, run_ranks
 from codec_speed import CODECS
 from network import Hosts
 from speed import make_case
+from timing import TrainingLoop
 
-from accelerate.comm_hooks.features.bench.measure import TrainingLoop
 from accelerate.comm_hooks.features.bench.workload import gpt_workload
 from accelerate.comm_hooks.features.quantization.kernels import numba_cpu
 

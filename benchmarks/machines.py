@@ -7,8 +7,8 @@ from codec_speed import WIDTHS
 from memory import EAGER_MALLOC, peak_of
 from network import Hosts, sent_bytes
 from speed import make_case, time_cases
+from timing import Measurement, take_turns
 
-from accelerate.comm_hooks.features.bench.measure import Measurement, take_turns
 from accelerate.comm_hooks.features.bench.workload import gpt_workload
 
 

@@ -15,9 +15,9 @@ from statistics import median, quantiles
 from cluster import make_accelerator, run_ranks
 from network import Hosts
 from speed import make_case
+from timing import Case, TrainingLoop
 
 from accelerate.comm_hooks.averaging.error_sample import ErrorSample
-from accelerate.comm_hooks.features.bench.measure import Case, TrainingLoop
 from accelerate.comm_hooks.features.bench.workload import HEAD_WIDTH, SIZES, gpt_workload
 from accelerate.comm_hooks.stats import Stats
 from fork.assemble import assemble

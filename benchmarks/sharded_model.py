@@ -10,10 +10,10 @@ from cluster import run_ranks
 from loss import train_gpt_under
 from memory import EAGER_MALLOC, peak_resident_bytes
 from network import Hosts, sent_bytes
+from timing import Case, Measurement, TrainingLoop, take_turns
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
-from accelerate.comm_hooks.features.bench.measure import Case, Measurement, TrainingLoop, take_turns
 from accelerate.comm_hooks.features.bench.workload import gpt_workload
 from accelerate.comm_hooks.features.quantization.kernels import kernels_for
 

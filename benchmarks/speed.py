@@ -11,11 +11,7 @@ import torch.distributed as dist
 from cluster import make_accelerator, run_ranks
 from codec_speed import CODECS, encoded_bytes
 from network import Hosts, sent_bytes, shape
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-from torch.distributed.optim import ZeroRedundancyOptimizer
-
-from accelerate.comm_hooks.config.table import HOOKS
-from accelerate.comm_hooks.features.bench.measure import (
+from timing import (
     FLOOR,
     PLAIN,
     Case,
@@ -24,6 +20,10 @@ from accelerate.comm_hooks.features.bench.measure import (
     hook_case,
     take_turns,
 )
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.comm_hooks.features.bench.workload import gpt_workload
 
 
