@@ -1,9 +1,11 @@
-.PHONY: demo test test-clients test-series test-gpu gpu-check test-upstream test-upstream-quick quality style soak \
-	benchmark benchmark-loss wheel series patches-open patches-save rebase tree clean
+.PHONY: demo test test-newest test-clients test-series test-gpu gpu-check test-upstream test-upstream-quick quality \
+	style soak benchmark benchmark-loss wheel series patches-open patches-save rebase tree clean
 
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
+REQUIREMENTS := requirements-dev.txt
+TESTS :=
 BIN := $(abspath $(VENV))/bin
 FORK := PYTHONPATH=utils $(BIN)/python -m fork
 OUR_CODE := setup.py src utils tests examples benchmarks
@@ -23,8 +25,8 @@ $(VENV)/.installed: $(VENV)/.created base.toml
 	$(BIN)/pip install --editable '.[kernels]'
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.installed requirements-dev.txt
-	$(BIN)/pip install --requirement requirements-dev.txt
+$(VENV)/.dev: $(VENV)/.installed $(REQUIREMENTS) requirements-tests.txt
+	$(BIN)/pip install --requirement $(REQUIREMENTS)
 	touch $@
 
 $(VENV)/.clients: $(VENV)/.dev requirements-clients.txt
@@ -41,7 +43,12 @@ demo: tree
 	$(BIN)/accelerate launch --config_file examples/demo.yaml examples/demo.py $(if $(TEXT),--text="$$TEXT") $(ARGS)
 
 test: tree $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(TESTS) $(ARGS)
+
+# The library's tests on the newest torch, which is a CUDA build of several GB.
+test-newest:
+	$(MAKE) test TESTS=tests/comm_hooks VENV=.venv-newest REQUIREMENTS=requirements-newest.txt \
+		TORCH=$(shell sed -n 's/^torch==//p' requirements-newest.txt)
 
 test-clients: tree $(VENV)/.clients
 	$(BIN)/pytest tests/clients/check.py $(ARGS)
@@ -98,4 +105,4 @@ rebase: $(VENV)/.created
 
 # Leaves build/patches, which may hold unsaved commits.
 clean:
-	rm -rf dist $(VENV) $(filter-out build/patches,$(wildcard build/*))
+	rm -rf dist $(VENV) .venv-newest $(filter-out build/patches,$(wildcard build/*))
