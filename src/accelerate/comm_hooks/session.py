@@ -16,7 +16,7 @@ from .config.custom import checked
 from .config.schema import load
 from .config.settings import Settings
 from .config.table import HANDLES
-from .ddp.arguments import caveats, ddp_arguments
+from .ddp.arguments import ddp_arguments, unmet_arguments
 from .ddp.handle import DDPHandle
 from .handle import Handle
 from .idle import parallelism_of, report_idle_settings, settings_of
@@ -70,6 +70,8 @@ class CommSession:
         handler, replica = accelerator.ddp_handler, without_compilation(model)
         if isinstance(replica, DistributedDataParallel):
             settings = self._agreed_settings(accelerator, DDPHandle, replica)
+            for name in unmet_arguments(replica, handler):
+                self.notices.warn(f"`{name}` has no effect on a model that is wrapped already. Pass it to DDP itself.")
         else:
             group = getattr(handler, "process_group", None) or default_group()
             settings = agreed_settings(lambda: checked(settings_of(accelerator)), group, accelerator.device)
@@ -78,7 +80,10 @@ class CommSession:
             model = replica = DistributedDataParallel(model, **arguments)
         accumulation = accelerator.gradient_state
         uses_no_sync = accumulation.num_steps > 1 and not accumulation.plugin_kwargs.get("sync_each_batch")
-        self.notices.warn(*caveats(replica, handler, settings, uses_no_sync))
+        if settings.has_hook and replica.static_graph and uses_no_sync:
+            self.notices.warn(
+                "With `static_graph=True`, torch's DDP can accumulate gradients only if `sync_each_batch` is set."
+            )
         if (handle := self._adopt(replica, settings)) is None:
             handle = DDPHandle(replica, settings, self.notices)
             # Through the handler, which a subclass may have taught a hook of its own.

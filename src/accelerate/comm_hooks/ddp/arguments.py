@@ -1,7 +1,5 @@
 """Chooses the arguments of `DistributedDataParallel`, and says which do not suit a model."""
 
-from collections.abc import Iterator
-
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -25,15 +23,10 @@ def ddp_arguments(handler: Handler | None, settings: Settings, group: dist.Proce
     return arguments
 
 
-def caveats(
-    model: DistributedDataParallel, handler: Handler | None, settings: Settings, uses_no_sync: bool
-) -> Iterator[str]:
-    """What will not work as the user may expect. The script may have wrapped `model` itself, with other arguments."""
-    in_force = {**vars(model), "bucket_cap_mb": round(model.bucket_bytes_cap / 2**20, 5)}
+def unmet_arguments(model: DistributedDataParallel, handler: Handler | None) -> list[str]:
+    """The names of the handler's arguments that differ from those with which the script wrapped `model`."""
     asked = handler.to_kwargs() if handler else {}
-    if "bucket_cap_mb" in asked:
-        asked["bucket_cap_mb"] = round(int(asked["bucket_cap_mb"] * 2**20) / 2**20, 5)
-    if unmet := [name for name, value in asked.items() if in_force.get(name, value) != value]:
-        yield f"`{'`, `'.join(unmet)}` has no effect on a model that is wrapped already. Pass it to DDP itself."
-    if settings.has_hook and model.static_graph and uses_no_sync:
-        yield "With `static_graph=True`, torch's DDP can accumulate gradients only if `sync_each_batch` is set."
+    unmet = [name for name, value in asked.items() if getattr(model, name, value) != value]
+    if asked.get("bucket_cap_mb") and int(asked["bucket_cap_mb"] * 2**20) != model.bucket_bytes_cap:
+        unmet.append("bucket_cap_mb")
+    return unmet
