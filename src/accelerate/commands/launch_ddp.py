@@ -18,6 +18,10 @@ from .config.reading import read_config_file
 
 logger = logging.getLogger(__name__)
 _SWITCHES = [name for name, field in FIELDS.items() if isinstance(field.default, bool)]
+# What the launcher sets for CPU ranks, beside the `ACCELERATE_*` variables.
+_LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS", "KMP_AFFINITY", "KMP_BLOCKTIME")
+_NODE_VARIABLE = "ACCELERATE_DDP_NODE"
+_OPEN_MPI_LIST = "OMPI_MCA_mca_base_env_list"
 
 
 def add_ddp_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,6 +85,23 @@ def _sets_ddp(path: str) -> bool:
 
 def add_ddp_variables(args: argparse.Namespace, environment: dict[str, str]) -> None:
     write_environment(launch_layers(args), environment)
+
+
+def export_through_mpirun(command: list[str], environment: dict[str, str], is_open_mpi: bool) -> None:
+    """Edits mpirun's command and environment so that every machine gets the launcher's variables, but not its name."""
+    names = [name for name in environment if name.startswith("ACCELERATE_") or name in _LAUNCH_VARIABLES]
+    names = [name for name in names if name != _NODE_VARIABLE]
+    if not is_open_mpi:
+        # Intel MPI, MPICH and MVAPICH copy the whole environment.
+        if environment.pop(_NODE_VARIABLE, None):
+            logger.warning(f"{_NODE_VARIABLE} is ignored here, as this mpirun would copy it to every machine.")
+    elif _OPEN_MPI_LIST in environment:
+        # Open MPI refuses `-x` beside this list.
+        delimiter = environment.get(f"{_OPEN_MPI_LIST}_delimiter", ";")
+        environment[_OPEN_MPI_LIST] = delimiter.join(filter(None, [*names, environment[_OPEN_MPI_LIST]]))
+    else:
+        # Names alone: mpirun reads the values from its environment.
+        command[1:1] = [word for name in names for word in ("-x", name)]
 
 
 @contextmanager
