@@ -2,8 +2,22 @@
   sections:
   - local: comm_hooks/measuring
     title: Is it the network?
+  - local: comm_hooks/comm_bench
+    title: Comparing hooks
   - local: comm_hooks/guide
-    title: Choosing and setting a hook
+    title: Choosing a hook
+  - local: comm_hooks/settings
+    title: Setting a hook
+  - local: comm_hooks/attach
+    title: Without an Accelerator
+  - local: comm_hooks/statistics
+    title: What a hook reports
+  - local: comm_hooks/quantization
+    title: The INT hooks
+  - local: comm_hooks/auto
+    title: The hook auto
+  - local: comm_hooks/power_sgd
+    title: PowerSGD
   - local: comm_hooks/machines
     title: Several machines
   - local: comm_hooks/gpus

@@ -11,7 +11,7 @@ import yaml
 from accelerate.comm_hooks.averaging.hook_state import HookState
 from accelerate.comm_hooks.config.environment import VARIABLES
 from accelerate.comm_hooks.config.parsing import FIELDS, parse_config_section
-from accelerate.comm_hooks.config.table import HOOKS, OPTIONS
+from accelerate.comm_hooks.config.table import HOOKS, OPTIONS, STATE_KEYS
 from accelerate.comm_hooks.stats import Stats, summarize
 from accelerate.commands.comm_bench import comm_bench_command_parser
 from accelerate.commands.launch import launch_command_parser
@@ -37,9 +37,7 @@ def blocks(language):
 def test_settings():
     rows = table("reference", "Settings")
     expected = {field: [f"--ddp_{field}", VARIABLES[field]] for field in FIELDS}
-    assert {field: row[:2] for field, row in rows.items()} == {**expected, "comm_state": ["", ""]}
-    sizes = {str(hook.gloo_bucket_cap_mb) for hook in HOOKS.values()}
-    assert set(re.findall(r"\d+", rows["bucket_cap_mb"][2])) == sizes
+    assert {field: row[:2] for field, row in rows.items()} == expected
 
 
 def test_hooks_and_options():
@@ -51,10 +49,11 @@ def test_hooks_and_options():
 def test_statistics_format_and_bench_flags():
     stats = Stats(torch.device("cpu"))
     stats.auto_bits = 8
-    assert set(table("reference", "Statistics")) == set(summarize([stats]))
-    assert list(table("checkpoints", "Format 1")) == [field.name for field in dataclasses.fields(HookState)]
+    assert set(table("statistics", "Statistics")) == set(summarize([stats]))
+    assert [*table("checkpoints", "Format 1"), "values"] == [field.name for field in dataclasses.fields(HookState)]
+    assert set(re.findall(r"(?m)^\| `(\w+)` \|", PAGES["auto"] + PAGES["power_sgd"])) == set(STATE_KEYS)
     flags = set(re.findall(r"\[(--\w+)", comm_bench_command_parser().format_usage()))
-    assert set(table("reference", "`accelerate comm-bench`")) == flags
+    assert set(table("comm_bench", "Flags")) == flags
 
 
 def execute(source):
