@@ -72,10 +72,12 @@ test-upstream-quick: tree $(VENV)/.dev
 quality: tree $(VENV)/.dev
 	$(BIN)/ruff check $(OUR_CODE)
 	$(BIN)/ruff format --check $(OUR_CODE)
+	$(BIN)/python utils/reference.py --check
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(BIN)/mypy $$(cd src && find accelerate -name '*.py' | sed 's|^|build/tree/|') utils/fork utils/gpu_check benchmarks examples
+	$(BIN)/mypy $$(cd src && find accelerate -name '*.py' | sed 's|^|build/tree/|') utils benchmarks examples
 
-style: $(VENV)/.dev
+style: tree $(VENV)/.dev
+	$(BIN)/python utils/reference.py
 	$(BIN)/ruff format $(OUR_CODE)
 	$(BIN)/ruff check --fix $(OUR_CODE)
 

@@ -60,6 +60,35 @@ def installed(wheel, tmp_path_factory):
     return Installation(tmp_path_factory.mktemp("user"), wheel)
 
 
+SAVE_PREPARED_MODELS = """
+import sys, torch
+from accelerate import Accelerator
+models = []
+for fields in ({"comm_hook": "power_sgd", "static_graph": True}, {"comm_report": True}, {"shard_gradients": True}):
+    accelerator, model = Accelerator(cpu=True, comm_hook=fields), torch.nn.Linear(1, 1)
+    models.append(accelerator.prepare(model, torch.optim.SGD(model.parameters()))[0])
+    models[-1](torch.ones(1)).backward()
+    assert accelerator.comm_stats()["steps"] == 1
+torch.save(models, f"{sys.argv[1]}/{accelerator.process_index}.pt")
+"""
+TRAIN_WITHOUT_ACCELERATE = """
+import sys, torch
+sys.modules["accelerate"] = None
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+for model in torch.load(f"{sys.argv[1]}/{rank}.pt", weights_only=False):
+    model(torch.full((1,), 2.0 * rank)).backward()
+    print(f"<{model.module.weight.grad.item()}>")
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_a_pickled_model_trains_where_the_fork_is_missing(tmp_path):
+    for script in (SAVE_PREPARED_MODELS, TRAIN_WITHOUT_ACCELERATE):
+        output = run([*torchrun(), "--no_python", sys.executable, "-c", script, tmp_path])
+    assert output.count("<1.0>") == 6
+
+
 def test_the_wheel_replaces_stock_and_survives_installing_clients(installed):
     assert [path.name for path in installed.site.glob("accelerate-*")] == [
         f"accelerate-{Base.pinned().fork_version}.dist-info"

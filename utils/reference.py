@@ -32,7 +32,12 @@ def _options() -> Iterator[Iterable[str]]:
     yield "Option", "Default", "Hooks", "Meaning"
     for name, option in OPTIONS.items():
         takers = [f"`{hook.name}`" for hook in HOOKS.values() if option in hook.options]
-        yield f"`{name}`", f"`{option.default}`", "All" if len(takers) == len(HOOKS) else ", ".join(takers), option.help
+        yield (
+            f"`{name}`",
+            f"`{option.default}`",
+            "All" if len(takers) == len(HOOKS) else ", ".join(takers),
+            option.help,
+        )
 
 
 def up_to_date(page: str) -> str:

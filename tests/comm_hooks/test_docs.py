@@ -51,7 +51,8 @@ def test_statistics_format_and_bench_flags():
     stats.auto_bits = 8
     assert set(table("statistics", "Statistics")) == set(summarize([stats]))
     assert [*table("checkpoints", "Format 1"), "values"] == [field.name for field in dataclasses.fields(HookState)]
-    assert set(re.findall(r"(?m)^\| `(\w+)` \|", PAGES["auto"] + PAGES["power_sgd"])) == set(STATE_KEYS)
+    keys = "".join(re.findall(r"(?m)^\| Key in a checkpoint .*\n((?:\|.*\n)+)", "\n".join(PAGES.values())))
+    assert set(re.findall(r"(?m)^\| `(\w+)` \|", keys)) == set(STATE_KEYS)
     flags = set(re.findall(r"\[(--\w+)", comm_bench_command_parser().format_usage()))
     assert set(table("comm_bench", "Flags")) == flags
 

@@ -62,7 +62,8 @@ def encode(states: Sequence[HookState], parameters: Sequence[Tensor]) -> dict[st
             "parameters": [index[p] for p in state.parameters],
         }
         for name, value in state.values.items():
-            entry[name] = {index[p]: each for p, each in value.items()} if STATE_KEYS[name].by_parameter else value
+            if value or not STATE_KEYS[name].is_optional:
+                entry[name] = {index[p]: each for p, each in value.items()} if STATE_KEYS[name].by_parameter else value
         models.append(entry)
     return {"format": FORMAT, "models": models}
 
