@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .agreement import require_agreement
 from .averaging.base import Averager
 from .averaging.hook_state import HookState, decode, encode, state_for
 from .collectives.selection import describe_route
@@ -17,6 +18,7 @@ from .config.engine_options import UNROUNDED
 from .config.settings import Settings
 from .notices import Notices
 from .runtime.topology import Topology
+from .runtime.torch_internals import check_torch
 from .stats import Stats, summarize
 
 
@@ -112,6 +114,11 @@ class Handle(ABC):
     def expect_local_steps(self) -> None:
         """Notes that optimizers will step on gradients that have not been averaged, as under LocalSGD."""
         return
+
+    def check_torch(self, read_names: Callable[[], object]) -> None:
+        """Raises on every rank if any rank's torch lacks a private name of the core, or one that `read_names` reads."""
+        message = "Another rank's torch will not do. {}"
+        require_agreement(lambda: check_torch(read_names), lambda *_: "fine", self.peers, self.device, message)
 
     def _announce(self, *sentences: str) -> None:
         """Prints the start-up line of a built-in hook, with `sentences` after the first, and the hook's caveat."""

@@ -19,7 +19,7 @@ from .runtime.executor import run_overlapped
 from .runtime.gloo import is_gloo
 from .runtime.lifetime import let_gloo_finish_at_exit
 from .runtime.topology import Topology
-from .runtime.torch_internals import default_group
+from .runtime.torch_internals import check_torch, default_group
 from .runtime.transport import Transport
 
 
@@ -83,6 +83,7 @@ def _device_for(group: dist.ProcessGroup, tensors: list[Tensor]) -> torch.device
 
 def _codec_for(comm_hook: object, tensors: list[Tensor]) -> Codec:
     """Raises unless the arguments are fit."""
+    check_torch()
     for index, each in enumerate(tensors):
         if not (isinstance(each, Tensor) and each.is_floating_point() and each.layout == torch.strided):
             found = f"{each.layout} of {each.dtype}" if isinstance(each, Tensor) else type(each).__name__

@@ -105,6 +105,10 @@ class BucketHook:
             raise RuntimeError(
                 "Communication hooks divide by the initial world size. Join with `divide_by_initial_world_size=True`."
             )
+        # These read `.grad` when the backward pass ends, where DDP would not have written it yet.
+        reads_gradients = self.averager.defers_results or len(self.listeners) > 1
+        if reads_gradients and getattr(model, "require_manual_backward_finalization", False):
+            raise RuntimeError("With PowerSGD or sharded gradients, turn `require_manual_backward_finalization` off.")
         if has_rebuilt_buckets(model) and not self._has_rebuilt:
             self._has_rebuilt = True
             self._follow_layouts()

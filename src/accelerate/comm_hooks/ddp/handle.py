@@ -15,6 +15,7 @@ from ..notices import Notices
 from ..runtime.lifetime import close_with
 from ..runtime.optimizers import listen_to_steps
 from ..runtime.topology import Topology
+from ..runtime.torch_internals import read_ddp_names
 from .bucket_hook import BucketHook
 from .bypass import BypassWatch
 from .observer import DDPObserver
@@ -77,6 +78,7 @@ class DDPHandle(Handle):
             self.notices.warn(*hook.exclusion.warnings())
 
     def _install_own_hook(self) -> None:
+        self.check_torch(lambda: read_ddp_names(self._replica))
         self._receive_buckets(load_custom_hook(self.settings))
         self.measure()
         if self.peers.size() > 1:
@@ -89,6 +91,7 @@ class DDPHandle(Handle):
     def start_engine(self, settings: Settings) -> BucketHook:
         """Sends the buckets through the engine, also if `settings` name no hook. Every rank must call it."""
         model = self._replica
+        self.check_torch(lambda: read_ddp_names(model))
         if getattr(model, "skip_all_reduce_unused_params", False):
             raise ValueError("A communication hook needs every bucket. Turn `skip_all_reduce_unused_params` off.")
         # It may refuse, which it should before any thread starts.
@@ -112,6 +115,7 @@ class DDPHandle(Handle):
 
     def measure(self) -> None:
         if not self.is_measured and self.peers.size() > 1:
+            self.check_torch(lambda: read_ddp_names(self._replica))
             self.topology, self.is_measured = Topology.discover(self.group, self.device), True
             observer = DDPObserver(
                 self._replica, self.parameters, self.topology, self.meter, lambda: self.runs_own_hook

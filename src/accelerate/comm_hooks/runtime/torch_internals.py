@@ -1,9 +1,10 @@
-"""Every private part of torch that the core relies on. Look here first when torch changes."""
+"""The private parts of torch that the core relies on, and the check that they exist."""
 
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from operator import attrgetter
 from typing import cast
 
 import torch
@@ -12,8 +13,47 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 
+_NEWEST_TESTED = "2.16"
+# A test holds these two lists to the code of this file and of `batched.py`.
+_read_torch_names = attrgetter(
+    "_C._current_graph_task_id",
+    "_C.DisableTorchFunctionSubclass",
+    "autograd._profiler_enabled",
+    "autograd.Variable._execution_engine.queue_callback",
+    "distributed.distributed_c10d._get_process_group_store",
+    "distributed.distributed_c10d._world.pg_map",
+    "distributed.ProcessGroup._allgather_base",
+    "distributed.ProcessGroup._get_backend",
+    "Tensor._version",
+    *("_foreach_add_", "_foreach_copy_", "_foreach_mul_", "_foreach_norm", "_foreach_zero_"),
+)
+read_ddp_names = attrgetter(
+    "_comm_hooks", "_forward_pre_hooks", "_has_rebuilt_buckets", "_join_config.enable", "_use_python_reducer"
+)
+
+
+def check_torch(read_more: Callable[[], object] = lambda: None) -> None:
+    """
+    Raises now, rather than in the middle of a run, if this torch lacks a private name that we need.
+
+    Args:
+        read_more: Reads the names that only the caller needs.
+    """
+    try:
+        _read_torch_names(torch)
+        read_more()
+    except (AttributeError, ImportError) as error:
+        raise RuntimeError(
+            f"Communication hooks, their statistics and sharded optimizers need a private name that torch "
+            f"{torch.__version__} lacks: {error}. Install `torch=={_NEWEST_TESTED}.*` or a later accelerate, or train "
+            "with no hook, report or sharded optimizer."
+        ) from None
+
+
 def default_group() -> dist.ProcessGroup:
-    return dist.distributed_c10d._get_default_group()
+    if dist.group.WORLD is None:
+        raise ValueError("There is no process group yet. Call `torch.distributed.init_process_group` first.")
+    return dist.group.WORLD
 
 
 def all_groups() -> list[dist.ProcessGroup]:
@@ -92,7 +132,7 @@ def has_rebuilt_buckets(model: DistributedDataParallel) -> bool:
 
 
 def uses_python_reducer(model: DistributedDataParallel) -> bool:
-    return getattr(model, "_use_python_reducer", False)
+    return model._use_python_reducer
 
 
 def ddp_argument_names() -> set[str]:
@@ -101,8 +141,9 @@ def ddp_argument_names() -> set[str]:
 
 def takes_bucket_list() -> bool:
     """Whether DDP can give each bucket a size of its own. Older versions and the Python reducer cannot."""
-    known = "bucket_cap_mb_list" in ddp_argument_names()
-    return known and torch._dynamo.utils.get_optimize_ddp_mode() != "python_reducer"
+    # This runs before `check_torch`, so it must do without the name.
+    mode = getattr(torch._dynamo.utils, "get_optimize_ddp_mode", None)
+    return "bucket_cap_mb_list" in ddp_argument_names() and mode is not None and mode() != "python_reducer"
 
 
 def comm_hooks(model: DistributedDataParallel) -> list[Callable | None]:
@@ -112,7 +153,7 @@ def comm_hooks(model: DistributedDataParallel) -> list[Callable | None]:
 
 def without_compilation(model: torch.nn.Module) -> torch.nn.Module:
     """The module inside the result of `torch.compile`, or else `model`."""
-    return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
+    return model.get_submodule("_orig_mod") if isinstance(model, torch._dynamo.eval_frame.OptimizedModule) else model
 
 
 def forward_pre_hooks(model: torch.nn.Module) -> dict:

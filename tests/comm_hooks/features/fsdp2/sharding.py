@@ -10,11 +10,13 @@ from torch.distributed.fsdp import fully_shard
 from accelerate import DistributedType, PartialState
 from accelerate.comm_hooks.features.fsdp2.fsdp_internals import takes_custom_collectives
 from accelerate.test_utils.scripts.check_fsdp2_hooks import Net, batch, sharding_accelerator
+from accelerate.utils import is_torch_version
 
 from ...training import flat
 
 
 needs_hooks = pytest.mark.skipif(not takes_custom_collectives(), reason="FSDP2 takes hooks from torch 2.9 on")
+needs_2_16 = pytest.mark.skipif(is_torch_version("<", "2.16"), reason="uses what torch 2.16 has added")
 FSDP2_HOOKS = ["fp16", "bf16", "int8", "int4", "int2", "int1"]
 
 
@@ -43,7 +45,7 @@ def prepared_net(fields, optimizer_class=torch.optim.AdamW, **settings):
 
 
 def prepared_by_hand(module, fields, mesh=None, **settings):
-    """Sharded by the script, as one unit."""
+    """Sharded by the script, as one parameter group."""
     accelerator = sharding_accelerator(fields)
     mesh = mesh or dist.init_device_mesh("cpu", (dist.get_world_size(),))
     return accelerator, accelerator.prepare(fully_shard(module, mesh=mesh, **settings))

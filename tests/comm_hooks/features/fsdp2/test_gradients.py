@@ -21,6 +21,7 @@ from ..quantization.uneven import ALLOWED, PARAMETERS, adam_for, fit
 from .sharding import (
     FSDP2_HOOKS,
     fields_of,
+    needs_2_16,
     needs_hooks,
     prepared_by_hand,
     prepared_net,
@@ -86,6 +87,23 @@ def with_each_operation():
 
 def test_sums_divide_factors_and_other_placements():
     for errors in on_ranks(with_each_operation, size=3)[0]:
+        assert 1e-3 < max(errors) < ERROR["int8"]
+
+
+@under_fsdp2
+def with_later_features():
+    module = Dictated([torch.zeros(shape) for shape in SHAPES])
+    # FSDP2 then packs the first gradient and the seventh ahead of all others.
+    module.weights[0].grad_dtype = module.weights[6].grad_dtype = torch.bfloat16
+    uneven = dictated("int8", shard_placement_fn=lambda p: Shard(1) if p.dim() > 1 else None)
+    separate = dictated("int8")
+    separate.set_separate_reduce_scatter_group()
+    return errors_of(prepared_by_hand(module, "int8")[1]), errors_of(uneven), errors_of(separate)
+
+
+@needs_2_16
+def test_gradients_of_several_types_uneven_columns_and_a_separate_group():
+    for errors in on_ranks(with_later_features, size=3)[0]:
         assert 1e-3 < max(errors) < ERROR["int8"]
 
 

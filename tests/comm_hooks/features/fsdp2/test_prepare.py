@@ -10,7 +10,7 @@ import torch.distributed as dist
 from parameterized import parameterized
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from accelerate.comm_hooks.features.fsdp2 import handle
@@ -67,6 +67,30 @@ def test_what_cannot_take_effect_warns_and_trains_as_plain_fsdp2(fields, is_old,
 def test_settings_that_do_nothing_beside_a_working_hook_warn():
     said, _ = on_ranks(said_and_learned, {**fields_of("int8", exclude="head,nowhere"), "bucket_cap_mb": 1})[0]
     assert len(said) == 3 and "'nowhere' matches no" in said[1] and "`bucket_cap_mb` has no effect" in said[2]
+
+
+@under_fsdp2
+def warning_and_width(policy):
+    with messages() as said:
+        accelerator, model = prepared_by_hand(nn.Linear(64, 64), "bf16", mp_policy=policy, reshard_after_forward=False)
+    loss = model(noise((8, 64), 0)).sum()
+    # What follows is the reduce-scatter alone.
+    accelerator.comm_stats(reset=True)
+    loss.backward()
+    return any("16-bit already" in line for line in said), accelerator.comm_stats()["bytes_plain_ddp"] / (65 * 64)
+
+
+@parameterized.expand(
+    [
+        ("no_policy", MixedPrecisionPolicy(), {4}),
+        ("reduced_in_16_bits", MixedPrecisionPolicy(reduce_dtype=torch.bfloat16), {2}),
+        ("reduced_in_32_bits", MixedPrecisionPolicy(torch.bfloat16, torch.float32), {4}),
+        ("left_to_torch", MixedPrecisionPolicy(torch.bfloat16), {2, 4}),
+    ]
+)
+def test_bf16_warns_exactly_if_fsdp2_hands_it_16_bits(_, policy, sizes):
+    has_warned, bytes_a_value = on_ranks(warning_and_width, policy)[0]
+    assert bytes_a_value in sizes and has_warned == (bytes_a_value == 2)
 
 
 @under_fsdp2

@@ -4,13 +4,22 @@ import torch
 import torch.distributed as dist
 from parameterized import parameterized
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from accelerate.test_utils.scripts.check_fsdp2_hooks import Net, batch, sharding_accelerator
 
 from ...ranks import LAYOUTS, messages, on_ranks
 from ...training import flat, noise, prepared_mlp, relative_error, the_same_everywhere
-from .sharding import fields_of, needs_hooks, prepared_net, train, under_fsdp2, whole_weights
+from .sharding import (
+    fields_of,
+    needs_2_16,
+    needs_hooks,
+    prepared_by_hand,
+    prepared_net,
+    train,
+    under_fsdp2,
+    whole_weights,
+)
 
 
 pytestmark = needs_hooks
@@ -74,6 +83,21 @@ def test_forward_and_backward_see_the_same_rounding_on_every_rank_and_shards_sta
     seen = the_same_everywhere(on_ranks(weights_seen, make, reshard, size=size))
     for ours, exact, is_rounded in zip(seen, *make(), strict=True):
         assert 1e-3 < relative_error(ours, exact) < 0.015 if is_rounded else torch.equal(bits(ours), bits(exact))
+
+
+@under_fsdp2
+def seen_with_one_weight_kept_in_float32():
+    policy = MixedPrecisionPolicy(torch.bfloat16, param_dtype_override_fn=lambda p: p.dtype if len(p) == 64 else None)
+    module = Witness([noise((300, 70), 0), noise((64, 64), 1)])
+    prepared_by_hand(module, fields_of("no", weights="int8"), mp_policy=policy)[1](torch.ones(1))
+    return module.seen[0]
+
+
+@needs_2_16
+def test_a_policy_for_each_parameter():
+    seen = the_same_everywhere(on_ranks(seen_with_one_weight_kept_in_float32))
+    assert [weight.dtype for weight in seen] == [torch.bfloat16, torch.float32]
+    assert all(5e-3 < relative_error(ours, noise(ours.shape, key)) < 0.015 for key, ours in enumerate(seen))
 
 
 @under_fsdp2

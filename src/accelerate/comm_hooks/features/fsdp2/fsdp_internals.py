@@ -1,7 +1,10 @@
 """Every private part of FSDP2 that the hooks rely on. Look here first when torch changes."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +13,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from ....utils.versions import is_torch_version
+
+
+_DEFAULT_COMMS = ("DefaultReduceScatter", "DefaultAllGather")
 
 
 class Comm(Protocol):
@@ -21,12 +27,27 @@ class Comm(Protocol):
 
 
 def takes_custom_collectives() -> bool:
-    return hasattr(FSDPModule, "set_custom_reduce_scatter")
+    """Whether this torch is new enough. If a later one lacks the method, `read_fsdp_names` finds that."""
+    return hasattr(FSDPModule, "set_custom_reduce_scatter") or is_torch_version(">=", "2.9")
+
+
+def read_fsdp_names(model: nn.Module) -> None:
+    """Reads each private name that this file needs, for `check_torch`. It finds the classes' properties by itself."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+    attrgetter("set_custom_reduce_scatter", "set_custom_all_gather", "set_all_reduce_hook")(FSDPModule)
+    attrgetter(*_DEFAULT_COMMS)(_fsdp_collectives)
+    if "fsdp_params" not in inspect.signature(_fsdp_collectives.foreach_reduce).parameters:
+        raise AttributeError("`foreach_reduce` has no argument `fsdp_params`")
+    for group in parameter_groups_of(model):
+        attrgetter("_root_post_backward_final_callback", "_state_ctx")(group.module._get_fsdp_state())
+        for each in (group, *group.parameters):
+            attrgetter(*(name for name, member in vars(type(each)).items() if isinstance(member, property)))(each)
 
 
 def is_default(comm: Comm) -> bool:
-    """Whether nobody has replaced it."""
-    return type(comm).__name__ in ("DefaultReduceScatter", "DefaultAllGather")
+    """Whether `comm` is FSDP2's own."""
+    return type(comm).__name__ in _DEFAULT_COMMS
 
 
 class ShardedParameter:
@@ -34,7 +55,7 @@ class ShardedParameter:
     A parameter that FSDP2 manages.
 
     Attributes:
-        shape: Its own, or under tensor parallelism that of this rank's part.
+        shape: Its own, or under tensor parallelism that of this rank's slice.
         shard_shape: That of each rank's shard, with the padding that makes them equal.
         places: Each module that holds it, with its name there.
     """
@@ -60,8 +81,9 @@ class ShardedParameter:
 
     @property
     def gathered_dtype(self) -> torch.dtype:
-        """Known from the first forward pass on."""
-        return self._managed.param_dtype or self.dtype
+        """The type in which it is all-gathered. Until the first forward pass, FSDP2 only declares the attribute."""
+        is_pending = "param_dtype" in type(self._managed).__annotations__ and not hasattr(self._managed, "param_dtype")
+        return self.dtype if is_pending else self._managed.param_dtype or self.dtype
 
     @property
     def gradient_dtype(self) -> torch.dtype:
@@ -82,7 +104,7 @@ class ParameterGroup:
     The parameters that FSDP2 gathers and reduces together: those of one call of `fully_shard`.
 
     Attributes:
-        shard_group: The ranks that share them out, if there are any.
+        shard_group: The ranks that they are sharded over, if there are any.
         replicate_group: Under HSDP, the ranks that hold the same shard.
     """
 
@@ -91,10 +113,10 @@ class ParameterGroup:
         self._group = group
         self._by_id = {id(managed): ShardedParameter(managed) for managed in group.fsdp_params}
         self.parameters = tuple(self._by_id.values())
-        self.device: torch.device = group.device
-        self.mesh_size: int = group.mesh_info.mesh.size()
-        self.shard_group: dist.ProcessGroup | None = getattr(group.mesh_info, "shard_process_group", None)
-        self.replicate_group: dist.ProcessGroup | None = getattr(group.mesh_info, "replicate_process_group", None)
+        mesh = group.mesh_info
+        is_sharded, is_replicated = mesh.shard_mesh_dim is not None, mesh.replicate_mesh_dim is not None
+        self.shard_group: dist.ProcessGroup | None = mesh.shard_process_group if is_sharded else None
+        self.replicate_group: dist.ProcessGroup | None = mesh.replicate_process_group if is_replicated else None
 
     @property
     def is_alone(self) -> bool:
@@ -132,7 +154,7 @@ class ParameterGroup:
         return self._group.is_sharded_post_forward
 
     def reduced_parameters(self) -> tuple[ShardedParameter, ...]:
-        """Those that have a gradient in the reduce-scatter that is calling. FSDP2 tells that to nobody."""
+        """The parameters in the running reduce-scatter, in order. FSDP2 does not pass them, so they are on the stack."""
         frame = sys._getframe()
         while frame.f_code.co_name != "foreach_reduce":
             if frame.f_back is None:
@@ -152,7 +174,7 @@ def fsdp_modules(model: nn.Module) -> Iterator[FSDPModule]:
 
 
 def parameter_groups_of(model: nn.Module) -> list[ParameterGroup]:
-    """Modules that were sharded as a list share one."""
+    """All parameter groups in `model`. Modules that were sharded as a list have one in common."""
     modules = {group: module for module in fsdp_modules(model) for group in _groups_of(module)}
     return [ParameterGroup(module, group) for group, module in modules.items()]
 
@@ -164,12 +186,17 @@ def after_each_backward(module: FSDPModule, callback: Callable[[], None]) -> Non
     """
     state: Any = module._get_fsdp_state()
 
-    def finish() -> None:
-        type(state)._root_post_backward_final_callback(state)
-        callback()
+    def finish(method: Callable, is_manual: bool, **keywords: object) -> None:
+        method(state, **keywords)
+        if is_manual == getattr(state._state_ctx, "manual_backward_finalization", False):
+            callback()
 
-    state._root_post_backward_final_callback = finish
+    state._root_post_backward_final_callback = partial(finish, type(state)._root_post_backward_final_callback, False)
+    # A script may choose to end the pass itself. Some reduce-scatters then run only in this method.
+    if hasattr(state, "finalize_backward"):
+        state.finalize_backward = partial(finish, type(state).finalize_backward, True)
 
 
 def forget_after_each_backward(module: FSDPModule) -> None:
-    vars(module._get_fsdp_state()).pop("_root_post_backward_final_callback", None)
+    for name in ("_root_post_backward_final_callback", "finalize_backward"):
+        vars(module._get_fsdp_state()).pop(name, None)

@@ -23,6 +23,7 @@ from .fsdp_internals import (
     fsdp_modules,
     is_default,
     parameter_groups_of,
+    read_fsdp_names,
     takes_custom_collectives,
 )
 from .layout import TensorInfo, TensorInfos
@@ -66,12 +67,12 @@ class FSDP2Handle(Handle):
     def install_hook(self, settings: Settings) -> None:
         if not settings.compresses:
             return
-        groups = parameter_groups_of(self._root)
-        if reason := _why_refused(settings) or _why_idle(groups):
+        if reason := _why_refused(settings) or self._why_idle():
             self.notices.warn(f"The DDP communication hook {settings.describe()} has no effect under FSDP2: {reason}.")
             self.settings = settings.without_hook()
             return
         self.settings, self.has_hook = settings, True
+        groups = parameter_groups_of(self._root)
         remark = self._replace_collectives(groups).remark
         what = " and ".join(["gradients"] * settings.has_hook + ["weights"] * bool(settings.compressing_options))
         self._announce(f"It acts on FSDP2's {what}.", announce_route(settings, self.topology, self.notices), remark)
@@ -80,12 +81,20 @@ class FSDP2Handle(Handle):
     def measure(self) -> None:
         if self.is_measured:
             return
-        if reason := _why_idle(groups := parameter_groups_of(self._root)):
+        if reason := self._why_idle():
             self.notices.warn(
                 f"Measuring the traffic, as `ddp_comm_report` does, has no effect under FSDP2: {reason}."
             )
         else:
-            self._replace_collectives(groups)
+            self._replace_collectives(parameter_groups_of(self._root))
+
+    def _why_idle(self) -> str | None:
+        """Why no collective can be replaced, if none can. Every rank must call it."""
+        if not takes_custom_collectives():
+            return f"it needs torch 2.9 or later, and this is {torch.__version__}"
+        self.check_torch(lambda: read_fsdp_names(self._root))
+        reasons = list(map(_why_exact, parameter_groups_of(self._root))) or ["the model has no sharded parameter"]
+        return reasons[0] if all(reasons) else None
 
     def _replace_collectives(self, groups: Sequence[ParameterGroup]) -> Compression:
         hooked = [group for group in groups if not _why_exact(group)]
@@ -146,13 +155,6 @@ def _why_refused(settings: Settings) -> str | None:
     return None
 
 
-def _why_idle(groups: Sequence[ParameterGroup]) -> str | None:
-    if not takes_custom_collectives():
-        return f"it needs torch 2.9 or later, and this is {torch.__version__}"
-    reasons = [_why_exact(group) for group in groups] or ["the model has no sharded parameter"]
-    return reasons[0] if all(reasons) else None
-
-
 def _why_exact(group: ParameterGroup) -> str | None:
     if group.shard_group is None or group.shard_group.size() == 1:
         return "the parameters are sharded over one rank only"
@@ -183,8 +185,8 @@ def _caveats(settings: Settings, groups: Sequence[ParameterGroup]) -> Iterator[s
             yield f"`weights=int8` has no effect on {name}, whose weights choose themselves how they are gathered."
         if group.replicate_group is not None and group.replicate_group.size() > 1:
             yield (
-                "Under HSDP the all-reduce between replicas stays exact, since torch takes no hook for it. If that is "
-                "your slow link, shard over all ranks instead: the hook then sends one copy between machines."
+                "Under HSDP the all-reduce between replicas stays exact, as the hook acts only within a replica. If "
+                "that is your slow link, shard over all ranks instead: the hook then sends one copy between machines."
             )
     if any(parameter.is_tensor_parallel for group in groups for parameter in group.parameters):
         yield "The traffic of tensor parallelism stays exact. The hook acts only on FSDP2's."

@@ -5,21 +5,37 @@ import traceback
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TypeVar
+from operator import attrgetter
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ...runtime.torch_internals import without_subclasses
+from ...runtime.torch_internals import check_torch, without_subclasses
 
 
+# What `__torch_dispatch__` is called with. Plain DDP imports this file too, and must need no private name.
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as Operator
+else:
+    Operator = type(torch.ops.aten.add.Tensor)
 # What `Optimizer.step` takes.
 Closure = Callable[[], object] | None
-# What `__torch_dispatch__` is called with.
-Operator = torch._ops.OpOverload
 _TensorClass = TypeVar("_TensorClass", bound=Tensor)
+
+
+def check_torch_for_sharding() -> None:
+    """Raises if this torch lacks a private name that this file or the core needs."""
+    read = attrgetter(
+        "_C._DisableTorchDispatch",
+        "nn.parallel.DistributedDataParallel._pre_forward",
+        "optim.Optimizer.profile_hook_step",
+        "Tensor._is_view",
+        "Tensor._make_subclass",
+    )
+    check_torch(lambda: read(torch))
 
 
 def without_dispatch() -> AbstractContextManager:
@@ -50,6 +66,7 @@ def take_over_zero(zero: Optimizer) -> tuple[type[Optimizer], dict, dict, bool]:
     """
     from torch.distributed.optim.utils import functional_optim_map
 
+    check_torch(lambda: attrgetter("_optim_constructor", "_optim_defaults", "_overlap_with_ddp")(zero))
     originals = {functional: original for original, functional in functional_optim_map.items()}
     fields = vars(zero)
     optimizer_class = originals.get(fields["_optim_constructor"], fields["_optim_constructor"])

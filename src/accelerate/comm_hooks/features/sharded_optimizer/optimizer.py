@@ -22,7 +22,7 @@ from .assignment import Assignment
 from .checks import require_alike, require_unchanged
 from .inner_optimizer import InnerOptimizer
 from .join import unsharded
-from .optim_internals import Closure, as_step
+from .optim_internals import Closure, as_step, check_torch_for_sharding
 from .partial_gradients import PartialGradients
 from .state import ShardedState
 from .stepping import Stepper
@@ -37,6 +37,7 @@ class OptimizerSharding:
     """
 
     def __init__(self, optimizer: Optimizer, inner: Optimizer, assignment: Assignment, device: torch.device) -> None:
+        check_torch_for_sharding()
         self._reference = weakref.ref(optimizer)
         self._assignment = assignment
         self._device = device
