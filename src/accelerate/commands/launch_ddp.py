@@ -18,8 +18,8 @@ from .config.reading import read_config_file
 
 logger = logging.getLogger(__name__)
 _SWITCHES = [name for name, field in FIELDS.items() if isinstance(field.default, bool)]
-# What the launcher sets for CPU ranks, beside the `ACCELERATE_*` variables.
-_LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS", "KMP_AFFINITY", "KMP_BLOCKTIME")
+# How the names begin of the variables that the launcher sets for CPU ranks.
+_SHARED_VARIABLES = ("ACCELERATE_", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS", "KMP_AFFINITY", "KMP_BLOCKTIME")
 _NODE_VARIABLE = "ACCELERATE_DDP_NODE"
 _OPEN_MPI_LIST = "OMPI_MCA_mca_base_env_list"
 
@@ -88,20 +88,15 @@ def add_ddp_variables(args: argparse.Namespace, environment: dict[str, str]) -> 
 
 
 def export_through_mpirun(command: list[str], environment: dict[str, str], is_open_mpi: bool) -> None:
-    """Edits mpirun's command and environment so that every machine gets the launcher's variables, but not its name."""
-    names = [name for name in environment if name.startswith("ACCELERATE_") or name in _LAUNCH_VARIABLES]
-    names = [name for name in names if name != _NODE_VARIABLE]
-    if not is_open_mpi:
-        # Intel MPI, MPICH and MVAPICH copy the whole environment.
-        if environment.pop(_NODE_VARIABLE, None):
-            logger.warning(f"{_NODE_VARIABLE} is ignored here, as this mpirun would copy it to every machine.")
-    elif _OPEN_MPI_LIST in environment:
-        # Open MPI refuses `-x` beside this list.
-        delimiter = environment.get(f"{_OPEN_MPI_LIST}_delimiter", ";")
-        environment[_OPEN_MPI_LIST] = delimiter.join(filter(None, [*names, environment[_OPEN_MPI_LIST]]))
-    else:
-        # Names alone: mpirun reads the values from its environment.
-        command[1:1] = [word for name in names for word in ("-x", name)]
+    """Edits mpirun's command and environment to give every machine our variables, except `ACCELERATE_DDP_NODE`."""
+    if is_open_mpi:
+        # Names alone, so that no value is parsed. The user's own list joins them, as Open MPI refuses it beside `-x`.
+        names = [name for name in environment if name.startswith(_SHARED_VARIABLES) and name != _NODE_VARIABLE]
+        listed = environment.pop(_OPEN_MPI_LIST, "").split(environment.get(f"{_OPEN_MPI_LIST}_delimiter") or ";")
+        command[1:1] = [word for name in filter(None, names + listed) for word in ("-x", name)]
+    elif environment.pop(_NODE_VARIABLE, None):
+        # Intel MPI, MPICH and MVAPICH pass on the whole environment by themselves.
+        logger.warning(f"{_NODE_VARIABLE} is ignored here, as this mpirun would copy it to every machine.")
 
 
 @contextmanager
