@@ -13,7 +13,7 @@ from accelerate.comm_hooks.features.bench.workload import gpt_workload
 
 
 NODES, RANKS = 2, 8
-NAMES = ("fp16", "int8", "int4", "int2", "int1", "power_sgd", "sharded")
+NAMES = ("fp16", "int8", "int4", "int2", "int1", "power_sgd", "shard_optimizer", "shard_gradients")
 # Mbit/s, with what is timed there. Eight ranks share this machine's cores, so only a very slow link bounds a step.
 LINKS = {20: ["floor", "int4", "int4/flat"], 5: ["floor", "power_sgd", "power_sgd/flat"]}
 # Width, layers, and sequences a rank.

@@ -21,6 +21,7 @@ from speed import (
     measure_fast_link,
     measure_recovery,
     measure_scaling,
+    measure_sharding,
     measure_small_gpt,
     measure_speed,
 )
@@ -31,6 +32,7 @@ RESULTS = Path(__file__).with_name("results.json")
 PLOTS = Path(__file__).resolve().parents[1] / "docs/source/comm_hooks"
 TIMED = {
     "speed": measure_speed,
+    "sharding": measure_sharding,
     "fast_link": measure_fast_link,
     "codecs": measure_codecs,
     "cpu_time": measure_cpu_time,

@@ -29,9 +29,9 @@ from accelerate.comm_hooks.features.bench.workload import gpt_workload
 
 OURS = [name for name in HOOKS if name != "no"]
 PEERS = ["floor", "no", "torch_fp16", "torch_power_sgd"]
-SHARDED = ["torch_zero", "sharded", "sharded+int8"]
+SHARDED = ["torch_zero", "shard_optimizer", "shard_gradients", "shard_gradients+int8"]
 # Mbit/s, with what is measured there.
-LINKS = {100: PEERS + OURS, 1000: PEERS[:3] + OURS + SHARDED, None: [*PEERS[:3], *OURS[:5], "power_sgd"]}
+LINKS = {100: PEERS + OURS, 1000: PEERS[:3] + OURS, None: [*PEERS[:3], *OURS[:5], "power_sgd"]}
 BUCKET_SIZES = {"int4": (1, 4, 8, 25), "power_sgd": (4, 12, 25)}
 
 
@@ -54,8 +54,9 @@ def make_case(name: str) -> Case:
         PLAIN,
         Case("torch_fp16", {"comm_hook": default_hooks.fp16_compress_hook}),
         Case("torch_zero", wrap_optimizer=_torch_zero),
-        Case("sharded", {"shard_optimizer": True}),
-        Case("sharded+int8", {"shard_optimizer": True, "comm_hook": "int8"}),
+        Case("shard_optimizer", {"shard_optimizer": True}),
+        Case("shard_gradients", {"shard_gradients": True}),
+        Case("shard_gradients+int8", {"shard_gradients": True, "comm_hook": "int8"}),
     ]
     return next((case for case in others if case.name == name), hook_case(name))
 
@@ -80,6 +81,11 @@ def measure_speed(hosts: Hosts) -> dict:
         hosts.shape(mbit)
         results[str(mbit or "unshaped")] = run_ranks(hosts, time_cases, names, 30)
     return results
+
+
+def measure_sharding(hosts: Hosts) -> dict:
+    hosts.shape(1000)
+    return run_ranks(hosts, time_cases, ["no", *SHARDED], 30)
 
 
 def measure_fast_link(hosts: Hosts) -> dict:

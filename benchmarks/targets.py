@@ -26,19 +26,26 @@ def _speed(speed: dict) -> Iterator[Target]:
     yield "1 Gbit/s: int8's speed over torch's FP16", fast["torch_fp16"] / fast["int8"], ">=", 1.1
     for hook, bound in zip(INT_HOOKS[1:], (1.1, 1.15, 1.15)):
         yield f"1 Gbit/s: {hook}'s step over the floor", fast[hook] / fast["floor"], "<=", bound
-    yield "1 Gbit/s: sharded speed over torch's ZeRO", fast["torch_zero"] / fast["sharded"], ">=", 1.5
-    yield "1 Gbit/s: sharded speed over plain DDP", fast["no"] / fast["sharded"], ">=", 1
-    yield "sharded bytes over plain DDP's", sent["sharded"] / sent["no"], "<=", 1.03
     for link, times in (("100 Mbit/s", slow), ("1 Gbit/s", fast)):
         best = min(times[name] for name in ("no", "bf16", "int8", "int4"))
         yield f"{link}: auto's step over the best candidate's", times["auto"] / best, "<=", 1.1
-    counted = {name: row["stats"]["bytes_sent"] / row["steps"] for name, row in speed["1000"].items() if row["stats"]}
-    yield (
-        "comm_stats' bytes off the interface's, worst",
-        max(abs(counted[n] / sent[n] - 1) for n in counted),
-        "<=",
-        0.05,
+    yield _counted_bytes(speed["1000"])
+
+
+def _counted_bytes(rows: dict) -> Target:
+    ratios = (
+        row["stats"]["bytes_sent"] / row["steps"] / row["bytes_per_step"] for row in rows.values() if row["stats"]
     )
+    return "comm_stats' bytes off the interface's, worst", max(abs(ratio - 1) for ratio in ratios), "<=", 0.05
+
+
+def _sharding(rows: dict) -> Iterator[Target]:
+    times, sent = ({name: row[key] for name, row in rows.items()} for key in ("step_ms", "bytes_per_step"))
+    for name, faster in (("shard_gradients", 1.5), ("shard_optimizer", 1.1)):
+        yield f"1 Gbit/s: speed of {name} over torch's ZeRO", times["torch_zero"] / times[name], ">=", faster
+    yield "1 Gbit/s: speed of shard_gradients over plain DDP", times["no"] / times["shard_gradients"], ">=", 1
+    yield "bytes of shard_gradients over plain DDP's", sent["shard_gradients"] / sent["no"], "<=", 1.03
+    yield _counted_bytes(rows)
 
 
 def _fast_link(rows: dict) -> Iterator[Target]:
@@ -75,7 +82,7 @@ def _loss(workload: str, results: dict) -> Iterator[Target]:
 
 def _machine_bytes(rows: dict) -> Iterator[Target]:
     share = {name: row["interface"] / rows["no"]["interface"] for name, row in rows.items()}
-    for name, bound in {"fp16": 0.31, "int8": 0.16, "int4": 0.09, "int2": 0.055, "sharded": 0.6}.items():
+    for name, bound in {"fp16": 0.31, "int8": 0.16, "int4": 0.09, "int2": 0.055, "shard_gradients": 0.6}.items():
         yield f"2 x 4 ranks: {name}'s bytes between machines over plain DDP's", share[name], "<=", bound
     estimate = {hook: bits_leaving(hook, NODES, RANKS // NODES) for hook in BITS}
     worst = max(abs(estimate[hook] / estimate["no"] / share[hook] - 1) for hook in BITS)
@@ -127,6 +134,7 @@ def _overhead(overhead: dict) -> Iterator[Target]:
 def print_targets(results: dict, names: Iterable[str]) -> None:
     checks = (
         _speed,
+        _sharding,
         _fast_link,
         _codecs,
         _memory,

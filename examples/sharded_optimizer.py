@@ -19,7 +19,7 @@ def main() -> None:
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
     ]
-    # Or a plain `torch.optim.AdamW(groups, lr=0.01)`, launched with `--ddp_shard_optimizer`.
+    # Or a plain `torch.optim.AdamW(groups, lr=0.01)`, launched with `--ddp_shard_gradients`.
     optimizer = ZeroRedundancyOptimizer(groups, torch.optim.AdamW, overlap_with_ddp=True, lr=0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.995)
     model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)

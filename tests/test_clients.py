@@ -137,7 +137,7 @@ def test_trainer_under_torchrun_resumes_under_accelerate_launch(installed, tmp_p
 
 
 def test_trainer_with_lora_and_a_sharded_optimizer(installed, tmp_path):
-    starter = installed.launch(*HARDWARE, "--ddp_comm_hook", "int4", "--ddp_shard_optimizer")
+    starter = installed.launch(*HARDWARE, "--ddp_comm_hook", "int4", "--ddp_shard_gradients")
     whole = installed.final_weights(starter, "trainer.py", tmp_path, "--lora")
     assert torch.equal(installed.final_weights(starter, "trainer.py", tmp_path, "--lora", "--resume"), whole)
 

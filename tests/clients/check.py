@@ -30,7 +30,9 @@ def test_int4_sends_far_less_and_moves_the_weights_alike(client, tmp_path):
     assert ours["sent"] < plain["sent"] / 4 and 0 < distance(ours, plain) < 0.4
 
 
-def test_a_sharded_optimizer_holds_half_and_moves_the_weights_the_same(client, tmp_path):
+@pytest.mark.parametrize("flag, sent", [("--ddp_shard_optimizer", 1.5), ("--ddp_shard_gradients", 1)])
+def test_a_sharded_optimizer_holds_half_and_moves_the_weights_the_same(flag, sent, client, tmp_path):
     script, plain = client
-    ours = trained(script, tmp_path, "--ddp_shard_optimizer")
+    ours = trained(script, tmp_path, flag)
+    assert ours["sent"] == pytest.approx(sent * plain["sent"], rel=0.1)
     assert ours["held"] == pytest.approx(plain["held"] / 2, rel=0.05) and distance(ours, plain) < 1e-2

@@ -53,10 +53,8 @@ def soak(fields, folder):
     return loss.item(), (min(memory[-5:]) - min(memory[5:10])) / 2**20
 
 
-@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("shard", [{}, {"shard_optimizer": True}, {"shard_gradients": True}])
 @pytest.mark.parametrize("hook", ALL_HOOKS)
 def test_ranks_stay_identical_and_memory_flat(hook, shard, tmp_path):
-    for loss, growth_mb in on_ranks(
-        soak, fields_for(hook, pinned=False, shard_optimizer=shard), tmp_path, deadline=900
-    ):
+    for loss, growth_mb in on_ranks(soak, fields_for(hook, pinned=False, **shard), tmp_path, deadline=900):
         assert loss < 0.2 and growth_mb < 2

@@ -12,7 +12,7 @@ from accelerate.comm_hooks.features.bench.workload import ByteGPT
 
 
 _CONTEXT, _BATCH_SIZE = 64, 16
-_SHARDED: dict = {"shard_optimizer": True}
+_SHARDED: dict = {name: {name: True} for name in ("shard_optimizer", "shard_gradients")}
 _NEVER_WAIT = ("fp16", "bf16", "int8", "int4", "int2", "int1")
 
 
@@ -35,7 +35,7 @@ class _Run:
 def train_and_compare(steps: int) -> dict[str, float]:
     """The held-out loss before and after. Each way must gain nearly as much as plain DDP."""
     (text, held_out), losses = byte_windows(_CONTEXT + 1), {}
-    for name, fields in {"plain DDP": {}, "int4": {"comm_hook": "int4"}, "shard_optimizer": _SHARDED}.items():
+    for name, fields in {"plain DDP": {}, "int4": {"comm_hook": "int4"}, **_SHARDED}.items():
         run = _Run(fields)
         evaluate = torch.no_grad()(lambda run=run: run.model(held_out[:128].to(run.accelerator.device)).item())
         losses["untrained"] = evaluate()
@@ -67,7 +67,7 @@ def count_launches(backend: str) -> dict[str, dict[str, int]]:
     power_sgd = {"comm_hook": "power_sgd", "comm_state_option": "start_powerSGD_iter=0"}
     # A CPU has no launches to count, so there one hook shows that the step works.
     hooks = {name: {"comm_hook": name} for name in ("no", *(_NEVER_WAIT if torch.cuda.is_available() else ["int4"]))}
-    for name, fields in {**hooks, "power_sgd": power_sgd, "shard_optimizer": _SHARDED}.items():
+    for name, fields in {**hooks, "power_sgd": power_sgd, **_SHARDED}.items():
         run = _Run(fields)
         for _ in range(2):
             run.step(text)

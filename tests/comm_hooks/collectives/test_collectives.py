@@ -8,7 +8,6 @@ import torch.distributed as dist
 from parameterized import parameterized
 
 from accelerate.comm_hooks.codecs.base import Codec
-from accelerate.comm_hooks.collectives.overflow import OverflowSharing
 from accelerate.comm_hooks.collectives.segment import Segment
 from accelerate.comm_hooks.collectives.selection import make_collective
 from accelerate.comm_hooks.config.table import HOOKS
@@ -51,10 +50,7 @@ def run_collective(name, method, overflow_at=None):
     topology = Topology.discover(dist.group.WORLD, flat.device)
     transport = Transport(dist.group.WORLD, topology, lambda *amounts: sent.append(amounts))
     collective = make_collective(transport, HOOKS[name].load()())
-    if method == "reduce_scatter":
-        run_overlapped(OverflowSharing(transport).reduce_scatter(collective, flat, segments_for(size)))
-    else:
-        run_overlapped(getattr(collective, method)(flat, segments_for(size)))
+    run_overlapped(getattr(collective, method)(flat, segments_for(size)))
     for segment in segments_for(size)[:-1]:
         gap = slice(segment.span.stop, segment.span.stop + GAP)
         assert torch.equal(flat[gap], values_of(rank, size)[gap])
@@ -84,19 +80,23 @@ def test_all_reduce_gives_all_ranks_the_same_average(name, size):
 
 
 @parameterized.expand(CASES)
-def test_reduce_scatter_gives_each_rank_its_shard_among_zeros(name, size):
+def test_reduce_scatter_gives_each_rank_its_shard(name, size):
     results = [flat for flat, _ in on_ranks(run_collective, name, "reduce_scatter", size=size)]
     for rank, flat in enumerate(results):
         for before, _, after in (segment.split(flat, rank) for segment in segments_for(size)):
-            assert not before.any() and not after.any()
+            before.zero_(), after.zero_()
     assert_close_by_segment(sum(results), average(size), name, size)
 
 
 @parameterized.expand(CASES)
-def test_reduce_scatter_shows_an_overflow_to_all_ranks_in_its_segment_alone(name, size):
+def test_reduce_scatter_shows_an_overflow_to_its_owner_in_its_segment_alone(name, size):
     segments = segments_for(size)
-    for flat, _ in on_ranks(run_collective, name, "reduce_scatter", segments[2].span.stop - 1, size=size):
-        assert [bool(segment.span.of(flat).isfinite().all()) for segment in segments] == [1, 1, 0, 1, 1, 1]
+    results = on_ranks(run_collective, name, "reduce_scatter", segments[2].span.stop - 1, size=size)
+    finite = [
+        all(segment.split(flat, rank)[1].isfinite().all() for rank, (flat, _) in enumerate(results))
+        for segment in segments
+    ]
+    assert finite == [1, 1, 0, 1, 1, 1]
 
 
 @parameterized.expand(CASES)

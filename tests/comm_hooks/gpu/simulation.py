@@ -21,12 +21,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map_only
 
 from accelerate.comm_hooks.codecs.cast import CastCodec
-from accelerate.comm_hooks.ddp import pipeline, wrap
+from accelerate.comm_hooks.ddp import arguments, pipeline
 from accelerate.comm_hooks.features.fsdp2 import comms
-from accelerate.comm_hooks.features.quantization import combined
+from accelerate.comm_hooks.features.quantization import fused
 from accelerate.comm_hooks.features.quantization.kernels import numba_cpu, triton_gpu
 from accelerate.comm_hooks.features.quantization.wire_format import Format
-from accelerate.comm_hooks.features.sharded_optimizer.slices import tensors_in
+from accelerate.comm_hooks.features.sharded_optimizer.guard import tensors_in
 from accelerate.comm_hooks.runtime import clock, gloo, state_server, transport
 from accelerate.comm_hooks.runtime.torch_internals import without_subclasses
 
@@ -58,7 +58,7 @@ def caller():
         if found is None and module.startswith("accelerate.comm_hooks."):
             found = module.rpartition(".")[2]
         frame = frame.f_back
-    return None if found in ("slices", "gradient_slice", "state_slice") else found
+    return None if found in ("guard", "guarded_gradient", "guarded_state") else found
 
 
 def with_bytes(tensors):
@@ -269,10 +269,10 @@ class SimulatedGPU(Device):
             (torch, "get_device_module", lambda device: module),
             (future, "__init__", lambda self, devices=None: torch._C.Future.__init__(self, [])),
             (Tensor, "is_cpu", property(self.is_on_host)),
-            (combined, "triton_for", lambda device: True),
+            (fused, "triton_for", lambda device: True),
             (triton_gpu, "launch", self._triton),
             *((owner, "has_streams", lambda device: True) for owner in (clock, state_server, transport, pipeline)),
-            *((owner, "is_gloo", lambda group, device: False) for owner in (gloo, transport, wrap, comms)),
+            *((owner, "is_gloo", lambda group, device: False) for owner in (gloo, transport, arguments, comms)),
             # FSDP2 asks the module of its mesh's device.
             (torch.cpu, "Stream", lambda priority=0: Stream("FSDP2's")),
             (torch.cpu, "Event", lambda: Event(self)),

@@ -66,8 +66,8 @@ def launches_in_a_step(shapes, fields):
     [
         # The INT hooks differ only in their kernel's constants. `int1` also returns its averages in another format.
         pytest.param(GPT2, {"comm_hook": "int1"}, 8, 150, id="gpt2-int1"),
-        pytest.param(GPT2, {"shard_optimizer": True}, 8, 300, id="gpt2-sharded"),
-        pytest.param(LORA, {"shard_optimizer": True}, 8, 300, id="lora-sharded"),
+        pytest.param(GPT2, {"shard_gradients": True}, 8, 300, id="gpt2-sharded"),
+        pytest.param(LORA, {"shard_gradients": True}, 8, 300, id="lora-sharded"),
         pytest.param(LORA, POWER_SGD, 2, 1000, id="lora-power_sgd"),
     ],
 )

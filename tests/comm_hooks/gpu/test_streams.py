@@ -13,9 +13,8 @@ from accelerate.comm_hooks.collectives.message import Message
 from accelerate.comm_hooks.runtime.clock import HostCopy, Timestamp
 from accelerate.test_utils.scripts.check_comm_hooks import train_with_everything
 
-from ..features.quantization.traits import CODECS
 from ..ranks import LAYOUTS, count_of, on_ranks
-from ..training import ALL_HOOKS, fields_for, prepared_mlp, train
+from ..training import fields_for, prepared_mlp, train
 
 
 pytest.importorskip("numba")
@@ -75,15 +74,26 @@ def races_in(fields, fault=None):
     return sorted(gpu.races)
 
 
-SIZES = (2, 3, LAYOUTS[0])
-
-
 @parameterized.expand(
-    [(hook, SIZES[row % 3], row % 2 == 1) for row, hook in enumerate(ALL_HOOKS)]
-    + [("no", 3, True), ("int4", 2, True), ("power_sgd", LAYOUTS[0], False)]
+    [
+        ("no", 3, "shard_gradients"),
+        ("no", 2, "shard_optimizer"),
+        ("fp16", 2, None),
+        ("bf16", 3, "shard_gradients"),
+        ("int8", LAYOUTS[0], None),
+        ("int4", 2, "shard_gradients"),
+        ("int4", 3, None),
+        ("int2", 2, None),
+        ("int1", LAYOUTS[0], "shard_gradients"),
+        ("auto", 3, None),
+        ("power_sgd", LAYOUTS[0], None),
+        ("power_sgd", 2, "shard_optimizer"),
+        ("batched_power_sgd", 3, None),
+    ]
 )
-def test_no_use_of_memory_can_overtake_another(hook, size, sharded):
-    fields = fields_for(hook, pinned=False, shard_optimizer=sharded, gradient_as_bucket_view=sharded and size == 2)
+def test_no_use_of_memory_can_overtake_another(hook, size, sharding):
+    fields = fields_for(hook, pinned=False, gradient_as_bucket_view=bool(sharding) and size == 2)
+    fields |= {sharding: True} if sharding else {}
     assert on_ranks(races_in, fields, size=size) == [[]] * count_of(size)
 
 
@@ -114,13 +124,13 @@ def host_work(fields, planted=None):
     return gpu.waits, gpu.pageable
 
 
-@parameterized.expand([(hook, SIZES[row % 3]) for row, hook in enumerate(["fp16", "bf16", *CODECS])])
+@parameterized.expand([("fp16", 2), ("bf16", 3), ("int8", LAYOUTS[0]), ("int4", 2), ("int2", 3), ("int1", LAYOUTS[0])])
 def test_a_step_never_waits_for_the_device_or_copies_from_pageable_memory(hook, size):
     assert on_ranks(host_work, fields_for(hook), size=size)[0] == ([], [])
 
 
 def test_the_sharded_optimizer_waits_only_in_its_first_step_and_power_sgd_twice_in_each():
-    assert on_ranks(host_work, fields_for("int4", shard_optimizer=True))[0] == (["_local_scalar_dense in checks"], [])
+    assert on_ranks(host_work, fields_for("int4", shard_gradients=True))[0] == (["_local_scalar_dense in checks"], [])
     waits, pageable = on_ranks(host_work, fields_for("power_sgd"))[0]
     assert waits.count("tolist in power_sgd") == 4 and set(waits) == {"tolist in power_sgd", "an event in clock"}
     assert not pageable

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from ..codecs.base import Codec
-from ..collectives.overflow import OverflowSharing
 from ..collectives.selection import intra_node_codec, make_collective, runs_hierarchically
 from ..config.schema import Hook
 from ..runtime.executor import Job
@@ -18,14 +17,13 @@ class CodecAverager(Averager):
         super().__init__(context)
         within_node = context.options["within_node"]
         self.for_whole = self.for_sharded = make_collective(self.transport, codec, self.stats.timing, within_node)
-        self._overflows = OverflowSharing(self.transport)
         within = intra_node_codec(within_node) if runs_hierarchically(self.transport.topology, within_node) else codec
         # Now, rather than in the middle of a backward pass that `auto` may be timing.
         self.remark = codec.load_kernels(context.device) or within.load_kernels(context.device)
 
     def reduce(self, bucket: Bucket) -> Iterator[Job]:
         yield from self.for_whole.all_reduce(bucket.buffer, bucket.layout.whole_segments)
-        yield from self._overflows.reduce_scatter(self.for_sharded, bucket.buffer, bucket.layout.sharded_segments)
+        yield from self.for_sharded.reduce_scatter(bucket.buffer, bucket.layout.sharded_segments)
 
 
 def make_averager(hook: Hook, context: Context) -> Averager:

@@ -51,6 +51,7 @@ class Settings:
         hook: A name from the table, an import path or a callable.
         options: The options that were given and that this hook takes.
         fields: The features' fields that are not at their defaults.
+        sources: The source that set each field, also if it set the default.
         notices: One warning for each thing that was given and cannot take effect.
     """
 
@@ -62,6 +63,7 @@ class Settings:
     fields: Mapping[str, Any] = field(default_factory=dict)
     source: str = PYTHON
     notices: tuple[str, ...] = ()
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @classmethod
     def from_layers(cls, layers: Layers, comm_state: Any = None) -> "Settings":
@@ -76,6 +78,7 @@ class Settings:
             bucket_cap_mb=values.get("bucket_cap_mb"),
             fields={n: values[n] for n, each in FEATURE_FIELDS.items() if values.get(n, each.default) != each.default},
             source=source,
+            sources={name: winner for name, (_, winner) in merged.items()},
         )._without_idle_parts()
         for feature in reversed(FEATURES):
             settings = feature.review(settings) if feature.review else settings

@@ -53,10 +53,3 @@ def peaks(tensors: Sequence[Tensor]) -> Tensor:
     if not tensors[0].is_cpu:
         return norms(tensors, math.inf)
     return torch.stack([torch.maximum(lowest.neg(), highest) for lowest, highest in map(torch.aminmax, tensors)])
-
-
-def zero_if_finite(tensors: Sequence[Tensor]) -> Tensor:
-    """For each, NaN if it holds one, or else inf if it holds an infinity, or else zero. All must have one type."""
-    zero = None if all(tensor.numel() for tensor in tensors) else tensors[0].new_zeros(1)
-    found = peaks([tensor if tensor.numel() or zero is None else zero for tensor in tensors])
-    return found.masked_fill_(found < math.inf, 0)

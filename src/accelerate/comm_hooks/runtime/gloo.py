@@ -8,6 +8,7 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
+from .lifetime import let_gloo_finish_at_exit
 from .torch_internals import all_groups, group_backend, group_store, group_timeout
 
 
@@ -32,6 +33,7 @@ def open_gloo(group: dist.ProcessGroup, device: torch.device, name: str) -> dist
     A gloo group of the same ranks and timeout. Unlike one from `new_group`, it needs no outside rank to take part,
     outlives `destroy_process_group`, and closes when it is dropped.
     """
+    let_gloo_finish_at_exit(has_private_group=True)
     store = dist.PrefixStore(name, group_store(group))
     gloo = dist.ProcessGroupGloo(store, group.rank(), group.size(), group_timeout(group, device))
     # A rank that dropped it at once would break the connections that a slower one is still making.

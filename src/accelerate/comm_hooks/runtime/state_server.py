@@ -7,35 +7,44 @@ posts a request in the store, and a thread on each peer answers it over a gloo g
 
 import io
 import json
-import os
+import pickle
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from .clock import Timestamp, adopt_device, has_streams, is_supported
-from .exit_status import has_failing_status, is_crashing, last_error
+from .exit_status import is_failing, last_error, watch_sys_exit
 from .gloo import SILENT_TAG, hang_up, hang_up_public_groups, open_gloo, shared_name
 from .lifetime import at_exit
 from .torch_internals import group_store, group_timeout, separate_connection
 
 
-# One rank's share of the state, by the parameter's index.
+# What one rank holds of the state, by the parameter's index.
 Part = dict
+_Data = TypeVar("_Data")
 _POLL_SECONDS = 0.05
 _POLLS_A_PROBE = 10
 # How long a failing rank waits for a peer to save: in any case, and if its own `save_state` says that one will.
 _GRACE_SECONDS, _SAVE_GRACE_SECONDS = 3, 20
+# How long a rank may take to repeat what the rank that asks has done since the last step.
+_CATCH_UP_SECONDS = 30
 _IN_A_STEP = "is in the middle of an optimizer step"
+_NOT_PLAIN = "objects other than tensors and plain data; allow them with `torch.serialization.add_safe_globals`"
 
 
 class StateUnavailable(RuntimeError):
     """Some rank's part of the state cannot be had."""
+
+
+class NotCaughtUp(Exception):
+    """Raised in place of a part that this rank does not have yet. The server then tries again for a while."""
 
 
 @cache
@@ -64,6 +73,7 @@ class StateServer:
         # Streams come from a small pool for each priority, so an ordinary one could be the hook's or NCCL's own.
         self._stream = torch.get_device_module(device).Stream(device, priority=-1) if has_streams(device) else None
         self._earlier_error = last_error()
+        watch_sys_exit()
         self.rank: int = group.rank()
         self.size: int = group.size()
         if self.rank == 0 and not is_supported(device):
@@ -92,7 +102,7 @@ class StateServer:
         self._thread.start()
 
     def publish(self, part: Callable[[list], Part] | None) -> None:
-        """Sets what is served: `part(wanted)` gives a copy of this rank's share, on the CPU."""
+        """Sets what is served: `part(wanted)` gives a copy of this rank's part, on the CPU."""
         self._part = part
 
     @contextmanager
@@ -193,6 +203,8 @@ class StateServer:
                 fault, part = (None, own(wanted)) if peer == self.rank else _receive(gloo, peer, number)
             except RuntimeError as error:
                 fault = f"is gone or does not answer ({error})"
+            except pickle.UnpicklingError:
+                fault = f"sent {_NOT_PLAIN}"
             if fault:
                 faults.append(f"rank {peer} {fault}")
             else:
@@ -217,7 +229,7 @@ class StateServer:
 
     def _part_at(self, version: int, wanted: list) -> tuple[str | None, Part]:
         """This rank's part once it has caught up with `version`, or else why there is none."""
-        deadline = time.monotonic() + self._timeout
+        deadline, lag = time.monotonic() + self._timeout, None
         while self._fault is None and time.monotonic() < deadline:
             if not self._changing.acquire(timeout=_POLL_SECONDS):
                 # That step may be waiting for the very rank that asks.
@@ -226,16 +238,19 @@ class StateServer:
                 continue
             try:
                 if self._version == version and self._part is not None and self._fault is None:
+                    part = self._copy_part(self._part, wanted)
                     self._owed -= 1
-                    return None, self._copy_part(self._part, wanted)
+                    return None, part
                 if self._version > version or self._released.is_set():
                     break
+            except NotCaughtUp as error:
+                deadline, lag = min(deadline, time.monotonic() + _CATCH_UP_SECONDS), str(error)
             except Exception as error:
                 return f"failed with {error!r}", {}
             finally:
                 self._changing.release()
             time.sleep(_POLL_SECONDS / 10)
-        return self._fault or f"is at step {self._version}, not {version}", {}
+        return self._fault or lag or f"is at step {self._version}, not {version}", {}
 
     def _copy_part(self, part: Callable[[list], Part], wanted: list) -> Part:
         if self._stream is None:
@@ -284,14 +299,14 @@ class StateServer:
 
     def _linger(self) -> None:
         """At exit, goes on serving until the other ranks are done too. A rank that is failing stays only briefly."""
-        start, crashing, process = _start_of_exit(), is_crashing(self._earlier_error), os.getpid()
+        start, failing = _start_of_exit(), is_failing(self._earlier_error)
         self.release()
         try:
-            self._thread.join(0 if crashing else 1)
+            self._thread.join(0 if failing else 1)
             if self._thread.is_alive():
                 # A rank that is waiting for this one in a collective must fail, as it would had we exited.
                 hang_up_public_groups()
-                if not (crashing or has_failing_status()):
+                if not failing:
                     self._thread.join(self._timeout)
             while self._thread.is_alive() and (
                 self._is_answering
@@ -299,21 +314,25 @@ class StateServer:
             ):
                 self._thread.join(_POLL_SECONDS)
         finally:
-            # The copy that `has_failing_status` forks leaves this way too.
-            if os.getpid() == process:
-                self._stop()
+            self._stopped.set()
+            if (gloo := self._gloo) is not None:
+                hang_up(gloo)
+            self._thread.join(5)
 
-    def _stop(self) -> None:
-        self._stopped.set()
-        if (gloo := self._gloo) is not None:
-            hang_up(gloo)
-        self._thread.join(5)
+
+def _to_bytes(value: tuple) -> torch.Tensor:
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
+
+
+def _from_bytes(data: torch.Tensor) -> tuple:
+    """Reads only tensors and plain data, so that a peer's bytes can run no code."""
+    return torch.load(io.BytesIO(data.numpy()), map_location="cpu", weights_only=True)
 
 
 def _send(gloo: dist.ProcessGroup, value: tuple[str | None, Part], peer: int, number: int) -> None:
-    stream = io.BytesIO()
-    torch.save(value, stream)
-    data = torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
+    data = _to_bytes(value)
     for tag, tensor in enumerate((torch.tensor([len(data)], device="cpu"), data), start=2 * number):
         gloo.send([tensor], peer, tag).wait()
 
@@ -321,7 +340,17 @@ def _send(gloo: dist.ProcessGroup, value: tuple[str | None, Part], peer: int, nu
 def _receive(gloo: dist.ProcessGroup, peer: int, number: int) -> tuple[str | None, Part]:
     size = torch.zeros(1, dtype=torch.int64, device="cpu")
     gloo.recv([size], peer, 2 * number).wait()
-    data = bytearray(int(size))
-    gloo.recv([torch.frombuffer(data, dtype=torch.uint8)], peer, 2 * number + 1).wait()
-    # From a rank of this job, which `all_gather_object` trusts as much.
-    return torch.load(io.BytesIO(data), weights_only=False)
+    data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
+    gloo.recv([data], peer, 2 * number + 1).wait()
+    return _from_bytes(data)
+
+
+def broadcast_data(value: _Data, source: int, group: dist.ProcessGroup, device: torch.device) -> _Data:
+    """Returns the `value` of rank `source` on every rank. Unlike `broadcast_object_list`, it unpickles no objects."""
+    data = _to_bytes((value,) if group.rank() == source else ()).to(device)
+    group.broadcast(size := torch.tensor([len(data)], device=device), source).wait()
+    group.broadcast(data := data if group.rank() == source else data.new_empty(int(size)), source).wait()
+    try:
+        return _from_bytes(data.to("cpu"))[0]
+    except pickle.UnpicklingError as error:
+        raise StateUnavailable(f"The optimizer's state on rank {source} holds {_NOT_PLAIN}.") from error

@@ -20,15 +20,16 @@ from accelerate.test_utils.scripts.check_launched_settings import Run, distance,
 _FULL_RANK = {"start_powerSGD_iter": 1, "matrix_approximation_rank": 1000, "min_compression_rate": 0}
 
 
-def check_hook(name: str, sharded: bool, exact: torch.Tensor) -> None:
+def check_hook(name: str, sharding: dict, exact: torch.Tensor) -> None:
     options = _FULL_RANK if HOOKS[name].start_option else {}
-    fields = {"comm_hook": name, "comm_state_option": options, "bucket_cap_mb": 0.01, "shard_optimizer": sharded}
+    fields = {"comm_hook": name, "comm_state_option": options, "bucket_cap_mb": 0.01, **sharding}
     # Over several steps, the order of summation alone moves the weights by more than one step's bound.
     run, bound = Run(fields), max(HOOKS[name].load().average_error_bound, 1e-2 if options else 1e-5)
     assert distance(run.movement(range(8)), exact) < bound, f"{name} is too far from plain DDP"
 
     run.backward(0, math.inf if run.accelerator.process_index == 1 else 1)
-    assert not all(parameter.grad.isfinite().all() for parameter in run.model.parameters()), f"{name} hid an overflow"
+    norm = run.accelerator.clip_grad_norm_(run.model.parameters(), math.inf)
+    assert not norm.isfinite(), f"{name} hid an overflow"
 
     resumed = Run(fields)
     resumed.model.load_state_dict(run.model.state_dict())
@@ -78,11 +79,13 @@ def train_with_everything(fields: dict) -> torch.Tensor:
     return accelerator.gather(weights).view(accelerator.num_processes, -1)
 
 
-def check_repeatable(name: str, sharded: bool) -> None:
+def check_repeatable(name: str, sharding: dict) -> None:
     """A race between threads or streams shows as bits that differ between ranks, or between two runs."""
     options = "start_powerSGD_iter=1" if HOOKS[name].start_option else "pin=int8" if name == "auto" else None
-    fields = {"comm_hook": name, "comm_state_option": options, "shard_optimizer": sharded, "bucket_cap_mb": 0.01}
-    weights = torch.cat([train_with_everything({**fields, "gradient_as_bucket_view": sharded}) for _ in range(2)])
+    fields = {"comm_hook": name, "comm_state_option": options, **sharding, "bucket_cap_mb": 0.01}
+    weights = torch.cat(
+        [train_with_everything({**fields, "gradient_as_bucket_view": bool(sharding)}) for _ in range(2)]
+    )
     assert (weights == weights[0]).all(), f"{fields} is not repeatable"
     # With a scaler, a prepared optimizer is in a reference cycle, and would keep its device memory.
     if not weights.is_cpu:
@@ -96,14 +99,15 @@ def main(words: list[str] | None = None) -> None:
     exact = Run("no").movement(range(8))
     for name in hooks:
         Accelerator().print(f"Checking {name}.", flush=True)
-        for sharded in (False, True):
-            check_hook(name, sharded, exact)
-            check_repeatable(name, sharded)
+        sharded = {"shard_gradients" if HOOKS[name].scatters else "shard_optimizer": True}
+        for sharding in ({}, sharded, *[{"shard_optimizer": True}] * (name == "no")):
+            check_hook(name, sharding, exact)
+            check_repeatable(name, sharding)
     EncodedCollective.pairs_swap = False
     for name in hooks:
         if issubclass(HOOKS[name].load(), QuantizedCodec) and Accelerator().num_processes == 2:
-            check_hook(name, False, exact)
-            check_repeatable(name, False)
+            check_hook(name, {}, exact)
+            check_repeatable(name, {})
     EncodedCollective.pairs_swap = True
     report_success()
 

@@ -1,7 +1,5 @@
 """Prepares a model and an optimizer in each of the ways that shard."""
 
-import inspect
-
 import torch
 import torch.distributed as dist
 from torch import optim
@@ -11,7 +9,8 @@ from ...models import Branching
 from ...training import accelerator_for, fields_for, mlp
 
 
-WAYS = ["zero", "overlapped", "flag"]
+WHOLE, SCATTERED = ["zero", "shard_optimizer"], ["overlapped", "shard_gradients"]
+WAYS = WHOLE + SCATTERED
 OPTIMIZERS = {
     "sgd": (optim.SGD, {"lr": 0.1, "momentum": 0.9}),
     "adam": (optim.Adam, {"lr": 0.01, "eps": 1e-5}),
@@ -21,14 +20,36 @@ OPTIMIZERS = {
 OTHERS = ["ASGD", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adafactor"]
 OPTIMIZERS.update({name: (getattr(optim, name), {"lr": 0.01}) for name in OTHERS})
 UNUSED = {"model": Branching, "ddp": {"find_unused_parameters": True}}
-# Older versions do not show a tensor subclass this call, so there it is refused.
-SEES_ALL_REDUCE = "has_torch_function" in inspect.getsource(dist.all_reduce)
+
+
+def fields_of(way):
+    return {way: True} if way.startswith("shard_") else {}
+
+
+def own_values(gradient):
+    """A copy of a gradient's memory, which is NaN outside this rank's shard."""
+    raw = torch.empty(0)
+    raw.data = gradient
+    return raw.clone()
+
+
+def shares_held(model, optimizer):
+    """The shares of the optimizer's state, and of the gradients, that the average rank holds."""
+
+    def values_in(state):
+        return sum(value.numel() for values in state.values() for value in values.values() if value.dim())
+
+    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+    missing = sum(own_values(gradient).isnan().sum().item() for gradient in gradients)
+    dist.all_reduce(counts := torch.tensor([values_in(optimizer.state), missing]))
+    held, missing = (counts / dist.get_world_size()).tolist()
+    return held / values_in(optimizer.state_dict()["state"]), 1 - missing / sum(each.numel() for each in gradients)
 
 
 def build(way, name="adamw", feature=None, fields=None):
     feature = feature or {}
     scaler = torch.amp.GradScaler("cpu", init_scale=32.0, growth_interval=2) if feature.get("scaler") else None
-    fields = {**(fields or fields_for("no")), **feature.get("ddp", {}), "shard_optimizer": way == "flag"}
+    fields = {**(fields or fields_for("no")), **feature.get("ddp", {})} | fields_of(way)
     accelerator, model = accelerator_for(fields, scaler), feature.get("model", mlp)()
     groups = [
         {"params": [p for p in model.parameters() if p.dim() > 1]},

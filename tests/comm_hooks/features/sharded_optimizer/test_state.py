@@ -1,4 +1,5 @@
 import copy
+import os
 import pickle
 
 import pytest
@@ -17,17 +18,17 @@ def state_after_training(way, name, feature):
     assert name == "Adagrad" or optimizer.state_dict()["state"] == {}
     train(accelerator, model, optimizer, range(3))
     if accelerator.is_main_process:
-        duplicate = pickle.loads(pickle.dumps(optimizer)) if way == "flag" else optimizer
+        duplicate = pickle.loads(pickle.dumps(optimizer)) if way.startswith("shard_") else optimizer
         return optimizer.state_dict(), duplicate.state_dict()
 
 
 @parameterized.expand(
     [(way, "adamw", {}) for way in WAYS]
     + [
-        ("flag", "adamw", {"model": Awkward}),
-        ("flag", "Adafactor", {}),
+        ("shard_gradients", "adamw", {"model": Awkward}),
+        ("shard_gradients", "Adafactor", {}),
         ("zero", "Adagrad", {}),
-        ("flag", "NAdam", {}),
+        ("shard_gradients", "NAdam", {}),
     ]
 )
 def test_the_state_dict_is_the_plain_optimizers(way, name, feature):
@@ -54,7 +55,8 @@ def leg(way, steps, load=None, save=None):
 
 
 @pytest.mark.parametrize(
-    "before, after", [("flag", "plain"), ("plain", "flag"), ("zero", "overlapped"), ("overlapped", "zero")]
+    "before, after",
+    [("shard_gradients", "plain"), ("plain", "shard_optimizer"), ("zero", "overlapped"), ("overlapped", "zero")],
 )
 def test_checkpoints_move_between_ways_and_world_sizes(before, after, tmp_path):
     """Every rank has the same batch, so the world size changes nothing."""
@@ -76,7 +78,7 @@ def test_state_from_before_prepare_is_kept():
 
 
 def load_another_models():
-    accelerator, model, optimizer, _ = build("flag")
+    accelerator, model, optimizer, _ = build("shard_gradients")
     train(accelerator, model, optimizer, range(2))
     good, bad = (copy.deepcopy(optimizer.state_dict()) for _ in range(2))
     bad["state"][1]["exp_avg"] = torch.ones(5, 5)
@@ -105,3 +107,54 @@ def share_of_state():
 @parameterized.expand([(2,), (3,), (4,)])
 def test_state_is_even_when_one_embedding_is_most_of_the_model(size):
     assert on_ranks(share_of_state, size=size) == pytest.approx([1 / size] * size, rel=0.05)
+
+
+class Payload:
+    """Would create a folder if it were unpickled."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return os.mkdir, (self.folder,)
+
+
+def send_an_object(route, folder):
+    accelerator, model = accelerator_for({}), mlp()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adafactor)
+    if route != "prepare":
+        model, optimizer = accelerator.prepare(model, optimizer)
+    train(accelerator, model, optimizer, range(1))
+
+    def plant(state):
+        for values in state.values():
+            values["extra"] = Payload(folder)
+
+    with pytest.raises(RuntimeError, match="add_safe_globals"):
+        if route == "prepare":
+            plant(optimizer.optim.state)
+            accelerator.prepare(model, optimizer)
+        elif route == "join":
+            with accelerator.join_uneven_inputs([model], even_batches=False):
+                plant(optimizer.state)
+        else:
+            plant(optimizer.state)
+            accelerator.wait_for_everyone()
+            optimizer.state_dict()
+    accelerator.wait_for_everyone()
+
+
+@pytest.mark.parametrize("route", ["prepare", "join", "save"])
+def test_what_a_peer_sends_is_never_unpickled(route, tmp_path):
+    on_ranks(send_an_object, route, str(tmp_path / "ran"))
+    assert not (tmp_path / "ran").exists()
+
+
+def pickle_the_model():
+    accelerator, model, _, _ = build("shard_gradients")
+    accelerator.backward(model(torch.ones(24)).sum())
+    return pickle.dumps(model)
+
+
+def test_a_pickled_model_names_nothing_of_ours():
+    assert b"comm_hooks." not in on_ranks(pickle_the_model)[0]

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections import defaultdict
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn, optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.comm_hooks.runtime import state_server
 
 from ...models import Awkward
 from ...ranks import on_ranks
@@ -27,7 +29,7 @@ from ...training import (
     train,
     weights_of,
 )
-from .building import OPTIMIZERS, SEES_ALL_REDUCE, build
+from .building import OPTIMIZERS, build
 
 
 def each(edit):
@@ -65,16 +67,13 @@ def train_with_edits(way, name):
     saved = []
     for main_is_ahead in (True, False):
         train(accelerator, model, optimizer, range(2))
-        if accelerator.is_main_process and not main_is_ahead:
+        if accelerator.is_main_process != main_is_ahead:
             time.sleep(0.05)
+        if accelerator.is_main_process and not main_is_ahead:
             saved.append(all_state(optimizer))
-        if accelerator.is_main_process or not main_is_ahead:
-            EDITS[name](optimizer)
+        EDITS[name](optimizer)
         if accelerator.is_main_process:
             saved.append(all_state(optimizer))
-        dist.barrier()
-        if not accelerator.is_main_process and main_is_ahead:
-            EDITS[name](optimizer)
     train(accelerator, model, optimizer, range(2))
     optimizer.load_state_dict(optimizer.state_dict())
     EDITS[name](optimizer)
@@ -83,12 +82,13 @@ def train_with_edits(way, name):
 
 @parameterized.expand(EDITS)
 def test_an_edit_of_the_state_trains_and_saves_as_unsharded(name):
-    for pair in zip(*(on_ranks(train_with_edits, way, name)[0] for way in ("flag", "plain")), strict=True):
+    for pair in zip(*(on_ranks(train_with_edits, way, name)[0] for way in ("shard_optimizer", "plain")), strict=True):
         assert relative_error(*pair) < 1e-5
 
 
+@patch.object(state_server, "_CATCH_UP_SECONDS", 0.1)
 def misuse_state():
-    accelerator, model, optimizer, _ = build("flag", "adam")
+    accelerator, model, optimizer, _ = build("shard_gradients", "adam")
     train(accelerator, model, optimizer, range(1))
     weight = model.module[0].weight
     state = optimizer.state[weight]
@@ -98,16 +98,17 @@ def misuse_state():
     optimizer.state_dict()["state"][0]["exp_avg"].zero_()
     with pytest.raises(RuntimeError, match="state dict is a copy"):
         optimizer.step()
-    older = state["exp_avg"].clone()
-    train(accelerator, model, optimizer, range(1))
-    state["exp_avg"] = older
-    with pytest.raises(RuntimeError, match="before the last step"):
+    for _ in range(1 + dist.get_rank()):
+        state["exp_avg"].mul_(2)
+    dist.barrier()
+    with pytest.raises(RuntimeError, match=["rank 1 .* further edits", "rank 0 has not made"][dist.get_rank()]):
         optimizer.state_dict()
+    dist.barrier()
     state["exp_avg"] = torch.zeros(3)
     with pytest.raises(ValueError, match="sharded"):
         train(accelerator, model, optimizer, range(1))
 
-    accelerator, model, optimizer, _ = build("flag", "Adafactor")
+    accelerator, model, optimizer, _ = build("shard_gradients", "Adafactor")
     train(accelerator, model, optimizer, range(1))
     with pytest.raises(RuntimeError, match="another rank holds"):
         [optimizer.state[parameter]["step"] for parameter in model.parameters()]
@@ -160,7 +161,7 @@ def train_across_a_change(fields, change, when):
 
 @pytest.mark.parametrize("change, when", [*((transpose_in_memory, when) for when in range(3)), (new_storage, 1)])
 @pytest.mark.parametrize("in_buckets", [False, True])
-@pytest.mark.parametrize("fields", [{"shard_optimizer": True}, {"comm_hook": "fp16"}])
+@pytest.mark.parametrize("fields", [{"shard_gradients": True}, {"comm_hook": "fp16"}])
 def test_a_new_layout_or_storage_works_wherever_plain_ddp_gets_it_right(fields, in_buckets, change, when):
     views, unchanged = {"gradient_as_bucket_view": in_buckets}, on_ranks(train_across_a_change, {}, change, None)[0]
     if relative_error(on_ranks(train_across_a_change, views, change, when)[0], unchanged) < 1e-5:
@@ -196,7 +197,7 @@ def test_a_residual_follows_a_new_layout():
 
 
 def step_on_own_gradients(name, how):
-    accelerator, model, optimizer, _ = build("flag", name)
+    accelerator, model, optimizer, _ = build("shard_gradients" if name == "sgd" else "shard_optimizer", name)
     train(accelerator, model, optimizer, range(how != "unwrapped"))
     layers, dtype = model.module, torch.float64 if how == "dtype" else torch.float32
     if how == "tied":
@@ -223,9 +224,8 @@ def averaged_by_hand(way):
     return weights_of(model)
 
 
-@pytest.mark.skipif(not SEES_ALL_REDUCE, reason="this torch refuses it")
 def test_gradients_may_be_averaged_by_hand():
-    assert relative_error(*(on_ranks(averaged_by_hand, way)[0] for way in ("flag", "plain"))) < 1e-6
+    assert relative_error(*(on_ranks(averaged_by_hand, way)[0] for way in ("shard_optimizer", "plain"))) < 1e-6
 
 
 @dataclasses.dataclass
@@ -236,7 +236,7 @@ class OnGroup(DistributedDataParallelKwargs):
 def in_two_groups():
     group, results = dist.new_subgroups(2)[0], []
     for shards, order in ((False, 1), (True, 1), (True, -1)):
-        accelerator = Accelerator(cpu=True, kwargs_handlers=[OnGroup(process_group=group, shard_optimizer=shards)])
+        accelerator = Accelerator(cpu=True, kwargs_handlers=[OnGroup(process_group=group, shard_gradients=shards)])
         model = mlp()
         model, optimizer = accelerator.prepare(*[model, optim.Adam(model.parameters())][::order])[::order]
         train(accelerator, model, optimizer, range(2))

@@ -11,10 +11,10 @@ from parameterized import parameterized
 from torch import nn, optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from accelerate.comm_hooks.features.sharded_optimizer.slices import without_guard
+from accelerate.comm_hooks.config.table import HOOKS
 
 from ...models import Awkward, Tied
-from ...ranks import LAYOUTS, count_of, messages, on_ranks
+from ...ranks import LAYOUTS, count_of, messages, on_new_ranks, on_ranks
 from ...training import (
     ALL_HOOKS,
     ERROR,
@@ -28,7 +28,7 @@ from ...training import (
     train,
     weights_of,
 )
-from .building import OTHERS, UNUSED, WAYS, build
+from .building import OTHERS, SCATTERED, UNUSED, WAYS, WHOLE, build, fields_of, own_values, shares_held
 
 
 FEATURES = {
@@ -81,7 +81,14 @@ def run(way, name, feature_name, fields=None):
             optimizer.step()
             if not feature.get("late_group"):
                 scheduler.step()
+            if step == 4:
+                state, gradients = shares_held(model, optimizer)
             optimizer.zero_grad(feature.get("set_to_none"))
+    # A parameter of one value, or with gaps in its memory, is not cut. Nor is a complex gradient.
+    share, slack = 1 / accelerator.num_processes, 0.1 if feature.get("model") is Awkward else 1e-6
+    scatters = way in SCATTERED and name != "Adafactor" and HOOKS[(fields or {}).get("comm_hook", "no")].scatters
+    assert state == pytest.approx(1 if way == "plain" else share, abs=slack)
+    assert gradients == pytest.approx(share if scatters else 1, abs=slack * scatters)
     assert not [line for line in said if "lr_scheduler" in line]
     return weights_of(model) - start, torch.tensor(norms)
 
@@ -98,12 +105,19 @@ def check_equal(way, name, feature, size=2):
     torch.testing.assert_close(norms, expected_norms, rtol=1e-4, atol=0)
 
 
-# Any two of a way, an optimizer and a size meet.
 @parameterized.expand(
     [
-        (way, name, 2 + (row + column) % 3)
-        for row, way in enumerate(WAYS)
-        for column, name in enumerate(("sgd", "adam", "adamw", "fused"))
+        ("zero", "sgd", 2),
+        ("zero", "adamw", 4),
+        ("overlapped", "adam", 4),
+        ("overlapped", "fused", 3),
+        ("shard_optimizer", "adam", 3),
+        ("shard_optimizer", "adamw", 2),
+        ("shard_optimizer", "fused", 4),
+        ("shard_gradients", "sgd", 4),
+        ("shard_gradients", "adam", 2),
+        ("shard_gradients", "adamw", 3),
+        ("shard_gradients", "fused", 2),
     ]
 )
 def test_optimizers_and_world_sizes(way, name, size):
@@ -114,10 +128,10 @@ def test_optimizers_and_world_sizes(way, name, size):
     [
         (*case, layout)
         for case in [
-            ("flag", "adamw", "scaler_and_clip"),
-            ("flag", "sgd", "awkward"),
-            ("zero", "adam", "plain"),
-            ("flag", "Adafactor", "plain"),
+            ("shard_gradients", "adamw", "scaler_and_clip"),
+            ("shard_gradients", "sgd", "awkward"),
+            ("shard_optimizer", "adam", "plain"),
+            ("shard_gradients", "Adafactor", "plain"),
         ]
         for layout in LAYOUTS
     ]
@@ -128,31 +142,42 @@ def test_several_machines(way, name, feature, layout):
 
 @parameterized.expand(OTHERS)
 def test_every_known_optimizer(name):
-    check_equal("flag", name, "plain")
+    check_equal("shard_gradients", name, "plain")
 
 
-# torch's constructor refuses parameters of several types. Once prepared, `overlapped` runs the code of `flag`.
+# Once prepared, a `ZeroRedundancyOptimizer` runs the code of the two fields.
 @parameterized.expand(
-    [(w, f) for w in ("zero", "flag") for f in FEATURES if w == "flag" or FEATURES[f].get("model") is not Awkward]
-    + [("overlapped", f) for f in ("no_sync", "scaler_and_clip", "optimizer_first", "model_first", "late_group")]
+    [(way, feature) for way in ("shard_optimizer", "shard_gradients") for feature in FEATURES]
+    + [("zero", feature) for feature in ("scaler_and_clip", "optimizer_first", "late_group")]
+    + [("overlapped", feature) for feature in ("no_sync", "optimizer_first", "model_first", "late_group")]
 )
 def test_features(way, feature):
     check_equal(way, "sgd", feature, size=3)
 
 
-@parameterized.expand([(way, feature) for way in WAYS for feature in ("scaler", "scaler_and_clip", "unused")])
+@parameterized.expand([(way, feature) for way in WAYS[1:] for feature in ("scaler", "scaler_and_clip", "unused")])
 def test_features_when_fused(way, feature):
     check_equal(way, "fused", feature)
 
 
-@parameterized.expand([(h, w, f) for h in ALL_HOOKS for w, f in zip(WAYS[1:], ("scaler", "synced_accumulation"))])
+@parameterized.expand(
+    [
+        (hook, *case)
+        for hook in ALL_HOOKS
+        for case in [
+            ("shard_optimizer", "plain"),
+            ("overlapped", "scaler"),
+            ("shard_gradients", "synced_accumulation"),
+        ]
+    ]
+)
 def test_every_hook_combines(hook, way, feature):
     moved, _ = the_same_everywhere(on_ranks(run, way, "sgd", feature, fields_for(hook, lossless=True, pinned=False)))
     assert relative_error(moved, unsharded("sgd", feature, 2)[0]) < ERROR[hook]
 
 
 def sparse_weights(way):
-    accelerator, model = accelerator_for({"shard_optimizer": way == "flag"}), Tied(sparse=True)
+    accelerator, model = accelerator_for(fields_of(way)), Tied(sparse=True)
     model, optimizer = accelerator.prepare(model, optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
     for step in range(3):
         train(accelerator, model, optimizer, [step])
@@ -160,39 +185,25 @@ def sparse_weights(way):
 
 
 def test_sparse_gradients():
-    assert relative_error(on_ranks(sparse_weights, "flag")[0], on_ranks(sparse_weights, "plain")[0]) < 1e-6
+    assert relative_error(on_ranks(sparse_weights, "shard_gradients")[0], on_ranks(sparse_weights, "plain")[0]) < 1e-6
 
 
 def after_backward(way):
     accelerator, model, _, _ = build(way)
     accelerator.backward(loss_on_batch(model, 0))
-    gradient = flat(without_guard(parameter.grad) for parameter in model.parameters())
-    if way in ("plain", "zero"):
-        return gradient, nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    for misuse in (
-        lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
-        lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True),
-        lambda: [parameter.grad.data.norm() for parameter in model.parameters()],
-        lambda: [torch.norm(parameter.grad.detach()) for parameter in model.parameters()],
-    ):
-        with pytest.raises(RuntimeError, match="accelerator.clip_grad_norm_"):
-            misuse()
-    for arguments in ({}, {"foreach": True}, {"fused": True}):
-        with pytest.raises(RuntimeError, match="accelerator.prepare"):
-            optim.SGD(model.parameters(), lr=1, **arguments).step()
-    return gradient
+    return flat(own_values(parameter.grad) for parameter in model.parameters())
 
 
-def test_plain_zero_keeps_gradients_whole():
-    the_same_everywhere([*on_ranks(after_backward, "zero"), *on_ranks(after_backward, "plain")])
+@parameterized.expand(WHOLE)
+def test_gradients_stay_whole(way):
+    the_same_everywhere([*on_ranks(after_backward, way), *on_ranks(after_backward, "plain")])
 
 
-@parameterized.expand(WAYS[1:])
-def test_partial_gradients_add_up_and_refuse_misuse(way):
+@parameterized.expand(SCATTERED)
+def test_each_value_of_a_sharded_gradient_is_on_one_rank_and_nan_on_the_other(way):
     first, second = on_ranks(after_backward, way)
-    assert (
-        not (first * second).any() and relative_error(first + second, on_ranks(after_backward, "plain")[0][0]) < 1e-6
-    )
+    assert torch.equal(first.isnan(), ~second.isnan())
+    assert relative_error(first.fmax(second), on_ranks(after_backward, "plain")[0]) < 1e-6
 
 
 def penalty_backward(way, first):
@@ -200,14 +211,22 @@ def penalty_backward(way, first):
     terms = [lambda: loss_on_batch(model, 0), lambda: sum(p.abs().sum() for p in model.parameters()) / 100]
     for term in terms[::-1] if first else terms:
         accelerator.backward(term())
-    with nullcontext() if first else pytest.raises(RuntimeError, match="did not synchronise"):
+    with (
+        nullcontext()
+        if first or way != "shard_gradients"
+        else pytest.raises(RuntimeError, match="did not synchronise")
+    ):
         optimizer.step()
     return weights_of(model)
 
 
 def test_an_unsynchronised_backward_counts_if_first_and_is_refused_if_last():
-    torch.testing.assert_close(*(on_ranks(penalty_backward, way, True)[0] for way in ("flag", "plain")))
-    on_ranks(penalty_backward, "flag", False)
+    torch.testing.assert_close(*(on_ranks(penalty_backward, way, True)[0] for way in ("shard_gradients", "plain")))
+    on_ranks(penalty_backward, "shard_gradients", False)
+
+
+def test_whole_gradients_take_an_unsynchronised_backward_last():
+    torch.testing.assert_close(*(on_ranks(penalty_backward, way, False)[0] for way in ("shard_optimizer", "plain")))
 
 
 def clip_between_micro_batches(way):
@@ -223,7 +242,7 @@ def clip_between_micro_batches(way):
 
 
 def test_clipping_before_the_exchange_is_local_as_under_plain_ddp():
-    results = [on_ranks(clip_between_micro_batches, way)[0] for way in ("flag", "plain")]
+    results = [on_ranks(clip_between_micro_batches, way)[0] for way in ("shard_gradients", "plain")]
     assert relative_error(*results) < 1e-6
 
 
@@ -239,7 +258,7 @@ def frozen_between_the_calls(fields):
 
 @parameterized.expand(["no", "fp16"])
 def test_parameters_that_are_frozen_late_or_ignored(hook):
-    results = [on_ranks(frozen_between_the_calls, f)[0] for f in ({"comm_hook": hook, "shard_optimizer": True}, {})]
+    results = [on_ranks(frozen_between_the_calls, f)[0] for f in ({"comm_hook": hook, "shard_gradients": True}, {})]
     assert relative_error(*results) < ERROR[hook]
 
 
@@ -271,7 +290,7 @@ def test_sharding_nothing_warns():
 
 def shared_and_loose(sharded):
     """One parameter is in two optimizers, one in none, and one is outside the model."""
-    accelerator, model = accelerator_for({"shard_optimizer": sharded}), mlp()
+    accelerator, model = accelerator_for({"shard_gradients": sharded}), mlp()
     weights, loose = list(model.parameters()), nn.Parameter(torch.ones(30))
     optimizers = [
         optim.SGD([*weights[1:], loose], lr=0.1),
@@ -318,7 +337,7 @@ def test_an_unknown_optimizer_is_refused_or_given_whole_parameters():
 def join(way):
     accelerator, model, optimizer, _ = build(way, "sgd")
     train(accelerator, model, optimizer, range(2))
-    with pytest.raises(ValueError, match="joined") if way in WAYS[1:] else nullcontext():
+    with pytest.raises(ValueError, match="shard_gradients.*joined") if way in SCATTERED else nullcontext():
         with accelerator.join_uneven_inputs([model], even_batches=False):
             train(accelerator, model, optimizer, range(4 - 2 * dist.get_rank()))
     state = flat(values["momentum_buffer"] for values in optimizer.state_dict()["state"].values())
@@ -327,7 +346,38 @@ def join(way):
     return weights, state
 
 
-def test_joining_works_with_plain_zero_and_is_refused_otherwise():
-    torch.testing.assert_close(the_same_everywhere(on_ranks(join, "zero")), on_ranks(join, "plain")[0])
-    for way in WAYS[1:]:
-        on_ranks(join, way)
+@parameterized.expand(WHOLE)
+def test_joining_works_with_whole_gradients(way):
+    torch.testing.assert_close(the_same_everywhere(on_ranks(join, way)), on_ranks(join, "plain")[0])
+
+
+@parameterized.expand(SCATTERED)
+def test_joining_is_refused_with_sharded_gradients(way):
+    on_ranks(join, way)
+
+
+def join_around_the_accelerator():
+    accelerator, model, optimizer, _ = build("shard_optimizer")
+    with model.join():
+        train(accelerator, model, optimizer, range(2 + dist.get_rank()))
+
+
+def test_torchs_own_join_fails_on_every_rank_and_names_the_accelerators():
+    (code, error), (other_code, _) = on_new_ranks(join_around_the_accelerator)
+    assert code and other_code and "accelerator.join_uneven_inputs" in error
+
+
+def step_compiled(way):
+    torch._dynamo.reset()
+    accelerator, model, optimizer, _ = build(way)
+    step = torch.compile(optimizer.step, backend="eager") if way != "plain" else optimizer.step
+    for number in range(3):
+        accelerator.backward(loss_on_batch(model, number))
+        step()
+        optimizer.zero_grad()
+    return weights_of(model)
+
+
+@parameterized.expand(["shard_optimizer", "shard_gradients"])
+def test_a_compiled_step_gives_the_plain_weights(way):
+    torch.testing.assert_close(the_same_everywhere(on_ranks(step_compiled, way)), on_ranks(step_compiled, "plain")[0])

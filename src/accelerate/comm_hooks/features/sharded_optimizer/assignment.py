@@ -7,7 +7,7 @@ from ...config.settings import Settings
 from ...ddp.handle import DDPHandle
 from ...handle import Handle
 from ...registry import process_registry
-from .partial_gradients import PartialGradients, partial_gradients_of
+from .gradients import ModelGradients, gradients_of
 from .placement import Placement, PlacementPlanner
 
 
@@ -17,7 +17,7 @@ class Assignment:
 
     Args:
         may_cut: Whether the update is elementwise. If not, each rank gets whole parameters.
-        scatters: Whether DDP should average each shard for its owner alone.
+        scatters: Whether DDP should reduce-scatter the gradients.
         known_to_be_alike: Whether the user vouches that all ranks have the same gradients. If not, a parameter is
             placed only once a DDP model averages it.
     """
@@ -34,6 +34,8 @@ class Assignment:
         self.settings = settings
         self.may_cut = may_cut
         self.scatters = scatters
+        # Whether to run the engine even with no hook. A plain `ZeroRedundancyOptimizer` leaves DDP as it is.
+        self.uses_engine = scatters or "shard_optimizer" in settings.fields
         self._known_to_be_alike = known_to_be_alike
         self._planner = PlacementPlanner(group.size(), may_cut)
         self.placements: dict[Tensor, Placement] = {}
@@ -45,9 +47,9 @@ class Assignment:
             self._require_same_gradients(handle)
             ready.update(own)
             if isinstance(handle, DDPHandle) and handle.bucket_hook is None and not handle.runs_own_hook:
-                if self.scatters and self.may_cut and self.group.size() > 1:
+                if self.uses_engine and self.may_cut and self.group.size() > 1:
                     handle.start_engine(self.settings.without_hook())
-        taken = {p: each.hook.specs[p].bounds for each, own in partial_gradients_of(parameters).items() for p in own}
+        taken = {p: each.hook.specs[p].bounds for each, own in gradients_of(parameters).items() for p in own}
         new = [parameter for parameter in parameters if parameter in ready and parameter not in self.placements]
         # Largest first, so that the small ones even out the rest.
         for parameter in sorted(new, key=lambda parameter: -parameter.numel()):
@@ -63,9 +65,9 @@ class Assignment:
                 "and pass DDP's `process_group` to a `ZeroRedundancyOptimizer` too."
             )
 
-    def request_gradients(self, parameters: list[Tensor]) -> dict[PartialGradients, list[Tensor]]:
-        """Tells the models which part of each gradient a rank needs, and returns each with its own parameters."""
-        found = partial_gradients_of(parameters)
+    def request_gradients(self, parameters: list[Tensor]) -> dict[ModelGradients, list[Tensor]]:
+        """Tells the models which shard of each gradient a rank needs, and returns each with its own parameters."""
+        found = gradients_of(parameters)
         for gradients, own in found.items():
             scatters = self.scatters and gradients.handle.group is self.group
             for parameter in own:

@@ -1,4 +1,4 @@
-"""Refuses a step in which each rank's slices would not add up to what an unsharded optimizer does."""
+"""Refuses a step in which each rank's shards would not add up to what an unsharded optimizer does."""
 
 from collections.abc import Mapping
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ...runtime.batched import peaks
 from ...runtime.transport import Transport
+from .guard import Guard
 from .placement import Placement
-from .slices import Slice
 
 
 def require_unchanged(placements: Mapping[Tensor, Placement]) -> None:
@@ -32,7 +32,7 @@ def _real_values(gradient: Tensor) -> Tensor:
 def require_alike(parameters: list[Tensor], transport: Transport, device: torch.device) -> None:
     """Raises on every rank if their gradients differ, as far as their peaks show. All ranks must call it."""
     zero = torch.zeros(1, device=device)
-    gradients = [zero if p.grad is None or isinstance(p.grad, Slice) else _real_values(p.grad) for p in parameters]
+    gradients = [zero if p.grad is None or isinstance(p.grad, Guard) else _real_values(p.grad) for p in parameters]
     # Unlike a sum, a peak is the same on any hardware.
     own = peaks([values if values.numel() else zero for values in gradients]).to(device).float().nan_to_num()
     everyone = own.new_empty(transport.size, len(own))

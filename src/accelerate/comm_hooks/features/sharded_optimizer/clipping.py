@@ -1,44 +1,44 @@
 """Clips by the true norm when each rank holds only shards of the gradients."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ...collectives.memory_order import flatten
-from ...runtime.batched import norms
-from ...runtime.transport import Transport
-from .gradient_slice import scale_all
-from .partial_gradients import partial_gradients_of
-from .slices import without_guard
+from ...registry import process_registry
+from ...runtime.batched import norms, scale_each
+from .gradients import gradients_of
+from .guard import without_guard
+from .placement import Placement
 
 
 @torch.no_grad()
-def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
-    """As torch's `clip_grad_norm_`, but every rank must call it."""
-    order = float(norm_type)
+def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float, clip_whole: Callable) -> Tensor:
+    """As torch's `clip_grad_norm_`, which `clip_whole` is. If gradients are sharded, every rank must call it."""
     gradients = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
-    whole, each = dict(gradients), []
-    for partial, own in partial_gradients_of(gradients).items():
-        specs, handle = [partial.hook.specs[parameter] for parameter in own if partial.are_averaged], partial.handle
-        partial.require_averaged(specs)
-        transport, shards = Transport(handle.group, handle.topology, handle.meter.count_bytes), []
-        for spec in specs:
-            if spec.bounds is not None:
-                shard = flatten(without_guard(whole.pop(spec.parameter)), spec.order)
-                shard = shard[spec.bounds[transport.rank] : spec.bounds[transport.rank + 1]]
-                # An empty shard stands in as the one value that leaves the norm as it is.
-                shards.append(shard if len(shard) else shard.new_full((1,), math.inf if order < 0 else 0))
+    models = gradients_of(gradients) if process_registry().spread_states else {}
+    if not any(model.are_sharded for model in models):
+        return clip_whole(parameters, max_norm, norm_type=norm_type)
+    order, whole, each = float(norm_type), dict(gradients), []
+    for model, own in models.items():
+        specs, transport = [model.hook.specs[parameter] for parameter in own if model.are_averaged], model.transport
+        model.require_averaged(specs)
+        shards = [
+            Placement(spec.order, spec.bounds).shard_of(without_guard(whole.pop(spec.parameter)), transport.rank)
+            for spec in specs
+            if spec.bounds is not None
+        ]
         if shards:
-            sent = norms(shards, order).to(handle.device)
+            # An empty shard stands in as the one value that leaves the norm as it is.
+            shards = [shard if len(shard) else shard.new_full((1,), math.inf if order < 0 else 0) for shard in shards]
+            sent = norms(shards, order).to(model.handle.device)
             received = sent.new_empty(transport.size, len(sent))
             transport.all_gather(received, sent).wait()
             each.append(received.sum(0) if order == 0 else vector_norm(received, order, dim=0))
     each += [vector_norm(gradient, order)[None] for gradient in whole.values()]
-    if not each:
-        return torch.zeros(())
     total = vector_norm(torch.cat([norm.to(each[0].device) for norm in each]), order)
     if max_norm != math.inf:
-        scale_all(list(gradients.values()), (max_norm / (total + 1e-6)).clamp(max=1.0))
+        scale_each([without_guard(each) for each in gradients.values()], (max_norm / (total + 1e-6)).clamp(max=1.0))
     return total

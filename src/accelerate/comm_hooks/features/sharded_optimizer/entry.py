@@ -13,10 +13,11 @@ from torch.optim import Optimizer
 from ...config.settings import Settings
 from ...registry import process_registry
 from ...runtime.optimizers import parameters_of
+from ...runtime.state_server import broadcast_data
 from .assignment import Assignment
 from .optim_internals import bare_copy, has_replaced_step, share_scaler_support, take_over_zero
 from .optimizer import OptimizerSharding
-from .state_shards import to_cpu
+from .state_format import to_cpu
 
 
 # Each element's update depends on that element alone, so any shard can be stepped by itself.
@@ -38,10 +39,7 @@ def _is_zero(optimizer: Optimizer) -> bool:
 
 
 def shard_if_asked(
-    optimizer: Optimizer,
-    settings: Settings,
-    device: torch.device,
-    ddp_group: dist.ProcessGroup | None,
+    optimizer: Optimizer, settings: Settings, device: torch.device, ddp_group: dist.ProcessGroup | None
 ) -> OptimizerSharding | None:
     """
     Shards a `ZeroRedundancyOptimizer` in place, or any other optimizer if `settings` ask for it.
@@ -49,15 +47,15 @@ def shard_if_asked(
     Args:
         ddp_group: The process group that a model will get if it is prepared later.
     """
-    requested = "shard_optimizer" in settings.fields
+    scatters = "shard_gradients" in settings.fields
     if _is_zero(optimizer):
         group = vars(optimizer)["process_group"]
-        inner, overlaps = _plain_optimizer_for(optimizer, group)
-        scatters, known_to_be_alike = requested or overlaps, True
-    elif requested:
+        inner, overlaps = _plain_optimizer_for(optimizer, group, device)
+        scatters, known_to_be_alike = scatters or overlaps, True
+    elif "shard_optimizer" in settings.fields:
         groups = [handle.group for handle in process_registry().owners(parameters_of(optimizer))]
         group = next(iter(groups), settings.all_options.get("process_group") or ddp_group or dist.group.WORLD)
-        inner, scatters, known_to_be_alike = bare_copy(optimizer), True, False
+        inner, known_to_be_alike = bare_copy(optimizer), False
         _refuse_unknown(optimizer)
     else:
         return None
@@ -110,7 +108,7 @@ def _stand_in_for_own_names(zero: Optimizer, optimizer_class: type) -> None:
     vars(zero)["optim"] = weakref.proxy(zero)
 
 
-def _plain_optimizer_for(zero: Optimizer, group: dist.ProcessGroup) -> tuple[Optimizer, bool]:
+def _plain_optimizer_for(zero: Optimizer, group: dist.ProcessGroup, device: torch.device) -> tuple[Optimizer, bool]:
     """A plain optimizer whose groups and state `zero` then holds, and whether `zero` was to overlap with DDP."""
     _refuse_overrides(zero)
     optimizer_class, arguments, state, overlaps = take_over_zero(zero)
@@ -118,10 +116,9 @@ def _plain_optimizer_for(zero: Optimizer, group: dist.ProcessGroup) -> tuple[Opt
     inner = optimizer_class(zero.param_groups, **arguments)
     # It may have been loaded or stepped before `prepare`.
     parameters = parameters_of(zero)
-    parts: list[dict] = [{}] * group.size()
     own = {index: to_cpu(state[parameter]) for index, parameter in enumerate(parameters) if state.get(parameter)}
-    dist.all_gather_object(parts, own, group)
-    inner.state.update({parameters[index]: values for part in parts for index, values in part.items()})
+    for rank in range(group.size()):
+        inner.state.update({parameters[i]: values for i, values in broadcast_data(own, rank, group, device).items()})
     zero.param_groups, zero.defaults, zero.state = inner.param_groups, inner.defaults, inner.state
     share_scaler_support(inner, zero)
     _stand_in_for_own_names(zero, optimizer_class)

@@ -1,62 +1,58 @@
-"""Exact all-gather and broadcast for tensors that do not share one flat buffer, such as weights."""
+"""Gathers tensors that do not share one flat buffer, such as weights, without rounding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from ...collectives.selection import runs_hierarchically
+from ...codecs.cast import EXACT
+from ...collectives.segment import Segment
+from ...collectives.selection import make_collective, runs_hierarchically
+from ...runtime.batched import copy_each
 from ...runtime.executor import Job
 from ...runtime.transport import Transport
 
 
 class ExactGather:
-    """Brings every rank what one rank holds, unchanged. With two levels, each node receives it only once."""
+    """Makes the jobs that give every rank the values that one rank holds."""
 
     def __init__(self, transport: Transport, within_node: str) -> None:
         self._transport = transport
-        self._levels = transport.levels() if runs_hierarchically(transport.topology, within_node) else None
+        self._collective = make_collective(transport, EXACT, within_node=within_node)
+        self._is_hierarchical = runs_hierarchically(transport.topology, within_node)
 
-    def gather_shards(self, sharded: Sequence[tuple[Tensor, Sequence[int]]]) -> Job:
+    def gather(self, sharded: Sequence[tuple[Tensor, Sequence[int]]], then: Callable[[], object]) -> Iterator[Job]:
         """For each `(flat, bounds)`, fills `flat[bounds[r]:bounds[r + 1]]` from rank `r`. All must have one type."""
-        shards = list(zip(*(flat.tensor_split(bounds[1:-1]) for flat, bounds in sharded)))
-        return self._in_one_level(shards) if self._levels is None else self._in_two_levels(shards)
+        flats, segments, size, rank = [], [], 0, self._transport.rank
+        for flat, bounds in sharded:
+            width = 1 + flat.is_complex()
+            flats.append(flat.view(flat.real.dtype) if flat.is_complex() else flat)
+            segments.append(Segment(size, flats[-1].shape, bounds=tuple(width * edge for edge in bounds)))
+            size += len(flats[-1])
+        buffer = flats[0].new_empty(size)
+        own = [flat[each.bounds[rank] : each.bounds[rank + 1]] for flat, each in zip(flats, segments)]
+        copy_each([segment.kept_by(rank).of(buffer) for segment in segments], own)
 
-    def broadcast(self, tensor: Tensor, source: int) -> Job:
+        def unpack() -> Job:
+            torch.split_with_sizes_copy(buffer, [len(flat) for flat in flats], out=flats)
+            then()
+            yield from ()
+
+        # All take as many steps, so the last to start is the last to end.
+        *jobs, last = self._collective.all_gather(buffer, tuple(segments))
+        return iter([*jobs, chain(last, unpack())])
+
+    def broadcast(self, tensor: Tensor, source: int) -> Iterator[Job]:
         """Fills `tensor`, whatever its strides, from rank `source`."""
-        dense = tensor.contiguous()
-        flat = dense.as_strided((dense.numel(),), (1,))
+        flat = (dense := tensor.contiguous()).as_strided((tensor.numel(),), (1,))
         # NCCL's own broadcast enters each node once, and gloo's several times.
-        if self._levels is None or not self._transport.sends_directly(flat):
-            yield self._transport.broadcast(flat.view(torch.uint8), source)
-        else:
+        if self._is_hierarchical and self._transport.sends_directly(flat):
             bounds = [len(flat) * (edge > source) for edge in range(self._transport.size + 1)]
-            yield from self.gather_shards([(flat, bounds)])
-        tensor.copy_(dense)
+            return self.gather([(flat, bounds)], lambda: tensor.copy_(dense))
 
-    def _in_one_level(self, shards: list[tuple[Tensor, ...]]) -> Job:
-        transport = self._transport
-        sizes = [[len(shard) for shard in own] for own in shards]
-        sent = shards[0][0].new_empty(max(map(sum, sizes)))
-        torch.cat(shards[transport.rank], out=sent[: sum(sizes[transport.rank])])
-        received = sent.new_empty(transport.size, len(sent))
-        yield transport.all_gather(received.view(torch.uint8), sent.view(torch.uint8))
-        # Each rank's padding goes to scratch memory, as does this rank's own part, so that one launch does it all.
-        places: list[Tensor] = []
-        for rank, own in enumerate(shards):
-            places += [sent] if rank == transport.rank else [*own, sent[sum(sizes[rank]) :]]
-        torch.split_with_sizes_copy(received.view(-1), [len(place) for place in places], out=places)
+        def job() -> Job:
+            yield self._transport.broadcast(flat.view(torch.uint8), source)
+            tensor.copy_(dense)
 
-    def _in_two_levels(self, shards: list[tuple[Tensor, ...]]) -> Job:
-        assert self._levels is not None
-        (within, between), rails = self._levels, self._transport.topology.rails
-        places = [shard for rail in rails for rank in rail for shard in shards[rank]]
-        lengths = [len(place) for place in places]
-        sizes = [[sum(shard.nbytes for shard in shards[rank]) for rank in rail] for rail in rails]
-        rail_sizes = [sum(own) for own in sizes]
-        received = places[0].new_empty(sum(lengths))
-        own_rail = received.view(torch.uint8).split(rail_sizes)[within.rank]
-        sent = torch.cat(shards[self._transport.rank]).view(torch.uint8)
-        yield between.all_gather_uneven(own_rail, sent, sizes[within.rank])
-        yield within.all_gather_uneven(received.view(torch.uint8), own_rail, rail_sizes)
-        torch.split_with_sizes_copy(received, lengths, out=places)
+        return iter([job()])

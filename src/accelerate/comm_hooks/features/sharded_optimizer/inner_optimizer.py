@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .optim_internals import bare_copy, share_state_dict_hooks
-from .state_shards import ParameterState
+from .state_format import ParameterState
 
 
 class InnerOptimizer:

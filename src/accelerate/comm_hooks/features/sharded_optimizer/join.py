@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from ...runtime.state_server import broadcast_data
 from ...runtime.transport import Transport
 from .state import ShardedState
 
@@ -16,8 +17,8 @@ def unsharded(
     optimizer: Optimizer, state: ShardedState, transport: Transport, device: torch.device, steps: Callable[[], int]
 ) -> Iterator[None]:
     """
-    Gives every rank the whole state within the block. As DDP does with the weights, it then keeps that of the last
-    rank to finish.
+    Gives every rank the whole state within the block. As DDP does with the weights, it then keeps the state and
+    learning rates of the last rank to finish.
 
     Args:
         steps: Counts this rank's steps.
@@ -28,8 +29,9 @@ def unsharded(
     yield
     last = torch.tensor([(steps() - before) * transport.size + transport.rank], device=device)
     transport.all_reduce(last, dist.ReduceOp.MAX).wait()
-    box = [state.as_unsharded(optimizer)]
-    source = dist.get_global_rank(transport.group, int(last) % transport.size)
-    dist.broadcast_object_list(box, source, transport.group, device)
+    own = state.as_unsharded(optimizer)
+    rates = [{k: v for k, v in group.items() if type(v) in (float, torch.Tensor)} for group in own["param_groups"]]
+    kept, rates = broadcast_data((own["state"], rates), int(last) % transport.size, transport.group, device)
+    groups = [group | theirs for group, theirs in zip(own["param_groups"], rates)]
     state.is_whole = False
-    state.load(optimizer, box[0])
+    state.load(optimizer, {**own, "state": kept, "param_groups": groups})

@@ -108,6 +108,8 @@ def as_step(reference: Callable[[], Optimizer], run: Callable[[Closure], object]
         vars(reference())["_opt_called"] = True
         return hooked(reference(), closure)
 
+    # Dynamo cannot trace locks and collectives, so a compiled caller runs this step eagerly.
+    step = torch.compiler.disable(step)
     vars(step)["_wrapped_by_lr_sched"] = True
     return step
 

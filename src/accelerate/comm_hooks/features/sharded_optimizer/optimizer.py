@@ -20,10 +20,10 @@ from ...runtime.topology import Topology
 from ...runtime.transport import ByteCounter, Transport
 from .assignment import Assignment
 from .checks import require_alike, require_unchanged
+from .gradients import ModelGradients
 from .inner_optimizer import InnerOptimizer
 from .join import unsharded
 from .optim_internals import Closure, as_step, check_torch_for_sharding
-from .partial_gradients import PartialGradients
 from .state import ShardedState
 from .stepping import Stepper
 
@@ -39,17 +39,17 @@ class OptimizerSharding:
     def __init__(self, optimizer: Optimizer, inner: Optimizer, assignment: Assignment, device: torch.device) -> None:
         check_torch_for_sharding()
         self._reference = weakref.ref(optimizer)
-        self._assignment = assignment
+        self.assignment = assignment
         self._device = device
         self.topology = Topology.discover(assignment.group, device)
         self._transport = Transport(assignment.group, self.topology, self._count_bytes)
-        self._worker = worker = InnerOptimizer(optimizer, inner)
-        self._stepper = Stepper(worker, self._transport, assignment.settings.option("within_node"))
+        self._inner = InnerOptimizer(optimizer, inner)
+        self._stepper = Stepper(self._inner, self._transport, assignment.settings.option("within_node"))
         server = StateServer(assignment.group, device, "the sharded optimizer's state")
         close_with(optimizer, server.release)
-        self._state = ShardedState(worker, assignment.placements, server)
+        self._state = ShardedState(self._inner, assignment.placements, server)
         self._meter: ByteCounter | None = None
-        self._gradients: list[tuple[PartialGradients, list[ParameterSpec]]] = []
+        self._gradients: list[tuple[ModelGradients, list[ParameterSpec]]] = []
         # What the last step saw of the models' exchanges, and of the parameters' types.
         self._last_seen: tuple[list[int], list[tuple]] = ([], [])
         self._known_parameters = 0
@@ -75,16 +75,12 @@ class OptimizerSharding:
     def _forward(self, method: str, *arguments: object, **keywords: object) -> None:
         """Calls a method that touches no state, as the user's class defines it."""
         optimizer = self._optimizer()
-        with self._worker.holding(optimizer.param_groups, {}) as worker:
-            getattr(worker, method)(*arguments, **keywords)
+        with self._inner.holding(optimizer.param_groups, {}) as inner:
+            getattr(inner, method)(*arguments, **keywords)
 
     def expect_saves(self, count: int) -> None:
         """Notes that `count` other ranks are saving. It raises if this rank could not serve them."""
         self._state.expect_saves(count)
-
-    @property
-    def size(self) -> int:
-        return self._transport.size
 
     def _count_bytes(self, within_node: float, between_nodes: float) -> None:
         if self._meter is not None:
@@ -94,15 +90,17 @@ class OptimizerSharding:
         """Shards the parameters that are ready for it, and returns their models' handles. All ranks call it."""
         parameters = parameters_of(self._optimizer())
         self._known_parameters = len(parameters)
-        self._state.keep_own_shards(self._optimizer(), self._assignment.place(parameters))
-        found = self._assignment.request_gradients(parameters)
+        self._state.keep_own_shards(self._optimizer(), self.assignment.place(parameters))
+        found = self.assignment.request_gradients(parameters)
         self._meter = list(found)[-1].handle.meter.count_bytes if found else self._meter
         self._gradients = [(each, [each.hook.specs[p] for p in own]) for each, own in found.items()]
+        for each in found:
+            each.states.add(self._state)
         return [each.handle for each in found]
 
     def _check(self, parameters: list[Tensor]) -> None:
         """Raises before a step that would not be the unsharded optimizer's."""
-        placements = self._assignment.placements
+        placements = self.assignment.placements
         require_unchanged(placements)
         for gradients, specs in self._gradients:
             gradients.require_averaged(specs)
@@ -110,7 +108,7 @@ class OptimizerSharding:
         exchanges_before, types_before = self._last_seen
         # Comparing costs a collective, so only if DDP may not have run. A new type or device detaches its hooks.
         suspect = types != types_before or any(map(operator.eq, exchanges, exchanges_before))
-        if suspect and placements and self._assignment.scatters:
+        if suspect and placements and self.assignment.uses_engine:
             require_alike([p for p in parameters if p in placements], self._transport, self._device)
         self._last_seen = (exchanges, types)
 
@@ -127,17 +125,17 @@ class OptimizerSharding:
         if len(parameters) != self._known_parameters:
             self.connect()
         self._check(parameters)
-        if not self._assignment.placements and self._transport.rank == 0:
+        if not self.assignment.placements and self._transport.rank == 0:
             warnings.warn("`shard_optimizer` has no effect: no model of these parameters was prepared.", stacklevel=1)
         with self._state.updating(optimizer), torch.no_grad():
-            run_overlapped(self._stepper.step_and_gather(optimizer, self._assignment))
+            run_overlapped(self._stepper.step_and_gather(optimizer, self.assignment))
         return loss
 
     def joining(self) -> AbstractContextManager:
         """A block in which ranks may take different numbers of steps."""
-        if self._assignment.scatters:
+        if self.assignment.scatters:
             raise ValueError(
-                "`join_uneven_inputs` cannot be used with `shard_optimizer` or `overlap_with_ddp=True`: a rank that "
-                "has joined never steps its slices. Keep `even_batches=True`, or use an unsharded optimizer."
+                "`join_uneven_inputs` cannot be used with `shard_gradients` or `overlap_with_ddp=True`: a rank that "
+                "has joined never steps its shards. Keep `even_batches=True`, or use `shard_optimizer` alone."
             )
         return unsharded(self._optimizer(), self._state, self._transport, self._device, lambda: self._unsharded_steps)

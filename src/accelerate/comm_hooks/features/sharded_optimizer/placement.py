@@ -1,4 +1,4 @@
-"""Decides who steps which part of a parameter. It follows from the parameters alone, never from DDP's buckets."""
+"""Decides which rank steps which shard of a parameter. It follows from the parameters alone, never from buckets."""
 
 from dataclasses import dataclass
 from itertools import accumulate

@@ -1,10 +1,9 @@
 """What `Accelerator` and `LocalSGD` call, to shard optimizers and to connect them with their models."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from ...config.settings import Settings
@@ -13,10 +12,9 @@ from ...idle import parallelism_of, settings_of
 from ...registry import process_registry
 from ...runtime.optimizers import parameters_of
 from ...session import prepared_optimizers
-from . import clipping
 from .entry import shard_if_asked
+from .gradients import gradients_of
 from .optimizer import OptimizerSharding
-from .partial_gradients import any_in_use, partial_gradients_of
 
 
 if TYPE_CHECKING:
@@ -43,8 +41,10 @@ def shard_optimizer(accelerator: "Accelerator", optimizer: Optimizer) -> bool:
         if sharding := shard_if_asked(optimizer, settings, accelerator.device, group):
             process_registry().spread_states[optimizer] = sharding
             if accelerator.num_processes > 1:
-                route = announce_route(settings, sharding.topology, notices)
-                notices.say(f"The optimizer's state is sharded over {sharding.size} processes. {route}")
+                route, assignment = announce_route(settings, sharding.topology, notices), sharding.assignment
+                notices.say(f"The optimizer's state is sharded over {assignment.group.size()} processes. {route}")
+                if assignment.scatters and not assignment.may_cut:
+                    notices.warn("`shard_gradients` leaves gradients whole, as this optimizer is not elementwise.")
     connect(accelerator, [optimizer])
     return _sharding_of(optimizer) is not None
 
@@ -57,7 +57,7 @@ def connect(accelerator: "Accelerator", new: list[Optimizer] | None = None) -> N
             accelerator._comm.track(accelerator, handle)
     for optimizer in (*optimizers, *(new or ())):
         if _sharding_of(optimizer) is None:
-            for gradients, own in partial_gradients_of(parameters_of(optimizer)).items():
+            for gradients, own in gradients_of(parameters_of(optimizer)).items():
                 for parameter in own:
                     gradients.request(parameter, None)
 
@@ -76,10 +76,3 @@ def join(accelerator: "Accelerator", joinables: Iterable[object], enable: bool, 
             stack.enter_context(sharding.joining())
         with join_class(joinables, enable=enable, throw_on_early_termination=False):
             yield
-
-
-def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float, clip_whole: Callable) -> Tensor:
-    """Clips by the true norm. `clip_whole` is torch's function, which is right only if no gradient is sharded."""
-    if any_in_use():
-        return clipping.clip_grad_norm(parameters, max_norm, norm_type)
-    return clip_whole(parameters, max_norm, norm_type=norm_type)

@@ -10,13 +10,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from ...runtime.optimizers import parameters_of
-from ...runtime.state_server import StateServer
+from ...runtime.state_server import NotCaughtUp, StateServer
 from ...runtime.torch_internals import version_of
+from .guard import without_guard
+from .guarded_state import History, StateShard
 from .inner_optimizer import InnerOptimizer
 from .placement import Placement
-from .slices import Slice, without_guard
-from .state_shards import PER_ELEMENT, ParameterState, cut, cut_tensor, paste, require_whole, to_cpu
-from .state_slice import Fetch, Source, StateSlice
+from .state_format import PER_ELEMENT, ParameterState, cut, cut_tensor, paste, require_whole, to_cpu
 
 
 class _HeldElsewhere(dict):
@@ -37,8 +37,8 @@ class ShardedState:
         placements: The assignment's, which may grow.
     """
 
-    def __init__(self, worker: InnerOptimizer, placements: Mapping[Tensor, Placement], server: StateServer) -> None:
-        self._worker = worker
+    def __init__(self, inner: InnerOptimizer, placements: Mapping[Tensor, Placement], server: StateServer) -> None:
+        self._inner = inner
         self._placements = placements
         self._server = server
         # Set while every rank holds the whole state.
@@ -47,7 +47,9 @@ class ShardedState:
         self._loaded: dict[Tensor, ParameterState] | None = None
         # The state that this load replaced, which a slower rank may yet ask for.
         self._replaced: list[Mapping] = []
-        # Counts steps and loads, to tell a copy of the present state from an older one.
+        # `optimizer.state`, to serve from once a script that is done has dropped the optimizer.
+        self._latest: list[Mapping] = []
+        # Counts steps and loads, to tell a shard of the present state from an older one.
         self._epoch = 0
         # Empty aliases of the tensors that state dicts have held since the last step or load, with their versions.
         self._handed_out: list[tuple[Tensor, int]] = []
@@ -55,13 +57,20 @@ class ShardedState:
     def _cut(self) -> dict[Tensor, Placement]:
         return {} if self.is_whole else {p: placement for p, placement in self._placements.items() if placement.bounds}
 
-    def _own_slices(self, optimizer: Optimizer) -> Iterator[tuple[ParameterState, str, Tensor, Tensor]]:
+    def _own_shards(self, optimizer: Optimizer) -> Iterator[tuple[ParameterState, str, Tensor, Tensor]]:
         """Each tensor in the state that is cut or should be: the dictionary, its name, itself, and its parameter."""
         for parameter in self._cut():
             values = optimizer.state.get(parameter, {})
             for name in PER_ELEMENT.intersection(values):
                 if isinstance(values[name], Tensor):
                     yield values, name, values[name], parameter
+
+    def _require_fit(self, optimizer: Optimizer) -> None:
+        for _, name, value, parameter in self._own_shards(optimizer):
+            if not isinstance(value, StateShard):
+                require_whole(name, value, parameter)
+            elif value.history.parameter is not parameter:
+                raise value.refusal("Moving it to another parameter")
 
     @contextmanager
     def updating(self, optimizer: Optimizer) -> Iterator[None]:
@@ -72,18 +81,14 @@ class ShardedState:
                 "A tensor of `optimizer.state_dict()` was changed in place, but a sharded optimizer's state dict is a "
                 "copy. Pass it to `load_state_dict` on every rank, or edit `optimizer.state`."
             )
-        rank, found = self._server.rank, list(self._own_slices(optimizer))
-        for _, name, value, parameter in found:
-            if not isinstance(value, StateSlice):
-                require_whole(name, value, parameter)
-            elif value.source.parameter is not parameter:
-                raise value.refusal("Moving it to another parameter")
+        self._require_fit(optimizer)
+        rank, found = self._server.rank, list(self._own_shards(optimizer))
         # A rank that is still saving must find its peers' state as it was.
         with self._server.changing(fence=True):
             self._server.publish(None)
             guards = {}
             for values, name, value, parameter in found:
-                if isinstance(value, StateSlice):
+                if isinstance(value, StateShard):
                     values[name] = shard = without_guard(value)
                     guards[parameter, name] = (shard, value)
                 else:
@@ -101,34 +106,38 @@ class ShardedState:
 
     def _guard(self, optimizer: Optimizer, guards: Mapping[tuple, tuple]) -> dict[Tensor, ParameterState]:
         """Guards the shards, in the tensors of `guards` if they are the same. Returns them by parameter and name."""
-        self._epoch += 1
+        self._epoch, self._latest[:] = self._epoch + 1, [optimizer.state]
         served: dict[Tensor, ParameterState] = {}
-        for values, name, shard, parameter in self._own_slices(optimizer):
+        for values, name, shard, parameter in self._own_shards(optimizer):
             own = served.setdefault(parameter, {})
             own[name] = shard
-            source = Source(
-                parameter,
-                partial(self._placements[parameter].shard_of, rank=self._server.rank),
-                partial(_fetch, (self._epoch, parameter, name)),
-                partial(_keep_for_peers, self._server, own, name, shard),
-            )
+            own_shard = partial(self._placements[parameter].shard_of, rank=self._server.rank)
+            keep = partial(_keep_for_peers, own, name, shard)
+            history = History(parameter, own_shard, self._server.amending(), f"{self._epoch}/{name}", keep)
             before, guard = guards.get((parameter, name), (None, None))
             if before is shard:
                 # In place, for the aliases that the script may hold.
-                vars(guard.source).update(vars(source))
-            values[name] = guard if before is shard else StateSlice.of(shard, source)
+                vars(guard.history).update(vars(history))
+            values[name] = guard if before is shard else StateShard.of(shard, history)
         return served
 
     def _publish(self, optimizer: Optimizer, served: dict[Tensor, ParameterState]) -> None:
         reference, parameters, replaced = weakref.ref(optimizer), parameters_of(optimizer), self._replaced
-        last_seen, is_cut = optimizer.state, self._cut()
+        latest = self._latest
 
-        def part(wanted: list[int]) -> dict[int, ParameterState]:
-            state = replaced[0] if replaced else getattr(reference(), "state", last_seen)
-            pairs = ((index, parameters[index]) for index in wanted)
-            return {index: to_cpu((served if p in is_cut else state).get(p, {})) for index, p in pairs}
+        def answer(wanted: list) -> dict[int, ParameterState]:
+            """Each index comes with the revision of each shard, or with none for all that its owner holds."""
+            state, found = getattr(reference(), "state", latest[0]), {}
+            for index, revisions in wanted:
+                parameter = parameters[index]
+                shards = {
+                    name: _at(state.get(parameter, {}).get(name), *revision) if revision else served[parameter][name]
+                    for name, revision in revisions.items()
+                }
+                found[index] = to_cpu(shards or (replaced[0] if replaced else state).get(parameter, {}))
+            return found
 
-        self._server.publish(part)
+        self._server.publish(answer)
 
     def expect_saves(self, count: int) -> None:
         """Notes that `count` other ranks are saving. It raises if this rank could not serve them."""
@@ -142,55 +151,40 @@ class ShardedState:
             optimizer.state.pop(parameter, None)
         with self.updating(optimizer):
             state = {p: values for p, values in {**optimizer.state, **kept}.items() if values}
-            with self._worker.holding(optimizer.param_groups, state) as worker:
-                worker.load_state_dict(worker.state_dict())
-                optimizer.state = worker.state
-
-    def _from_all_ranks(self, optimizer: Optimizer) -> dict[Tensor, ParameterState]:
-        """What is spread over the ranks, as of the last step or load."""
-        if self._loaded is not None:
-            return self._loaded
-        parameters, placements = parameters_of(optimizer), {} if self.is_whole else self._placements
-        sliced = {parameter for _, _, value, parameter in self._own_slices(optimizer) if isinstance(value, StateSlice)}
-        whole: dict[Tensor, ParameterState] = {
-            p: {} for p, placement in placements.items() if p in sliced or not placement.is_held_by_all
-        }
-        if wanted := [index for index, parameter in enumerate(parameters) if parameter in whole]:
-            for rank, part in self._server.collect(wanted):
-                for index, values in part.items():
-                    paste(whole[parameters[index]], values, parameters[index], placements[parameters[index]], rank)
-        return whole
+            with self._inner.holding(optimizer.param_groups, state) as inner:
+                inner.load_state_dict(inner.state_dict())
+                optimizer.state = inner.state
 
     def _collect(self, optimizer: Optimizer) -> dict[Tensor, ParameterState]:
         """The whole state, on the CPU."""
-        spread, is_cut, whole = self._from_all_ranks(optimizer), self._cut(), {}
-
-        def fetch(epoch: int, parameter: Tensor, name: str) -> Tensor:
-            if epoch != self._epoch or not isinstance(value := spread[parameter][name], Tensor):
-                raise StateSlice.refusal("Saving a copy from before the last step")
-            return value.clone()
-
-        for parameter in parameters_of(optimizer):
-            own = dict(optimizer.state.get(parameter, {}))
-            if not self.is_whole and parameter in self._placements:
-                if not self._placements[parameter].is_held_by(self._server.rank):
-                    own = spread.get(parameter, {})
-            values = to_cpu({name: value for name, value in own.items() if not isinstance(value, Slice)})
-            for name, value in own.items():
-                if isinstance(value, Slice) and not isinstance(value, StateSlice):
-                    raise value.refusal("Saving it in the optimizer's state")
-                if isinstance(value, StateSlice):
-                    values[name] = value.source.whole(fetch)
-                elif parameter in is_cut and name in PER_ELEMENT and isinstance(value, Tensor):
-                    require_whole(name, value, parameter)
-            if values:
-                whole[parameter] = {name: values[name] for name in own}
-        return whole
+        self._require_fit(optimizer)
+        parameters, placements = parameters_of(optimizer), {} if self.is_whole else self._placements
+        whole, wanted, loaded = {}, [], self._loaded
+        for index, parameter in enumerate(parameters):
+            is_elsewhere = parameter in placements and not placements[parameter].is_held_by(self._server.rank)
+            values = dict(((loaded or {}) if is_elsewhere else optimizer.state).get(parameter, {}))
+            # The revision of each shard. `None` asks for what the last step left, whatever a peer has done since.
+            revisions: dict[str, tuple[str, int] | None] = {}
+            for name, value in values.items():
+                if isinstance(value, StateShard):
+                    revision = value.history.origin, value.history.edits
+                    is_edited = revision != (f"{self._epoch}/{name}", 0)
+                    if is_edited or loaded is None:
+                        values[name], revisions[name] = None, revision if is_edited else None
+                    else:
+                        values[name] = loaded[parameter][name]
+            whole[parameter] = to_cpu(values)
+            if revisions or (is_elsewhere and loaded is None):
+                wanted.append((index, revisions))
+        for rank, answer in self._server.collect(wanted) if wanted else ():
+            for index, served in answer.items():
+                paste(whole[parameters[index]], served, parameters[index], placements[parameters[index]], rank)
+        return {parameter: values for parameter, values in whole.items() if values}
 
     def as_unsharded(self, optimizer: Optimizer, method: str = "state_dict") -> StateDict:
         """What `method` of an unsharded optimizer would return. One rank may call it alone, on any thread."""
         with self._server.reading():
-            copy = self._worker.copy_holding(
+            copy = self._inner.copy_holding(
                 [dict(group) for group in optimizer.param_groups], self._collect(optimizer)
             )
         for value in (value for values in copy.state.values() for value in values.values()):
@@ -208,12 +202,10 @@ class ShardedState:
         placements = {} if self.is_whole else self._placements
         whole = {index: values for index, values in state_dict["state"].items() if index in parameters and values}
         kept = {i: cut(v, parameters[i], placements.get(parameters[i]), self._server.rank) for i, v in whole.items()}
-        with self._server.replacing(), self._worker.holding(optimizer.param_groups, {}) as worker:
-            worker.load_state_dict(
-                {**state_dict, "state": {index: values for index, values in kept.items() if values}}
-            )
+        with self._server.replacing(), self._inner.holding(optimizer.param_groups, {}) as inner:
+            inner.load_state_dict({**state_dict, "state": {index: values for index, values in kept.items() if values}})
             self._replaced[:] = self._replaced or [optimizer.state]
-            optimizer.param_groups, optimizer.state = worker.param_groups, worker.state
+            optimizer.param_groups, optimizer.state = inner.param_groups, inner.state
             for index in whole:
                 optimizer.state.setdefault(parameters[index], _HeldElsewhere())
             self._guard(optimizer, {})
@@ -221,12 +213,18 @@ class ShardedState:
             self._loaded = None if self.is_whole else {parameters[i]: to_cpu(v) for i, v in whole.items()}
 
 
-def _fetch(key: tuple, fetch: Fetch) -> Tensor:
-    return fetch(*key)
+def _at(shard: object, origin: str, edits: int) -> Tensor:
+    """The values of `shard`, if the script has edited it as often as on the rank that asks."""
+    if not isinstance(shard, StateShard) or shard.history.origin != origin or shard.history.edits < edits:
+        raise NotCaughtUp("has not made the same edits to `optimizer.state`")
+    if shard.history.edits > edits:
+        raise RuntimeError("it has made further edits to `optimizer.state`. Call `wait_for_everyone` after the save")
+    if shard.history.edited_at is not None:
+        shard.history.edited_at.wait()
+    return without_guard(shard)
 
 
-def _keep_for_peers(server: StateServer, served: ParameterState, name: str, shard: Tensor) -> None:
+def _keep_for_peers(served: ParameterState, name: str, shard: Tensor) -> None:
     """Serves a copy of `shard` from now on, since the script is about to change or move it."""
-    with server.amending():
-        if served[name] is shard:
-            served[name] = shard.to("cpu", copy=True)
+    if served[name] is shard:
+        served[name] = shard.to("cpu", copy=True)

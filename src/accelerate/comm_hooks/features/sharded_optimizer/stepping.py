@@ -1,6 +1,7 @@
 """Steps this rank's shards with the real optimizer, and gathers the new weights."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -11,10 +12,10 @@ from ...runtime.optimizers import parameters_of
 from ...runtime.transport import Transport
 from .assignment import Assignment
 from .gather import ExactGather
+from .guard import without_guard
 from .inner_optimizer import InnerOptimizer
 from .optim_internals import bare_step
 from .placement import Placement
-from .slices import without_guard
 
 
 _CHUNK_BYTES = {"cpu": 2**22}
@@ -36,11 +37,18 @@ def _in_chunks(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield chunk
 
 
+def _copy_back(flats: Mapping[Tensor, Tensor], placements: Mapping[Tensor, Placement]) -> None:
+    """A parameter whose layout has changed since `prepare` was stepped in a copy."""
+    for parameter, flat in flats.items():
+        if flat.data_ptr() != parameter.data_ptr():
+            parameter.copy_(unflatten(flat, parameter.shape, placements[parameter].order))
+
+
 class Stepper:
     """Steps this rank's shards a chunk at a time, while the weights of earlier chunks are gathered."""
 
-    def __init__(self, worker: InnerOptimizer, transport: Transport, within_node: str) -> None:
-        self._worker = worker
+    def __init__(self, inner: InnerOptimizer, transport: Transport, within_node: str) -> None:
+        self._inner = inner
         self._rank = transport.rank
         self._gather = ExactGather(transport, within_node)
 
@@ -55,17 +63,11 @@ class Stepper:
             }
             self.step(optimizer, chunk, placements, flats)
             if flats:
-                yield self._gather_into(flats, placements)
+                sharded = [(flat, placements[p].bounds) for p, flat in flats.items()]
+                yield from self._gather.gather(sharded, then=partial(_copy_back, flats, placements))
             for parameter, placement in placements.items():
                 if placement.owner is not None and parameter.numel():
-                    yield self._gather.broadcast(parameter.detach(), placement.owner)
-
-    def _gather_into(self, flats: dict[Tensor, Tensor], placements: Mapping[Tensor, Placement]) -> Job:
-        yield from self._gather.gather_shards([(flat, placements[p].bounds) for p, flat in flats.items()])
-        for parameter, flat in flats.items():
-            # A parameter whose layout has changed since `prepare` was stepped in a copy.
-            if flat.data_ptr() != parameter.data_ptr():
-                parameter.copy_(unflatten(flat, parameter.shape, placements[parameter].order))
+                    yield from self._gather.broadcast(parameter.detach(), placement.owner)
 
     def step(
         self,
@@ -75,7 +77,7 @@ class Stepper:
         flats: Mapping[Tensor, Tensor],
     ) -> None:
         """
-        Steps this rank's part of `parameters`. One without a placement is stepped whole.
+        Steps this rank's shards of `parameters`. One without a placement is stepped whole.
 
         Args:
             flats: The values of those that are cut, in the order of their placements.
@@ -94,10 +96,10 @@ class Stepper:
             for group in optimizer.param_groups
         ]
         state = {stand_ins[p]: optimizer.state[p] for p in stand_ins if p in optimizer.state}
-        with self._worker.holding(groups, state) as worker:
+        with self._inner.holding(groups, state) as inner:
             # What GradScaler hands to a fused optimizer.
-            vars(worker).update({name: getattr(optimizer, name, None) for name in ("grad_scale", "found_inf")})
-            bare_step(worker)
-            optimizer.state.update({p: worker.state[s] for p, s in stand_ins.items() if worker.state.get(s)})
+            vars(inner).update({name: getattr(optimizer, name, None) for name in ("grad_scale", "found_inf")})
+            bare_step(inner)
+            optimizer.state.update({p: inner.state[s] for p, s in stand_ins.items() if inner.state.get(s)})
         for group, stepped in zip(optimizer.param_groups, groups):
             group.update(stepped, params=group["params"])

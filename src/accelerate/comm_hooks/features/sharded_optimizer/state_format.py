@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...collectives.memory_order import unflatten
+from .guard import without_guard
 from .placement import Placement
-from .slices import without_guard
 
 
 # An optimizer's state for one parameter, by name.
@@ -50,9 +50,9 @@ def cut(values: ParameterState, parameter: Tensor, placement: Placement | None, 
     return kept
 
 
-def paste(whole: ParameterState, part: ParameterState, parameter: Tensor, placement: Placement, rank: int) -> None:
+def paste(whole: ParameterState, served: ParameterState, parameter: Tensor, placement: Placement, rank: int) -> None:
     """Adds to `whole` what `rank` served: its shards of a parameter that is cut, or else all that it holds."""
-    for name, value in part.items():
+    for name, value in served.items():
         if placement.bounds and isinstance(value, Tensor):
             if not isinstance(target := whole.get(name), Tensor):
                 flat = torch.zeros(parameter.numel(), dtype=value.dtype, device="cpu")

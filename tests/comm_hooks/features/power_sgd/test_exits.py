@@ -1,29 +1,27 @@
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from ..commands import SCRIPTS, finish, start
-from ..ranks import free_port, on_new_ranks
-from ..training import prepared_mlp, train
+from ...commands import finish, start
+from ...ranks import free_port, on_new_ranks
+from ...training import fields_for, prepared_mlp, train
 
 
 def start_ranks(how, folder):
     shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    command = [sys.executable, SCRIPTS / "ending.py", how, folder]
+    command = [sys.executable, Path(__file__).with_name("ending.py"), how, folder]
     return [start(command, {**shared, "RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
 
 
 def test_a_failing_status_ends_the_process_whatever_the_others_do(tmp_path):
     main, other = start_ranks("fail", tmp_path)
     try:
-        output = finish(other, succeeds=False, deadline=90)
+        finish(other, succeeds=False, deadline=90)
         assert other.returncode == 7 and main.poll() is None
-        # The copy that was forked to learn the status has flushed and destroyed nothing.
-        assert output.count("buffered") == 1
-        assert {path.name for path in tmp_path.iterdir()} <= {f"destroyed_by_{other.pid}"}
     finally:
         main.send_signal(signal.SIGKILL)
         finish(main, succeeds=False)
@@ -32,12 +30,12 @@ def test_a_failing_status_ends_the_process_whatever_the_others_do(tmp_path):
 @pytest.mark.parametrize("how", ["succeed", "interrupt"])
 def test_a_rank_stays_for_a_late_save_if_it_succeeds_or_has_saved_too(how, tmp_path):
     for rank in start_ranks(how, tmp_path):
-        finish(rank, succeeds=how == "succeed", deadline=90)
-    assert torch.load(tmp_path / "optimizer.bin")["state"][0]["exp_avg"].all()
+        assert "Saving without" not in finish(rank, succeeds=how == "succeed", deadline=90)
+    assert torch.load(tmp_path / "optimizer.bin")["ddp_comm_state"]["models"][0]["residuals"][0].any()
 
 
 def leave_a_group_waiting():
-    accelerator, model, optimizer = prepared_mlp({"shard_optimizer": True})
+    accelerator, model, optimizer = prepared_mlp(fields_for("power_sgd"))
     group = dist.new_group(backend="gloo")
     train(accelerator, model, optimizer, range(1))
     if accelerator.is_main_process:

@@ -4,7 +4,7 @@ import torch.distributed as dist
 
 from accelerate.comm_hooks.runtime.state_server import StateServer
 
-from ..ranks import on_ranks
+from ...ranks import on_ranks
 
 
 def threads_left_when_an_exit_would_go_ahead():
