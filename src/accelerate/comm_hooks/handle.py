@@ -93,6 +93,10 @@ class Handle(ABC):
         self.is_open, self.has_hook, self.averager = False, False, None
         self._undo.close()
 
+    def on_close(self, callback: Callable[[], None]) -> None:
+        """Has `close` call `callback`."""
+        self._undo.callback(callback)
+
     @classmethod
     @abstractmethod
     def accepts(cls, model: nn.Module) -> bool:

@@ -1,30 +1,24 @@
-"""What each rank of `accelerate comm-bench` does: times the built-in transformer, a workload or a script."""
+"""What each rank of `accelerate comm-bench` does: has the user's script or the built-in one timed, and reports."""
 
 import argparse
 import json
 import os
 import shlex
 import signal
-import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from tqdm.auto import tqdm
 
-from ..accelerator import Accelerator
 from ..comm_hooks.config.engine_options import WITHIN_NODE
-from ..comm_hooks.config.environment import clear_variables, read_environment
-from ..comm_hooks.config.settings import merge
-from ..comm_hooks.config.table import HOOKS, NO_HOOK
-from ..comm_hooks.features.bench import measure, report
-from ..comm_hooks.features.bench.link import measure_link
-from ..comm_hooks.features.bench.rows import Row
-from ..comm_hooks.features.bench.script import comparison
-from ..comm_hooks.features.bench.script.runner import ScriptError, ScriptRunner
-from ..comm_hooks.features.bench.workload import SIZES, gpt_workload, load_workload
-from ..comm_hooks.runtime.topology import Topology
-from ..comm_hooks.runtime.torch_internals import default_group
+from ..comm_hooks.config.environment import read_environment, write_environment
+from ..comm_hooks.config.settings import ENVIRONMENT, merge
+from ..comm_hooks.config.table import FEATURE_FIELDS, HOOKS, NO_HOOK
+from ..comm_hooks.features.bench import table, workload
+from ..comm_hooks.features.bench.rows import Plan
+from ..comm_hooks.features.bench.runner import run_script
+from ..comm_hooks.features.report.advice import recommend
 from ..utils import get_cpu_distributed_information, parse_flag_from_env
 
 
@@ -32,95 +26,89 @@ ALONE = (
     "There is no communication to measure with one process. Pass `--multi_gpu` or `--cpu` with `--num_processes 2`, "
     "or run `accelerate config`."
 )
-_STEPS, _SECONDS_A_HOOK = 12, 5
+
+
+def _plan(args: argparse.Namespace, hooks: list[str] | None) -> Plan:
+    """Also takes from the environment the settings that each row makes for itself."""
+    given = {name: value for name, (value, _) in merge(read_environment(os.environ)).items()}
+    kept = ["bucket_cap_mb", *(name for name, field in FEATURE_FIELDS.items() if field.acts_on_optimizer)]
+    write_environment({ENVIRONMENT: {name: given[name] for name in kept if name in given}}, os.environ)
+    within_node = given.get("comm_state_option", {}).get(WITHIN_NODE.name, WITHIN_NODE.default)
+    if hooks is None:
+        # `auto` needs some 30 steps to choose among the other rows, and a script's steps may be long.
+        hooks = [name for name in HOOKS if name != NO_HOOK.name and not (name == "auto" and args.script)]
+    steps, seconds = (6, 20) if args.script else (12, 5)
+    return Plan(hooks, within_node, args.steps or steps, seconds)
+
+
+def _command(args: argparse.Namespace) -> tuple[list[str], object]:
+    """What follows `python`, and what the JSON file calls it."""
+    if args.script:
+        command = ["-m"] * ("--module" in args.launcher_flags or "-m" in args.launcher_flags) + args.script
+        return command, shlex.join(command)
+    # The config file's way of sharding is meant for the user's own model.
+    for strategy in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
+        os.environ.pop(f"ACCELERATE_USE_{strategy}", None)
+    chosen = args.workload or {name: getattr(args, name) or default for name, default in workload.SIZES.items()}
+    return ["-m", workload.__name__, json.dumps(chosen)], chosen
 
 
 def run_rank(args: argparse.Namespace, hooks: list[str] | None) -> None:
     """`hooks` are those that were asked for."""
     cluster = get_cpu_distributed_information()
-    if cluster.world_size < 2:
+    rank, size, speaks = cluster.rank, cluster.world_size, cluster.local_rank == 0
+    if size < 2:
         raise ValueError(ALONE)
-    options, _ = merge(read_environment(os.environ)).get("comm_state_option", ({}, ""))
-    within_node = options.get(WITHIN_NODE.name, WITHIN_NODE.default)
     asked_for_cpu = "--cpu" in args.launcher_flags or parse_flag_from_env("ACCELERATE_USE_CPU")
     if asked_for_cpu or not torch.accelerator.is_available():
         os.environ["ACCELERATE_USE_CPU"] = "true"
-        if not asked_for_cpu and cluster.rank == 0:
+        if not asked_for_cpu and rank == 0:
             print("No GPU is available to torch here, so this times CPUs. The advice will not hold for GPUs.")
-    if args.script:
-        _time_script(args, comparison.DEFAULT_HOOKS if hooks is None else hooks, within_node)
-    else:
-        _time_workload(args, [name for name in HOOKS if name != NO_HOOK.name] if hooks is None else hooks, within_node)
-
-
-def _time_workload(args: argparse.Namespace, hooks: list[str], within_node: str) -> None:
-    # Each row sets its own hook, and all of them are DDP.
-    clear_variables(os.environ)
-    for strategy in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
-        os.environ.pop(f"ACCELERATE_USE_{strategy}", None)
-    sys.path.append(os.getcwd())
-    cpu = parse_flag_from_env("ACCELERATE_USE_CPU")
-    accelerator = Accelerator(cpu=cpu)
-    sizes = {name: getattr(args, name) or default for name, default in SIZES.items()}
-    build = load_workload(args.workload) if args.workload else gpt_workload(**sizes)
-    link, topology = measure_link(accelerator.device), Topology.discover(default_group(), accelerator.device)
-    accelerator.print(report.format_link(str(topology), accelerator.device.type, link))
-    rows = []
-    cases = [measure.FLOOR, measure.PLAIN, *(measure.hook_case(name, within_node) for name in hooks)]
-    for case in (progress := tqdm(cases, unit="hook", disable=not accelerator.is_local_main_process)):
-        progress.set_description(case.name)
-        # One at a time, since two of the user's models may not fit in memory.
-        alone = [measure.Measurement(case, build, lambda fields: Accelerator(cpu=cpu, comm_hook=fields))]
-        rows += measure.take_turns(alone, args.steps or _STEPS, _SECONDS_A_HOOK)
-        alone.clear()
-    if accelerator.is_main_process:
-        _publish(args, rows, "plain DDP", workload=args.workload or sizes, link=link, nodes=topology.nodes)
-    accelerator.end_training()
-
-
-def _time_script(args: argparse.Namespace, hooks: list[str], within_node: str) -> None:
-    cluster, steps = get_cpu_distributed_information(), args.steps or comparison.DEFAULT_STEPS
-    command = ["-m"] * ("--module" in args.launcher_flags or "-m" in args.launcher_flags) + args.script
+    plan, (command, description) = _plan(args, hooks), _command(args)
     # mpirun sets neither, and these are `PartialState`'s defaults.
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     os.environ.setdefault("MASTER_PORT", "29500")
     # A store is all that these ranks need, and takes no memory from the script's devices.
-    store = dist.PrefixStore("comm_bench", next(dist.rendezvous("env://", cluster.rank, cluster.world_size))[0])
+    store = dist.PrefixStore("comm_bench", next(dist.rendezvous("env://", rank, size))[0])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    speaks, failure = cluster.local_rank == 0, None
-    if speaks:
-        print(comparison.announcement(shlex.join(command), hooks, steps), flush=True)
-    with tqdm(unit="run", disable=not speaks) as progress:
+    if speaks and args.script:
+        print(
+            f"Starting `{description}`, to replay its first step. What it writes goes to a scratch folder.", flush=True
+        )
+    results, failure = {}, None
+    with tqdm(desc="starting", unit="row", disable=not speaks) as progress:
 
-        def show(name: str, step: int, done: int, runs: int) -> None:
-            text = f"{name}, step {step}" if step else name if done == runs else f"{name}, starting"
-            if speaks and (text, done) != (progress.desc, progress.n):
-                progress.desc, progress.n, progress.total = text, done, runs
+        def show(name: str, done: int, total: int) -> None:
+            if speaks and (name, done) != (progress.desc, progress.n):
+                progress.desc, progress.n, progress.total = name, done, total
                 progress.refresh()
 
         try:
-            runner = ScriptRunner(command, store, cluster.rank, cluster.world_size)
-            rows, setup = comparison.compare_hooks(runner, hooks, within_node, steps, show)
-        except ScriptError as error:
+            results = run_script(command, plan, store, rank, size, show)
+            show("done", len(results["rows"]), len(results["rows"]))
+        except ValueError as error:
             failure = error
     # The first machine holds the store, and must be the last to need it.
-    store.set(f"left {cluster.rank}", "")
-    if cluster.rank == 0:
-        store.wait([f"left {rank}" for rank in range(cluster.world_size)])
+    store.set(f"left {rank}", "")
+    if rank == 0:
+        store.wait([f"left {each}" for each in range(size)])
     if failure and speaks:
         raise failure
-    if not failure and cluster.rank == 0:
-        print(report.format_link(setup["machines"], setup["device"], setup["link"]))
-        plain = "plain FSDP2" if setup["is_fsdp2"] else "plain DDP"
-        _publish(args, rows, plain, workload=shlex.join(command), link=setup["link"], nodes=setup["nodes"])
+    if results and rank == 0:
+        _publish(args, results, {"world_size": size, "workload": description})
 
 
-def _publish(args: argparse.Namespace, rows: list[Row], plain: str, **setup: object) -> None:
-    report.add_ratios(rows)
-    hook = report.recommend(rows)
-    print(f"\n{report.format_table(rows, plain)}\n\n{report.format_advice(rows, hook, plain)}")
+def _publish(args: argparse.Namespace, results: dict, findings: dict) -> None:
+    rows, plain, link = results["rows"], results["plain"], results["link"]
+    table.add_ratios(rows)
+    hook, advice = recommend(table.candidates_of(rows), plain)
+    rate, latency = link["mbit_per_s"], link["latency_ms"]
+    print(f"{results['machines']}. Link: {rate:,.0f} Mbit/s, {latency:.2f} ms for a small all-reduce.")
+    print(f"\n{table.format_table(rows, plain)}\n\n{advice}")
+    if results["sets_hook"]:
+        print("The script sets its own hook in Python, which beats any flag. Change or remove it there.")
     if args.json:
-        findings = {"world_size": get_cpu_distributed_information().world_size, **setup, "results": rows}
-        Path(args.json).write_text(json.dumps({**findings, "recommendation": hook}, indent=2) + "\n")
+        findings |= {"link": link, "nodes": results["nodes"], "results": rows, "recommendation": hook}
+        Path(args.json).write_text(json.dumps(findings, indent=2) + "\n")
     if args.plot:
-        report.plot(rows, args.plot, plain)
+        table.plot(rows, args.plot, plain)

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from accelerate.comm_hooks.config.table import HOOKS
-from accelerate.comm_hooks.features.bench.report import add_ratios, format_advice, format_table, recommend
+from accelerate.comm_hooks.features.bench.table import add_ratios, candidates_of, format_table
+from accelerate.comm_hooks.features.report.advice import recommend
 from accelerate.commands.comm_bench import comm_bench_command, comm_bench_command_parser
 
 from ...commands import ACCELERATE, finish, run, start, torchrun
@@ -58,14 +59,16 @@ def test_two_launchers_are_two_machines(tmp_path):
     assert 0 < fp16["bytes_between_nodes"] < fp16["bytes_within_node"] < plain["bytes_within_node"]
 
 
-def test_a_users_workload_and_a_failing_hook_under_torchrun(tmp_path):
+def test_a_users_workload_with_sharded_gradients_and_a_failing_hook_under_torchrun(tmp_path):
     (tmp_path / "mine.py").write_text(OWN_CODE)
     flags = ["--workload", "mine:workload", "--hooks", "mine:broken,mine:absent,bf16", "--json", "report.json"]
-    output = run([*torchrun(), "-m", ACCELERATE[-1], "comm-bench", *flags], cwd=tmp_path)
+    command = [*torchrun(), "-m", "accelerate.commands.comm_bench", *flags]
+    output = run(command, {"ACCELERATE_DDP_SHARD_GRADIENTS": "true"}, cwd=tmp_path)
     _, plain, broken, absent, bf16 = json.loads((tmp_path / "report.json").read_text())["results"]
     assert "no luck" in broken["error"] and "Cannot import" in absent["error"] and "failed: " in output
     assert ("No GPU" in output) != torch.accelerator.is_available()
-    assert plain["bytes_per_step"] == 4 * 65 * 64 and bf16["bytes_per_step"] == pytest.approx(2 * 65 * 64, rel=0.01)
+    # Half of the bytes are the updated weights, which stay exact.
+    assert [row["bytes_per_step"] / (65 * 64) for row in (plain, bf16)] == pytest.approx([4, 3], rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -100,11 +103,12 @@ def test_bad_flags_are_refused_before_any_rank_starts(flags, words, monkeypatch)
 )
 def test_the_recommendation(times, spread, expected):
     rows = [
-        {"hook": hook, "step_ms": step, "spread_ms": spread, "gradient_error": order, "error": None}
+        {"hook": hook, "options": {}, "step_ms": step, "spread_ms": spread, "gradient_error": order, "error": None}
         for order, (hook, step) in enumerate({"floor": 15, "no": 100, **times}.items())
     ]
-    add_ratios(rows)
-    assert recommend(rows) == expected and "known to cost loss" in format_advice(rows, expected)
+    hook, advice = recommend(candidates_of(rows), "plain DDP")
+    assert hook == expected and "known to cost loss" in advice
+    assert (f"launch --ddp_comm_hook {expected} ..." if expected else "Keep plain DDP") in advice
 
 
 @pytest.mark.parametrize("floor, drifts", [(101, False), (120, True)])

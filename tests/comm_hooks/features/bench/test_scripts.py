@@ -2,103 +2,113 @@
 
 import json
 import os
+import runpy
 import signal
+import sys
 import time
+from importlib.util import find_spec
+from pathlib import Path
 
 import psutil
 import pytest
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
-from accelerate.comm_hooks.features.bench.script.messages import Plan
-from accelerate.comm_hooks.features.bench.script.runner import ScriptError, ScriptRunner
+from accelerate.comm_hooks.features.bench.rows import Plan
+from accelerate.comm_hooks.features.bench.runner import run_script
 from accelerate.comm_hooks.runtime.torch_internals import default_group, group_store
 from accelerate.commands.comm_bench import comm_bench_command_parser
 
-from ...commands import ACCELERATE, SCRIPTS, finish, run, start
-from ...ranks import free_port, on_ranks
+from ...commands import ACCELERATE, finish, run, start
+from ...ranks import free_port, on_new_ranks, on_ranks
+from .folders import contents_of
 
 
+SCRIPTS = Path(__file__).with_name("scripts")
 SCRIPT = str(SCRIPTS / "timed.py")
 BYTES = 4 * 101 * 100
 ON_CPUS = [*ACCELERATE, "comm-bench", "--cpu", "--num_processes", 2]
 
 
-def rows_in(folder):
-    return {row["hook"]: row for row in json.loads((folder / "report.json").read_text())["results"]}
+@pytest.fixture
+def project(tmp_path):
+    """A user's folder, which the test must leave as it is."""
+    (folder := tmp_path / "project").mkdir()
+    (folder / "weights.pt").write_text("trained")
+    before = contents_of(folder)
+    yield folder
+    assert contents_of(folder) == before
 
 
-def test_on_two_machines_with_accumulation_and_a_hook_that_fails(tmp_path):
-    cluster = ["--num_machines", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
-    own = ["--hooks", "bf16,fp16", "--steps", 3, "--json", "report.json", SCRIPT, "--steps", 6, "--json", "bf16"]
-    machines = [start([*ON_CPUS, *cluster, "--machine_rank", rank, *own], cwd=tmp_path) for rank in (0, 1)]
-    first, second = map(finish, machines)
-    floor, plain, bf16, fp16 = rows_in(tmp_path).values()
-    assert floor["bytes_per_step"] == 0 and plain["bytes_between_nodes"] == BYTES and plain["steps"] == 3
+def on_shared_ranks(folder, hooks, command):
+    """The results or the error of a rank of `comm-bench`."""
+    home, store = os.getcwd(), dist.PrefixStore(str(folder), group_store(default_group()))
+    os.chdir(folder)
+    try:
+        return run_script(command, Plan(hooks, "auto", 2, 5), store, dist.get_rank(), 2, lambda *_: None)
+    except ValueError as error:
+        return str(error)
+    finally:
+        os.chdir(home)
+
+
+def first_run(folder):
+    os.chdir(folder)
+    sys.argv[1:] = ["2"]
+    runpy.run_path(str(SCRIPTS / "resuming.py"))
+
+
+@pytest.mark.skipif(not (find_spec("transformers") and find_spec("tensorboard")), reason="needs both")
+def test_a_trainer_that_resumes_gets_its_table_and_keeps_its_files(tmp_path):
+    assert on_new_ranks(first_run, tmp_path) == [(0, None)] * 2
+    before = contents_of(tmp_path)
+    assert Path("run/checkpoint-1/model.safetensors") in before and list(tmp_path.rglob("events.*"))
+    results = on_ranks(on_shared_ranks, tmp_path, ["bf16"], [str(SCRIPTS / "resuming.py"), "50"], deadline=300)[0]
+    assert contents_of(tmp_path) == before and not isinstance(results, str), results
+    _, plain, bf16 = results["rows"]
+    assert bf16["bytes_per_step"] == pytest.approx(plain["bytes_per_step"] / 2, rel=0.02) and bf16["gradient_error"]
+
+
+def test_accumulation_and_a_script_that_sets_its_own_hook(project):
+    results = on_ranks(on_shared_ranks, project, ["fp16"], [SCRIPT, "--json", "fixed"])[0]
+    floor, plain, fp16 = results["rows"]
+    assert floor["bytes_per_step"] == 0 and plain["bytes_per_step"] == BYTES and plain["steps"] == 2
     assert fp16["bytes_per_step"] == pytest.approx(BYTES / 2, rel=0.01) and 0 < fp16["gradient_error"] < 1e-3
-    assert bf16["error"] == "KeyError: 'no luck'" and fp16["speedup"] == plain["step_ms"] / fp16["step_ms"]
-    assert first.index("About to start") < first.index("no, starting") < first.index("2 machines of 1 rank")
-    assert "About to start" in second and not (tmp_path / "saved at exit").exists()
+    assert results["sets_hook"]
 
 
 @pytest.mark.skipif(not hasattr(FSDPModule, "set_custom_all_gather"), reason="FSDP2 takes hooks from torch 2.9 on")
-def test_a_module_under_fsdp2(tmp_path):
-    flags = ["--use_fsdp", "--main_process_port", free_port(), "--hooks", "int8,power_sgd", "--json", "report.json"]
+def test_a_module_under_fsdp2(project):
+    flags = ["--use_fsdp", "--main_process_port", 0, "--hooks", "power_sgd,int8", "--json", "../report.json"]
     variables = {"PYTHONPATH": os.pathsep.join([str(SCRIPTS), os.environ.get("PYTHONPATH", "")])}
-    output = run([*ON_CPUS, *flags, "--steps", 2, "-m", "timed"], variables, cwd=tmp_path)
-    rows = rows_in(tmp_path)
+    output = run([*ON_CPUS, *flags, "--steps", 2, "-m", "timed"], variables, cwd=project)
+    rows = {row["hook"]: row for row in json.loads((project.parent / "report.json").read_text())["results"]}
     assert rows.pop("power_sgd")["error"] == "it does not work under FSDP2" and "plain FSDP2" in output
     sent = [rows[name]["bytes_per_step"] for name in ("floor", "int8+weights", "int8", "no")]
-    assert sent == sorted(set(sent)) and not list(tmp_path.glob("saved*"))
-
-
-def status_after(folder, steps, *arguments):
-    os.chdir(folder)
-    store = dist.PrefixStore(folder.name, group_store(default_group()))
-    return ScriptRunner([SCRIPT, *arguments], store, dist.get_rank(), 2).run(Plan("no", "no", {}, steps, None), id)
-
-
-def test_a_step_in_which_one_rank_compiles_is_not_timed(tmp_path):
-    statuses = on_ranks(status_after, tmp_path, 3, "--steps", "20", "--json", "recompiles")
-    on_ranks(os.chdir, os.getcwd())
-    assert [(status.step, status.row["steps"]) for status in statuses] == [(7, 3)] * 2
-    assert statuses[0].row["bytes_per_step"] == BYTES
-
-
-def refusal(folder, *arguments):
-    with pytest.raises(ScriptError) as caught:
-        status_after(folder, 6, *arguments)
-    return str(caught.value)
+    assert sent == sorted(set(sent)) and "leaves out loading data" in output and "own hook" not in output
+    assert rows["int8"]["speedup"] == rows["no"]["step_ms"] / rows["int8"]["step_ms"]
 
 
 @pytest.mark.parametrize(
-    "arguments, words, saves",
-    [
-        (["--steps", "4"], "to its end after 4 optimizer steps", True),
-        (["--json", "unprepared"], "Call `prepare`", False),
-        (["--json", "fixed"], "its own communication hook in Python", False),
-    ],
+    "fault, words",
+    [("short", "without a whole optimizer step"), ("unprepared", "Call `prepare`"), ("crash", "KeyError: 'no luck'")],
 )
-def test_every_rank_learns_why_a_script_cannot_be_timed(arguments, words, saves, tmp_path):
-    errors = on_ranks(refusal, tmp_path, *arguments)
-    assert all(words in error for error in errors) and (tmp_path / "saved at exit").exists() == saves
-    on_ranks(os.chdir, os.getcwd())
+def test_every_rank_learns_why_a_script_cannot_be_timed(fault, words, project):
+    first, second = on_ranks(on_shared_ranks, project, [], [SCRIPT, "--json", fault])
+    assert words in first and first == second and ("failed on rank 1" in first) == (fault == "crash")
 
 
-def test_a_script_that_fails_on_one_rank(tmp_path):
-    output = run([*ON_CPUS, "--main_process_port", free_port(), SCRIPT, "--json", "crash"], None, False, tmp_path)
-    assert "The script failed on rank 1, after 1 optimizer steps" in output and output.count("Traceback") == 1
-
-
-def test_ctrl_c_leaves_no_process(tmp_path):
-    bench = start([*ON_CPUS, "--main_process_port", free_port(), SCRIPT, "--json", "hang"], cwd=tmp_path)
-    while len(list(tmp_path.glob("waiting*"))) < 2 and bench.poll() is None:
+def test_ctrl_c_leaves_no_process_and_no_file(project):
+    (temporary := project.with_name("temporary")).mkdir()
+    command = [*ON_CPUS, "--main_process_port", free_port(), SCRIPT, "--json", "hang"]
+    bench = start(command, {"TMPDIR": str(temporary)}, cwd=project)
+    while len(list(temporary.glob("*/waiting*"))) < 2 and bench.poll() is None:
         time.sleep(0.1)
     family = psutil.Process(bench.pid).children(recursive=True)
     os.killpg(bench.pid, signal.SIGINT)
     assert "Traceback" not in finish(bench, succeeds=False) and len(family) == 6
     assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
-    assert not list(tmp_path.glob("saved*"))
+    assert not list(temporary.glob("comm-bench*"))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import torch.distributed as dist
 
+from accelerate.comm_hooks.features.report.printer import print_last_report
+
 
 REPORT = {"comm_report": True}
 PAUSE = 0.1
@@ -14,4 +16,4 @@ def reports_in(said):
 def last_report(accelerator):
     """As `end_training` prints it, which would also end the shared ranks' group."""
     dist.barrier()
-    accelerator._comm.end_training()
+    print_last_report(accelerator._comm.notices)

@@ -11,6 +11,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.checkpoint import checkpoint
 
+from accelerate.comm_hooks import attach
+
 from ...commands import launch, run
 from ...ranks import messages, on_ranks
 from ...training import accelerator_for, loss_on_batch, mlp, prepared_mlp, train, weights_of
@@ -43,6 +45,30 @@ def test_it_prints_twice_on_the_main_rank_and_changes_no_bit(fields, size, under
     assert len(reports) == 2 and all(f"under {under}:" in report for report in reports)
     sent = [1000 * float(amount) / MLP_BYTES for amount in re.findall(r"sends (\S+) kB", reports[1])]
     assert sent == ([pytest.approx(share, rel=0.02)] if share else [])
+
+
+def attached_twice():
+    """The reports printed before and by each `close`."""
+    model = nn.parallel.DistributedDataParallel(mlp())
+    optimizer, counts = torch.optim.SGD(model.parameters()), []
+    for hook in ("bf16", "no"):
+        with messages() as during:
+            handle = attach(model, hook, comm_report=True)
+            for step in range(6):
+                loss_on_batch(model, step).backward()
+                optimizer.step()
+            dist.barrier()
+        with messages() as at_close:
+            handle.close()
+            handle.close()
+        counts.append((reports_in(during), [report.splitlines()[0] for report in reports_in(at_close)]))
+    return counts
+
+
+def test_without_an_accelerator_each_handle_reports_when_it_is_closed():
+    main, other = on_ranks(attached_twice)
+    assert main == [([], [f"Communication report, steps 4 to 6, under {under}:"]) for under in ("bf16", "plain DDP")]
+    assert other == [([], [])] * 2
 
 
 def test_a_short_run_and_a_search_say_that_they_were_too_short():

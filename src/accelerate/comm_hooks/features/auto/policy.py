@@ -15,7 +15,7 @@ TOLERANCE = 1.03
 _MOST_NOISE = 0.05
 # A candidate that waits for less than this share of its step leaves a coarser one nothing to win. Waits are far less
 # noisy than whole steps.
-_NEGLIGIBLE_WAIT = 0.05
+NEGLIGIBLE_WAIT = 0.05
 # A candidate drops out early if even its best trial is this much slower than another's usual one.
 _HOPELESS = 1.25
 _WINDOW, _LONGEST_WINDOW = 20, 60
@@ -115,7 +115,7 @@ class AutoPolicy:
         choice = next(
             name
             for name in self._contenders()
-            if name in seconds and (seconds[name] <= limit or waits[name] <= _NEGLIGIBLE_WAIT * seconds[name])
+            if name in seconds and (seconds[name] <= limit or waits[name] <= NEGLIGIBLE_WAIT * seconds[name])
         )
         # A search that changed nothing makes the next one harder to set off.
         self._window = min(2 * self._window, _LONGEST_WINDOW) if choice == self._previous else _WINDOW

@@ -1,7 +1,18 @@
-"""Times training steps under each hook, for `accelerate comm-bench` and the project's own benchmarks."""
+"""`accelerate comm-bench`, which records a script's first training step and replays it under each hook."""
 
-from ...config.schema import Feature
+import os
+
+from ...config.schema import Feature, load
 
 
-# It adds only a command, which its patch registers.
-FEATURE = Feature()
+# Set in a script that `comm-bench` has started, to the folder through which the two talk.
+FOLDER_VARIABLE = "ACCELERATE_COMM_BENCH_FOLDER"
+
+
+def on_attach(handle: object) -> None:
+    """Starts the recording with the script's first prepared model."""
+    if FOLDER_VARIABLE in os.environ:
+        load("features.bench.probe:process_probe")()
+
+
+FEATURE = Feature(on_attach="features.bench:on_attach")

@@ -1,8 +1,8 @@
-"""The rows of `comm-bench`'s table, however they were timed."""
+"""Which rows `comm-bench` is to time, and what a row holds."""
 
 from collections.abc import Mapping, Sequence
 from statistics import median, quantiles
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from ...config.engine_options import WITHIN_NODE, within_node_choices
 from ...config.table import HOOKS
@@ -16,8 +16,17 @@ FEWEST_STEPS = 3
 _LOW_RANK = {"matrix_approximation_rank": 4, "start_powerSGD_iter": 2}
 
 
+class Plan(NamedTuple):
+    """A row ends after `steps` steps, or once it has `FEWEST_STEPS` and has taken `seconds`."""
+
+    hooks: list[str]
+    within_node: str
+    steps: int
+    seconds: float
+
+
 class Row(TypedDict, total=False):
-    """The figures of one case. One with an `error` has no timings, and `report.add_ratios` fills in the last two."""
+    """The figures of one case. One with an `error` has no timings, and `table.add_ratios` fills in the last two."""
 
     hook: str
     options: dict

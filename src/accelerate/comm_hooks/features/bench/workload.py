@@ -1,6 +1,9 @@
-"""What is timed: a built-in GPT, or the user's own model."""
+"""The script that `comm-bench` times if it is given none. It trains a small GPT, or the model of `--workload`."""
 
+import json
+import sys
 from collections.abc import Callable
+from functools import partial
 from pkgutil import resolve_name
 
 import torch
@@ -63,7 +66,7 @@ def gpt_workload(
     return build
 
 
-def load_workload(path: str) -> Workload:
+def _load(path: str, device: torch.device) -> tuple:
     usage = (
         "`--workload` takes package.module:function. The function takes a device and returns (model, optimizer, "
         "compute_loss), where compute_loss(model) gives one batch's loss."
@@ -71,12 +74,27 @@ def load_workload(path: str) -> Workload:
     try:
         function = resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"Cannot import the workload {path!r}: {error}. {usage}") from None
+        sys.exit(f"Cannot import the workload {path!r}: {error}. {usage}")
+    made = function(device) if callable(function) else None
+    if not (isinstance(made, tuple) and len(made) == 3 and isinstance(made[0], nn.Module) and callable(made[2])):
+        sys.exit(f"The workload {path!r} returned {type(made).__name__}. {usage}")
+    return made
 
-    def build(device: torch.device) -> tuple:
-        made = function(device) if callable(function) else None
-        if not (isinstance(made, tuple) and len(made) == 3 and isinstance(made[0], nn.Module) and callable(made[2])):
-            raise ValueError(f"The workload {path!r} returned {type(made).__name__}. {usage}")
-        return made
 
-    return build
+def main(workload: str | dict[str, int]) -> None:
+    """Trains a workload, or the GPT of these sizes, until `comm-bench` stops it."""
+    from .... import Accelerator
+
+    accelerator = Accelerator()
+    torch.manual_seed(0)
+    build = partial(_load, workload) if isinstance(workload, str) else gpt_workload(**workload)
+    model, optimizer, compute_loss = build(accelerator.device)
+    model, optimizer = accelerator.prepare(model, optimizer)
+    while True:
+        accelerator.backward(compute_loss(model))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

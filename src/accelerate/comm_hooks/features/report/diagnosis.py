@@ -1,4 +1,4 @@
-"""Tells a slow link from a slow rank, and says what to try next."""
+"""Tells a slow link from a slow rank, and writes the report."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,14 +6,12 @@ from statistics import fmean, median
 
 from ...config.settings import Settings
 from ...handle import Handle
+from .advice import LEAST_WAIT, for_a_slow_link, for_a_slow_rank
 from .recorder import Step
 
 
-# A smaller share of a step is not worth a change.
-_WORTH_IT = 0.1
 # A step that takes this many times the median has held an evaluation, a save or a compilation.
 _INTERRUPTED = 5
-_NEXT_HOOK = {"fp16": "int8", "bf16": "int8", "int8": "int4", "int4": "int2"}
 
 
 @dataclass(frozen=True)
@@ -72,35 +70,12 @@ def diagnose(steps: Sequence[Step], waits: Mapping[int, Mapping[int, float]]) ->
     )
 
 
-def _for_the_link(found: Diagnosis, setup: Setup) -> str:
-    settings, has_own_hook = setup.settings, setup.runs_own_hook
-    gain = f"Without that wait, a step would be {found.seconds / max(found.seconds - found.link, 1e-9):.1f}x as fast."
-    hook = settings.built_in
-    if hook and hook.start_option and found.first <= (start := settings.all_options[hook.start_option]):
-        return f"{hook.name} compresses only from step {start}. To start sooner, lower `{hook.start_option}`."
-    if "weights" in setup.traffic and not settings.compressing_options:
-        remedy = f"Try `{'--ddp_comm_hook int4 ' * (not settings.has_hook)}--ddp_comm_state_option weights=int8`"
-    elif not settings.has_hook or has_own_hook:
-        remedy = "Try `--ddp_comm_hook auto`"
-    elif following := _NEXT_HOOK.get(settings.name):
-        remedy = f"Try `--ddp_comm_hook {following}`{', which can cost a little loss' * (following == 'int2')}"
-    else:
-        return f"The link is still slow. {gain} Accumulate gradients over more batches, or use larger ones."
-    return f"The link is slow. {gain}\n{remedy}, or compare all hooks: put `comm-bench` in place of `launch`."
-
-
-def _for_the_lag(found: Diagnosis) -> str:
-    if found.slow_rank is None:
-        return "The ranks take turns at being late, which no hook can mend. Even out their batches, as by length."
-    return f"Rank {found.slow_rank} is slow, which no hook can mend. Look at its data loading and its device."
-
-
 def _size(amount: float) -> str:
     return f"{amount / 1e6:,.1f} MB" if amount >= 1e5 else f"{amount / 1e3:.1f} kB"
 
 
 def describe(found: Diagnosis, setup: Setup) -> str:
-    """The report."""
+    """The text of the report, with advice for each wait that is long enough to matter."""
     settings, has_own_hook, overlaps = setup.settings, setup.runs_own_hook, setup.overlaps_waits
     plain = f"plain {setup.parallelism}"
     under = "your own hook" if has_own_hook else settings.describe() if settings.compresses else plain
@@ -112,7 +87,8 @@ def describe(found: Diagnosis, setup: Setup) -> str:
         f"{'at most ' * overlaps}{link + lag:.0%} of it: {link:.0%} for the link, {lag:.0%} for a slower rank.",
         f"{sent}.",
     ]
-    advice = [(link, _for_the_link(found, setup)), (lag, _for_the_lag(found))]
-    needed = [text for share, text in sorted(advice, reverse=True) if share >= _WORTH_IT]
+    for_the_link = for_a_slow_link(settings, setup.traffic, has_own_hook, found.first, 1 / max(1 - link, 1e-9))
+    advice = [(link, for_the_link), (lag, for_a_slow_rank(found.slow_rank))]
+    needed = [text for share, text in sorted(advice, reverse=True) if share >= LEAST_WAIT]
     is_fine = f"The link is no bottleneck, so {'a stronger' if settings.compresses else 'a'} hook would gain little."
     return "\n".join([*lines, *(needed or [is_fine])]).replace("\n", "\n  ")

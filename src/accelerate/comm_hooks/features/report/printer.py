@@ -1,4 +1,4 @@
-"""Prints the report of `--ddp_comm_report`: after some steps, and again at the end."""
+"""Prints the report of `--ddp_comm_report`: after some steps, and again at the end or at `close`."""
 
 import time
 import weakref
@@ -34,9 +34,12 @@ def report_on(handle: Handle) -> None:
         return
     handle.measure()
     if handle.is_measured:
-        if handle.notices not in _printers:
-            _printers[handle.notices] = ReportPrinter(handle, handle.notices.is_main)
-        _printers[handle.notices].watch(handle)
+        # `prepare` gives its own notices to a handle that `attach` has made.
+        printer = next((each for each in _printers.values() if handle in each.handles), _printers.get(handle.notices))
+        if printer is None or not printer.handles:
+            printer = ReportPrinter(handle, handle.notices.is_main)
+        _printers[handle.notices] = printer
+        printer.watch(handle)
 
 
 def print_last_report(notices: Notices) -> None:
@@ -47,7 +50,7 @@ def print_last_report(notices: Notices) -> None:
 
 class ReportPrinter:
     """
-    Collects the steps of one `Accelerator`'s models. All ranks of `handle` must construct it together.
+    Reports on the models of one `Accelerator`, or on one of `attach`. All ranks must construct it together.
 
     Ranks share their waits through the process group's store. Unlike a collective, that cannot hang when one of them
     has run out of inputs or has ended.
@@ -59,17 +62,23 @@ class ReportPrinter:
         self._rank = dist.get_rank()
         self._others = [str(rank) for rank in dist.get_process_group_ranks(group) if rank != self._rank]
         self._prints = prints
-        self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
+        self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._steps: deque[Step] = deque(maxlen=_STEPS_KEPT)
         self._shared_at, self._has_printed = 0.0, False
-        self.recorder = StepRecorder(lambda: self._handles, self._on_step)
+        self.recorder = StepRecorder(lambda: self.handles, self._on_step)
         listen_to_steps(self.recorder)
         # It prints once, whether this or the exit calls it.
         self.finish = at_exit(self._print_last, priority=2)
 
     def watch(self, handle: Handle) -> None:
-        self._handles.add(handle)
+        self.handles.add(handle)
         self._note_setup(handle)
+        handle.on_close(self._forget_closed)
+
+    def _forget_closed(self) -> None:
+        self.handles -= {handle for handle in self.handles if not handle.is_open}
+        if not self.handles:
+            self.finish()
 
     def _note_setup(self, handle: Handle) -> None:
         """Keeps what the report says of the model, which may be gone by the end."""
@@ -77,7 +86,7 @@ class ReportPrinter:
 
     def _on_step(self, steps: list[Step]) -> None:
         self._steps.extend(step for step in steps if step.number > WARM_UP_STEPS)
-        for handle in self._handles:
+        for handle in self.handles:
             if handle.meter.auto_bits == 0:
                 self._steps.clear()
             self._note_setup(handle)

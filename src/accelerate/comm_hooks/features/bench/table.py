@@ -1,23 +1,19 @@
-"""Turns measured rows into a table, a recommendation and a plot."""
+"""Turns measured rows into a table and a plot."""
 
-from ...config.schema import Hook
 from ...config.table import HOOKS, NO_HOOK
 from ..auto import CANDIDATES
-from ..auto.policy import TOLERANCE
+from ..report.advice import LEAST_GAIN, Candidate
 from .rows import FLOOR_NAME, WITH_WEIGHTS, Row
 
 
-# A hook must beat plain DDP by this much, and by more than the timings' spread, to be worth its rounding.
-_WORTH_IT = 1.05
+_LEFT_OUT = (
+    "A step replays the modules' forward and backward passes and the optimizer's step. It leaves out loading data,\n"
+    "clipping, logging and code outside the modules, and the time that those take lowers a run's speed-up."
+)
 
 
 def _row(rows: list[Row], name: str) -> Row:
     return next(row for row in rows if row["hook"] == name)
-
-
-def _hook_of(row: Row) -> Hook | None:
-    """The built-in hook of a row that was timed."""
-    return None if row["error"] else HOOKS.get(row["hook"].removesuffix(WITH_WEIGHTS))
 
 
 def add_ratios(rows: list[Row]) -> None:
@@ -29,29 +25,17 @@ def add_ratios(rows: list[Row]) -> None:
             row["over_floor"] = row["step_ms"] / floor["step_ms"]
 
 
-def recommend(rows: list[Row]) -> str | None:
-    """The most exact of the fastest hooks that keep the loss, if any pays."""
-    plain = _row(rows, NO_HOOK.name)
-    paying = [
-        row
+def candidates_of(rows: list[Row]) -> list[Candidate]:
+    """The rows of plain training and of the built-in hooks, as the adviser takes them."""
+    return [
+        Candidate(row["hook"], hook, row["options"], row["step_ms"], row["spread_ms"], row["gradient_error"] or 0)
         for row in rows
-        if (hook := _hook_of(row))
-        and hook.name != "auto"
-        and not hook.costs_loss
-        and plain["step_ms"]
-        > max(_WORTH_IT * row["step_ms"], row["step_ms"] + (row["spread_ms"] + plain["spread_ms"]) / 2)
+        if not row["error"] and (hook := HOOKS.get(row["hook"].removesuffix(WITH_WEIGHTS)))
     ]
-    fastest = [row for row in paying if row["step_ms"] <= TOLERANCE * min(other["step_ms"] for other in paying)]
-    return min(fastest, key=lambda row: row["gradient_error"] or 0)["hook"] if fastest else None
 
 
 def _megabytes(amount: float | None) -> str:
     return "-" if amount is None else f"{amount / 1e6:.2f}"
-
-
-def format_link(machines: str, device: str, link: dict[str, float]) -> str:
-    rate, latency = link["mbit_per_s"], link["latency_ms"]
-    return f"{machines} on {device}. Link: {rate:,.0f} Mbit/s, {latency:.2f} ms for a small all-reduce."
 
 
 def format_table(rows: list[Row], plain: str = "plain DDP") -> str:
@@ -73,38 +57,15 @@ def format_table(rows: list[Row], plain: str = "plain DDP") -> str:
             f"{row['speedup']:>7.2f}x  {over_floor:>7}  {sent}  {error:>14}"
         )
     lines.append(f"`floor` sends nothing and `no` is {plain}. Medians, +- half the interquartile range.")
+    lines.append(_LEFT_OUT)
     if several_nodes:
         lines.append("The MB are what one rank sends in a step: between machines, and within its own.")
     lines.append("The gradient error is the norm of the error over that of the exact average.")
     for bits in filter(None, (row.get("stats", {}).get("auto_bits") for row in rows)):
         lines.append(f"`auto` chose `{next(name for name, sent in CANDIDATES.items() if sent == bits)}`.")
-    if (_row(rows, FLOOR_NAME)["step_ms"] or 0) > _WORTH_IT * _row(rows, NO_HOOK.name)["step_ms"]:
+    if (_row(rows, FLOOR_NAME)["step_ms"] or 0) > (1 + LEAST_GAIN) * _row(rows, NO_HOOK.name)["step_ms"]:
         lines.append(f"The floor came out slower than {plain}, so these timings drift. Repeat on idle machines.")
     return "\n".join(lines)
-
-
-def format_advice(rows: list[Row], hook: str | None, plain: str = "plain DDP") -> str:
-    chosen = _row(rows, hook or NO_HOOK.name)
-    lossy = [
-        row["hook"]
-        for row in rows
-        if (built_in := _hook_of(row)) and built_in.costs_loss and row["step_ms"] * _WORTH_IT < chosen["step_ms"]
-    ]
-    caveat = (
-        f"Faster a step but known to cost loss, so compare a full run first: {', '.join(lossy)}.\n" if lossy else ""
-    )
-    if hook is None:
-        return f"{caveat}No hook pays on this link and workload. Keep {plain}."
-    name, options = hook.removesuffix(WITH_WEIGHTS), chosen.get("options", {})
-    flags, keys = f"--ddp_comm_hook {name}", f"  ddp_comm_hook: {name}"
-    if options:
-        flags += " --ddp_comm_state_option " + ",".join(f"{option}={value}" for option, value in options.items())
-        keys += "\n  ddp_comm_state_option:" + "".join(f"\n    {option}: {value}" for option, value in options.items())
-    return (
-        f"{caveat}Recommendation: {hook}, {chosen['speedup']:.2f}x as fast as {plain}.\n"
-        f"As a flag:\n  accelerate launch {flags} ...\n"
-        f"In the config file:\nddp_config:\n{keys}"
-    )
 
 
 def plot(rows: list[Row], path: str, plain: str = "plain DDP") -> None:

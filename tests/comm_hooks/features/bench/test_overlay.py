@@ -1,0 +1,183 @@
+"""What a script does to files under the overlay, it sees as it would without, and nobody else sees it."""
+
+import os
+import posix
+import shutil
+import sqlite3
+import tempfile
+import warnings
+from contextlib import closing
+from pathlib import Path
+
+import numpy
+import pytest
+import safetensors
+import torch
+
+from accelerate.comm_hooks.features.bench.overlay import Overlay
+
+from ...ranks import on_new_ranks
+from .folders import contents_of
+
+
+def make_project(folder):
+    (folder / "run/checkpoint-1").mkdir(parents=True)
+    (folder / "run/checkpoint-1/weights").write_text("trained")
+    (folder / "log").write_text("old\n")
+    (folder / "latest").symlink_to("run/checkpoint-1")
+    (folder / "linked log").symlink_to("log")
+    torch.save("old", folder / "model.pt")
+    with closing(sqlite3.connect(folder / "runs.db")) as database:
+        database.executescript("create table runs (name); insert into runs values ('old');")
+    return folder
+
+
+def refuse(reason):
+    raise SystemExit(reason)
+
+
+def inside(project, action, scratch=None):
+    os.chdir(project)
+    if scratch:
+        scratch.mkdir()
+        Overlay(scratch, scratch, [project], refuse).install()
+    return action(), sorted(os.path.join(top, name) for top, *names in os.walk(".") for name in sum(names, []))
+
+
+def appending():
+    for name in ("log", "linked log"):
+        with open(name, "a") as log:
+            log.write("new\n")
+    return Path("log").read_text()
+
+
+def overwriting():
+    Path("latest/weights").write_text("zeros")
+    os.close(os.open("log", os.O_WRONLY | os.O_TRUNC))
+    os.chmod("model.pt", 0o600)
+    return Path("run/checkpoint-1/weights").read_text(), os.path.getsize("log"), os.stat("model.pt").st_mode
+
+
+def rotating():
+    shutil.copytree("run/checkpoint-1", "run/tmp")
+    os.rename("run/tmp", "run/checkpoint-2")
+    shutil.rmtree("run/checkpoint-1")
+    os.remove("latest")
+    os.symlink("run/checkpoint-2", "latest")
+    return Path("latest/weights").read_text(), os.listdir("run")
+
+
+def through_a_new_link():
+    os.symlink(os.path.abspath("log"), "link")
+    Path("link").write_text("new")
+    return Path("log").read_text()
+
+
+def starting_afresh():
+    shutil.move("run", "backup")
+    os.makedirs("run/empty/deeper")
+    os.removedirs("run/empty/deeper")
+    with pytest.raises(OSError, match="not empty"):
+        os.rmdir("backup")
+    return Path("backup/checkpoint-1/weights").read_text()
+
+
+def in_a_new_working_folder():
+    os.mkdir("outputs")
+    os.chdir("outputs")
+    Path("copy").write_text(Path("../log").read_text())
+    os.chdir("..")
+    return Path("outputs/copy").read_text()
+
+
+def replacing_atomically():
+    with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as draft:
+        draft.write("new")
+    os.replace(draft.name, "log")
+    return Path("log").read_text()
+
+
+def saving_natively():
+    warnings.simplefilter("ignore", DeprecationWarning)
+    torch.save("new", "model.pt")
+    torch.jit.script(torch.nn.Identity()).save("run/script.pt")
+    numpy.arange(3).tofile("log")
+    safetensors.serialize_file({}, "run/model.safetensors", {"step": "1"})
+    with safetensors.safe_open("run/model.safetensors", "pt") as saved:
+        return torch.load("model.pt"), saved.metadata(), numpy.fromfile("log", int).tolist()
+
+
+def tracking_in_sqlite():
+    with closing(sqlite3.connect("runs.db")) as database:
+        database.executescript("pragma journal_mode=wal; insert into runs values ('new');")
+        return database.execute("select * from runs").fetchall()
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        appending,
+        overwriting,
+        rotating,
+        through_a_new_link,
+        starting_afresh,
+        in_a_new_working_folder,
+        replacing_atomically,
+        saving_natively,
+        tracking_in_sqlite,
+    ],
+)
+def test_only_the_script_sees_its_changes(action, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    project, control = make_project(tmp_path / "project"), make_project(tmp_path / "control")
+    before, control_before = contents_of(project), contents_of(control)
+    assert on_new_ranks(inside, project, action, tmp_path / "scratch", size=1) == [(0, inside(control, action))]
+    assert contents_of(project) == before and contents_of(control) != control_before
+
+
+def past_the_wrappers():
+    posix.remove("log")
+
+
+def by_a_descriptor():
+    os.unlink("weights", dir_fd=os.open("run/checkpoint-1", os.O_RDONLY))
+
+
+def by_a_uri():
+    sqlite3.connect("file:runs.db?mode=rw", uri=True)
+
+
+def too_large_to_copy():
+    open("data.bin", "r+").close()
+
+
+@pytest.mark.parametrize(
+    "action, name",
+    [
+        (past_the_wrappers, "log"),
+        (by_a_descriptor, "run/checkpoint-1/weights"),
+        (by_a_uri, "runs.db"),
+        (too_large_to_copy, "data.bin"),
+    ],
+)
+def test_any_other_write_is_stopped_and_named(action, name, tmp_path):
+    before = contents_of(project := make_project(tmp_path / "project"))
+    with open(project / "data.bin", "w") as sparse:
+        sparse.truncate(2**31)
+    [(_, error)] = on_new_ranks(inside, project, action, tmp_path / "scratch", size=1)
+    (project / "data.bin").unlink()
+    assert f"about to change {project / name}," in error and contents_of(project) == before
+
+
+def downloading():
+    os.environ["HF_HOME"] = os.path.abspath("new/home")
+    os.environ["TRITON_CACHE_DIR"] = os.path.abspath("..")
+    for folder in ("new/home/hub", "own cache/models--gpt2", "new/home/trackio", "run"):
+        os.makedirs(folder, exist_ok=True)
+        Path(folder, "file").touch()
+
+
+def test_caches_grow_but_a_project_inside_one_does_not(tmp_path):
+    project = make_project(tmp_path / "project")
+    assert on_new_ranks(inside, project, downloading, tmp_path / "scratch", size=1)[0][0] == 0
+    assert set(project.rglob("file")) == {project / "new/home/hub/file", project / "own cache/models--gpt2/file"}
