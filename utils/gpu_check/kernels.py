@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accelerate.comm_hooks.codecs.base import Codec
 from accelerate.comm_hooks.collectives.message import Message, Shard
-from accelerate.comm_hooks.collectives.plan import Piece, for_averages, partition
+from accelerate.comm_hooks.collectives.plan import Region, for_averages, partition
 from accelerate.comm_hooks.collectives.segment import Segment
 from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.comm_hooks.features.quantization import codecs, fused
@@ -46,11 +46,11 @@ def _gradients(shapes: list, dtype: torch.dtype, sender: int) -> Tensor:
 
 
 def _tiles(codec: Codec, shapes: list, dtype: torch.dtype, offset: int) -> Shard:
-    pieces = []
+    regions = []
     for key, shape in enumerate(shapes):
-        pieces.append(Piece(Segment(offset, shape, key), 0, math.prod(shape)))
+        regions.append(Region(Segment(offset, shape, key), 0, math.prod(shape)))
         offset += math.prod(shape)
-    return [entry for shard in partition(pieces, codec, dtype, 2) for entry in shard]
+    return [entry for shard in partition(regions, codec, dtype, 2) for entry in shard]
 
 
 def _require_same_bits(actual: Tensor, expected: Tensor, what: str) -> None:

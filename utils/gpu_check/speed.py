@@ -11,7 +11,7 @@ from torch import Tensor
 
 from accelerate.comm_hooks.collectives.encoded import DEVICE_JOB
 from accelerate.comm_hooks.collectives.message import Message
-from accelerate.comm_hooks.collectives.plan import Piece, in_batches, partition
+from accelerate.comm_hooks.collectives.plan import Region, in_batches, partition
 from accelerate.comm_hooks.collectives.segment import Segment
 from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.comm_hooks.features.quantization.kernels import describe_kernels
@@ -55,17 +55,17 @@ def _decode(jobs: list[tuple[Message, Tensor]], flat: Tensor) -> None:
 
 
 def time_codecs(device_type: str) -> dict:
-    device, pieces, size = torch.device(device_type), [], 0
+    device, regions, size = torch.device(device_type), [], 0
     shapes, repeats = (gpt2_shapes(), 9) if device.type == "cuda" else ([(48, 48), (48,)], 1)
     for key, shape in enumerate(shapes):
-        pieces.append(Piece(Segment(size, shape, key), 0, math.prod(shape)))
+        regions.append(Region(Segment(size, shape, key), 0, math.prod(shape)))
         size += math.prod(shape)
     flat, out = torch.randn(size, device=device), torch.empty(size, device=device)
     copy = _milliseconds(partial(out.copy_, flat), device, repeats)
     cast = _milliseconds(lambda: out.copy_(flat.half().div_(2)), device, repeats)
     found: dict = {"kernels": describe_kernels(device), "values": size, "copy_ms": copy, "fp16_hook_ms": cast}
     for hook, target in _TARGETS.items():
-        shards = partition(pieces, HOOKS[hook].load()(), flat.dtype, 1)
+        shards = partition(regions, HOOKS[hook].load()(), flat.dtype, 1)
         messages = [Message(batch) for batch in in_batches(shards, DEVICE_JOB, lambda entry: entry[1].size)]
         jobs = [(message, message.empty(1, device)) for message in messages]
         halves = partial(_encode, jobs, flat), partial(_decode, jobs, out)

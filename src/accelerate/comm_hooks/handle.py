@@ -120,7 +120,7 @@ class Handle(ABC):
         return
 
     def check_torch(self, read_names: Callable[[], object]) -> None:
-        """Raises on every rank if any rank's torch lacks a private name of the core, or one that `read_names` reads."""
+        """Raises on every rank if any rank's torch lacks a private name that the core or `read_names` reads."""
         message = "Another rank's torch will not do. {}"
         require_agreement(lambda: check_torch(read_names), lambda *_: "fine", self.peers, self.device, message)
 

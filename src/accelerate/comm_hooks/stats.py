@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from .runtime.clock import HostCopy, Timestamp, span
+from .runtime.clock import HostCopy, Timestamp, profiler_range
 
 
 _BYTES = ("bytes_within_node", "bytes_between_nodes", "bytes_plain_ddp")
@@ -73,7 +73,7 @@ class Stats:
     def timing(self, name: str) -> Iterator[None]:
         """Adds the block's time on the device to the total `name`."""
         start = Timestamp(self._device)
-        with span(name):
+        with profiler_range(name):
             yield
         self.add_interval(name, start, Timestamp(self._device))
 

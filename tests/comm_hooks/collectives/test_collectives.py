@@ -38,7 +38,7 @@ def segments_for(size):
 
 
 def values_of(rank, size):
-    return noise((segments_for(size)[-1].span.stop,), rank)
+    return noise((segments_for(size)[-1].indices.stop,), rank)
 
 
 def run_collective(name, method, overflow_at=None):
@@ -52,7 +52,7 @@ def run_collective(name, method, overflow_at=None):
     collective = make_collective(transport, HOOKS[name].load()())
     run_overlapped(getattr(collective, method)(flat, segments_for(size)))
     for segment in segments_for(size)[:-1]:
-        gap = slice(segment.span.stop, segment.span.stop + GAP)
+        gap = slice(segment.indices.stop, segment.indices.stop + GAP)
         assert torch.equal(flat[gap], values_of(rank, size)[gap])
         flat[gap] = 0
     return flat, torch.tensor(sent).sum(0) / flat.nbytes
@@ -61,7 +61,7 @@ def run_collective(name, method, overflow_at=None):
 def assert_close_by_segment(actual, expected, name, size):
     for segment in segments_for(size):
         bound = ERROR["no" if segment.exact else name]
-        assert relative_error(segment.span.of(actual).double(), segment.span.of(expected).double()) < bound
+        assert relative_error(actual[segment.indices].double(), expected[segment.indices].double()) < bound
 
 
 def average(size):
@@ -91,7 +91,7 @@ def test_reduce_scatter_gives_each_rank_its_shard(name, size):
 @parameterized.expand(CASES)
 def test_reduce_scatter_shows_an_overflow_to_its_owner_in_its_segment_alone(name, size):
     segments = segments_for(size)
-    results = on_ranks(run_collective, name, "reduce_scatter", segments[2].span.stop - 1, size=size)
+    results = on_ranks(run_collective, name, "reduce_scatter", segments[2].indices.stop - 1, size=size)
     finite = [
         all(segment.split(flat, rank)[1].isfinite().all() for rank, (flat, _) in enumerate(results))
         for segment in segments

@@ -207,12 +207,12 @@ class SimulatedGPU(Device):
         for half, decodes in ((incoming, True), (outgoing, False)):
             if half is not None:
                 table, payloads, number = half
-                spans = [bytes_of(tile.of(flat)) for _, tiles in table.parts for tile in tiles.tiles]
+                spans = [bytes_of(tile.of(flat)) for _, tiles in table.tables for tile in tiles.tiles]
                 values, others = [(flat, span) for span in spans], with_bytes([payloads])
                 reads, writes = (others, values) if decodes else (values, others)
                 self.run("triton", self.current, reads + with_bytes([table.on(flat.device)]), writes)
                 with _disable_current_modes(), self._as_on_a_cpu():
-                    for how, tiles in table.parts:
+                    for how, tiles in table.tables:
                         kernels, format = (numba_cpu, [how]) if isinstance(how, Format) else (CastCodec(how), [])
                         if decodes:
                             kernels.decode(*format, payloads, tiles, flat, number)

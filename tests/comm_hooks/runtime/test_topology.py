@@ -60,7 +60,7 @@ def within(value, hook="int8", **fields):
     [
         (TWO_BY_TWO, {"comm_hook": "int8"}, "Found 2 machines of 2 ranks, so ranks combine"),
         (THREE_BY_TWO, {"shard_optimizer": True}, "Found 3 machines of 2 ranks, so ranks combine"),
-        (TWO_BY_TWO, within("FLAT"), "`within_node=flat` keeps them in one level"),
+        (TWO_BY_TWO, within("FLAT"), "`within_node=flat` keeps the exchange flat"),
         (UNEQUAL, within("exact"), "1 machine of 2 ranks and 1 machine of 1 rank. Machines of unequal size fall back"),
         ("ab", within("exact"), "Found 2 machines of 1 rank. "),
         (2, within("bf16"), "`within_node=bf16` has no effect: it needs several machines"),

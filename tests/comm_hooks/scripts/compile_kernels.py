@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from accelerate.comm_hooks.collectives.message import Message
-from accelerate.comm_hooks.collectives.plan import Piece, for_averages, partition
+from accelerate.comm_hooks.collectives.plan import Region, for_averages, partition
 from accelerate.comm_hooks.collectives.segment import Segment
 from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.comm_hooks.features.quantization.kernels import triton_gpu
@@ -18,7 +18,7 @@ from accelerate.comm_hooks.features.quantization.kernels import triton_gpu
 
 def compile_launch(hook, dtype, halves, rows, senders):
     codec = HOOKS[hook].load()()
-    shards = partition([Piece(Segment(0, (rows, 300)), 0, rows * 300)], codec, dtype, 1)
+    shards = partition([Region(Segment(0, (rows, 300)), 0, rows * 300)], codec, dtype, 1)
     out, back = Message(shards), Message(for_averages(shards, codec))
     flat = torch.empty(rows * 301, dtype=dtype)[rows:]
     incoming = (out.tables._fused, out.empty(senders, flat.device), 1 / senders)

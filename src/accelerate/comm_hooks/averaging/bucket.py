@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..collectives.segment import Segment, Span
+from ..collectives.segment import Segment
 
 
 @dataclass(eq=False)
@@ -41,13 +41,13 @@ class Layout:
     def __init__(self, specs: list[ParameterSpec]) -> None:
         self.specs = specs
         self.plans: dict[object, list] = {}
-        self.spans: dict[ParameterSpec, Span] = {}
+        self.slices: dict[ParameterSpec, slice] = {}
         start = 0
         for spec in specs:
             if spec.size:
-                self.spans[spec] = Span(start, start + spec.size)
+                self.slices[spec] = slice(start, start + spec.size)
             start += spec.size
-        self.segments = tuple(spec.segment(span.start) for spec, span in self.spans.items())
+        self.segments = tuple(spec.segment(where.start) for spec, where in self.slices.items())
         self.whole_segments = tuple(segment for segment in self.segments if not segment.bounds)
         self.sharded_segments = tuple(segment for segment in self.segments if segment.bounds)
 

@@ -1,7 +1,6 @@
 """Measures a hook's true error, by averaging a thin sample of the gradient exactly as well."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -32,7 +31,7 @@ class ErrorSample:
     def __init__(self, transport: Transport, flat: Tensor, segments: Sequence[Segment], exchange: int) -> None:
         self._transport = transport
         self._flat = flat
-        self._spans = [segment.kept_by(transport.rank) for segment in segments]
+        self._slices = [segment.kept_by(transport.rank) for segment in segments]
         self._first = exchange % min(_STRIDE, len(flat))
         self._exact = flat[self._first :: _STRIDE].to(torch.float32, copy=True)
 
@@ -45,7 +44,8 @@ class ErrorSample:
     def compare(self) -> Tensor:
         """The squared norms of the error and of the exact average, and `_worst`. The tensor must hold its result."""
         error = self._flat[self._first :: _STRIDE].float() - self._exact
-        edges = [0, *map(self._sampled_before, chain(*self._spans)), len(error)]
+        kept = [self._sampled_before(index) for where in self._slices for index in (where.start, where.stop)]
+        edges = [0, *kept, len(error)]
         foreign = [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2]) if start < stop]
         zero_each([values[where] for values in (error, self._exact) for where in foreign])
         return torch.stack([error.square().sum(), self._exact.square().sum(), self._worst(error)])
@@ -55,7 +55,7 @@ class ErrorSample:
         judged = self._exact != 0
         shares = torch.where(judged, (error / self._exact).abs_().clamp_(max=1), 0)
         running = torch.nn.functional.pad(torch.stack([shares, judged]).cumsum(1), (1, 0))
-        edges = [self._sampled_before(span.start) for span in self._spans] + [len(error)]
+        edges = [self._sampled_before(where.start) for where in self._slices] + [len(error)]
         by_tensor = running[:, to_device(torch.tensor(edges, device="cpu"), error.device)].diff()
         pooled = (by_tensor * (by_tensor[1] < _FEWEST_VALUES)).sum(1, keepdim=True)
         sums, counts = torch.cat([by_tensor, pooled], 1)

@@ -18,9 +18,9 @@ class Codec(ABC):
     A codec is hashable, and its constructor needs no argument.
     """
 
-    # The relative error of an average, at any world size, that the conformance suite holds its hook to.
+    # The tests hold an average's relative error below this, at any world size.
     average_error_bound: ClassVar[float]
-    # Tensors with fewer values travel exact.
+    # Tensors with fewer values are sent uncompressed.
     smallest_tensor: ClassVar[int] = 0
 
     @property
@@ -29,12 +29,12 @@ class Codec(ABC):
         return None
 
     def salt(self, sender: int) -> int:
-        """What sets the random draws of `sender` apart."""
+        """Goes into the seed of stochastic rounding, so that the ranks' errors are independent."""
         return 0
 
     @classmethod
     def seeded(cls, seed: int) -> "Codec":
-        """The codec for the option `random_seed`, which only a random one has a use for."""
+        """Makes the codec with the option `random_seed`, which a deterministic codec ignores."""
         return cls()
 
     def load_kernels(self, device: torch.device) -> str:
@@ -46,7 +46,7 @@ class Codec(ABC):
         return self
 
     def fold(self, shape: Sequence[int]) -> tuple[int, int]:
-        """The rows and columns of the matrix that a tensor's tiles are cut from."""
+        """Views a tensor of this shape as a matrix, which is then cut into tiles. Returns its rows and columns."""
         return 1, math.prod(shape)
 
     def for_vectors(self, dtype: torch.dtype) -> "Codec":

@@ -1,4 +1,4 @@
-"""Sends values in a floating-point type."""
+"""Sends values in a floating-point type, as torch's `fp16_compress_hook` and `bf16_compress_hook` do."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class CastCodec(Codec):
         return tile.size * self.dtype.itemsize
 
     def _batches(self, table: TileTable, flat: Tensor) -> Iterator[tuple[list[Tensor], slice]]:
-        """Views of the tiles whose bytes are neighbours, and where those bytes lie."""
+        """Groups tiles whose bytes are adjacent in the payload. Yields their values, and their byte range."""
         views: list[Tensor] = []
         first = last = 0
         for tile, start in table:
@@ -51,8 +51,8 @@ class CastCodec(Codec):
     def decode(self, payloads: Tensor, table: TileTable, out: Tensor, factor: float = 1.0) -> None:
         wide = torch.promote_types(self.dtype, torch.float32)
         for views, where in self._batches(table, out):
-            shares = payloads[:, where].view(self.dtype)
-            total = shares[0] if len(shares) == factor == 1 else _sum_rows(shares.to(wide) * factor)
+            rows = payloads[:, where].view(self.dtype)
+            total = rows[0] if len(rows) == factor == 1 else _sum_rows(rows.to(wide) * factor)
             torch.split_with_sizes_copy(total.to(out.dtype), [len(view) for view in views], out=views)
 
 

@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     Args:
         offset: The index of its first value.
         stride: The distance between the starts of two rows.
-        key: Sets its random draws apart from other tiles'. It is the same wherever its matrix lies.
+        key: Seeds its stochastic rounding. It does not depend on where its matrix lies in the flat tensor.
     """
 
     offset: int
@@ -37,27 +37,27 @@ class Tile(NamedTuple):
         """Its values, as a view `[rows, columns]` of a contiguous tensor."""
         return flat.as_strided((self.rows, self.columns), (self.stride, 1), flat.storage_offset() + self.offset)
 
-    def part(self, top: int, bottom: int, left: int, right: int) -> "Tile":
+    def crop(self, top: int, bottom: int, left: int, right: int) -> "Tile":
         shift = top * self.stride + left
         return Tile(self.offset + shift, bottom - top, right - left, self.stride, (self.key + shift) % 2**32)
 
 
 def split_evenly(tile: Tile, count: int) -> list[Tile]:
-    """At most `count` parts of about one size, as square as may be."""
+    """Splits `tile` into at most `count` tiles of about equal size, as square as possible."""
     count = min(count, tile.size)
     if count == 1:
         return [tile]
     first = count // 2
     cut = max(round(max(tile.rows, tile.columns) * first / count), 1)
     if tile.rows >= tile.columns:
-        halves = tile.part(0, cut, 0, tile.columns), tile.part(cut, tile.rows, 0, tile.columns)
+        halves = tile.crop(0, cut, 0, tile.columns), tile.crop(cut, tile.rows, 0, tile.columns)
     else:
-        halves = tile.part(0, tile.rows, 0, cut), tile.part(0, tile.rows, cut, tile.columns)
+        halves = tile.crop(0, tile.rows, 0, cut), tile.crop(0, tile.rows, cut, tile.columns)
     return split_evenly(halves[0], first) + split_evenly(halves[1], count - first)
 
 
 def split_into_tiles(matrix: Tile) -> Iterator[Tile]:
-    """Tiles of about 256 by 256 values, or longer ones if the matrix is narrow. The last of a line takes the rest."""
+    """Yields tiles of about 256 by 256 values, longer if the matrix is narrow. Edge tiles absorb the remainder."""
 
     def edges(length: int, across: int) -> Iterable[tuple[int, int]]:
         step = _SIDE * max(_SIDE // across, 1)
@@ -65,7 +65,7 @@ def split_into_tiles(matrix: Tile) -> Iterator[Tile]:
 
     for top, bottom in edges(matrix.rows, matrix.columns):
         for left, right in edges(matrix.columns, matrix.rows):
-            yield matrix.part(top, bottom, left, right)
+            yield matrix.crop(top, bottom, left, right)
 
 
 class TileTable:

@@ -1,34 +1,14 @@
 """All-reduce by the backend itself, in the values' own type or in 16 bits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from ..codecs.cast import CastCodec
 from ..runtime.executor import Job
-from ..runtime.transport import Transport
-from .base import Timer
 from .encoded import EncodedCollective
-from .segment import Segment, Span, join_spans
-
-
-def _average_spans(transport: Transport, timer: Timer, flat: Tensor, spans: Sequence[Span], wire: torch.dtype) -> Job:
-    """Averages `spans` in one all-reduce of type `wire`. For a whole bucket, the bits are those of torch's hook."""
-    spans = join_spans(spans)
-    if len(spans) == 1 and wire == flat.dtype:
-        yield transport.all_reduce(spans[0].of(flat).div_(transport.size))
-    elif spans:
-        sizes = [span.size for span in spans]
-        with timer("encode"):
-            message = flat.new_empty(sum(sizes), dtype=wire)
-            for piece, span in zip(message.split(sizes), spans):
-                piece.copy_(span.of(flat))
-            message.div_(transport.size)
-        yield transport.all_reduce(message)
-        with timer("decode"):
-            for piece, span in zip(message.split(sizes), spans):
-                span.of(flat).copy_(piece)
+from .segment import Segment
 
 
 class CastCollective(EncodedCollective):
@@ -41,5 +21,25 @@ class CastCollective(EncodedCollective):
 
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         for exact, wire in ((False, self._codec.for_vectors(flat.dtype).dtype), (True, flat.dtype)):
-            if spans := [segment.span for segment in segments if segment.size and segment.exact == exact]:
-                yield _average_spans(self._transport, self._timer, flat, spans, wire)
+            slices: list[slice] = []
+            for where in (segment.indices for segment in segments if segment.size and segment.exact == exact):
+                follows_last = slices and slices[-1].stop == where.start
+                slices.append(slice(slices.pop().start, where.stop) if follows_last else where)
+            if slices:
+                yield self._average([flat[where] for where in slices], wire)
+
+    def _average(self, views: list[Tensor], wire: torch.dtype) -> Job:
+        """Averages `views` in one all-reduce of type `wire`. For a whole bucket, the bits are torch's hook's."""
+        transport, sizes = self._transport, [len(view) for view in views]
+        if len(views) == 1 and wire == views[0].dtype:
+            yield transport.all_reduce(views[0].div_(transport.size))
+            return
+        with self._timer("encode"):
+            message = views[0].new_empty(sum(sizes), dtype=wire)
+            for packed, view in zip(message.split(sizes), views):
+                packed.copy_(view)
+            message.div_(transport.size)
+        yield transport.all_reduce(message)
+        with self._timer("decode"):
+            for packed, view in zip(message.split(sizes), views):
+                view.copy_(packed)

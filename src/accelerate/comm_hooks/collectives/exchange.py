@@ -1,4 +1,4 @@
-"""One exchange of encoded shards: the step that the encoded and the two-level collectives are made of."""
+"""One exchange of encoded shards: the step that the encoded and the hierarchical collectives are made of."""
 
 from collections.abc import Generator, Sequence
 
@@ -20,10 +20,10 @@ class Exchange:
 
     Args:
         shards: One for each rank, or for `swap` only one.
-        sender: Sets this rank's random draws apart from those of the ranks that it is averaged with.
+        sender: Seeds this rank's stochastic rounding. Ranks that are averaged together need different numbers.
     """
 
-    def __init__(self, subgroup: Subgroup, shards: Sequence[Shard], timer: Timer, sender: int) -> None:
+    def __init__(self, subgroup: Subgroup, shards: Sequence[Shard], sender: int, timer: Timer) -> None:
         self._subgroup = subgroup
         self._timer = timer
         self._sender = sender
@@ -31,7 +31,7 @@ class Exchange:
         self._own = Message([shards[subgroup.rank % len(shards)]])
 
     def scatter(self, flat: Tensor, back: "Exchange | None" = None) -> Generator[Work, None, Tensor | None]:
-        """Sends each rank its shard, and replaces this rank's with the average. Returns its encoding for `back`."""
+        """Reduce-scatters `flat`. If one kernel can also encode this rank's average for `back`, returns that."""
         sent, received = self._whole.empty(1, flat.device)[0], self._own.empty(self._subgroup.size, flat.device)
         with self._timer("encode"):
             self._whole.tables.encode(flat, sent, self._sender)
@@ -64,7 +64,7 @@ class Exchange:
         return received
 
     def deliver(self, fetch: Fetch, flat: Tensor) -> Job:
-        """Runs this trip's `gather` or `swap`, and writes the mean of its payloads into `flat`."""
+        """Runs this exchange's `gather` or `swap`, and writes the mean of its payloads into `flat`."""
         payloads = yield from fetch
         with self._timer("decode"):
             self._whole.tables.decode(payloads, flat)

@@ -1,9 +1,11 @@
 """
-Collectives for several nodes of several ranks, in which a node sends one encoded copy and not one for each rank.
+Hierarchical collectives, for several nodes of several ranks. A node sends one encoded copy, not one for each rank.
 
-1. The ranks of a node reduce-scatter, so that each holds the node's average of its rail's share.
-2. Each rail exchanges its share between the nodes, as an encoded collective does.
-3. The ranks of a node pass on what they received, still encoded. That rounds nothing again, and is few bytes.
+A rail is the ranks that have the same local index, one on each node. Each rail carries some of the values.
+
+1. Intra-node: a reduce-scatter leaves each rank with the node's average of the values that its rail carries.
+2. Inter-node: the ranks of each rail exchange those, as in `EncodedCollective`.
+3. Intra-node: an all-gather forwards the results, still encoded. That rounds nothing again, and is few bytes.
 """
 
 from collections.abc import Generator, Iterator
@@ -21,7 +23,7 @@ from ..runtime.transport import Transport
 from .base import Collective, Timer
 from .exchange import Exchange, Fetch
 from .message import Message
-from .plan import Piece, for_averages, in_batches, partition
+from .plan import Region, for_averages, in_batches, partition
 from .rails import spread_by_bounds, spread_evenly
 from .segment import Segment
 
@@ -31,16 +33,18 @@ _CPU_JOB, DEVICE_JOB = 2**19, 2**23
 _Result = TypeVar("_Result")
 
 
-class _Route(NamedTuple):
+class _Stages(NamedTuple):
     """
-    The stages of one job.
+    The exchanges of one job.
 
     Args:
-        results: What all rails bring back, one after the other.
-        rail_bytes: Each rail's part of `results`.
+        intra_node: The first stage.
+        out, back: The inter-node exchanges, to the owners and from them.
+        results: The layout of what all rails bring back, one rail after the other.
+        rail_bytes: How many bytes of `results` each rail brings.
     """
 
-    within: Exchange
+    intra_node: Exchange
     out: Exchange
     back: Exchange
     results: Message
@@ -57,84 +61,82 @@ def _with_deferred_wait(job: Generator[Work, None, _Result]) -> Generator[Work, 
 
 class HierarchicalCollective(Collective):
     """
-    Averages within each node, and then between the nodes. The transport's topology must have two levels.
+    Averages within each node, and then between the nodes. The transport's topology must be hierarchical.
 
     Args:
-        codec: For what travels between nodes.
-        within_codec: For the first stage. It leaves exact whatever `codec` does.
+        codec: For the inter-node exchanges.
+        intra_node_codec: For the first stage. It leaves uncompressed whatever `codec` does.
     """
 
-    def __init__(self, transport: Transport, codec: Codec, within_codec: Codec, timer: Timer = nullcontext) -> None:
+    def __init__(
+        self, transport: Transport, codec: Codec, intra_node_codec: Codec, timer: Timer = nullcontext
+    ) -> None:
         self._transport = transport
-        self._within, self._between = transport.levels()
+        self._intra_node, self._inter_node = transport.subgroups()
         self._codec = codec
-        self._within_codec = within_codec
+        self._intra_node_codec = intra_node_codec
         self._timer = timer
-        # After a swap both nodes' payloads are passed on, which pays only if they are small.
-        self._swaps = self._between.size == 2 and not isinstance(codec, CastCodec)
-        self._plans: dict[tuple, list[_Route]] = {}
+        # After a swap both nodes' payloads are forwarded, which pays only if they are small.
+        self._swaps = self._inter_node.size == 2 and not isinstance(codec, CastCodec)
+        self._plans: dict[tuple, list[_Stages]] = {}
 
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        for route in self._plan(flat, segments, averages=True):
-            if self._swaps:
-                yield chain(route.within.scatter(flat), self._pass_on(route, route.out.swap(flat), flat))
-            else:
-                yield self._there_and_back(route, flat)
+        for stages in self._plan(flat, segments, is_all_reduce=True):
+            yield chain(stages.intra_node.scatter(flat), self._average_nodes(stages, flat))
 
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        for route in self._plan(flat, segments, averages=False):
-            yield self._scatter(route, flat)
+        for stages in self._plan(flat, segments):
+            yield chain(stages.intra_node.scatter(flat), _with_deferred_wait(stages.out.scatter(flat)))
 
     def all_gather(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        for route in self._plan(flat, segments, averages=False):
-            yield self._pass_on(route, route.back.gather(flat), flat)
+        for stages in self._plan(flat, segments):
+            yield self._forward(stages, stages.back.gather(flat), flat)
 
-    def _there_and_back(self, route: _Route, flat: Tensor) -> Job:
-        yield from route.within.scatter(flat)
-        average = yield from _with_deferred_wait(route.out.scatter(flat, route.back))
-        yield from self._pass_on(route, route.back.gather(flat, average), flat)
+    def _average_nodes(self, stages: _Stages, flat: Tensor) -> Job:
+        """The second and third stages of an all-reduce."""
+        if self._swaps:
+            fetch = stages.out.swap(flat)
+        else:
+            average = yield from _with_deferred_wait(stages.out.scatter(flat, stages.back))
+            fetch = stages.back.gather(flat, average)
+        yield from self._forward(stages, fetch, flat)
 
-    def _scatter(self, route: _Route, flat: Tensor) -> Job:
-        yield from route.within.scatter(flat)
-        yield from _with_deferred_wait(route.out.scatter(flat))
-
-    def _pass_on(self, route: _Route, fetch: Fetch, flat: Tensor) -> Job:
-        """Fetches this rail's results from the other nodes, trades them for the other rails', and decodes all."""
+    def _forward(self, stages: _Stages, fetch: Fetch, flat: Tensor) -> Job:
+        """Fetches this rail's results from the other nodes, all-gathers every rail's in the node, and decodes them."""
         payloads = yield from _with_deferred_wait(fetch)
         senders = len(payloads)
-        sizes = [senders * size for size in route.rail_bytes]
+        sizes = [senders * size for size in stages.rail_bytes]
         received = payloads.new_empty(sum(sizes))
-        yield self._within.all_gather_uneven(received, payloads.view(-1), sizes)
+        yield self._intra_node.all_gather_uneven(received, payloads.view(-1), sizes)
         with self._timer("decode"):
-            by_rail = [part.view(senders, size) for part, size in zip(received.split(sizes), route.rail_bytes)]
-            route.results.tables.decode(received[None] if senders == 1 else torch.cat(by_rail, 1), flat)
+            by_rail = [each.view(senders, size) for each, size in zip(received.split(sizes), stages.rail_bytes)]
+            stages.results.tables.decode(received[None] if senders == 1 else torch.cat(by_rail, 1), flat)
 
-    def _plan(self, flat: Tensor, segments: tuple[Segment, ...], averages: bool) -> list[_Route]:
-        """A route for each job. Unless it `averages`, `bounds` name the owners."""
-        key = (segments, flat.dtype, flat.is_cpu, averages)
+    def _plan(self, flat: Tensor, segments: tuple[Segment, ...], is_all_reduce: bool = False) -> list[_Stages]:
+        """The stages of each job. An all-reduce chooses the owners itself, and the others follow `bounds`."""
+        key = (segments, flat.dtype, flat.is_cpu, is_all_reduce)
         if key not in self._plans:
-            marked = [s._replace(exact=s.exact or s.size < self._codec.smallest_tensor) for s in segments]
-            codecs, job = (self._codec, self._within_codec), _CPU_JOB if flat.is_cpu else DEVICE_JOB
-            if averages:
-                shares = spread_evenly(marked, codecs, self._within.size, job)
-            else:
-                shares = spread_by_bounds(marked, codecs, self._transport.topology, job)
-            batches = in_batches(shares, job, lambda piece: piece.size)
-            self._plans[key] = [self._route(batch, flat.dtype, averages) for batch in batches]
+            marked = [s._replace(exact=s.exact or s.size < self._codec.smallest_tensor) for s in segments if s.size]
+            codecs, job = (self._codec, self._intra_node_codec), _CPU_JOB if flat.is_cpu else DEVICE_JOB
+            spread = spread_evenly if is_all_reduce else spread_by_bounds
+            batches = in_batches(
+                spread(marked, codecs, self._transport.topology, job), job, lambda region: region.size
+            )
+            self._plans[key] = [self._stages(batch, flat.dtype, is_all_reduce) for batch in batches]
         return self._plans[key]
 
-    def _route(self, shares: list[list[Piece]], dtype: torch.dtype, averages: bool) -> _Route:
-        within, between, swaps = self._within, self._between, averages and self._swaps
-        on_rails = [piece._replace(owner=rail) for rail, share in enumerate(shares) for piece in share]
-        out = [partition(share, self._codec, dtype, 1 if swaps else between.size) for share in shares]
-        back = [for_averages(shards, self._codec) for shards in out] if averages and not swaps else out
+    def _stages(self, by_rail: list[list[Region]], dtype: torch.dtype, is_all_reduce: bool) -> _Stages:
+        intra, inter, swaps = self._intra_node, self._inter_node, is_all_reduce and self._swaps
+        owned = [region._replace(owner=rail) for rail, regions in enumerate(by_rail) for region in regions]
+        out = [partition(regions, self._codec, dtype, 1 if swaps else inter.size) for regions in by_rail]
+        back = [for_averages(shards, self._codec) for shards in out] if is_all_reduce and not swaps else out
         results, each = Message(list(chain(*back))), len(back[0])
         # Senders are numbered: the nodes, then all owners as one, then the ranks.
-        rank_as_sender = between.size + 1 + self._transport.rank
-        return _Route(
-            Exchange(within, partition(on_rails, self._within_codec, dtype, within.size), self._timer, rank_as_sender),
-            Exchange(between, out[within.rank], self._timer, between.rank),
-            Exchange(between, back[within.rank], self._timer, between.size),
+        rank_as_sender = inter.size + 1 + self._transport.rank
+        return _Stages(
+            Exchange(intra, partition(owned, self._intra_node_codec, dtype, intra.size), rank_as_sender, self._timer),
+            Exchange(inter, out[intra.rank], inter.rank, self._timer),
+            Exchange(inter, back[intra.rank], inter.size, self._timer),
             results,
             [sum(results.sizes[first : first + each]) for first in range(0, len(results.sizes), each)],
         )

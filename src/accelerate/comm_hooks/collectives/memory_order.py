@@ -25,5 +25,5 @@ def unflatten(flat: Tensor, shape: torch.Size, order: tuple[int, ...]) -> Tensor
 
 
 def reorder(flat: Tensor, shape: torch.Size, before: tuple[int, ...], after: tuple[int, ...]) -> None:
-    """Moves the values of `flat` from one order to another."""
+    """Rearranges `flat`, in place, from the memory order `before` to `after`."""
     flat.copy_(flatten(unflatten(flat.clone(), shape, before), after))

@@ -1,4 +1,4 @@
-"""Decides which rail carries each piece of a flat tensor between the nodes. A rail has one rank on each node."""
+"""Decides which rail carries each region of a flat tensor between the nodes. A rail has one rank on each node."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,61 +6,62 @@ from itertools import chain, pairwise, zip_longest
 
 from ..codecs.base import Codec
 from ..runtime.topology import Topology
-from .plan import SMALLEST_PART, Piece, pieces_by_bounds
+from .plan import FEWEST_VALUES, Region, regions_by_bounds
 from .segment import Segment
 
 
-# Whole rows lie in one stretch of memory, which is cheap to copy. With fewer, their columns' scales would cost much.
+# Whole rows are contiguous, and so cheap to copy. With fewer, their columns' scales would cost much.
 _FEWEST_ROWS = 64
 
 
-def _cut(piece: Piece, codecs: Sequence[Codec], most_parts: int, share: int) -> list[Piece]:
-    """Parts of the matrix that `codecs` see: whole rows, unless those would be far more than `share` values."""
-    rows, columns = max(codec.fold(piece.segment.shape) for codec in codecs)
-    row, smallest = (columns, max(_FEWEST_ROWS * columns, SMALLEST_PART)) if rows > 1 else (1, SMALLEST_PART)
-    count = min(most_parts, piece.size // smallest)
-    inner = [(piece.start + piece.size * index // count) // row * row for index in range(1, count)]
-    parts = [piece._replace(start=start, stop=stop) for start, stop in pairwise([piece.start, *inner, piece.stop])]
-    return [strip for part in parts for strip in (_strips(part, row, share) if rows > 1 else [part])]
+def _cut(region: Region, codecs: Sequence[Codec], most_regions: int, size: int) -> list[Region]:
+    """Cuts between the rows of the matrix that `codecs` see, and between columns where that leaves far over `size`."""
+    rows, columns = max(codec.fold(region.segment.shape) for codec in codecs)
+    row, smallest = (columns, max(_FEWEST_ROWS * columns, FEWEST_VALUES)) if rows > 1 else (1, FEWEST_VALUES)
+    count = min(most_regions, region.size // smallest)
+    inner = [(region.start + region.size * index // count) // row * row for index in range(1, count)]
+    cut = [region._replace(start=start, stop=stop) for start, stop in pairwise([region.start, *inner, region.stop])]
+    return [narrow for each in cut for narrow in _cut_columns(each, row, size)] if rows > 1 else cut
 
 
-def _strips(piece: Piece, columns: int, share: int) -> list[Piece]:
-    """Cuts the piece's whole rows between their columns, into rectangles of about `share` values."""
-    first, last = -(-piece.start // columns) * columns, piece.stop // columns * columns
-    count = min((last - first) // share, columns)
+def _cut_columns(region: Region, columns: int, size: int) -> list[Region]:
+    """Cuts the region's whole rows between their columns, into rectangles of about `size` values."""
+    first, last = -(-region.start // columns) * columns, region.stop // columns * columns
+    count = min((last - first) // size, columns)
     if count < 2:
-        return [piece]
+        return [region]
     edges, rows = [first + columns * index // count for index in range(count + 1)], (last - first) // columns
-    strips = [piece._replace(start=start, stop=stop, rows=rows, stride=columns) for start, stop in pairwise(edges)]
-    return [part for part in (piece._replace(stop=first), *strips, piece._replace(start=last)) if part.size]
+    middle = [region._replace(start=start, stop=stop, rows=rows, stride=columns) for start, stop in pairwise(edges)]
+    return [each for each in (region._replace(stop=first), *middle, region._replace(start=last)) if each.size]
 
 
-def spread_evenly(segments: Iterable[Segment], codecs: Sequence[Codec], rails: int, job: int) -> list[list[Piece]]:
-    """Each rail's pieces, none of much more than its share of `job` values. A segment's cuts depend on it alone."""
-    shares: list[list[Piece]] = [[] for _ in range(rails)]
+def spread_evenly(
+    segments: Iterable[Segment], codecs: Sequence[Codec], topology: Topology, job: int
+) -> list[list[Region]]:
+    """Each rail's regions, so small that a job of `job` values uses all rails. No segment's cuts affect another."""
+    rails = len(topology.rails)
+    by_rail: list[list[Region]] = [[] for _ in range(rails)]
     loads = [0] * rails
-    for segment in (segment for segment in segments if segment.size):
-        for piece in _cut(
-            Piece(segment, 0, segment.size), codecs, rails * math.ceil(segment.size / job), job // rails
-        ):
+    for whole in (Region(segment, 0, segment.size) for segment in segments):
+        for region in _cut(whole, codecs, rails * math.ceil(whole.size / job), job // rails):
             rail = loads.index(min(loads))
-            shares[rail].append(piece)
-            loads[rail] += piece.size
-    return shares
+            by_rail[rail].append(region)
+            loads[rail] += region.size
+    return by_rail
 
 
 def spread_by_bounds(
     segments: Iterable[Segment], codecs: Sequence[Codec], topology: Topology, job: int
-) -> list[list[Piece]]:
-    """As `spread_evenly`, but each rank's shard goes on that rank's rail. A piece's owner is then a node."""
-    shares: list[list[Piece]] = [[] for _ in topology.rails]
-    for segment in (segment for segment in segments if segment.size):
-        shards = pieces_by_bounds([segment])
-        for share, rail in zip(shares, topology.rails):
+) -> list[list[Region]]:
+    """As `spread_evenly`, but each rank's shard goes on that rank's rail. A region's owner is then a node."""
+    by_rail: list[list[Region]] = [[] for _ in topology.rails]
+    for segment in segments:
+        shards = regions_by_bounds([segment])
+        for regions, rail in zip(by_rail, topology.rails):
             by_node = [
                 _cut(shards[rank]._replace(owner=node), codecs, math.ceil(segment.size / job), job // len(shards))
                 for node, rank in enumerate(rail)
             ]
             # The nodes take turns, so that a job uses the link in both directions.
-            share += [piece for piece in chain(*zip_longest(*by_node)) if piece is not None and piece.size]
-    return shares
+            regions += [region for region in chain(*zip_longest(*by_node)) if region is not None and region.size]
+    return by_rail

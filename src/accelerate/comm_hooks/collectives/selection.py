@@ -28,18 +28,18 @@ def describe_route(topology: Topology, within_node: str) -> str:
         return f"Found {topology}, so ranks combine within each machine, which sends one copy to the others."
     if not topology.is_even:
         return (
-            f"Found {topology}. Machines of unequal size fall back to one level, which sends more between them: give "
-            "each as many ranks."
+            f"Found {topology}. Machines of unequal size fall back to a flat exchange, which sends more between them: "
+            "give each as many ranks."
         )
-    return f"Found {topology}{', and `within_node=flat` keeps them in one level' * topology.is_hierarchical}."
+    return f"Found {topology}{', and `within_node=flat` keeps the exchange flat' * topology.is_hierarchical}."
 
 
 def make_collective(
     transport: Transport, codec: Codec, timer: Timer = nullcontext, within_node: str = "exact"
 ) -> Collective:
     """
-    Two levels where the machines have them. Otherwise the backend's own all-reduce for a floating-point type, which it
-    can sum, and ours for any other codec.
+    Returns a hierarchical collective if the topology allows one. Otherwise a floating-point codec gets the backend's
+    own all-reduce, which can sum it, and any other codec gets ours.
     """
     if runs_hierarchically(transport.topology, within_node):
         return HierarchicalCollective(transport, codec, intra_node_codec(within_node), timer)

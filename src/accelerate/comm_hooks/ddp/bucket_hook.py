@@ -81,7 +81,7 @@ class BucketHook:
             self._begin()
         bucket = Bucket(torch_bucket.buffer(), self._layout(torch_bucket), is_first, is_last)
         if not self.gradients_are_bucket_views and any(
-            memory_order(spec.parameter) != spec.order for spec in bucket.layout.spans
+            memory_order(spec.parameter) != spec.order for spec in bucket.layout.slices
         ):
             raise RuntimeError(
                 "A parameter's memory layout has changed since `prepare`, as with `.to(memory_format=...)`. DDP would "
@@ -90,7 +90,8 @@ class BucketHook:
         for listener in self.listeners:
             listener.before_sending(bucket, self._sync)
         ready = Timestamp(self._device)
-        self._stats.count_plain(all_reduce_bytes(bucket.buffer, self.group.size()), self.averager.transport.ring_share)
+        plain = all_reduce_bytes(bucket.buffer, self.group.size())
+        self._stats.count_plain(plain, self.averager.transport.ring_fraction)
         if is_first:
             self._sync.start = ready
         if is_last:
@@ -137,7 +138,7 @@ class BucketHook:
             yield from self.averager.begin(self._sync)
         if bucket.buffer.is_sparse or bucket.layout.specs[0].parameter.is_complex():
             yield self.averager.reduce_exactly(bucket.buffer)
-        elif bucket.layout.spans:
+        elif bucket.layout.slices:
             yield from self._sampler.sample(self.averager.transport, bucket.buffer, bucket.layout.segments)
             yield from self.averager.reduce(bucket)
 

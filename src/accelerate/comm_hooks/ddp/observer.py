@@ -41,7 +41,7 @@ class DDPObserver:
         self._model = weakref.ref(model)
         self._dense_bytes = sum(all_reduce_bytes(p, self._world_size) for p, sparse in averaged.items() if not sparse)
         self._sparse = [parameter for parameter, sparse in averaged.items() if sparse]
-        self._ring_share = topology.ring_share(model.process_group.rank())
+        self._ring_fraction = topology.ring_fraction(model.process_group.rank())
         self._synchronises = self._is_counted = False
         # A reentrant checkpoint runs a backward pass of its own, and DDP may end in any of them.
         self._passes: set[int] = set()
@@ -69,9 +69,9 @@ class DDPObserver:
             # Of sparse gradients only the average is left to count, which has every rank's rows.
             rows = sum(all_reduce_bytes(p.grad, self._world_size) for p in self._sparse if p.grad is not None)
             amount = self._dense_bytes + rows / self._world_size
-            self._stats.count_plain(amount, self._ring_share)
+            self._stats.count_plain(amount, self._ring_fraction)
             if not self._runs_own_hook():
-                self._stats.count_bytes(amount * (1 - self._ring_share), amount * self._ring_share)
+                self._stats.count_bytes(amount * (1 - self._ring_fraction), amount * self._ring_fraction)
             self._stats.add("steps", 1)
 
     def close(self) -> None:

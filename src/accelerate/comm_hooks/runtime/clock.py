@@ -66,6 +66,6 @@ class HostCopy:
         return self._copy
 
 
-def span(name: str) -> AbstractContextManager:
+def profiler_range(name: str) -> AbstractContextManager:
     """A named range in the torch profiler, if that is running."""
     return torch.profiler.record_function(f"comm_hook::{name}") if is_profiling() else nullcontext()

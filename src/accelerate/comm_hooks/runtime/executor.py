@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from .clock import Timestamp, adopt_device, span
+from .clock import Timestamp, adopt_device, profiler_range
 
 
 class Work(Protocol):
@@ -25,13 +25,13 @@ class Works(list[Work]):
             work.wait()
 
 
-# Straight-line code that yields each collective it starts, and goes on once that has finished.
+# A generator that yields each collective that it starts. It is resumed once that collective has finished.
 Job = Iterator[Work]
 
 
 class Schedule:
     """
-    Overlaps jobs: each new one starts, and then every earlier one moves on by one collective. So a bucket is encoded
+    Pipelines jobs: each new job starts, and then every earlier job advances by one collective. So a bucket is encoded
     while others are on the wire, few are in flight at once, and the order never depends on timing.
     """
 
@@ -39,7 +39,7 @@ class Schedule:
         self._running: list[tuple[Job, Work]] = []
 
     def add(self, job: Job) -> Job:
-        """Starts `job`, and moves the earlier ones on. It yields what the caller must wait for meanwhile."""
+        """Starts `job`, and advances the earlier jobs. It yields the collectives that the caller must wait for."""
         earlier, self._running = self._running, []
         first = next(job, None)
         for other, work in earlier:
@@ -50,7 +50,7 @@ class Schedule:
             self._running.append((job, first))
 
     def drain(self) -> Job:
-        """Moves all jobs on until they are over."""
+        """Advances all jobs to their end."""
         while self._running:
             yield from self.add(iter(()))
 
@@ -67,8 +67,8 @@ def run_overlapped(jobs: Iterable[Job]) -> None:
 
 class Executor:
     """
-    Runs tasks first in, first out. Where waiting for a collective blocks the host, as on gloo, a worker thread does
-    it. Where it only orders streams, as on NCCL, the calling thread does.
+    Runs tasks first in, first out. On gloo, waiting for a collective blocks the host, so a worker thread runs them.
+    On NCCL it only orders streams, so the calling thread does.
 
     Args:
         stream: A side stream for the tasks' kernels, or `None`.
@@ -95,7 +95,7 @@ class Executor:
         """
         Queues `task`, to start once the device has reached `submitted`.
 
-        `on_this_thread` is for the profiler, which sees no other. It may change only while no task is open.
+        `on_this_thread` is for the profiler, which sees no other thread. It may change only while no task is open.
         """
         if self._worker and not on_this_thread:
             self._queue.put((task, submitted))
@@ -119,7 +119,7 @@ class Executor:
                 stack.enter_context(torch.get_device_module(self._device).stream(self._stream))
             try:
                 for work in task if self._error is None else ():
-                    with span("exchange"):
+                    with profiler_range("exchange"):
                         work.wait()
             except Exception as error:
                 self._error = error

@@ -59,7 +59,7 @@ class Topology:
 
     @cached_property
     def rails(self) -> list[list[int]]:
-        """For each local index, the rank that has it on each node. The nodes must be even."""
+        """For each local index, the rank that has it on each node. The nodes must be of equal size."""
         return [list(rail) for rail in zip(*self.nodes, strict=True)]
 
     @property
@@ -71,8 +71,8 @@ class Topology:
         """Whether there are several nodes, all with the same number of ranks, and more than one."""
         return self.is_even and 1 < len(self.nodes) < len(self.node_of)
 
-    def ring_share(self, rank: int) -> float:
-        """Of what `rank`'s node sends in a ring all-reduce in rank order, the share that goes to other nodes."""
+    def ring_fraction(self, rank: int) -> float:
+        """The inter-node fraction of the bytes that `rank`'s node sends in a ring all-reduce, in rank order."""
         node, size = self.node_of[rank], len(self.node_of)
         return sum(self.node_of[(own + 1) % size] != node for own in self.nodes[node]) / len(self.nodes[node])
 

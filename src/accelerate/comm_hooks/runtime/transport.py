@@ -9,22 +9,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .batched import copy_each
-from .clock import has_streams, span
+from .clock import has_streams, profiler_range
 from .executor import Work, Works
 from .gloo import SILENT_TAG, is_gloo
 from .topology import Topology
 from .torch_internals import all_gather_into
 
 
-# Called with the bytes that this rank sends within its node, and those that it sends to other nodes.
+# Called with the intra-node and the inter-node bytes that this rank sends.
 ByteCounter = Callable[[float, float], None]
 _EXCHANGE_TAG = SILENT_TAG + 1
-# Up to this size, two ranks on gloo swap and add: one trip, where its ring takes many. It needs a copy's memory.
+# Up to this size, two ranks on gloo swap and add: one exchange, where its ring takes many. It needs a copy's memory.
 _SWAP_BYTES = 2**20
 
 
 def all_reduce_bytes(tensor: Tensor, world_size: int) -> float:
-    """What one rank sends: a ring's share of a dense tensor, or a sparse one to every peer."""
+    """What one rank sends: a dense tensor goes round a ring, and a sparse one to every peer."""
     if tensor.is_sparse:
         tensor = tensor.coalesce()
         return (world_size - 1) * (tensor.values().nbytes + tensor.indices().nbytes)
@@ -32,7 +32,7 @@ def all_reduce_bytes(tensor: Tensor, world_size: int) -> float:
 
 
 def _is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
-    """A private group is gloo's bare backend."""
+    """As `is_gloo`, but also for a group from `open_gloo`, which is a bare backend."""
     return not isinstance(group, dist.ProcessGroup) or is_gloo(group, device)
 
 
@@ -73,22 +73,37 @@ class Subgroup:
     def all_to_all(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
         """Sends `sizes[r]` elements of `sent` to rank `r`. `received` is `[ranks, sizes[own rank]]`."""
         self._count_each(size * sent.element_size() for size in sizes)
-        with span("exchange"):
-            return self._all_to_all(received.view(-1), [sizes[self.rank]] * self.size, sent, sizes)
+        with profiler_range("exchange"):
+            if self._uses_backend(sent):
+                return self._all_to_all(received.view(-1), [sizes[self.rank]] * self.size, sent, sizes)
+            return self._swap(received.unbind(), sent.split(sizes))
 
     def all_gather(self, received: Tensor, sent: Tensor) -> Work:
         """`received` is `[ranks, length]`."""
-        return self.all_gather_uneven(received.view(-1), sent.view(-1), [sent.numel()] * self.size)
+        if not self._uses_backend(sent):
+            return self.all_gather_uneven(received.view(-1), sent.view(-1), [sent.numel()] * self.size)
+        self._count_each([sent.nbytes] * self.size)
+        with profiler_range("exchange"):
+            if has_streams(sent.device):
+                return all_gather_into(self.group, received, sent)
+            return self.group.allgather([list(received)], [sent])
 
     def all_gather_uneven(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
         """Rank `r` sends `sizes[r]` elements, and `received` takes them end to end."""
         self._count_each([sent.nbytes] * self.size)
-        with span("exchange"):
-            return self._all_gather(received, sizes, sent)
+        with profiler_range("exchange"):
+            if self._uses_backend(sent):
+                # Not every backend's all-gather takes uneven sizes.
+                return self._all_to_all(received, sizes, sent.repeat(self.size), [len(sent)] * self.size)
+            return self._swap(received.split(sizes), [sent] * self.size)
 
     def sends_directly(self, tensor: Tensor) -> bool:
         """Whether `tensor` travels by gloo's own sends and receives, which take only CPU tensors."""
         return tensor.is_cpu and self._cpu_is_gloo
+
+    def _uses_backend(self, tensor: Tensor) -> bool:
+        """Whether `tensor` travels by the backend's collectives, which involve every rank of the group."""
+        return self.size == self.group.size() and not self.sends_directly(tensor)
 
     def _count_each(self, amounts: Iterable[float]) -> None:
         """Counts the bytes that go to each member."""
@@ -98,10 +113,7 @@ class Subgroup:
         self._count(*totals)
 
     def _all_to_all(self, received: Tensor, in_sizes: list[int], sent: Tensor, out_sizes: list[int]) -> Work:
-        return self._swap(received.split(in_sizes), sent.split(out_sizes))
-
-    def _all_gather(self, received: Tensor, sizes: list[int], sent: Tensor) -> Work:
-        return self._swap(received.split(sizes), [sent] * self.size)
+        return self.group.alltoall_base(received, sent, in_sizes, out_sizes, dist.AllToAllOptions())
 
     def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Work:
         """
@@ -135,18 +147,11 @@ class Subgroup:
         """For device tensors on gloo: the whole group's all-to-all, with nothing for the ranks that are no members."""
         nothing, ranks = sent[0][:0], range(self.group.size())
         by_rank = [dict(zip(self._members, tensors)) for tensors in (received, sent)]
-        places, parts = ([tensors.get(rank, nothing) for rank in ranks] for tensors in by_rank)
-        in_sizes, out_sizes = ([len(tensor) for tensor in tensors] for tensors in (places, parts))
+        places, sources = ([tensors.get(rank, nothing) for rank in ranks] for tensors in by_rank)
+        in_sizes, out_sizes = ([len(tensor) for tensor in tensors] for tensors in (places, sources))
         arrived = nothing.new_empty(sum(in_sizes))
-        work = self.group.alltoall_base(arrived, torch.cat(parts), in_sizes, out_sizes, dist.AllToAllOptions())
+        work = self._all_to_all(arrived, in_sizes, torch.cat(sources), out_sizes)
         return _Then(work, partial(copy_each, places, arrived.split(in_sizes)))
-
-
-class Levels(NamedTuple):
-    """A rank's two subgroups: the ranks of its node, and its rail, which has one rank on each node."""
-
-    within: Subgroup
-    between: Subgroup
 
 
 class Transport(Subgroup):
@@ -161,58 +166,35 @@ class Transport(Subgroup):
         self,
         group: dist.ProcessGroup,
         topology: Topology | None = None,
-        count: ByteCounter = lambda within, between: None,
+        count: ByteCounter = lambda intra_node, inter_node: None,
     ) -> None:
         super().__init__(group, range(group.size()), topology or Topology((0,) * group.size()), count)
-        self.ring_share = self.topology.ring_share(self.rank)
+        self.ring_fraction = self.topology.ring_fraction(self.rank)
 
-    def levels(self) -> Levels:
-        """Splits a topology that has two levels."""
+    def subgroups(self) -> list[Subgroup]:
+        """This rank's intra-node subgroup, and its inter-node one, which has one rank on each node."""
         node = self.topology.nodes[self.topology.node_of[self.rank]]
         rail = self.topology.rails[node.index(self.rank)]
-        return Levels(*(Subgroup(self.group, members, self.topology, self._count) for members in (node, rail)))
+        return [Subgroup(self.group, members, self.topology, self._count) for members in (node, rail)]
 
     def count_ring(self, amount: float) -> None:
         """Counts bytes that the backend sends round a ring of the ranks."""
-        self._count(amount * (1 - self.ring_share), amount * self.ring_share)
+        self._count(amount * (1 - self.ring_fraction), amount * self.ring_fraction)
 
     def all_reduce(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Work:
         self.count_ring(all_reduce_bytes(tensor, self.size))
-        if operation == dist.ReduceOp.SUM and self._prefers_swap(tensor):
+        is_pair = self.size == 2 and self.sends_directly(tensor) and not tensor.is_sparse
+        if operation == dist.ReduceOp.SUM and is_pair and 0 < tensor.nbytes <= _SWAP_BYTES:
             both = tensor.new_empty(2, *tensor.shape)
-            with span("exchange"):
+            with profiler_range("exchange"):
                 # Both add in the same order, which sets the bits of a NaN.
                 return _Then(self._swap(both.unbind(), [tensor] * 2), partial(torch.add, *both, out=tensor))
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp(operation)
-        with span("exchange"):
+        with profiler_range("exchange"):
             return self.group.allreduce([torch.view_as_real(tensor) if tensor.is_complex() else tensor], options)
-
-    def _prefers_swap(self, tensor: Tensor) -> bool:
-        is_pair = self.size == 2 and self.sends_directly(tensor)
-        return is_pair and not tensor.is_sparse and 0 < tensor.nbytes <= _SWAP_BYTES
-
-    def all_gather(self, received: Tensor, sent: Tensor) -> Work:
-        if self.sends_directly(sent):
-            return super().all_gather(received, sent)
-        self._count_each([sent.nbytes] * self.size)
-        with span("exchange"):
-            if has_streams(sent.device):
-                return all_gather_into(self.group, received, sent)
-            return self.group.allgather([list(received)], [sent])
-
-    def _all_to_all(self, received: Tensor, in_sizes: list[int], sent: Tensor, out_sizes: list[int]) -> Work:
-        if self.sends_directly(sent):
-            return super()._all_to_all(received, in_sizes, sent, out_sizes)
-        return self.group.alltoall_base(received, sent, in_sizes, out_sizes, dist.AllToAllOptions())
-
-    def _all_gather(self, received: Tensor, sizes: list[int], sent: Tensor) -> Work:
-        if self.sends_directly(sent):
-            return super()._all_gather(received, sizes, sent)
-        # Not every backend's all-gather takes uneven sizes.
-        return self._all_to_all(received, sizes, sent.repeat(self.size), [len(sent)] * self.size)
 
     def broadcast(self, tensor: Tensor, source: int) -> Work:
         self._count_each([tensor.nbytes * (source == self.rank)] * self.size)
-        with span("exchange"):
+        with profiler_range("exchange"):
             return self.group.broadcast(tensor, source)

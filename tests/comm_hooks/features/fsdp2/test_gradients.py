@@ -210,7 +210,7 @@ def plans_after_many_layouts():
     model = dictated("int4")
     for step in range(1, 13):
         model(gradients_on(0, [bit for bit in range(4) if step >> bit & 1])).backward()
-    return len(parameter_groups_of(model)[0].comms[0]._plans)
+    return parameter_groups_of(model)[0].comms[0]._plan.cache_info().currsize
 
 
 def test_plans_do_not_pile_up_when_the_unused_parameters_keep_changing():

@@ -1,7 +1,8 @@
 """The reduce-scatter and the all-gather that take the place of one parameter group's own."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import chain
 
 import torch
@@ -16,7 +17,7 @@ from ...runtime.executor import run_overlapped
 from ...runtime.gloo import is_gloo
 from ...runtime.transport import all_reduce_bytes
 from .compression import Compression
-from .fsdp_internals import Comm, ParameterGroup
+from .fsdp_internals import Comm, ParameterGroup, ShardedParameter
 from .layout import TensorInfos, gradient_segments, weight_segments
 
 
@@ -34,13 +35,11 @@ class Replacement:
 
     def __init__(self, compression: Compression, params: ParameterGroup, infos: TensorInfos, native: Comm) -> None:
         self.native = native
+        self.allocate = native.allocate
         self.send_exact: Callable[..., dist.Work | None] = native
         self._compression = compression
         self._params = params
         self._infos = infos
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return self.native.allocate(size, dtype=dtype, device=device)
 
     @contextmanager
     def _waiting(self, waits: list[tuple[Timestamp, Timestamp]]) -> Iterator[None]:
@@ -58,7 +57,7 @@ class ReduceScatter(Replacement):
 
     def __init__(self, compression: Compression, params: ParameterGroup, infos: TensorInfos, native: Comm) -> None:
         super().__init__(compression, params, infos, native)
-        self._plans: dict[tuple, tuple[Collective, tuple[Segment, ...]]] = {}
+        self._plan = lru_cache(_PLANS_KEPT)(self._make_plan)
 
     def __call__(
         self,
@@ -94,16 +93,15 @@ class ReduceScatter(Replacement):
             return 1
         return ranks if op == dist.ReduceOp.SUM else ranks / self._params.divide_factor
 
+    def _make_plan(
+        self, parameters: tuple[ShardedParameter, ...], length: int, group: dist.ProcessGroup, codec: Codec
+    ) -> tuple[Collective, tuple[Segment, ...]]:
+        segments = gradient_segments(parameters, self._infos, group.size(), length)
+        return self._compression.collective(group, codec), segments
+
     def _average(self, flat: Tensor, group: dist.ProcessGroup, codec: Codec) -> None:
-        compression, parameters = self._compression, self._params.reduced_parameters()
-        key = (parameters, group, codec)
-        if key not in self._plans:
-            segments = gradient_segments(parameters, self._infos, group.size(), flat)
-            self._plans[key] = compression.collective(group, codec), segments
-        # The plan that was used last goes to the end.
-        self._plans[key] = collective, segments = self._plans.pop(key)
-        if len(self._plans) > _PLANS_KEPT:
-            del self._plans[next(iter(self._plans))]
+        compression = self._compression
+        collective, segments = self._plan(self._params.reduced_parameters(), len(flat), group, codec)
         sample = compression.sampler.sample(compression.transport(group), flat, segments)
         run_overlapped(chain(sample, collective.reduce_scatter(flat, segments)))
         compression.sampler.compare()

@@ -45,11 +45,9 @@ class Compression:
         names, seed = self._tuner.candidates if self._tuner else [settings.name], options.get("random_seed", 0)
         self._codecs: dict[str, Codec] = {n: HOOKS[n].load().seeded(seed) for n in names if n != NO_HOOK.name}
         self.weight_codec = Int8Codec(seed) if settings.compressing_options else None
-        within = intra_node_codec(within_node) if runs_hierarchically(self.topology, within_node) else None
+        intra = intra_node_codec(within_node) if runs_hierarchically(self.topology, within_node) else None
         # Now, rather than in the middle of a backward pass that `auto` may be timing.
-        remarks = [
-            codec.load_kernels(device) for codec in (*self._codecs.values(), self.weight_codec, within) if codec
-        ]
+        remarks = [codec.load_kernels(device) for codec in (*self._codecs.values(), self.weight_codec, intra) if codec]
         self.remark = max(remarks, default="")
         self.sampler = ErrorSampler(self.stats, device, enabled=settings.has_hook)
         self._sync: GradientSync | None = None
@@ -66,7 +64,7 @@ class Compression:
     def count_plain(self, group: dist.ProcessGroup, amount: float, is_sent: bool) -> None:
         """Counts the bytes that plain FSDP2 sends round a ring. With `is_sent`, they did travel that way."""
         transport = self.transport(group)
-        self.stats.count_plain(amount, transport.ring_share)
+        self.stats.count_plain(amount, transport.ring_fraction)
         if is_sent:
             transport.count_ring(amount)
 

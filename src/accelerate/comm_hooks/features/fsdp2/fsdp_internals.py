@@ -154,7 +154,7 @@ class ParameterGroup:
         return self._group.is_sharded_post_forward
 
     def reduced_parameters(self) -> tuple[ShardedParameter, ...]:
-        """The parameters in the running reduce-scatter, in order. FSDP2 does not pass them, so they are on the stack."""
+        """The parameters in the running reduce-scatter, in order. FSDP2 passes none, so this reads its frame."""
         frame = sys._getframe()
         while frame.f_code.co_name != "foreach_reduce":
             if frame.f_back is None:

@@ -126,7 +126,7 @@ class FSDP2Handle(Handle):
 
 
 def _replace(compression: Compression, group: ParameterGroup, infos: TensorInfos) -> None:
-    # A part of the model may have had a handle of its own.
+    # A submodule may have had a handle of its own.
     _restore(group)
     native_reduce_scatter, native_all_gather = group.comms
     reduce_scatter = ReduceScatter(compression, group, infos, native_reduce_scatter)

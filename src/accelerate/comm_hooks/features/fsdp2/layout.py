@@ -36,10 +36,10 @@ def _offsets(sizes: Sequence[int], ranks: int, length: int) -> tuple[list[int], 
 
 
 def gradient_segments(
-    parameters: Sequence[ShardedParameter], infos: TensorInfos, ranks: int, flat: Tensor
+    parameters: Sequence[ShardedParameter], infos: TensorInfos, ranks: int, length: int
 ) -> tuple[Segment, ...]:
-    """Of a reduce-scatter's input, which holds only the `parameters` that have a gradient."""
-    offsets, pitch = _offsets([math.prod(parameter.shard_shape) for parameter in parameters], ranks, len(flat))
+    """The segments of a reduce-scatter's input of `length` values. It holds only parameters with a gradient."""
+    offsets, pitch = _offsets([math.prod(parameter.shard_shape) for parameter in parameters], ranks, length)
     return tuple(
         _segment(offset, parameter.shard_shape, infos[parameter], ranks, pitch)
         for parameter, offset in zip(parameters, offsets)
@@ -56,8 +56,8 @@ def weight_segments(
     parameters: Sequence[ShardedParameter], infos: TensorInfos, ranks: int, flat: Tensor
 ) -> dict[torch.dtype, tuple[Segment, ...]]:
     """
-    Of an all-gather's output, by the type to view it as. FSDP2 gathers parameters of several types as bytes, and does
-    not align them. One that cannot be viewed in its own type, or must not be rounded, stays bytes.
+    The segments of an all-gather's output, by the type to view it as. FSDP2 gathers parameters of several types as
+    bytes, and does not align them. One that cannot be viewed in its own type, or must not be rounded, stays bytes.
     """
     sizes = [math.prod(parameter.shard_shape) * parameter.gathered_dtype.itemsize for parameter in parameters]
     offsets, pitch = _offsets(sizes, ranks, flat.nbytes)

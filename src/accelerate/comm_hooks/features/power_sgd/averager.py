@@ -18,7 +18,7 @@ from ...averaging.bucket import Bucket, Layout, ParameterSpec
 from ...averaging.hook_state import HookState
 from ...codecs.cast import EXACT
 from ...codecs.transfer import to_device
-from ...collectives.segment import Segment, Span
+from ...collectives.segment import Segment
 from ...collectives.selection import make_collective
 from ...config.schema import SavedValues
 from ...runtime.batched import copy_each, peaks, zero_each
@@ -121,22 +121,22 @@ class PowerSGDAverager(Averager):
         return ()
 
     def reduce(self, bucket: Bucket) -> Iterator[Job]:
-        spans = bucket.layout.spans
+        slices = bucket.layout.slices
         if self._compressing and self not in bucket.layout.plans:
-            bucket.layout.plans[self] = list(self._cover(list(spans)))
+            bucket.layout.plans[self] = list(self._cover(list(slices)))
         chunks = [self._open(bucket, *chunk) for chunk in bucket.layout.plans[self]] if self._compressing else []
         compressed = {spec for chunk in chunks for spec in chunk.specs}
         # With no wrapper, a warm-up bucket is averaged where it lies.
         narrowed = self._wire is not None and bucket.buffer.element_size() > 2
-        exact = [spec for spec in spans if spec.exact or not (chunks or narrowed)]
+        exact = [spec for spec in slices if spec.exact or not (chunks or narrowed)]
         uncompressed = [
-            span.of(bucket.buffer) for spec, span in spans.items() if spec not in compressed and not spec.exact
+            bucket.buffer[where] for spec, where in slices.items() if spec not in compressed and not spec.exact
         ]
         if exact:
-            segments = tuple(Segment(spans[spec].start, (spec.size,), exact=True) for spec in exact)
+            segments = tuple(Segment(slices[spec].start, (spec.size,), exact=True) for spec in exact)
             *earlier, last = self._exact.all_reduce(bucket.buffer, segments)
             yield from earlier
-            yield self._checked(last, [segment.span.of(bucket.buffer) for segment in segments])
+            yield self._checked(last, [bucket.buffer[segment.indices] for segment in segments])
         if chunks:
             yield self._factorize(chunks, uncompressed, self._unused[bucket.layout])
         elif narrowed and uncompressed:
@@ -144,16 +144,16 @@ class PowerSGDAverager(Averager):
 
     def _open(self, bucket: Bucket, specs: tuple[ParameterSpec, ...], keys: list[MatrixKey]) -> _Chunk:
         """Views of the gradients and residuals of `specs`, as the matrices `keys`."""
-        gradient = bucket.buffer[bucket.layout.spans[specs[0]].start : bucket.layout.spans[specs[-1]].stop]
+        gradient = bucket.buffer[bucket.layout.slices[specs[0]].start : bucket.layout.slices[specs[-1]].stop]
         residual = self._residuals.of(specs, gradient) if self._residuals else None
         # A joined rank sends zeros and leaves its residual alone.
         residual = None if self._joined else residual
         matrices, start = [], 0
         for key in keys:
-            span, shape = Span(start, start + key[1] * key[2]), key[1:]
-            own = None if residual is None else span.of(residual).view(shape)
-            matrices.append(Matrix(key, span.of(gradient).view(shape), own))
-            start = span.stop
+            where, shape = slice(start, start + key[1] * key[2]), key[1:]
+            own = None if residual is None else residual[where].view(shape)
+            matrices.append(Matrix(key, gradient[where].view(shape), own))
+            start = where.stop
         return _Chunk(specs, gradient, residual, matrices)
 
     def _average(self, tensors: list[Tensor]) -> Job:

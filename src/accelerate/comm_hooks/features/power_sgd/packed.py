@@ -8,9 +8,8 @@ from torch import Tensor
 
 from ...codecs.cast import EXACT
 from ...codecs.transfer import to_device
-from ...collectives.hierarchical import HierarchicalCollective
 from ...collectives.segment import Segment
-from ...collectives.selection import runs_hierarchically
+from ...collectives.selection import make_collective, runs_hierarchically
 from ...runtime.batched import copy_each, peaks
 from ...runtime.executor import Job, run_overlapped
 from ...runtime.transport import Transport
@@ -21,24 +20,24 @@ _FP16_PEAK = 2.0**14
 
 
 class PackedAverage:
-    """Averages lists of tensors, in two levels if the machines have them and `within_node` is not `flat`."""
+    """Averages lists of tensors, hierarchically if the topology allows it and `within_node` is not `flat`."""
 
     def __init__(self, transport: Transport, within_node: str) -> None:
         self._transport = transport
-        two_levels = runs_hierarchically(transport.topology, within_node)
-        self._collective = HierarchicalCollective(transport, EXACT, EXACT) if two_levels else None
-        # The backend's all-reduce only sums.
-        self._divisor = 1 if two_levels else transport.size
+        is_hierarchical = runs_hierarchically(transport.topology, within_node)
+        self._collective = make_collective(transport, EXACT) if is_hierarchical else None
+        # The backend only sums. A flat collective would divide after the cast to float16, and so round twice.
+        self._divisor = 1 if is_hierarchical else transport.size
 
     def average(self, tensors: Sequence[Tensor], wire: torch.dtype) -> Job:
         """Averages `tensors` in place, sent as `wire`. For float16 the ranks first agree on a scale for each."""
         wide, sizes = torch.promote_types(tensors[0].dtype, torch.float32), [tensor.numel() for tensor in tensors]
         values = tensors[0].new_empty(sum(sizes), dtype=wide if wire == torch.float16 else wire)
-        pieces = [section.view(tensor.shape) for section, tensor in zip(values.split(sizes), tensors)]
-        copy_each(pieces, tensors)
+        views = [section.view(tensor.shape) for section, tensor in zip(values.split(sizes), tensors)]
+        copy_each(views, tensors)
         if wire == torch.float16:
             # A maximum over ranks may drop NaN. It travels in the values instead.
-            largest = peaks(pieces).nan_to_num_(0, 0)
+            largest = peaks(views).nan_to_num_(0, 0)
             yield self._transport.all_reduce(largest, dist.ReduceOp.MAX)
             units = largest.div_(_FP16_PEAK).clamp_(min=torch.finfo(wide).tiny)
             repeats = to_device(torch.tensor(sizes, device="cpu"), values.device)
@@ -48,7 +47,7 @@ class PackedAverage:
             torch.mul(message, units, out=values)
         else:
             yield from self._all_reduce(values.div_(self._divisor))
-        copy_each(tensors, pieces)
+        copy_each(tensors, views)
 
     def _all_reduce(self, message: Tensor) -> Job:
         if self._collective is None:

@@ -5,7 +5,7 @@ Adam divides each weight's gradient by its own history, so a small gradient matt
 codec therefore first balances a tile: it divides it by a scale for each row and each column, until all are of about
 one size. The error of a value then follows its own row and column, and a row or column of zeros stays zero.
 
-The random draws are seeded by the values' mantissas. So they need no state, and ignore a doubled loss scale.
+The random numbers are seeded by the values' mantissas. So they need no state, and ignore a doubled loss scale.
 """
 
 import math
@@ -34,11 +34,11 @@ class QuantizedCodec(Codec):
     """
 
     format: ClassVar[Format]
-    # A balanced block's error is at most this share of its largest value, or for a rotating format of its norm.
+    # A balanced block's error is at most this fraction of its largest value, or for a rotating format of its norm.
     error_bound: ClassVar[float]
     # The norm of the error over that of a tile of Gaussian values.
     typical_error: ClassVar[float]
-    # Smaller ones are a sliver of the bytes, and norms and biases are sensitive.
+    # Smaller tensors are few of the bytes, and norms and biases are sensitive.
     smallest_tensor = 1024
     seed: int = 0
 
@@ -56,10 +56,8 @@ class QuantizedCodec(Codec):
     def load_kernels(self, device: torch.device) -> str:
         if triton_for(device):
             tile = Tile(0, 2, 2, 2)
-            tables, values = (
-                FusedTables({self: TileTable([tile], [0])}),
-                torch.ones(4, dtype=torch.float32, device=device),
-            )
+            tables = FusedTables({self: TileTable([tile], [0])})
+            values = torch.ones(4, dtype=torch.float32, device=device)
             payloads = values.new_empty(1, self.encoded_bytes(tile), dtype=torch.uint8)
             tables.encode(values, payloads[0], 0)
             tables.recode(payloads, values, tables, payloads[0].clone(), 0)
@@ -73,7 +71,7 @@ class QuantizedCodec(Codec):
         return rows, size // rows
 
     def for_vectors(self, dtype: torch.dtype) -> Codec:
-        """16 bits, since no scale fits several values of a vector."""
+        """16 bits, since a vector has no rows and columns by which to balance its values."""
         return CastCodec(torch.bfloat16).for_vectors(dtype)
 
     def encoded_bytes(self, tile: Tile) -> int:
@@ -87,7 +85,10 @@ class QuantizedCodec(Codec):
 
 
 class Int8Codec(QuantizedCodec):
-    """Rounds up or down at random, to one of 255 even levels that span the block. A zero stays zero."""
+    """
+    Stochastic rounding to 255 evenly spaced levels that cover the block, which keeps a zero at zero. This is QSGD
+    (Alistarh et al., 2017, https://arxiv.org/abs/1610.02132), scaled by the largest value, without entropy coding.
+    """
 
     format = Format(bits=8, block=256, rotates=False)
     error_bound = 1.01 / 127
@@ -96,7 +97,7 @@ class Int8Codec(QuantizedCodec):
 
 
 class Int4Codec(QuantizedCodec):
-    """As `Int8Codec`, with 15 levels. Shorter blocks keep the levels closer together."""
+    """QSGD as in `Int8Codec`, with 15 levels. Shorter blocks keep the levels closer together."""
 
     format = Format(bits=4, block=128, rotates=False)
     error_bound = 1.01 / 7
@@ -106,8 +107,9 @@ class Int4Codec(QuantizedCodec):
 
 class Int2Codec(QuantizedCodec):
     """
-    Rotates a block at random, which makes any block look Gaussian, and keeps the nearest of four levels. The step
-    size makes the error orthogonal to the block, so that it averages to zero over rotations.
+    Applies a randomized Hadamard transform, which makes any block look Gaussian, and keeps the nearest of four evenly
+    spaced levels. The step size makes the error orthogonal to the block, so that it averages to zero over rotations.
+    This follows EDEN (Vargaftik et al., 2022, https://arxiv.org/abs/2108.08842).
     """
 
     format = Format(bits=2, block=ROTATED_BLOCK, rotates=True)
@@ -117,7 +119,7 @@ class Int2Codec(QuantizedCodec):
 
 
 class Int1Codec(QuantizedCodec):
-    """As `Int2Codec`, but keeps only the signs."""
+    """As `Int2Codec`, with signs only. This is DRIVE (Vargaftik et al., 2021, https://arxiv.org/abs/2105.08339)."""
 
     format = Format(bits=1, block=ROTATED_BLOCK, rotates=True)
     error_bound = 1.0
@@ -125,5 +127,5 @@ class Int1Codec(QuantizedCodec):
     average_error_bound = 1.0
 
     def for_averages(self) -> Codec:
-        """Two bits. The senders' errors shrink as they are averaged, and this one does not."""
+        """Two bits, since the senders' errors shrink as they are averaged, and the average's own error does not."""
         return Int2Codec(self.seed)

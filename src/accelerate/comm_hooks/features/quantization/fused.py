@@ -61,7 +61,7 @@ class FusedTables(CodecTables):
 def _launch(
     flat: Tensor, incoming: "tuple[Table, Tensor, float] | None", outgoing: "tuple[Table, Tensor, int] | None"
 ) -> bool:
-    """Whether Triton has done it. Triton compiles at a first launch, and may fail there in many ways."""
+    """Returns whether the launch worked. Triton compiles at a first launch, and may fail there in many ways."""
     from .kernels import triton_gpu
 
     try:

@@ -23,10 +23,12 @@ GOLDEN, MIX_FIRST, MIX_SECOND = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35
 
 class Format(NamedTuple):
     """
+    How a quantized codec rounds and packs a tile.
+
     Args:
         bits: For each value: 8, 4, 2 or 1.
         block: The number of values that share a step size.
-        rotates: Whether blocks are rotated and then rounded to the nearest level, or else rounded at random.
+        rotates: Whether blocks are rotated and then rounded to the nearest level, or else rounded stochastically.
     """
 
     bits: int

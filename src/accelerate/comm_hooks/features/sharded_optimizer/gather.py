@@ -32,7 +32,7 @@ class ExactGather:
             size += len(flats[-1])
         buffer = flats[0].new_empty(size)
         own = [flat[each.bounds[rank] : each.bounds[rank + 1]] for flat, each in zip(flats, segments)]
-        copy_each([segment.kept_by(rank).of(buffer) for segment in segments], own)
+        copy_each([buffer[segment.kept_by(rank)] for segment in segments], own)
 
         def unpack() -> Job:
             torch.split_with_sizes_copy(buffer, [len(flat) for flat in flats], out=flats)

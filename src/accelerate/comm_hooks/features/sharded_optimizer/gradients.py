@@ -106,9 +106,9 @@ class ModelGradients:
                 "`shard_gradients` off."
             )
         # Averages that this rank's backward did not reach.
-        for spec, span in bucket.layout.spans.items() if self._watches else ():
+        for spec, where in bucket.layout.slices.items() if self._watches else ():
             if (gradient := self.sharded(spec)) is not None and gradient.contents.state == "averaged":
-                values = unflatten(span.of(bucket.buffer), gradient.shape, spec.order)
+                values = unflatten(bucket.buffer[where], gradient.shape, spec.order)
                 self._prepare_to_average(values, gradient.contents.placement)
         if bucket.is_last and self._watches:
             after_backward(self._guard)

@@ -3,13 +3,10 @@
 import importlib
 import sys
 from functools import cache
-from typing import Protocol
+from types import ModuleType
 
 import torch
-from torch import Tensor
 
-from ....codecs.tiles import TileTable
-from ..wire_format import Format
 from . import torch_ops
 
 
@@ -17,14 +14,8 @@ from . import torch_ops
 _uses_triton = {"cuda": True}
 
 
-class Kernels(Protocol):
-    def encode(self, format: Format, values: Tensor, table: TileTable, payload: Tensor, salt: int) -> None: ...
-
-    def decode(self, format: Format, payloads: Tensor, table: TileTable, out: Tensor, factor: float) -> None: ...
-
-
 @cache
-def _choose(device_type: str) -> tuple[Kernels, str]:
+def _choose(device_type: str) -> tuple[ModuleType, str]:
     if device_type != "cpu":
         return torch_ops, "torch operations"
     try:
@@ -60,8 +51,8 @@ def use_triton_on_cpus(enabled: bool) -> None:
     _uses_triton["cpu"] = enabled
 
 
-def kernels_for(device: torch.device) -> Kernels:
-    """The fastest kernels for one codec's tiles on `device`. The first call compiles them, or loads their cache."""
+def kernels_for(device: torch.device) -> ModuleType:
+    """The module with the fastest `encode` and `decode` for `device`. The first call compiles it, or loads it."""
     return _choose(device.type)[0]
 
 

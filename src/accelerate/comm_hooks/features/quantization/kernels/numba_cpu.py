@@ -15,19 +15,7 @@ from numpy import float32, int16, int32, ndarray, uint8, uint16, uint32
 from torch import Tensor
 
 from ....codecs.tiles import TileTable
-from ..wire_format import (
-    DEVIATION_BITS,
-    DITHER_BITS,
-    FRACTION_BITS,
-    GOLDEN,
-    MIX_FIRST,
-    MIX_SECOND,
-    ROTATED_NORM,
-    SCALE_BIAS,
-    SCALE_SHIFT,
-    TINY,
-    Format,
-)
+from .. import wire_format as wire
 
 
 if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
@@ -55,14 +43,14 @@ def _kernel(signature: str) -> Callable[[Callable], Callable]:
 @_loop
 def _mix(word: int) -> int:
     word &= 0xFFFFFFFF
-    word = (word ^ word >> 16) * MIX_FIRST & 0xFFFFFFFF
-    word = (word ^ word >> 13) * MIX_SECOND & 0xFFFFFFFF
+    word = (word ^ word >> 16) * wire.MIX_FIRST & 0xFFFFFFFF
+    word = (word ^ word >> 13) * wire.MIX_SECOND & 0xFFFFFFFF
     return word ^ word >> 16
 
 
 @_loop
 def _draw(seed: int, position: int) -> int:
-    return _mix(seed + position * GOLDEN)
+    return _mix(seed + position * wire.GOLDEN)
 
 
 @_loop
@@ -72,7 +60,7 @@ def _sign(seed: int, position: int, bit: int) -> int16:
 
 @_loop
 def _inverse(scale: float32) -> float32:
-    return float32(1) / max(scale, float32(TINY))
+    return float32(1) / max(scale, float32(wire.TINY))
 
 
 @_loop
@@ -87,14 +75,14 @@ def _at_most_one(scale: float32) -> float32:
 
 @_loop
 def _scale_code(mean_size: float32, mean_square: float32) -> uint8:
-    scale = max(mean_size, float32(TINY)) * numpy.sqrt(mean_square)
-    nearest = (float32(scale).view(int32) + (1 << SCALE_SHIFT - 1) >> SCALE_SHIFT) - SCALE_BIAS
+    scale = max(mean_size, float32(wire.TINY)) * numpy.sqrt(mean_square)
+    nearest = (float32(scale).view(int32) + (1 << wire.SCALE_SHIFT - 1) >> wire.SCALE_SHIFT) - wire.SCALE_BIAS
     return uint8(min(max(int(nearest), 1), 255) if mean_size > 0 else 0)
 
 
 @_loop
 def _scale(code: uint8) -> float32:
-    return int32((code + SCALE_BIAS << SCALE_SHIFT) * (code != 0)).view(float32)
+    return int32((code + wire.SCALE_BIAS << wire.SCALE_SHIFT) * (code != 0)).view(float32)
 
 
 @_sum
@@ -170,7 +158,7 @@ def _balance(tile: ndarray, unit: float32, row_codes: ndarray, column_codes: nda
 
 
 @_loop
-def _round_at_random(blocks: ndarray, bits: int, seed: int, steps: ndarray, codes: ndarray) -> None:
+def _round_stochastically(blocks: ndarray, bits: int, seed: int, steps: ndarray, codes: ndarray) -> None:
     length, count = blocks.shape
     half = int32(1 << bits - 1)
     peaks, gains, draws = numpy.zeros(count, int32), numpy.empty(count, float32), numpy.empty(count, int32)
@@ -179,25 +167,25 @@ def _round_at_random(blocks: ndarray, bits: int, seed: int, steps: ndarray, code
         for b in range(count):
             peaks[b] = max(peaks[b], int32(words[k, b] & 0x7FFFFFFF))
     for b in range(count):
-        peak = max(int32(peaks[b]).view(float32), float32(TINY))
+        peak = max(int32(peaks[b]).view(float32), float32(wire.TINY))
         steps[b] = float32(peak / float32(half - 1)).view(int32) + 0x100FF >> 16
-        gains[b] = float32(1 << FRACTION_BITS) / int32(steps[b] << 16).view(float32)
-        draws[b] = _draw(seed, length + b) >> 32 - FRACTION_BITS
+        gains[b] = float32(1 << wire.FRACTION_BITS) / int32(steps[b] << 16).view(float32)
+        draws[b] = _draw(seed, length + b) >> 32 - wire.FRACTION_BITS
     for k in range(length):
-        draw = int32(_draw(seed, k) >> 32 - FRACTION_BITS)
+        draw = int32(_draw(seed, k) >> 32 - wire.FRACTION_BITS)
         for b in range(count):
-            fixed = int32(int32(blocks[k, b] * gains[b]) + (draw + draws[b] & (1 << FRACTION_BITS) - 1))
-            codes[k, b] = (fixed >> FRACTION_BITS) + half
+            fixed = int32(int32(blocks[k, b] * gains[b]) + (draw + draws[b] & (1 << wire.FRACTION_BITS) - 1))
+            codes[k, b] = (fixed >> wire.FRACTION_BITS) + half
 
 
 @_loop
 def _pack(codes: ndarray, bits: int, packed: ndarray) -> None:
     """Works on four bytes at a time, since no code reaches into its neighbour."""
     words = packed.view(uint32)
-    parts = codes.view(uint32).reshape(8 // bits, len(words))
-    for part in range(len(parts)):
+    planes = codes.view(uint32).reshape(8 // bits, len(words))
+    for plane in range(len(planes)):
         for j in range(len(words)):
-            words[j] |= parts[part, j] << (bits * part & 7)
+            words[j] |= planes[plane, j] << (bits * plane & 7)
 
 
 @_loop
@@ -210,12 +198,12 @@ def _butterflies(a: ndarray, b: ndarray, c: ndarray, d: ndarray) -> None:
 @_loop
 def _hadamard(flat: ndarray, count: int) -> None:
     """Transforms `count` interleaved blocks, whose length is a power of four."""
-    span = count
-    while span < len(flat):
-        for start in range(0, len(flat), 4 * span):
+    gap = count
+    while gap < len(flat):
+        for start in range(0, len(flat), 4 * gap):
             rest = flat[start:]
-            _butterflies(rest[:span], rest[span:], rest[2 * span :], rest[3 * span :])
-        span *= 4
+            _butterflies(rest[:gap], rest[gap:], rest[2 * gap :], rest[3 * gap :])
+        gap *= 4
 
 
 @_loop
@@ -227,7 +215,7 @@ def _rotate_and_round(blocks: ndarray, spare: ndarray, bits: int, seed: int, ste
         for b in range(count):
             squares[b] += blocks[k, b] * blocks[k, b]
     for b in range(count):
-        gains[b] = _inverse(numpy.sqrt(squares[b])) * float32(ROTATED_NORM)
+        gains[b] = _inverse(numpy.sqrt(squares[b])) * float32(wire.ROTATED_NORM)
     for k in range(length):
         sign, fraction = _sign(seed, k, 0), int32(_draw(seed, k) >> 2 & 0xFFFF)
         for b in range(count):
@@ -240,9 +228,9 @@ def _rotate_and_round(blocks: ndarray, spare: ndarray, bits: int, seed: int, ste
     _hadamard(spare, count)
     top = int16(2 * half - 1)
     for k in range(length):
-        dither = int16((_draw(seed, k) >> 32 - DITHER_BITS) - (1 << DITHER_BITS - 1))
+        dither = int16((_draw(seed, k) >> 32 - wire.DITHER_BITS) - (1 << wire.DITHER_BITS - 1))
         for b in range(count):
-            code = min(max(int16((int16(rotated[k, b] + dither) >> DEVIATION_BITS) + half), int16(0)), top)
+            code = min(max(int16((int16(rotated[k, b] + dither) >> wire.DEVIATION_BITS) + half), int16(0)), top)
             overlaps[b] += int16(2 * code - top) * rotated[k, b]
             codes[k, b] = code
     for b in range(count):
@@ -294,17 +282,17 @@ def _encode(bits: int, block: int, rotates: bool, words: ndarray, table: ndarray
         if rotates:
             _rotate_and_round(blocks, spare[:padded], bits, seed, steps, codes[:padded].reshape(blocks.shape))
         else:
-            _round_at_random(blocks, bits, seed, steps, codes[:padded].reshape(blocks.shape))
+            _round_stochastically(blocks, bits, seed, steps, codes[:padded].reshape(blocks.shape))
         _pack(codes[:padded], bits, packed)
 
 
 @_loop
 def _unpack(packed: ndarray, bits: int, gain: int, offset: int, levels: ndarray) -> None:
     """Each level is `gain * code - offset`."""
-    parts = levels.reshape(8 // bits, len(packed))
-    for part in range(len(parts)):
+    planes = levels.reshape(8 // bits, len(packed))
+    for plane in range(len(planes)):
         for j in range(len(packed)):
-            parts[part, j] = (uint16(packed[j]) >> (bits * part & 7) & (1 << bits) - 1) * gain - offset
+            planes[plane, j] = (uint16(packed[j]) >> (bits * plane & 7) & (1 << bits) - 1) * gain - offset
 
 
 @_loop
@@ -360,7 +348,7 @@ def _alone(table: TileTable) -> ndarray:
     return tables[:, None]
 
 
-def encode(format: Format, values: Tensor, table: TileTable, payload: Tensor, salt: int) -> None:
+def encode(format: wire.Format, values: Tensor, table: TileTable, payload: Tensor, salt: int) -> None:
     if values.dtype == torch.float32:
         _encode(*format, values.view(torch.int32).numpy(), table.array, payload.numpy(), salt)
         return
@@ -368,7 +356,7 @@ def encode(format: Format, values: Tensor, table: TileTable, payload: Tensor, sa
         _encode(*format, tile.of(values).float().reshape(-1).view(torch.int32).numpy(), alone, payload.numpy(), salt)
 
 
-def decode(format: Format, payloads: Tensor, table: TileTable, out: Tensor, factor: float) -> None:
+def decode(format: wire.Format, payloads: Tensor, table: TileTable, out: Tensor, factor: float) -> None:
     if out.dtype == torch.float32:
         _decode(*format, payloads.numpy(), table.array, out.numpy(), factor)
         return

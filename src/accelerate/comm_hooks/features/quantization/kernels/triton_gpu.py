@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cache, partial
 
 import numpy
 import torch
@@ -10,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....codecs.tiles import TileTable
-from ....codecs.transfer import DeviceCopies
+from ....codecs.transfer import to_device
 from ..wire_format import Format
 from .triton_tiles import (
     BFLOAT16,
@@ -115,18 +116,19 @@ class Table:
     The tiles of one launch.
 
     Args:
-        parts: Tiles, each with their format or the type that they are cast to. All formats must be the same.
+        tables: Tiles, each with their format or the type that they are cast to. All formats must be the same.
     """
 
-    def __init__(self, parts: Sequence[tuple[Format | torch.dtype, TileTable]]) -> None:
-        self.parts = parts
-        self.format = pack(next((how for how, _ in parts if isinstance(how, Format)), None))
-        tiles = numpy.concatenate([table.array for _, table in parts])
-        kinds = [QUANTIZED.value if isinstance(how, Format) else KINDS[how] for how, _ in parts]
-        kind = numpy.repeat(kinds, [len(table.tiles) for _, table in parts])
+    def __init__(self, tables: Sequence[tuple[Format | torch.dtype, TileTable]]) -> None:
+        self.tables = tables
+        self.format = pack(next((how for how, _ in tables if isinstance(how, Format)), None))
+        tiles = numpy.concatenate([table.array for _, table in tables])
+        kinds = [QUANTIZED.value if isinstance(how, Format) else KINDS[how] for how, _ in tables]
+        kind = numpy.repeat(kinds, [len(table.tiles) for _, table in tables])
         room = (2 * tiles[:, 1] + tiles[:, 2]) * (kind == QUANTIZED.value)
         self.count, self.room = len(tiles), int(room.sum())
-        self.on = DeviceCopies(torch.from_numpy(numpy.column_stack([tiles, kind, room.cumsum() - room]))).on
+        # Copied once to each device. Only the stream that first asks is ordered after that copy.
+        self.on = cache(partial(to_device, torch.from_numpy(numpy.column_stack([tiles, kind, room.cumsum() - room]))))
 
 
 def launch(

@@ -167,7 +167,7 @@ def _find_means(
 
 
 @triton.jit
-def _round_at_random(
+def _round_stochastically(
     blocks: tl.tensor, seed: tl.tensor, numbers: tl.tensor, BITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     LENGTH: tl.constexpr = blocks.shape[0]
@@ -239,7 +239,7 @@ def encode_quantized(
             if FORMAT & 16:
                 step_bits, levels = _rotate_and_round(blocks, seed, BITS)
             else:
-                step_bits, levels = _round_at_random(blocks, seed, numbers, BITS)
+                step_bits, levels = _round_stochastically(blocks, seed, numbers, BITS)
             shifts = BITS * tl.arange(0, 8 // BITS)[:, None, None]
             packed = tl.sum(tl.reshape(levels, (8 // BITS, BYTES, GROUP)) << shifts, 0).to(tl.uint8)
             bytes_at = tl.arange(0, BYTES)[:, None] * count + numbers[None, :]
