@@ -11,8 +11,9 @@ from parameterized import parameterized
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from accelerate import comm_hooks
+from accelerate import Accelerator, comm_hooks
 from accelerate.comm_hooks import all_reduce, attach
+from accelerate.comm_hooks.runtime.torch_internals import all_groups
 from accelerate.utils import is_torch_version
 
 from ..ranks import on_ranks
@@ -90,6 +91,15 @@ def weights_without_a_hook(removes_names):
 
 def test_plain_ddp_needs_none_of_the_names():
     the_same_everywhere(on_ranks(weights_without_a_hook, True) + on_ranks(weights_without_a_hook, False))
+
+
+def start_without_the_list_of_groups():
+    with without(type(dist.distributed_c10d._world), "pg_map"):
+        return Accelerator(cpu=True).num_processes, all_groups() == [dist.group.WORLD]
+
+
+def test_an_accelerator_starts_without_torchs_list_of_groups():
+    assert on_ranks(start_without_the_list_of_groups) == [(2, True)] * 2
 
 
 def weights_under(hook, is_manual=False, **arguments):

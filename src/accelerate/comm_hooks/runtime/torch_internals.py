@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from operator import attrgetter
 from typing import cast
@@ -57,7 +57,10 @@ def default_group() -> dist.ProcessGroup:
 
 
 def all_groups() -> list[dist.ProcessGroup]:
-    return list(dist.distributed_c10d._world.pg_map)
+    """Plain DDP calls this too, so on a torch that lacks the name it makes do with the default group."""
+    with suppress(AttributeError):
+        return list(dist.distributed_c10d._world.pg_map)
+    return [default_group()] if dist.is_initialized() else []
 
 
 def group_store(group: dist.ProcessGroup) -> dist.Store:
