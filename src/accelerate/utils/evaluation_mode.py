@@ -26,10 +26,13 @@ def is_decorated(model: nn.Module, decorator: Callable) -> bool:
     return any(is_wrapper(inspect.unwrap(layer.forward, stop=is_wrapper)) for layer in _layers(model))
 
 
-def add_once(models: list[nn.Module], model: nn.Module) -> None:
-    """Appends `model`, unless the list has the same module under any wrappers."""
-    if all(_layers(other)[-1] is not _layers(model)[-1] for other in models):
+def add_model(models: list[nn.Module], model: nn.Module, evaluation_mode: bool) -> None:
+    """Appends `model`, unless evaluation mode has. Other repeats stay, since checkpoints number their files by it."""
+    bare = _layers(model)[-1]
+    if not (hasattr(bare, "_was_evaluated") and any(_layers(other)[-1] is bare for other in models)):
         models.append(model)
+    if evaluation_mode:
+        vars(bare)["_was_evaluated"] = True
 
 
 def _regions(module: nn.Module) -> Iterator[nn.Module]:
@@ -58,5 +61,5 @@ def end_evaluation(model: nn.Module, models: list[nn.Module], distributed_type: 
         if hasattr(module._compiled_call_impl, "is_for_evaluation"):
             del module._compiled_call_impl
     is_replaced = distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
-    if is_replaced and not getattr(model, "_is_accelerate_prepared", False):
+    if is_replaced and hasattr(model, "_was_evaluated") and not getattr(model, "_is_accelerate_prepared", False):
         models[:] = [other for other in models if _layers(other)[-1] is not _layers(model)[-1]]

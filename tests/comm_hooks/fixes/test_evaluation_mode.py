@@ -38,6 +38,8 @@ ORDERS = [
     "evaluate other bare evaluate train",
     "train other bare evaluate train",
 ]
+# As on stock, whose checkpoints number the models by that list.
+LISTED_TWICE = ["train evaluate train", "train bare evaluate train"]
 
 
 class Blocks(nn.Module):
@@ -85,7 +87,7 @@ def follow(order, compilation):
             model = accelerator.prepare_model(model, evaluation_mode=True)
         else:
             model = accelerator.prepare(model)
-    assert len(accelerator._models) == autocasts(model) == 1, order
+    assert autocasts(model) == 1 and len(accelerator._models) == 1 + (order in LISTED_TWICE), order
     parts = [(name, type(part).__name__, part._compiled_call_impl is None) for name, part in model.named_modules()]
     accelerator.backward(model(torch.full((4,), 1.0 + accelerator.process_index)).sum())
     restored = accelerator.unwrap_model(model, keep_fp32_wrapper=False, keep_torch_compile=False)
@@ -138,7 +140,7 @@ def prepare_sharded_model():
 
 
 def test_a_model_that_has_distributed_itself_is_not_wrapped_later():
-    assert on_ranks(prepare_sharded_model) == [(True, True, 1)] * 2
+    assert on_ranks(prepare_sharded_model) == [(True, True, 2)] * 2
 
 
 def with_state_restored(function, *arguments):
