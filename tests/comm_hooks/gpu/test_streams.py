@@ -33,7 +33,7 @@ def on_default_stream(gpu, empty):
 
 def gather_after(action):
     gather = Exchange.gather
-    return patch.object(Exchange, "gather", lambda trip, flat, sent: (action(flat), gather(trip, flat, sent))[1])
+    return patch.object(Exchange, "gather", lambda trip, flat, sent=None: (action(flat), gather(trip, flat, sent))[1])
 
 
 # Each takes away one thing that keeps the path right, and names what must then be found.
