@@ -132,7 +132,7 @@ def test_a_step_never_waits_for_the_device_or_copies_from_pageable_memory(hook, 
 def test_the_sharded_optimizer_waits_only_in_its_first_step_and_power_sgd_twice_in_each():
     assert on_ranks(host_work, fields_for("int4", shard_gradients=True))[0] == (["_local_scalar_dense in checks"], [])
     waits, pageable = on_ranks(host_work, fields_for("power_sgd"))[0]
-    assert waits.count("tolist in power_sgd") == 4 and set(waits) == {"tolist in power_sgd", "an event in clock"}
+    assert waits.count("tolist in averager") == 4 and set(waits) == {"tolist in averager", "an event in clock"}
     assert not pageable
 
 

@@ -41,7 +41,8 @@ def zero_then_read(parameter):
 
 ON_THE_LIST = {
     "scale": lambda p: p.grad.data.mul_(0.5).div_(torch.tensor(3.0)),
-    "scaled_copy": lambda p: assign(p, p.grad / 2),
+    "scaled_copy": lambda p: assign(p, torch.tensor(0.5) * p.grad / 2),
+    "fill": lambda p: p.grad.fill_(0) if p.dim() == 1 else None,
     "foreach": lambda p: torch._foreach_mul_([p.grad], 0.5),
     "clamp": lambda p: nn.utils.clip_grad_value_(p, 0.003, foreach=True),
     "clamp_above_zero": lambda p: p.grad.clamp_(min=0.001),

@@ -367,17 +367,18 @@ def test_torchs_own_join_fails_on_every_rank_and_names_the_accelerators():
     assert code and other_code and "accelerator.join_uneven_inputs" in error
 
 
-def step_compiled(way):
+def step_compiled(way, prepared):
     torch._dynamo.reset()
     accelerator, model, optimizer, _ = build(way)
-    step = torch.compile(optimizer.step, backend="eager") if way != "plain" else optimizer.step
+    step = torch.compile((optimizer if prepared else optimizer.optimizer).step, backend="eager")
     for number in range(3):
         accelerator.backward(loss_on_batch(model, number))
-        step()
+        optimizer.step() if way == "plain" else step()
         optimizer.zero_grad()
     return weights_of(model)
 
 
-@parameterized.expand(["shard_optimizer", "shard_gradients"])
-def test_a_compiled_step_gives_the_plain_weights(way):
-    torch.testing.assert_close(the_same_everywhere(on_ranks(step_compiled, way)), on_ranks(step_compiled, "plain")[0])
+@parameterized.expand([("shard_optimizer", True), ("shard_optimizer", False), ("shard_gradients", True)])
+def test_a_compiled_step_gives_the_plain_weights(way, prepared):
+    weights = the_same_everywhere(on_ranks(step_compiled, way, prepared))
+    torch.testing.assert_close(weights, on_ranks(step_compiled, "plain", prepared)[0])

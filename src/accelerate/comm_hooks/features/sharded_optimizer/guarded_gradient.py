@@ -19,10 +19,8 @@ from .placement import Placement
 _READS_NO_VALUES = ("is_pinned", "is_same_size", "record_stream", "new_")
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 # Only a linear operator commutes with an average that is still to come.
-_ALLOWED = {
-    "averaged": {"mul", "div", "zero", "clamp", "clamp_min", "clamp_max"},
-    "accumulated": {"mul", "div", "zero"},
-}
+_LINEAR, _CLAMPS = {"mul", "div", "zero", "fill"}, {"clamp", "clamp_min", "clamp_max"}
+_ALLOWED = {"averaged": _LINEAR | _CLAMPS, "accumulated": _LINEAR}
 
 
 @dataclass
@@ -87,11 +85,12 @@ class ShardedGradient(Guard):
             return operator(*args, **kwargs)
         if name == _UNSCALE and all(gradient.contents.state == "averaged" for gradient in sharded):
             return _unscale(operator, *args)
+        args = args[::-1] if name == "mul" and not sharded_in(args[0]) else args
         kind, calls = name.removeprefix("_foreach_").removesuffix("_"), calls_in(name, args)
         if any(value is not None for value in kwargs.values()) or not all(_is_allowed(kind, *call) for call in calls):
             return NotImplemented
         result = operator(*args, **kwargs)
-        for gradient in sharded if name.endswith("zero_") else ():
+        for gradient in sharded if name.endswith(("zero_", "fill_")) else ():
             gradient.contents.state = "whole"
         if name.endswith("_"):
             return result

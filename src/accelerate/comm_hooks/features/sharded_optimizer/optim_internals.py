@@ -102,14 +102,13 @@ def has_replaced_step(optimizer: Optimizer) -> bool:
 
 def as_step(reference: Callable[[], Optimizer], run: Callable[[Closure], object]) -> Callable:
     """Makes `run(closure)` fit to be an optimizer's `step`: hooks fire once, and schedulers see that it was called."""
-    hooked = Optimizer.profile_hook_step(lambda optimizer, closure=None: run(closure))
+    # Dynamo cannot trace locks and collectives, so a compiled caller runs this eagerly.
+    hooked = torch.compiler.disable(Optimizer.profile_hook_step(lambda optimizer, closure=None: run(closure)))
 
     def step(closure: Closure = None) -> object:
         vars(reference())["_opt_called"] = True
         return hooked(reference(), closure)
 
-    # Dynamo cannot trace locks and collectives, so a compiled caller runs this step eagerly.
-    step = torch.compiler.disable(step)
     vars(step)["_wrapped_by_lr_sched"] = True
     return step
 
