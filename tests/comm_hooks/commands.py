@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = Path(__file__).with_name("scripts")
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.accelerate_cli"]
 HAS_GPUS = torch.cuda.device_count() > 1
+HARDWARE = ["--multi_gpu" if HAS_GPUS else "--cpu", "--num_processes", "2"]
 
 
 def torchrun(python=sys.executable):
@@ -66,3 +67,8 @@ def validated(*words):
 def launch_arguments(text, flags, folder):
     (folder / "a.yaml").write_text(f"distributed_type: MULTI_CPU\n{text}")
     return validated("--config_file", str(folder / "a.yaml"), *flags.split(), "train.py")[0]
+
+
+def both_passed(output):
+    """Whether both ranks of one of the `check_*` scripts got to its end."""
+    return all(f"Rank {rank} of 2 passed" in output for rank in (0, 1))

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from accelerate.state import AcceleratorState
+
 from .ranks import close_pools
 
 
@@ -20,3 +22,10 @@ def isolated(tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
     close_pools()
+
+
+@pytest.fixture
+def fresh_state():
+    """For tests that make an `Accelerator` in pytest's own process."""
+    yield
+    AcceleratorState._reset_state(True)

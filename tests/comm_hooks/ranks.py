@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import time
 import traceback
 import warnings
@@ -26,7 +27,9 @@ DEADLINE = 90
 _context = multiprocessing.get_context("forkserver")
 FUSED = "accelerate.comm_hooks.features.quantization.kernels.numba_cpu"
 _TORCH = ["torch._dynamo", "torch.distributed.optim", "torch.distributed.checkpoint.state_dict"]
-_context.set_forkserver_preload([FUSED, *_TORCH, "pytest", "hypothesis.strategies", "parameterized"])
+_OURS = [FUSED, "accelerate.comm_hooks.session", "accelerate.comm_hooks.checkpoint.folder"]
+# The server skips a module that is missing, as ours are before their patches.
+_context.set_forkserver_preload([*_OURS, *_TORCH, "pytest", "hypothesis.strategies", "parameterized"])
 _pools = {}
 # Wherever a number of ranks is asked for, a layout may be given: a letter for each rank, which names its machine.
 TWO_BY_TWO, THREE_BY_TWO, UNEQUAL = LAYOUTS = "aabb", "abccba", "aba"
@@ -51,6 +54,8 @@ def _become_rank(rank, size, port):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), ACCELERATE_USE_CPU="true")
     torch.set_num_threads(1)
+    # Or each new rank would compile what it imports anew.
+    sys.dont_write_bytecode = False
     faulthandler.register(signal.SIGUSR1)
     # Collections then skip what the imports made, and take milliseconds.
     gc.freeze()

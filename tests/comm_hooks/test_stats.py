@@ -1,5 +1,3 @@
-import copy
-import io
 from functools import partial
 
 import pytest
@@ -10,69 +8,44 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from accelerate.comm_hooks.runtime.transport import Transport
 
+from .measuring import counted, errors_beside_a_large_column, gradients, prepare, six_steps
 from .ranks import bytes_written, counts_bytes, messages, on_ranks
-from .training import ALL_HOOKS, Dictated, accelerator_for, exchange, fields_for, flat, noise, relative_error
+from .training import (
+    ALL_HOOKS,
+    DISTINCT_HOOKS,
+    accelerator_for,
+    exchange,
+    fields_for,
+    flat,
+    gradients_of,
+    relative_error,
+)
 
 
-SHAPES = [(512, 512), (300, 700), (100,)]
-
-
-def gradients(step, rank):
-    return [noise(shape, step, rank, index) for index, shape in enumerate(SHAPES)]
-
-
-def prepare(accelerator):
-    model = Dictated([torch.zeros(shape) for shape in SHAPES])
-    return accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1))
-
-
-def measured(fields):
-    accelerator = accelerator_for(fields)
-    model, optimizer = prepare(accelerator)
+def measured(hook):
+    model, stats, written = six_steps(fields_for(hook))
     ranks = range(dist.get_world_size())
-    for step in range(8):
-        if step == 2:
-            assert accelerator.comm_stats(reset=True)["steps"] == 2
-            before = bytes_written()
-        sent = flat(exchange(model, gradients(step, dist.get_rank())))
-        optimizer.step()
-    error = relative_error(sent, sum(flat(gradients(7, rank)) for rank in ranks) / len(ranks))
-    return accelerator.comm_stats(), bytes_written() - before, error
+    error = relative_error(flat(gradients_of(model)), sum(flat(gradients(7, rank)) for rank in ranks) / len(ranks))
+    return stats, written, error
 
 
-@parameterized.expand([(hook, size) for hook in ALL_HOOKS for size in (2, 3)])
+@counts_bytes
+@pytest.mark.parametrize("hook, size", [(hook, 2) for hook in ALL_HOOKS] + [(hook, 3) for hook in DISTINCT_HOOKS])
 def test_figures_match_what_happened(hook, size):
-    stats, _, error = on_ranks(measured, fields_for(hook), size=size)[0]
+    stats, written, error = on_ranks(measured, hook, size=size)[0]
     assert all(type(value) in (int, float) for value in stats.values())
     assert stats["steps"] == 6 and stats["bytes_plain_ddp"] == round(6 * 2 * (size - 1) / size * 4 * 472_244)
     assert stats["compression_ratio"] == stats["bytes_plain_ddp"] / stats["bytes_sent"] > 1.95
+    # The kernel also counts gloo's headers, of which there are some kilobytes a step.
+    assert stats["bytes_sent"] == pytest.approx(written, rel=0.05, abs=6 * 8000)
     assert stats["relative_error"] == pytest.approx(error, rel=0.15)
     assert min(stats["wait_seconds"], stats["encode_seconds"], stats["decode_seconds"]) > 0
 
 
-@counts_bytes
-@pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("hook, sharded", [("fp16", False), ("int4", False), ("no", True), ("int8", True)])
-def test_bytes_match_the_kernels_count(hook, sharded, size):
-    stats, written, _ = on_ranks(measured, fields_for(hook, shard_optimizer=sharded), size=size)[0]
-    assert stats["bytes_sent"] == pytest.approx(written, rel=0.05)
-    assert hook != "no" or stats["bytes_sent"] < 1.03 * stats["bytes_plain_ddp"]
-
-
-def errors_beside_a_large_column(hook, sharded):
-    """In fp16 the second tensor's other columns underflow, as if a codec had rounded them away."""
-    accelerator = accelerator_for(fields_for(hook, shard_optimizer=sharded))
-    model, given = prepare(accelerator)[0], gradients(0, dist.get_rank())
-    given[1] *= torch.where(torch.arange(700) % 8 == 0, 1, 1e-9)
-    exchange(model, given)
-    return accelerator.comm_stats()
-
-
-@parameterized.expand([False, True])
-def test_the_worst_tensors_error_shows_weights_that_get_no_gradient(sharded):
-    starved, fed = (on_ranks(errors_beside_a_large_column, hook, sharded)[0] for hook in ("fp16", "int8"))
+def test_the_worst_tensors_error_shows_weights_that_get_no_gradient():
+    starved, fed = (on_ranks(errors_beside_a_large_column, fields_for(hook))[0] for hook in ("fp16", "bf16"))
     assert starved["relative_error"] < 0.001 and starved["worst_tensor_error"] == pytest.approx(7 / 8, abs=0.05)
-    assert 0.01 < fed["worst_tensor_error"] < 0.06
+    assert 0.001 < fed["worst_tensor_error"] < 0.02
 
 
 def bytes_for_small_sums():
@@ -93,7 +66,7 @@ def test_two_ranks_sum_a_small_tensor_in_fewer_messages_than_gloos_ring():
 
 
 def by_model():
-    accelerator = accelerator_for("int8")
+    accelerator = accelerator_for("fp16")
     busy, idle = prepare(accelerator)[0], prepare(accelerator)[0]
     exchange(busy, gradients(0, 0))
     if accelerator.is_main_process:
@@ -126,35 +99,13 @@ def profiled(hook):
     return {event.name for event in profile.events() if event.name.startswith("comm_hook::")}
 
 
-@parameterized.expand(["fp16", "int4", "power_sgd"])
+@parameterized.expand(DISTINCT_HOOKS)
 def test_the_profiler_of_one_rank_sees_named_spans(hook):
     assert on_ranks(profiled, hook)[0] == {"comm_hook::encode", "comm_hook::exchange", "comm_hook::decode"}
 
 
-def counted(fields, registers):
-    accelerator = accelerator_for(fields)
-    model = accelerator.prepare(torch.nn.Linear(1000, 500))
-    if registers:
-        model.register_comm_hook(None, allreduce_hook)
-    for step in range(5):
-        if step == 2:
-            before, _ = bytes_written(), accelerator.comm_stats(reset=True)
-        model(torch.ones(1000)).sum().backward()
-    written = bytes_written() - before
-    torch.save(model, file := io.BytesIO())
-    for other in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
-        other(torch.ones(1000)).sum().backward()
-    assert b"observer" not in file.getvalue()
-    return accelerator.comm_stats(), written
-
-
 @counts_bytes
-@pytest.mark.parametrize(
-    "fields, registers",
-    [({"comm_report": True}, False), ({"comm_report": True}, True), ({"comm_hook": allreduce_hook}, False)],
-)
-def test_comm_stats_counts_plain_ddp_and_times_a_users_hook(fields, registers):
-    stats, written = on_ranks(counted, fields, registers, size=3)[0]
-    assert stats["steps"] == 3 and stats["wait_seconds"] > 0
+def test_a_users_hook_is_timed_and_its_bytes_are_unknown():
+    stats, written = on_ranks(counted, {"comm_hook": allreduce_hook}, size=3)[0]
+    assert stats["steps"] == 3 and stats["wait_seconds"] > 0 and stats["bytes_sent"] == 0
     assert stats["bytes_plain_ddp"] == pytest.approx(written, rel=0.02)
-    assert stats["bytes_sent"] == (0 if registers or "comm_hook" in fields else stats["bytes_plain_ddp"])

@@ -1,20 +1,22 @@
 """Models, settings and comparisons that the multi-process tests share."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.comm_hooks.registry import process_registry
 
+from .ranks import messages
 from .traits import traits_of
 
 
 # A row without an implementation runs torch's own hook.
 ALL_HOOKS = [name for name, hook in HOOKS.items() if hook.implementation and name != "no"]
-LOW_RANK = [name for name in ALL_HOOKS if HOOKS[name].start_option]
-# The relative error of one step's gradient. Low-rank hooks reach theirs only with `lossless`.
+DISTINCT_HOOKS = [name for name in ALL_HOOKS if not traits_of(name).is_variant]
+# The most relative error of one step's gradient. Some hooks keep to it only with `lossless`.
 ERROR = {name: HOOKS[name].load().average_error_bound for name in ("no", *ALL_HOOKS)}
 
 
@@ -33,6 +35,20 @@ def accelerator_for(fields, scaler=None, **keywords):
         accelerator.scaler = scaler
         accelerator.unscale_gradients = lambda: [scaler.unscale_(o.optimizer) for o in accelerator._optimizers]
     return accelerator
+
+
+def assert_hook_ran(accelerator, exchanges, model=None):
+    """Checks that a hook has taken each exchange, and has changed the values of the last one that it sampled."""
+    stats = accelerator.comm_stats(model)
+    assert stats["steps"] == exchanges and stats["bytes_sent"] > 0 and stats["relative_error"] > 1e-5, stats
+
+
+def said_at_prepare(fields, dtype=torch.float32, **keywords):
+    """The lines and warnings of preparing two models and an optimizer."""
+    with messages() as said:
+        accelerator, model = accelerator_for(fields, **keywords), mlp(dtype)
+        accelerator.prepare(model, mlp(dtype), torch.optim.AdamW(model.parameters()))
+    return said
 
 
 def bucket_hook_of(model):
@@ -71,6 +87,12 @@ def prepared_mlp(fields, optimizer_class=torch.optim.AdamW, **keywords):
     return accelerator, *accelerator.prepare(model, optimizer_class(model.parameters(), lr=0.01))
 
 
+def trained_weights(fields, steps=3):
+    accelerator, model, optimizer = prepared_mlp(fields)
+    train(accelerator, model, optimizer, range(steps))
+    return weights_of(model)
+
+
 class Dictated(nn.Module):
     """Its gradients are whatever it is called with. `None` leaves a parameter unused."""
 
@@ -83,10 +105,14 @@ class Dictated(nn.Module):
         return sum((weight * given.to(weight.dtype)).sum().double() for weight, given in pairs if given is not None)
 
 
-def exchange(model, gradients, scale=1.0):
-    """What the hook makes of `gradients`."""
+def backward(model, gradients, scale=1.0):
     model.zero_grad()
     (model(gradients) * scale).backward()
+
+
+def exchange(model, gradients, scale=1.0):
+    """What the hook makes of `gradients`."""
+    backward(model, gradients, scale)
     return gradients_of(model)
 
 
@@ -114,9 +140,9 @@ def the_same_everywhere(results):
 
 
 def hook_state_of(optimizer):
-    """The one model's entry, or for a hook without state a fresh one."""
-    (saved,) = optimizer.state_dict().get("ddp_comm_state", {"models": [{"steps": 0, "residuals": {}}]})["models"]
-    return saved
+    """The one model's entry, with a fresh count of steps and no residuals if its hook keeps none."""
+    (saved,) = optimizer.state_dict().get("ddp_comm_state", {"models": [{}]})["models"]
+    return {"steps": 0, "residuals": {}, **saved}
 
 
 def residual_of(optimizer):
@@ -140,3 +166,31 @@ def own_gradients(step, rank=None):
 
 def mean_gradient(step, ranks=(0, 1)):
     return sum(flat(own_gradients(step, rank)) for rank in ranks) / dist.get_world_size()
+
+
+def outputs(fields, steps=3, magnitude=1.0):
+    """What the hook makes of each step's `own_gradients`."""
+    model = dictated(fields)[1]
+    return torch.stack([flat(exchange(model, [g * magnitude for g in own_gradients(step)])) for step in range(steps)])
+
+
+def refusal(fields_by_rank):
+    """The error of `prepare`, when each rank assigns its own fields or has no handler at all."""
+    accelerator = Accelerator(cpu=True, kwargs_handlers=[DistributedDataParallelKwargs()])
+    if fields_by_rank[dist.get_rank()] is None:
+        accelerator.ddp_handler = None
+    for name, value in (fields_by_rank[dist.get_rank()] or {}).items():
+        setattr(accelerator.ddp_handler, name, value)
+    with pytest.raises(ValueError) as caught:
+        accelerator.prepare(mlp())
+    return str(caught.value)
+
+
+def bucket_size(fields):
+    """DDP's, in MiB."""
+    return accelerator_for(fields).prepare(mlp()).bucket_bytes_cap / 2**20
+
+
+def names_accelerate(pickled):
+    """Whether a pickle does, apart from the flag that `prepare` has always set on a model."""
+    return b"accelerate" in pickled.replace(b"_is_accelerate_prepared", b"")

@@ -16,4 +16,4 @@ def leg(fields, steps, load=None, save=None):
     train(accelerator, model, optimizer, steps)
     if save:
         accelerator.save_state(save)
-    return {"weights": weights_of(model), "said": said[1:], "loaded": loaded, "final": hook_state_of(optimizer)}
+    return {"weights": weights_of(model), "said": said, "loaded": loaded, "final": hook_state_of(optimizer)}

@@ -15,13 +15,26 @@ from accelerate.comm_hooks.runtime.executor import run_overlapped
 from accelerate.comm_hooks.runtime.topology import Topology
 from accelerate.comm_hooks.runtime.transport import Transport
 
-from ..ranks import LAYOUTS, count_of, on_ranks
-from ..training import ERROR, noise, relative_error, the_same_everywhere
+from ..ranks import (
+    THREE_BY_TWO,
+    TWO_BY_TWO,
+    count_of,
+    on_ranks,
+)
+from ..training import (
+    ALL_HOOKS,
+    ERROR,
+    noise,
+    relative_error,
+    the_same_everywhere,
+)
+from ..traits import traits_of
+from .checks import check_rounding_within_a_node
 
 
-NAMES = [name for name, hook in HOOKS.items() if issubclass(hook.load(), Codec)]
-CASES = [(name, size) for name in NAMES for size in (2, 3, *LAYOUTS[:2])]
-CASES += [("fp16", "ababab"), ("int4", "ababab")]
+NAMES = [name for name in ("no", *ALL_HOOKS) if issubclass(HOOKS[name].load(), Codec)]
+CASES = [(name, size) for name in NAMES for size in (2, 3, TWO_BY_TWO)]
+CASES += [(name, size) for name in NAMES if not traits_of(name).is_variant for size in (THREE_BY_TWO, "ababab")]
 SHAPES = [(300, 70), (5,), (40, 3, 3, 16), (2000,), (0, 3), (64, 64)]
 # Between two segments, and no collective's to touch.
 GAP = 7
@@ -109,36 +122,7 @@ def test_all_gather_gives_all_ranks_the_same_copy_of_each_shard(name, size):
     assert_close_by_segment(the_same_everywhere(results), expected, name, size)
 
 
-def in_many_jobs(name, within_node, method):
-    """The error of this rank's shard, for tensors that two levels cut into several pieces a rank."""
-    rank, size, segments, offset = dist.get_rank(), dist.get_world_size(), [], 0
-    for key, shape in enumerate([(2100, 601), (700_001,), (9, 200_003), (90, 90)]):
-        bounds = tuple(math.prod(shape) * edge // size for edge in range(size + 1))
-        segments.append(Segment(offset, shape, key, bounds=bounds))
-        offset += segments[-1].size
-    flat, exact = noise((offset,), rank), noise((offset,), rank) / size
-    dist.all_reduce(exact)
-    sent, topology = [], Topology.discover(dist.group.WORLD, flat.device)
-    transport = Transport(dist.group.WORLD, topology, lambda *amounts: sent.append(sum(amounts)))
-    collective = make_collective(transport, HOOKS[name].load()(), within_node=within_node)
-    run_overlapped(getattr(collective, method)(flat, tuple(segments)))
-    # Not even the wide matrix travels in one piece, for which a rank would need several copies' memory.
-    assert max(sent) < 4 * 10**6
-    return max(relative_error(*(segment.split(values, rank)[1] for values in (flat, exact))) for segment in segments)
-
-
 @pytest.mark.parametrize("method", ["all_reduce", "reduce_scatter"])
-@pytest.mark.parametrize(
-    "name, within_node, layout",
-    [
-        ("no", "exact", "abba"),
-        ("no", "bf16", "abba"),
-        ("int8", "exact", "abba"),
-        ("fp16", "int8", "abba"),
-        ("int8", "int8", "abccba"),
-    ],
-)
-def test_two_levels_round_within_a_node_only_as_asked(name, within_node, layout, method):
-    within = ERROR["no" if within_node == "exact" else within_node]
-    for error in on_ranks(in_many_jobs, name, within_node, method, size=layout):
-        assert within / 100 < error < ERROR[name] + within
+@pytest.mark.parametrize("within_node", ["exact", "bf16"])
+def test_two_levels_round_within_a_node_only_as_asked(within_node, method):
+    check_rounding_within_a_node("no", within_node, "abba", method)

@@ -1,4 +1,4 @@
-"""Drives `accelerate config` through a pseudo-terminal."""
+"""`accelerate config`, which one test drives through a pseudo-terminal."""
 
 import pytest
 import yaml
@@ -8,20 +8,21 @@ from accelerate.commands.config.ddp import ask_ddp_config
 from accelerate.utils import DistributedType
 
 from ..commands import ACCELERATE
+from .setups import ON_GPUS, interview
 
 
-MULTI_CPU, MULTI_GPU = "1", "4"
+MULTI_CPU = "1"
 MENU = "selecting with enter"
 
 
-def answer(path, machine, replies, cluster=()):
-    """Takes every default but the machine, `cluster`, two processes, and `replies`, which are used up in order."""
+def answer(path, replies):
+    """Takes every default but the machine, two processes, and `replies`, which are used up in order."""
     pexpect = pytest.importorskip("pexpect")
     terminal = pexpect.spawn(ACCELERATE[0], [*ACCELERATE[1:], "config", "--config_file", str(path)], encoding="utf-8")
     terminal.timeout, transcript, replies = (
         120,
         "",
-        [("type of machine", machine), *cluster, ("for distributed training?", "2"), *replies],
+        [("type of machine", MULTI_CPU), ("for distributed training?", "2"), *replies],
     )
     while (found := terminal.expect([MENU, r"(\]:?|process\?) ?$", pexpect.EOF])) != 2:
         question = terminal.before.splitlines()[-2 if found == 0 else -1]
@@ -45,42 +46,20 @@ def test_choosing_a_hook_and_correcting_answers(tmp_path):
         ("Which communication hook", str(list(HOOKS).index("power_sgd"))),
         ("matrix_approximation_rank", "0"),
         ("matrix_approximation_rank", "4"),
-        ("exclude", "wte, lm_head"),
         ("16 bits", "BF16"),
-        ("shard", "y"),
     ]
-    config, transcript = answer(tmp_path / "config.yaml", MULTI_CPU, replies)
-    assert "at least 1" in transcript and transcript.index("auto: times") < transcript.index("int8: 4x")
+    config, transcript = answer(tmp_path / "config.yaml", replies)
+    assert "at least 1" in transcript
     assert config["ddp_config"] == {
         "ddp_comm_hook": "power_sgd",
         "ddp_comm_wrapper": "bf16",
-        "ddp_comm_state_option": {
-            "matrix_approximation_rank": 4,
-            "start_powerSGD_iter": 1000,
-            "exclude": ["lm_head", "wte"],
-        },
-        "ddp_shard_optimizer": True,
+        "ddp_comm_state_option": {"matrix_approximation_rank": 4, "start_powerSGD_iter": 1000},
     }
 
 
-def test_several_machines_are_asked_what_to_send_within_one(tmp_path):
-    replies = [("communication hook?", "no"), ("shard", "yes"), ("within_node", "2")]
-    config, _ = answer(
-        tmp_path / "config.yaml",
-        MULTI_CPU,
-        replies,
-        [("How many different machines", "2"), ("IP address", "127.0.0.1"), ("port", "29500")],
-    )
-    assert config["ddp_config"] == {"ddp_shard_optimizer": True, "ddp_comm_state_option": {"within_node": "int8"}}
-
-
 def test_declining_writes_no_section(tmp_path):
-    config, transcript = answer(tmp_path / "config.yaml", MULTI_GPU, [])
-    assert (
-        config["distributed_type"] == "MULTI_GPU"
-        and "communication hook?" in transcript
-        and "ddp_config" not in config
-    )
+    section, asked = interview(tmp_path, ON_GPUS, ("for distributed training?", "2"))
+    assert section == "no section" and any("communication hook?" in question for question in asked)
 
 
 @pytest.mark.parametrize("kind", list(DistributedType))
@@ -89,18 +68,3 @@ def test_only_ddp_set_ups_are_asked(kind, monkeypatch):
     monkeypatch.setattr("builtins.input", lambda question: asked.append(question) or "")
     assert ask_ddp_config(kind) == {}
     assert bool(asked) == (kind.value not in ("NO", "FSDP", "DEEPSPEED", "MEGATRON_LM", "XLA"))
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_fsdp2_is_offered_its_hooks_and_int8_weights(version, monkeypatch):
-    offered = []
-
-    def choose_int4(question, lines, convert):
-        offered.extend(line.partition(":")[0] for line in lines)
-        return convert(offered.index("int4"))
-
-    monkeypatch.setattr("builtins.input", lambda question: "" if "exclude" in question else "yes")
-    monkeypatch.setattr("accelerate.commands.config.ddp._ask_options", choose_int4)
-    section = ask_ddp_config(DistributedType.FSDP, 1, version)
-    assert section == ({"ddp_comm_hook": "int4", "ddp_comm_state_option": {"weights": "int8"}} if version == 2 else {})
-    assert "power_sgd" not in offered

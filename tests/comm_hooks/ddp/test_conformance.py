@@ -12,18 +12,18 @@ import torch
 import torch.distributed as dist
 from parameterized import parameterized
 
-from accelerate.comm_hooks.codecs.base import Codec
 from accelerate.comm_hooks.config.table import HOOKS
 
 from ..models import Awkward, Branching, Checkpointed, Tied
-from ..ranks import LAYOUTS, bytes_written, count_of, counts_bytes, messages, on_ranks
+from ..ranks import TWO_BY_TWO, bytes_written, count_of, counts_bytes, messages, on_ranks
 from ..training import (
     ALL_HOOKS,
+    DISTINCT_HOOKS,
     ERROR,
-    LOW_RANK,
     SHAPES,
     Dictated,
     accelerator_for,
+    assert_hook_ran,
     dictated,
     exchange,
     fields_for,
@@ -33,6 +33,7 @@ from ..training import (
     loss_on_batch,
     mean_gradient,
     mlp,
+    names_accelerate,
     noise,
     own_gradients,
     prepared_mlp,
@@ -42,9 +43,11 @@ from ..training import (
     train,
     weights_of,
 )
+from ..traits import traits_of
+from .checks import zero_steps
 
 
-FEATURES = {
+CASES = {
     "plain": {},
     "three_ranks": {"size": 3},
     "four_ranks": {"size": 4},
@@ -71,62 +74,63 @@ FEATURES = {
 }
 
 
+STEPS = 4
+
+
 def gradients_under(name, fields):
-    feature = FEATURES[name]
-    accelerator, dtype = accelerator_for({**fields, **feature.get("ddp", {})}), feature.get("dtype", torch.float32)
-    model = accelerator.prepare(feature.get("model", lambda: mlp(dtype))())
-    if feature.get("compile"):
+    """Each step's gradients, and the hook's statistics."""
+    case = CASES[name]
+    accelerator, dtype = accelerator_for({**fields, **case.get("ddp", {})}), case.get("dtype", torch.float32)
+    model = accelerator.prepare(case.get("model", lambda: mlp(dtype))())
+    if case.get("compile"):
         torch._dynamo.reset()
         model = torch.compile(model, backend="eager")
     results = []
-    for step in range(4):
+    for step in range(STEPS):
         model.zero_grad()
-        for left in reversed(range(feature.get("backwards", 1))):
-            with accelerator.no_sync(model) if left and feature.get("no_sync") else nullcontext():
-                with torch.autocast("cpu", enabled=feature.get("autocast", False)):
+        for left in reversed(range(case.get("backwards", 1))):
+            with accelerator.no_sync(model) if left and case.get("no_sync") else nullcontext():
+                with torch.autocast("cpu", enabled=case.get("autocast", False)):
                     accelerator.backward(loss_on_batch(model, 10 * step + left, dtype))
-        if "clip" in feature:
-            accelerator.clip_grad_norm_(model.parameters(), feature["clip"])
+        if "clip" in case:
+            accelerator.clip_grad_norm_(model.parameters(), case["clip"])
         results.append(flat(gradients_of(model)))
-    return torch.stack(results)
+    with messages():
+        return torch.stack(results), accelerator.comm_stats()
 
 
 @cache
 def under_plain_ddp(name, size):
-    return on_ranks(gradients_under, name, fields_for("no"), size=size)[0]
+    return on_ranks(gradients_under, name, fields_for("no"), size=size)[0][0]
 
 
 def check_gradients(hook, name, size):
-    bound = ERROR[hook] + FEATURES[name].get("rounding", 0)
-    hooked = on_ranks(gradients_under, name, fields_for(hook, lossless=True, pinned=False), size=size)
-    assert max(map(relative_error, the_same_everywhere(hooked), under_plain_ddp(name, count_of(size)))) < bound
+    case, traits = CASES[name], traits_of(hook)
+    hooked, stats = zip(*on_ranks(gradients_under, name, fields_for(hook, lossless=True, pinned=False), size=size))
+    error = max(map(relative_error, the_same_everywhere(hooked), under_plain_ddp(name, count_of(size))))
+    # Sending zeros would give an error of 1.
+    assert error < ERROR[hook] + case.get("rounding", 0) < 1
+    exchanges = STEPS * (1 if case.get("no_sync") else case.get("backwards", 1))
+    assert all(each["steps"] == exchanges and each["bytes_sent"] > 0 for each in stats)
+    # A cast can send 16-bit gradients unchanged, and a hook that is not pinned may choose to.
+    if not (traits.lossless or traits.pin or "rounding" in case):
+        assert error > ERROR[hook] / 20
 
 
-def features_for(hook):
-    """Hooks that are only a codec share all their other code, so neighbours in the table take turns."""
-    return list(FEATURES)[ALL_HOOKS.index(hook) % 2 :: 2] if issubclass(HOOKS[hook].load(), Codec) else FEATURES
-
-
-@parameterized.expand([(hook, name) for hook in ALL_HOOKS for name in features_for(hook)])
+@parameterized.expand([(hook, name) for hook in ALL_HOOKS for name in traits_of(hook).ddp_cases or CASES])
 def test_gradients_match_plain_ddp(hook, name):
-    check_gradients(hook, name, FEATURES[name].get("size", 2))
+    check_gradients(hook, name, CASES[name].get("size", 2))
 
 
-# Every feature meets two levels, and every hook each layout. All three at once would take minutes.
-@parameterized.expand(
-    [
-        (ALL_HOOKS[row // 2 % len(ALL_HOOKS)], name, LAYOUTS[row % 2])
-        for row, name in enumerate(name for name in FEATURES if "size" not in FEATURES[name])
-    ]
-    + [(hook, "plain", LAYOUTS[2]) for hook in ALL_HOOKS]
-)
+@parameterized.expand([(hook, *case) for hook in ALL_HOOKS for case in traits_of(hook).machine_cases])
 def test_gradients_match_plain_ddp_on_several_machines(hook, name, layout):
     check_gradients(hook, name, layout)
 
 
 def learn(hook):
     accelerator, model, optimizer = prepared_mlp(fields_for(hook, pinned=False))
-    losses = train(accelerator, model, optimizer, range(60))
+    losses, stats = train(accelerator, model, optimizer, range(60)), accelerator.comm_stats()
+    assert stats["steps"] == 60 and 0 < stats["bytes_sent"] < stats["bytes_plain_ddp"], stats
     return weights_of(model), sum(losses[-5:]) / sum(losses[:5])
 
 
@@ -138,11 +142,8 @@ def test_a_model_learns(hook):
 
 
 def claimed_ratio(hook):
-    """What the hook's line in `--help` promises. At rank 2, two factors stand for a matrix of side 1,024."""
-    if hook in LOW_RANK:
-        return 1024 / 4
-    claim = HOOKS["int4" if hook == "auto" else hook].help
-    return 2 if claim.startswith("half the bytes") else int(re.match(r"(\d+)x fewer bytes", claim)[1])
+    """What the hook's line in `--help` promises."""
+    return traits_of(hook).fewer_bytes or int(re.match(r"(\d+)x fewer bytes", HOOKS[hook].help)[1])
 
 
 def bytes_a_step(hook):
@@ -159,10 +160,10 @@ def bytes_a_step(hook):
 
 @counts_bytes
 @pytest.mark.parametrize("hook", ALL_HOOKS)
-def test_a_hook_sends_no_more_than_it_claims(hook):
+def test_a_hook_sends_what_it_claims(hook):
     for written, counted in on_ranks(bytes_a_step, hook):
         assert counted <= written < 1.01 * counted + 2000
-        assert counted < 1.02 * 4 * 1024**2 / claimed_ratio(hook)
+        assert 0.98 < 4 * 1024**2 / counted / claimed_ratio(hook) < 1.15
 
 
 def run_with_scaler(hook, overflowing=None, growth_interval=1000):
@@ -177,6 +178,7 @@ def run_with_scaler(hook, overflowing=None, growth_interval=1000):
         optimizer.step()
         optimizer.zero_grad()
         skipped += [step] * optimizer.step_was_skipped
+    assert_hook_ran(accelerator, 5 + (overflowing is not None))
     return weights_of(model), skipped
 
 
@@ -185,10 +187,13 @@ def without_an_overflow(hook, size):
     return on_ranks(run_with_scaler, hook, size=size)[0][0]
 
 
+# Indices into `SHAPES`.
+MATRIX, SHORT_VECTOR, LAST_MATRIX, LONG_VECTOR = range(4)
+
+
 @parameterized.expand(
-    # A matrix and a vector for each hook.
-    [(hook, (row + kind) % len(SHAPES), 2) for row, hook in enumerate(ALL_HOOKS) for kind in (0, 1)]
-    + [(hook, row % len(SHAPES), LAYOUTS[row % len(LAYOUTS)]) for row, hook in enumerate(ALL_HOOKS)]
+    [(hook, index, 2) for hook in ALL_HOOKS for index in (MATRIX, LONG_VECTOR)]
+    + [(hook, *case) for hook in DISTINCT_HOOKS for case in [(SHORT_VECTOR, 2), (LAST_MATRIX, TWO_BY_TWO)]]
 )
 def test_an_overflow_costs_that_step_alone(hook, index, size):
     weights, skipped = zip(*on_ranks(run_with_scaler, hook, index, size=size))
@@ -210,31 +215,19 @@ def sparse_overflow(hook):
     weight.register_hook(lambda gradient: gradient * (math.inf if dist.get_rank() else 1))
     loss_on_batch(model, 1).backward()
     after = hook_state_of(optimizer)
+    assert_hook_ran(accelerator, 2)
     assert not weight.grad.to_dense().isfinite().all()
     the_same_everywhere([(state["steps"], state["residuals"]) for state in (before, after)])
 
 
-@parameterized.expand(ALL_HOOKS)
+@parameterized.expand(DISTINCT_HOOKS)
 def test_an_overflow_in_a_sparse_bucket_leaves_the_state_too(hook):
     on_ranks(sparse_overflow, hook)
 
 
-def zero_steps(hook, rank):
-    options = {"matrix_approximation_rank": rank} if hook in LOW_RANK else {}
-    _, model, optimizer = dictated(fields_for(hook, options=options))
-    zeros = [torch.zeros(shape) for shape in SHAPES]
-    assert not flat(exchange(model, zeros)).any()
-    exchange(model, own_gradients(0))
-    before = residual_of(optimizer)
-    assert not flat(exchange(model, zeros)).any()
-    assert torch.equal(residual_of(optimizer), before)
-    for weight, output in zip(model.parameters(), exchange(model, [torch.ones(shape) * 50 for shape in SHAPES])):
-        assert relative_error(output, torch.full_like(weight, 50)) < max(ERROR[hook], 0.1)
-
-
-@parameterized.expand([(hook, 1) for hook in ALL_HOOKS] + [(hook, 2) for hook in LOW_RANK])
-def test_a_zero_gradient_comes_out_zero_and_keeps_the_residual(hook, rank):
-    on_ranks(zero_steps, hook, rank)
+@parameterized.expand(ALL_HOOKS)
+def test_a_zero_gradient_comes_out_zero_and_keeps_the_residual(hook):
+    on_ranks(zero_steps, hook)
 
 
 def two_models(hook, overflow):
@@ -244,10 +237,12 @@ def two_models(hook, overflow):
         first.zero_grad()
         second.zero_grad()
         (first(own_gradients(step)) + second(own_gradients(9)) * (math.inf if overflow else 1)).backward()
+    assert_hook_ran(accelerator, 3, first)
+    assert accelerator.comm_stats(second)["steps"] == 3
     return flat(gradients_of(first)), flat(gradients_of(second)).isfinite().all()
 
 
-@parameterized.expand(ALL_HOOKS)
+@parameterized.expand(DISTINCT_HOOKS)
 def test_models_in_one_backward_keep_their_own_state(hook):
     (calm, finite), (troubled, still_finite) = (on_ranks(two_models, hook, overflow)[0] for overflow in (False, True))
     assert finite and not still_finite and torch.equal(calm, troubled)
@@ -255,16 +250,18 @@ def test_models_in_one_backward_keep_their_own_state(hook):
 
 def uneven(hook):
     accelerator, model, optimizer = dictated(fields_for(hook, pinned=False))
-    outputs = []
+    sent = []
     with accelerator.join_uneven_inputs([model], even_batches=False):
         for step in range(5 if dist.get_rank() == 0 else 2):
-            outputs.append(flat(exchange(model, own_gradients(step))))
-    outputs.append(flat(exchange(model, own_gradients(5))))
+            sent.append(flat(exchange(model, own_gradients(step))))
+    sent.append(flat(exchange(model, own_gradients(5))))
+    stats = accelerator.comm_stats()
+    assert stats["steps"] == 6 and stats["bytes_sent"] > 0, stats
     expected = sum(mean_gradient(step, range(1 if 2 <= step < 5 else dist.get_world_size())) for step in range(6))
-    return outputs[-1], relative_error(sum(outputs) + residual_of(optimizer), expected)
+    return sent[-1], relative_error(sum(sent) + residual_of(optimizer), expected)
 
 
-@parameterized.expand([(hook, size) for hook in ALL_HOOKS for size in (2, LAYOUTS[0])])
+@parameterized.expand([(hook, 2) for hook in ALL_HOOKS] + [(hook, TWO_BY_TWO) for hook in DISTINCT_HOOKS])
 def test_ranks_join_with_state_in_step(hook, size):
     last, errors = zip(*on_ranks(uneven, hook, size=size))
     the_same_everywhere(last)
@@ -275,19 +272,19 @@ def train_copies(hook):
     accelerator, model, optimizer = prepared_mlp(fields_for(hook))
     train(accelerator, model, optimizer, range(2))
     copy.deepcopy(optimizer)
-    for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert torch.equal(weights_of(duplicate), weights_of(model))
-        with messages() as evaluating, torch.no_grad():
-            loss_on_batch(duplicate, 0)
-        with messages() as training:
-            for step in range(2):
-                loss_on_batch(duplicate, step).backward()
-        assert not evaluating and len(training) == 1 and f"without the {hook}" in training[0]
+    pickled, plain = pickle.dumps(model), torch.nn.parallel.DistributedDataParallel(mlp())
+    assert not names_accelerate(pickled)
+    plain.load_state_dict(model.state_dict())
     with messages() as said:
+        loss_on_batch(plain, 2).backward()
+        for duplicate in (copy.deepcopy(model), pickle.loads(pickled)):
+            loss_on_batch(duplicate, 2).backward()
+            assert torch.equal(flat(gradients_of(duplicate)), flat(gradients_of(plain)))
         train(accelerator, model, optimizer, range(2))
-    assert not said
+    assert not said, said
+    assert_hook_ran(accelerator, 4)
 
 
-@parameterized.expand(ALL_HOOKS)
-def test_a_copy_works_and_warns_if_trained(hook):
+@parameterized.expand(DISTINCT_HOOKS)
+def test_a_copy_trains_as_plain_ddp_and_the_original_keeps_its_hook(hook):
     on_ranks(train_copies, hook)

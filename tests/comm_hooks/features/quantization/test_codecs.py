@@ -2,10 +2,8 @@ import math
 
 import pytest
 import torch
-from parameterized import parameterized
 
 from accelerate.comm_hooks.codecs.tiles import Tile, TileTable, split_evenly, split_into_tiles
-from accelerate.comm_hooks.features.power_sgd.low_rank import next_start, orthonormalize, orthonormalize_each
 from accelerate.comm_hooks.features.quantization.kernels import kernels_for, torch_ops
 
 from ...properties import given, settings, st
@@ -195,16 +193,3 @@ def test_tiles_cover_a_matrix_once_and_are_small(rows, columns, parts):
 def test_no_value_is_read_by_the_host(codec):
     """A meta tensor has no values, so reading one raises."""
     assert round_trip(codec, torch_ops, torch.empty(33, 47, device="meta"), salts=(0, 1)).is_meta
-
-
-def test_low_rank_algebra_reads_no_value():
-    factor = torch.empty(2, 9, device="meta")
-    assert next_start(orthonormalize(factor, 1e-8), factor).shape == (2, 9)
-
-
-@parameterized.expand([False, True])
-def test_zero_and_dependent_factors_become_orthonormal(batch):
-    factors = [torch.zeros(2, 9), torch.ones(3, 7), torch.arange(18.0).view(2, 9)]
-    for factor, rows in zip(factors, orthonormalize_each(factors, 0, batch)):
-        torch.testing.assert_close(rows @ rows.T, torch.eye(len(rows)))
-        torch.testing.assert_close(factor @ rows.T @ rows, factor, atol=1e-4, rtol=0)

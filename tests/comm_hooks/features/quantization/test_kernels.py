@@ -6,41 +6,20 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch.distributed as dist
-
-from accelerate import PartialState
-from accelerate.comm_hooks.features.quantization import kernels
 
 from ...commands import run
-from ...ranks import FUSED, messages, on_new_ranks
-from ...training import fields_for, prepared_mlp, the_same_everywhere, train, weights_of
+from ...ranks import FUSED, on_new_ranks
+from ...training import fields_for, the_same_everywhere
 from .traits import CODECS
+from .without_numba import train_without_numba_on
 
 
 numba_cpu = pytest.importorskip(FUSED)
 
 
-def train_without_numba_on(rank):
-    PartialState(cpu=True)
-    if dist.get_rank() == rank:
-        # Undoes the preload, and makes numba look uninstalled.
-        del sys.modules[FUSED], kernels.numba_cpu
-        sys.modules["numba"] = None
-    weights = []
-    with messages() as said:
-        for hook in CODECS:
-            for sharded in (False, True):
-                accelerator, model, optimizer = prepared_mlp(fields_for(hook, shard_optimizer=sharded))
-                losses = train(accelerator, model, optimizer, range(10))
-                assert losses[-1] < 0.8 * losses[0]
-                weights.append(weights_of(model))
-    assert (FUSED in sys.modules) == (dist.get_rank() != rank)
-    return weights, said
-
-
 @pytest.mark.parametrize("size, lacking", [(2, 0), (3, 1)])
 def test_ranks_with_and_without_numba_stay_identical_and_the_line_says_which_runs(size, lacking):
-    outcomes = on_new_ranks(train_without_numba_on, lacking, size=size)
+    outcomes = on_new_ranks(train_without_numba_on, lacking, list(map(fields_for, CODECS)), size=size)
     assert [code for code, _ in outcomes] == [0] * size, outcomes
     the_same_everywhere([weights for _, (weights, _) in outcomes])
     line = outcomes[0][1][1][0]
@@ -70,5 +49,7 @@ def test_the_kernels_work_where_no_cache_can_be_written(tmp_path):
     copy = shutil.copytree(package, tmp_path / "accelerate", ignore=shutil.ignore_patterns("__pycache__"))
     tmp_path.joinpath(*FUSED.split(".")).with_name("__pycache__").touch()
     variables = {"PYTHONPATH": str(tmp_path), "HOME": os.devnull, "XDG_CACHE_HOME": os.devnull, "NUMBA_CACHE_DIR": ""}
+    # Only to compile sooner.
+    variables["NUMBA_OPT"] = "0"
     assert f"{copy / '__init__.py'} cache hits: [0, 0]" in run([sys.executable, "-c", LOAD], variables)
     assert not list(tmp_path.rglob("*.nbi"))

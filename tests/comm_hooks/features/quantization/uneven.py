@@ -1,9 +1,20 @@
 """Fits weights whose gradients differ in size by orders of magnitude."""
 
+from functools import cache
+
 import torch
 import torch.distributed as dist
 
-from ...training import noise
+from ...ranks import count_of, on_ranks
+from ...training import (
+    Dictated,
+    accelerator_for,
+    backward,
+    fields_for,
+    noise,
+    the_same_everywhere,
+)
+from .traits import CODECS
 
 
 STEPS = 60
@@ -50,3 +61,43 @@ def fit(model, optimizer, values_of=torch.Tensor.detach):
         optimizer.step()
         schedule.step()
     return torch.stack([(values_of(w) - t)[size == 1].square().mean() for w, t, size in zip(weights, targets, sizes)])
+
+
+def prepare(hook, **fields):
+    accelerator = accelerator_for(fields_for(hook, bucket_cap_mb=25, **fields))
+    model = Dictated([torch.empty_permuted(shape, order).zero_() for shape, order, _ in PARAMETERS.values()])
+    return accelerator, *accelerator.prepare(model, adam_for(model))
+
+
+def unexplained(hook, **fields):
+    accelerator, model, optimizer = prepare(hook, **fields)
+    return fit(model, optimizer), accelerator.comm_stats() if hook != "no" else None
+
+
+@cache
+def under_plain_ddp(size):
+    return on_ranks(unexplained, "no", size=size)[0][0]
+
+
+def check_every_weight_learns(hook, size, least_ratio, **fields):
+    left, (stats, *_) = zip(*on_ranks(unexplained, hook, size=size, **fields))
+    assert (
+        stats["compression_ratio_between_nodes" if stats["bytes_between_nodes"] else "compression_ratio"] > least_ratio
+    )
+    plain = under_plain_ddp(count_of(size))
+    excess = the_same_everywhere(left) - plain
+    assert plain.max() < 0.02
+    assert excess.max() < ALLOWED[CODECS[hook].format.bits], dict(zip(PARAMETERS, excess.tolist()))
+
+
+def moved_without_a_gradient(hook, **fields):
+    _, model, optimizer = prepare(hook, **fields)
+    idle = [picked(shape, dimensions) > 0 for shape, _, dimensions in PARAMETERS.values()]
+    if not CODECS[hook].format.rotates:
+        idle = [lines | (noise(lines.shape, 0) > 1) for lines in idle]
+    for step in range(2):
+        backward(model, [noise(unused.shape, step, dist.get_rank()) * ~unused for unused in idle])
+        optimizer.step()
+    moved = {name: (w[unused], w[~unused]) for name, w, unused in zip(PARAMETERS, model.parameters(), idle)}
+    assert all(others.abs().mean() > 0.1 for _, others in moved.values())
+    return [name for name, (unused, _) in moved.items() if unused.any()]

@@ -124,7 +124,7 @@ class Int1Codec(QuantizedCodec):
     format = Format(bits=1, block=ROTATED_BLOCK, rotates=True)
     error_bound = 1.0
     typical_error = 0.755
-    average_error_bound = 1.0
+    average_error_bound = 0.95
 
     def for_averages(self) -> Codec:
         """Two bits, since the senders' errors shrink as they are averaged, and the average's own error does not."""

@@ -1,0 +1,109 @@
+"""The residual holds what the hook still owes, whatever the loop does."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from parameterized import parameterized
+
+from ...ddp.checks import exchange_steps, zero_steps
+from ...properties import BUCKETS, WIDE_TYPES, given, quick, st
+from ...ranks import on_ranks
+from ...training import (
+    SHAPES,
+    dictated,
+    exchange,
+    fields_for,
+    flat,
+    gradients_of,
+    mean_gradient,
+    own_gradients,
+    relative_error,
+    residual_of,
+)
+from .traits import LOW_RANK
+
+
+def lost_share(hook, loop):
+    """How much of the gradients that the loop used has neither arrived nor is owed, after its habit has shown."""
+    _, model, optimizer = dictated(fields_for(hook))
+    for step in range(14):
+        if step == 10:
+            expected, arrived = residual_of(optimizer), 0
+        if loop == "gan":
+            exchange(model, own_gradients(100 + step))
+        model.zero_grad(set_to_none=step % 2 == 0)
+        batches = [step, 50 + step] if loop == "accumulate" else [step]
+        size = 1000 if loop == "spike" and step == 12 else 1
+        for batch in batches:
+            (model(own_gradients(batch)) * size).backward()
+        if step >= 10:
+            expected = expected + size * sum(map(mean_gradient, batches))
+            arrived += flat(gradients_of(model))
+        if loop == "scale":
+            torch._foreach_mul_([parameter.grad for parameter in model.parameters()], 0.01 * (1 + step % 2 / 2))
+        optimizer.step()
+    return relative_error(arrived + residual_of(optimizer), expected)
+
+
+@parameterized.expand([(hook, loop) for hook in LOW_RANK for loop in ("gan", "accumulate", "scale", "spike")])
+def test_error_feedback_keeps_exactly_what_the_loop_used(hook, loop):
+    assert on_ranks(lost_share, hook, loop)[0] < 1e-5
+
+
+def resume_a_gan(skips_last):
+    def steps(model, optimizer, numbers):
+        for step in numbers:
+            exchange(model, own_gradients(100 + step))
+            exchange(model, own_gradients(step), 1e4 if step == 4 else 1)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            if not (skips_last and step == 4):
+                optimizer.step()
+        return flat(exchange(model, own_gradients(9))) if step > 4 else None
+
+    (_, *straight), (_, *resumed) = (dictated(fields_for("power_sgd")) for _ in range(2))
+    steps(*straight, range(5))
+    resumed[1].load_state_dict(copy.deepcopy(straight[1].state_dict()))
+    return relative_error(steps(*resumed, range(5, 8)), steps(*straight, range(5, 8)))
+
+
+@pytest.mark.parametrize("skips_last", [False, True])
+def test_a_checkpoint_just_after_a_spike_resumes_exactly(skips_last):
+    assert on_ranks(resume_a_gan, skips_last)[0] < 1e-4
+
+
+def rarely_used(hook, view):
+    """Gradients pile up over backwards, so that an unused parameter's is not zero."""
+    _, model, optimizer = dictated(fields_for(hook, find_unused_parameters=True, gradient_as_bucket_view=view))
+    expected = 0
+    for step in range(7):
+        users = [(0, 1), (), (1,), ()][step % 4]
+        given = [
+            [g if i != 2 or rank in users else None for i, g in enumerate(own_gradients(step, rank))]
+            for rank in (0, 1)
+        ]
+        model(given[dist.get_rank()]).backward()
+        expected += sum(flat(torch.zeros(SHAPES[2]) if g is None else g for g in own) for own in given) / 2
+    return relative_error(flat(gradients_of(model)) + residual_of(optimizer), expected)
+
+
+@parameterized.expand([(hook, view) for hook in LOW_RANK for view in (False, True)])
+def test_an_unused_branch_loses_no_residual(hook, view):
+    assert max(on_ranks(rarely_used, hook, view)) < 1e-4
+
+
+@pytest.mark.parametrize("hook", LOW_RANK)
+@quick
+@given(parameters=WIDE_TYPES, bucket=BUCKETS, scales=st.tuples(*[st.sampled_from([0.25, 3.0, 65536.0])] * 3))
+def test_state_is_free_of_the_loss_scale(hook, parameters, bucket, scales):
+    scaled, plain = (
+        on_ranks(exchange_steps, hook, parameters, bucket, scales=scales)[0],
+        on_ranks(exchange_steps, hook, parameters, bucket)[0],
+    )
+    assert relative_error(scaled["residual"], plain["residual"]) < 1e-3
+
+
+@parameterized.expand(LOW_RANK)
+def test_at_rank_1_a_zero_gradient_keeps_the_residual_too(hook):
+    on_ranks(zero_steps, hook, {"matrix_approximation_rank": 1})
