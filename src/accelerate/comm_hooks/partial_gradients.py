@@ -1,4 +1,4 @@
-"""The class that older pickles of sharded gradients name. A `GradientSlice` refuses to be pickled."""
+"""The class that older pickles of sharded gradients name. Today's refuse to be pickled."""
 
 from collections.abc import Callable
 

@@ -328,7 +328,7 @@ def _to_bytes(value: tuple) -> torch.Tensor:
 
 def _from_bytes(data: torch.Tensor) -> tuple:
     """Reads only tensors and plain data, so that a peer's bytes can run no code."""
-    return torch.load(io.BytesIO(data.numpy()), map_location="cpu", weights_only=True)
+    return torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=True)
 
 
 def _send(gloo: dist.ProcessGroup, value: tuple[str | None, Part], peer: int, number: int) -> None:

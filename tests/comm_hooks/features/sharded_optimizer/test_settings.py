@@ -3,6 +3,9 @@
 import pytest
 
 from accelerate import DistributedDataParallelKwargs
+from accelerate.comm_hooks.config.schema import Interview
+from accelerate.comm_hooks.config.table import HOOKS
+from accelerate.comm_hooks.features.sharded_optimizer import SHARD_GRADIENTS
 
 
 def settings_of(**fields):
@@ -33,3 +36,8 @@ def test_a_weaker_source_does_not(monkeypatch):
 def test_a_hook_that_cannot_reduce_scatter_says_so():
     (notice,) = settings_of(shard_gradients=True, comm_hook="power_sgd").notices
     assert "leaves gradients whole" in notice
+
+
+@pytest.mark.parametrize("hook, shards, asks", [("no", True, True), ("no", False, False), ("power_sgd", True, False)])
+def test_the_wizard_offers_sharded_gradients_only_where_they_take_effect(hook, shards, asks):
+    assert SHARD_GRADIENTS.question.when(Interview("DDP", 1, HOOKS[hook], {"shard_optimizer": shards})) == asks

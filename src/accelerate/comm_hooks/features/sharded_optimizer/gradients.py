@@ -116,7 +116,8 @@ class ModelGradients:
     @torch.no_grad()
     def _guard(self) -> None:
         """Guards the gradients that DDP has just written, and fills them with NaN outside this rank's shards."""
-        self.are_averaged, rank, outside = True, self.transport.rank, []
+        self.are_averaged, rank = True, self.transport.rank
+        outside: list[Tensor] = []
         for spec in self._watches:
             gradient = spec.parameter.grad
             if spec.bounds is None and isinstance(gradient, ShardedGradient):

@@ -84,7 +84,8 @@ class ShardedGradient(Guard):
             args[1].contents.moved_to = args[0]
             return operator(*args, **kwargs)
         if name == _UNSCALE and all(gradient.contents.state == "averaged" for gradient in sharded):
-            return _unscale(operator, *args)
+            _unscale(operator, *args)
+            return None
         args = args[::-1] if name == "mul" and not sharded_in(args[0]) else args
         kind, calls = name.removeprefix("_foreach_").removesuffix("_"), calls_in(name, args)
         if any(value is not None for value in kwargs.values()) or not all(_is_allowed(kind, *call) for call in calls):

@@ -102,8 +102,12 @@ def has_replaced_step(optimizer: Optimizer) -> bool:
 
 def as_step(reference: Callable[[], Optimizer], run: Callable[[Closure], object]) -> Callable:
     """Makes `run(closure)` fit to be an optimizer's `step`: hooks fire once, and schedulers see that it was called."""
+
     # Dynamo cannot trace locks and collectives, so a compiled caller runs this eagerly.
-    hooked = torch.compiler.disable(Optimizer.profile_hook_step(lambda optimizer, closure=None: run(closure)))
+    @torch.compiler.disable
+    @Optimizer.profile_hook_step
+    def hooked(optimizer: Optimizer, closure: Closure = None) -> object:
+        return run(closure)
 
     def step(closure: Closure = None) -> object:
         vars(reference())["_opt_called"] = True
