@@ -15,6 +15,11 @@ from ..ranks import on_ranks
 from ..training import ERROR, noise, relative_error
 
 
+def split_at_shard(segment, flat, rank):
+    """Views of the segment's values before `rank`'s shard, in it, and after it."""
+    return flat[segment.indices].tensor_split(segment.bounds[rank : rank + 2])
+
+
 def in_many_jobs(name, within_node, method):
     """The error of this rank's shard, for tensors that two levels cut into several pieces a rank."""
     rank, size, segments, offset = dist.get_rank(), dist.get_world_size(), [], 0
@@ -30,7 +35,9 @@ def in_many_jobs(name, within_node, method):
     run_overlapped(getattr(collective, method)(flat, tuple(segments)))
     # Not even the wide matrix travels in one piece, for which a rank would need several copies' memory.
     assert max(sent) < 4 * 10**6
-    return max(relative_error(*(segment.split(values, rank)[1] for values in (flat, exact))) for segment in segments)
+    return max(
+        relative_error(*(split_at_shard(segment, values, rank)[1] for values in (flat, exact))) for segment in segments
+    )
 
 
 def check_rounding_within_a_node(name, within_node, layout, method):

@@ -29,7 +29,7 @@ from ..training import (
     the_same_everywhere,
 )
 from ..traits import traits_of
-from .checks import check_rounding_within_a_node
+from .checks import check_rounding_within_a_node, split_at_shard
 
 
 NAMES = [name for name in ("no", *ALL_HOOKS) if issubclass(HOOKS[name].load(), Codec)]
@@ -96,7 +96,7 @@ def test_all_reduce_gives_all_ranks_the_same_average(name, size):
 def test_reduce_scatter_gives_each_rank_its_shard(name, size):
     results = [flat for flat, _ in on_ranks(run_collective, name, "reduce_scatter", size=size)]
     for rank, flat in enumerate(results):
-        for before, _, after in (segment.split(flat, rank) for segment in segments_for(size)):
+        for before, _, after in (split_at_shard(segment, flat, rank) for segment in segments_for(size)):
             before.zero_(), after.zero_()
     assert_close_by_segment(sum(results), average(size), name, size)
 
@@ -106,7 +106,7 @@ def test_reduce_scatter_shows_an_overflow_to_its_owner_in_its_segment_alone(name
     segments = segments_for(size)
     results = on_ranks(run_collective, name, "reduce_scatter", segments[2].indices.stop - 1, size=size)
     finite = [
-        all(segment.split(flat, rank)[1].isfinite().all() for rank, (flat, _) in enumerate(results))
+        all(split_at_shard(segment, flat, rank)[1].isfinite().all() for rank, (flat, _) in enumerate(results))
         for segment in segments
     ]
     assert finite == [1, 1, 0, 1, 1, 1]
@@ -117,7 +117,7 @@ def test_all_gather_gives_all_ranks_the_same_copy_of_each_shard(name, size):
     expected = torch.zeros_like(values_of(0, size))
     for rank in range(count_of(size)):
         for segment in segments_for(size):
-            segment.split(expected, rank)[1].copy_(segment.split(values_of(rank, size), rank)[1])
+            split_at_shard(segment, expected, rank)[1].copy_(split_at_shard(segment, values_of(rank, size), rank)[1])
     results = [flat for flat, _ in on_ranks(run_collective, name, "all_gather", size=size)]
     assert_close_by_segment(the_same_everywhere(results), expected, name, size)
 

@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-from torch import Tensor
-
 
 class Segment(NamedTuple):
     """
@@ -44,7 +42,3 @@ class Segment(NamedTuple):
         """Where `rank` finds its result: in its shard, or without `bounds` in the whole segment."""
         offset = self.around(rank).offset
         return slice(offset + self.bounds[rank], offset + self.bounds[rank + 1]) if self.bounds else self.indices
-
-    def split(self, flat: Tensor, rank: int) -> list[Tensor]:
-        """Views of its values before `rank`'s shard, in it, and after it."""
-        return list(flat[self.indices].tensor_split(self.bounds[rank : rank + 2]))

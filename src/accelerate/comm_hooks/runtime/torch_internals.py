@@ -131,7 +131,7 @@ def next_sequence_number() -> int:
 
 
 def sequence_number(node: torch.autograd.graph.Node) -> int:
-    return node._sequence_nr()  # type: ignore[attr-defined]
+    return node._sequence_nr()
 
 
 def arguments_of(model: DistributedDataParallel) -> dict:
