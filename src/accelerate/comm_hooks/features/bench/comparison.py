@@ -23,7 +23,7 @@ from ...ddp.arguments import ddp_arguments
 from ...handle import Handle
 from ...registry import process_registry
 from ...runtime.topology import Topology
-from ...runtime.torch_internals import arguments_of, construct_again, default_group, group_store
+from ...runtime.torch_internals import default_group, group_store
 from ...stats import summarize
 from ..fsdp2 import WEIGHTS
 from ..fsdp2.comms import ReduceScatter, Replacement
@@ -32,6 +32,7 @@ from ..report.recorder import WARM_UP_STEPS
 from ..sharded_optimizer.optimizer import OptimizerSharding
 from .link import largest, measure_link, seconds_of
 from .recording import Recording
+from .replay_internals import arguments_of, construct_again
 from .rows import FEWEST_STEPS, FLOOR_NAME, WITH_WEIGHTS, Plan, Row, failed_row, options_for, timed_row
 from .status import stop, write_status
 

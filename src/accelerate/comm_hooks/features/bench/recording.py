@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from ...runtime.torch_internals import next_sequence_number, sequence_number
+from .replay_internals import check_torch_for_replay, next_sequence_number, sequence_number
 
 
 # How a loop steers FSDP2, as in `no_sync`.
@@ -107,6 +107,7 @@ class Recording:
     """
 
     def __init__(self, on_scaler_step: Callable) -> None:
+        check_torch_for_replay()
         self.clear()
         handlers: dict[tuple[object, str], Callable] = {
             (nn.Module, "__call__"): self._forward,
