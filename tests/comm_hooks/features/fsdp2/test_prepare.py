@@ -104,7 +104,6 @@ def refusal(fields_by_rank):
     [
         ([None, "int4"], "rank 0: no hook; rank 1: int4"),
         ([{}, fields_of("no", weights="int8")], "weights=int8"),
-        ([{"shard_optimizer": True}] * 2, "DDP only, and FSDP2"),
     ]
 )
 def test_every_rank_raises(fields_by_rank, words):

@@ -40,6 +40,7 @@ from ...training import (
     train,
 )
 from ..auto.searching import check_ranks_settle_together
+from ..fsdp2.sharding import needs_hooks, prepared_net, under_fsdp2
 from ..power_sgd.saving import (
     WARMING_UP,
     check_moves_between_layouts,
@@ -99,6 +100,18 @@ def test_the_launcher_refuses_fsdp(field):
 def test_other_strategies_refuse_it(field, kind, name, fresh_state):
     with pytest.raises(ValueError, match=f"DDP only, and {name}"):
         said_by_prepare(posing_as(kind, {field: True}))
+
+
+@under_fsdp2
+def prepare_under_fsdp2(field):
+    with pytest.raises(ValueError, match="DDP only, and FSDP2"):
+        prepared_net({field: True})
+
+
+@needs_hooks
+@both_fields
+def test_every_rank_refuses_it_under_fsdp2(field):
+    on_ranks(prepare_under_fsdp2, field)
 
 
 @both_fields
