@@ -100,7 +100,8 @@ def replacing_atomically():
 def saving_natively():
     warnings.simplefilter("ignore", DeprecationWarning)
     torch.save("new", "model.pt")
-    torch.jit.script(torch.nn.Identity()).save("run/script.pt")
+    if hasattr(torch.jit, "script"):
+        torch.jit.script(torch.nn.Identity()).save("run/script.pt")
     numpy.arange(3).tofile("log")
     safetensors.serialize_file({}, "run/model.safetensors", {"step": "1"})
     with safetensors.safe_open("run/model.safetensors", "pt") as saved:

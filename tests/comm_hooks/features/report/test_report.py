@@ -34,7 +34,7 @@ def trained(fields, steps=16):
     [
         ({}, 3, "plain DDP", 4 / 3),
         ({"comm_hook": "fp16"}, 2, "fp16", 0.5),
-        ({"shard_optimizer": True}, 2, "plain DDP", 1),
+        ({"shard_gradients": True}, 2, "plain DDP", 1),
         ({"comm_hook": allreduce_hook}, 2, "your own hook", None),
     ]
 )

@@ -194,13 +194,13 @@ class Overlay:
 
         @wraps(original, updated=())
         def redirected(*arguments: object, **keywords: object) -> object:
-            given = {**dict(enumerate(arguments)), **keywords}
+            given: dict = {**dict(enumerate(arguments)), **keywords}
             how = [given.get(1, given.get("mode", given.get("flags", "r")))] * (attribute == "open")
             # The audit hook sees to paths that are relative to a descriptor.
             if not any(key.endswith("dir_fd") and value is not None for key, value in keywords.items()):
                 for position, (keyword, route) in enumerate(routes.items()):
                     name = given.get(key := position if position in given else keyword)
-                    if route and (place := self._inside(route, name, *how)) and place != os.fsdecode(name):
+                    if route and (place := self._inside(route, name, *how)) and place != os.fsdecode(given[key]):
                         given[key] = place
             return original(*[given.pop(position) for position in range(len(arguments))], **given)
 
