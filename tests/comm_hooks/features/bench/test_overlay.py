@@ -73,6 +73,12 @@ def through_a_new_link():
     return Path("log").read_text()
 
 
+def moving_links():
+    os.rename("latest", "previous")
+    shutil.copy2("linked log", "another link", follow_symlinks=False)
+    return Path("previous/weights").read_text(), Path("previous").is_symlink(), os.readlink("another link")
+
+
 def starting_afresh():
     shutil.move("run", "backup")
     os.makedirs("run/empty/deeper")
@@ -121,6 +127,7 @@ def tracking_in_sqlite():
         overwriting,
         rotating,
         through_a_new_link,
+        moving_links,
         starting_afresh,
         in_a_new_working_folder,
         replacing_atomically,

@@ -196,6 +196,7 @@ class Overlay:
         def redirected(*arguments: object, **keywords: object) -> object:
             given: dict = {**dict(enumerate(arguments)), **keywords}
             how = [given.get(1, given.get("mode", given.get("flags", "r")))] * (attribute == "open")
+            how += [given.get("follow_symlinks", True)] * (attribute == "stat")
             # The audit hook sees to paths that are relative to a descriptor.
             if not any(key.endswith("dir_fd") and value is not None for key, value in keywords.items()):
                 for position, (keyword, route) in enumerate(routes.items()):
@@ -262,6 +263,8 @@ class Overlay:
         wrap("os.symlink", src=None, dst=on_link)
         self._wrap_listing("scandir", _Entries)
         self._wrap_listing("listdir", lambda entries: [entry.name for entry in entries])
+        # `shutil` cannot copy a link unless it finds the function here.
+        os.supports_follow_symlinks.add(os.stat)
         # `rmtree` then goes by paths, not descriptors.
         importlib.reload(shutil)
         sys.addaudithook(self._audit)
