@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from .config.custom import load_custom_hook
 from .config.settings import Settings
 
 
@@ -26,12 +27,18 @@ def _describe(settings: Settings, in_full: bool) -> str:
 
 
 def agreed_settings(read: Callable[[], Settings], group: dist.ProcessGroup, device: torch.device) -> Settings:
-    """Returns what `read` gives, if that is the same on all ranks."""
+    """Returns what `read` gives, if that is the same on all ranks, and each can load any hook of the user's."""
+
+    def read_and_check() -> Settings:
+        if (settings := read()).built_in is None:
+            load_custom_hook(settings)
+        return settings
+
     message = (
         "The ranks have different DDP communication settings. {}. Give every machine the same config file, flags and "
         "ACCELERATE_DDP_* variables, except ACCELERATE_DDP_NODE."
     )
-    return require_agreement(read, _describe, group, device, message)
+    return require_agreement(read_and_check, _describe, group, device, message)
 
 
 def require_agreement(

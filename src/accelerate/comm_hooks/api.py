@@ -9,7 +9,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..utils.value_parsers import choose
 from .agreement import agreed_settings
-from .config.custom import checked
 from .config.environment import read_environment
 from .config.parsing import FIELDS, parse_python_fields
 from .config.schema import load
@@ -75,7 +74,7 @@ def _read_fields(fields: dict[str, object]) -> Settings:
 
 def _attach_unprepared(handle_class: type[Handle], model: nn.Module, read: Callable[[], Settings]) -> Handle:
     group, device = handle_class.peers_of(model)
-    settings = agreed_settings(lambda: checked(read()), group, device)
+    settings = agreed_settings(read, group, device)
     handle = handle_class(model, settings, Notices(is_main=group.rank() == 0))
     if group.size() == 1 and settings.built_in and settings.compresses:
         handle.notices.say(f"DDP communication hook: {settings.name} is idle, as the model has only one rank.")

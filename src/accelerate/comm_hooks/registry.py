@@ -60,11 +60,14 @@ class Registry:
                 found.setdefault(newest[parameter], []).append(parameter)
         return found
 
+    @property
+    def has_state(self) -> bool:
+        return any(handle.has_state for handle in self.handles())
+
     def with_state(self, parameters: Iterable[Tensor]) -> dict[Handle, list[Tensor]]:
         """As `owners`, but only those whose hook keeps state."""
-        if not any(handle.has_state for handle in self.handles()):
-            return {}
-        return {handle: own for handle, own in self.owners(parameters).items() if handle.has_state}
+        owners = self.owners(parameters) if self.has_state else {}
+        return {handle: own for handle, own in owners.items() if handle.has_state}
 
     def measuring(self, model: nn.Module) -> list[Handle]:
         """The handles that keep statistics of `model`, wrapped or not, or of a part of it."""

@@ -12,7 +12,6 @@ from .agreement import agreed_settings
 from .api import start, tell_features
 from .checkpoint.omissions import BareSaveWatch
 from .checkpoint.optimizers import restore_pending
-from .config.custom import checked
 from .config.schema import load
 from .config.settings import Settings
 from .config.table import HANDLES
@@ -69,12 +68,12 @@ class CommSession:
         """Wraps `model` in DDP, unless it is one, and hooks that. `placement` holds DDP's arguments about devices."""
         handler, replica = accelerator.ddp_handler, without_compilation(model)
         if isinstance(replica, DistributedDataParallel):
-            settings = self._agreed_settings(accelerator, DDPHandle, replica)
+            settings = agreed_settings(lambda: settings_of(accelerator), *DDPHandle.peers_of(replica))
             for name in unmet_arguments(replica, handler):
                 self.notices.warn(f"`{name}` has no effect on a model that is wrapped already. Pass it to DDP itself.")
         else:
             group = getattr(handler, "process_group", None) or default_group()
-            settings = agreed_settings(lambda: checked(settings_of(accelerator)), group, accelerator.device)
+            settings = agreed_settings(lambda: settings_of(accelerator), group, accelerator.device)
             self._kept.pop(model, None)
             arguments = ddp_arguments(handler, settings, group, accelerator.device) | placement
             model = replica = DistributedDataParallel(model, **arguments)
@@ -96,7 +95,7 @@ class CommSession:
     def attach(self, accelerator: "Accelerator", model: nn.Module) -> None:
         """Hooks a model that the accelerator has made parallel in another way than by DDP."""
         handle_class, model = load(HANDLES[parallelism_of(accelerator)]), without_compilation(model)
-        settings = self._agreed_settings(accelerator, handle_class, model)
+        settings = agreed_settings(lambda: settings_of(accelerator), *handle_class.peers_of(model))
         if (handle := self._adopt(model, settings)) is None:
             handle = new = handle_class(model, settings, self.notices)
             start(new, model, lambda: new.install_hook(settings))
@@ -105,9 +104,6 @@ class CommSession:
                 f"The traffic of context parallelism stays exact. The hook acts only on {handle.parallelism}'s."
             )
         self.track(accelerator, handle)
-
-    def _agreed_settings(self, accelerator: "Accelerator", handle_class: type[Handle], model: nn.Module) -> Settings:
-        return agreed_settings(lambda: checked(settings_of(accelerator)), *handle_class.peers_of(model))
 
     def _adopt(self, model: nn.Module, settings: Settings) -> Handle | None:
         """The handle that `model` has already, unless `settings` name a hook to replace it."""

@@ -42,10 +42,7 @@ def cpu_variables(args: argparse.Namespace) -> dict[str, str]:
     if args.num_machines > 1 and args.main_process_ip is None:
         raise ValueError("With several machines, pass the first one's address as `--main_process_ip`.")
     # The flag's default is FSDP1, which cannot run on CPUs.
-    if (
-        args.use_fsdp
-        and not getattr(args, "fsdp_config", None)
-        and "fsdp_version" not in getattr(args, "nondefault", ())
-    ):
+    names_version = getattr(args, "fsdp_config", None) or "fsdp_version" in getattr(args, "nondefault", ())
+    if args.use_fsdp and not names_version:
         args.fsdp_version = "2"
     return {"ACCELERATE_USE_CPU": "true"}

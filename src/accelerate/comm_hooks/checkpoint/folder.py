@@ -44,10 +44,6 @@ def _uncarried(parameters: list[Tensor], optimizers: Sequence[Optimizer]) -> dic
     return process_registry().with_state(parameter for parameter in parameters if parameter not in carried)
 
 
-def _any_has_state() -> bool:
-    return any(handle.has_state for handle in process_registry().handles())
-
-
 class GatheredState:
     """
     Collects all that is spread over the ranks, so that a save that fails has not yet touched the last one. A rank that
@@ -61,7 +57,7 @@ class GatheredState:
         self._on_each_node = accelerator.project_configuration.save_on_each_node
         self._writes = accelerator.is_local_main_process if self._on_each_node else accelerator.is_main_process
         self._own_file: dict | None = None
-        if _any_has_state():
+        if process_registry().has_state:
             parameters = _parameters(accelerator._models)
             uncarried = _uncarried(parameters, accelerator._optimizers)
             for handle in uncarried:
@@ -99,7 +95,7 @@ class GatheredState:
 def load_own_file(accelerator: "Accelerator", folder: str | Path) -> None:
     """Restores the hook state that no optimizer has carried."""
     path = Path(folder, FILE_NAME)
-    if not (path.exists() or _any_has_state()):
+    if not (path.exists() or process_registry().has_state):
         return
     parameters = _parameters(accelerator._models)
     states = decode(torch.load(path, weights_only=True), parameters, f"the file {path}") if path.exists() else []

@@ -59,12 +59,9 @@ class EncodedCollective(Collective):
         self, flat: Tensor, segments: tuple[Segment, ...], is_all_reduce: bool = False
     ) -> list[tuple[Exchange, Exchange]]:
         """For each job, the exchange to the owners and the one back. An all-reduce chooses the owners itself."""
-        key, rank, size = (
-            (segments, flat.dtype, flat.is_cpu, is_all_reduce),
-            self._transport.rank,
-            self._transport.size,
-        )
+        key = (segments, flat.dtype, flat.is_cpu, is_all_reduce)
         if key not in self._plans:
+            rank, size = self._transport.rank, self._transport.size
             regions = [Region(s, 0, s.size) for s in segments] if is_all_reduce else regions_by_bounds(segments)
             shards = partition(regions, self._codec, flat.dtype, 1 if is_all_reduce and self._swaps else size)
             exchange = partial(Exchange, self._transport, timer=self._timer)

@@ -119,9 +119,8 @@ class HierarchicalCollective(Collective):
             marked = [s._replace(exact=s.exact or s.size < self._codec.smallest_tensor) for s in segments if s.size]
             codecs, job = (self._codec, self._intra_node_codec), _CPU_JOB if flat.is_cpu else DEVICE_JOB
             spread = spread_evenly if is_all_reduce else spread_by_bounds
-            batches = in_batches(
-                spread(marked, codecs, self._transport.topology, job), job, lambda region: region.size
-            )
+            by_rail = spread(marked, codecs, self._transport.topology, job)
+            batches = in_batches(by_rail, job, lambda region: region.size)
             self._plans[key] = [self._stages(batch, flat.dtype, is_all_reduce) for batch in batches]
         return self._plans[key]
 

@@ -28,10 +28,3 @@ def load_custom_hook(settings: Settings) -> Callable:
 
         hook = getattr(default_hooks, f"{settings.wrapper}_compress_wrapper")(hook)
     return partial(hook, settings.comm_state)
-
-
-def checked(settings: Settings) -> Settings:
-    """Returns `settings`, or raises if they name a hook of the user's that cannot be loaded."""
-    if settings.built_in is None:
-        load_custom_hook(settings)
-    return settings

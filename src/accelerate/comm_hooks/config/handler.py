@@ -8,8 +8,6 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Protocol
 
-from torch.nn.parallel import DistributedDataParallel
-
 from ...utils.value_parsers import choose, is_blank
 from .environment import read_environment
 from .parsing import FIELDS, parse_python_fields
@@ -29,10 +27,6 @@ class Handler(Fields, Protocol):
     """A `DistributedDataParallelKwargs`."""
 
     __dataclass_fields__: ClassVar[dict]
-
-    def comm_settings(self) -> Settings: ...
-
-    def register_comm_hook(self, model: DistributedDataParallel) -> None: ...
 
     def to_kwargs(self) -> dict[str, Any]: ...
 
@@ -78,9 +72,8 @@ def choose_handler(handler: Handler | None, comm_hook: Any, handler_class: type[
     if handler is None:
         return handler_class(**fields)
     already = _python_fields(handler)
-    for field, value in parse_python_fields(
-        {field: value for field, value in fields.items() if field in FIELDS}
-    ).items():
+    added = parse_python_fields({field: value for field, value in fields.items() if field in FIELDS})
+    for field, value in added.items():
         if already.get(field, value) != value:
             raise ValueError(
                 f"`Accelerator(comm_hook=...)` sets {field} to {value}, but the `DistributedDataParallelKwargs` "

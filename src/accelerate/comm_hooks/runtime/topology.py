@@ -78,6 +78,5 @@ class Topology:
 
     def __str__(self) -> str:
         sizes = Counter(len(ranks) for ranks in self.nodes)
-        return " and ".join(
-            f"{_counted(count, 'machine')} of {_counted(size, 'rank')}" for size, count in sizes.items()
-        )
+        kinds = (f"{_counted(count, 'machine')} of {_counted(size, 'rank')}" for size, count in sizes.items())
+        return " and ".join(kinds)

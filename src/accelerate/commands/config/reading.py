@@ -86,6 +86,7 @@ def _read_yaml(data: bytes) -> Any:
 def read_config_file(path: str | Path, as_json: bool) -> dict[str, Any]:
     """The file's settings, with the usual values in the types and letter case that the rest of accelerate expects."""
     data = Path(path).read_bytes()
+    cannot_read = f"Cannot read the config file at {path}"
     try:
         # Both readers find the encoding from the bytes, byte order mark included.
         config = json.loads(data) if as_json else _read_yaml(data)
@@ -93,8 +94,6 @@ def read_config_file(path: str | Path, as_json: bool) -> dict[str, Any]:
             raise ValueError("it must hold `key: value` lines, as `accelerate config` writes them")
         return {key: _normalize(key, value) for key, value in config.items()}
     except RecursionError:
-        raise ValueError(
-            f"Cannot read the config file at {path}: its values or aliases are nested too deeply."
-        ) from None
+        raise ValueError(f"{cannot_read}: its values or aliases are nested too deeply.") from None
     except (ValueError, yaml.YAMLError) as error:
-        raise ValueError(f"Cannot read the config file at {path}: {error}.") from None
+        raise ValueError(f"{cannot_read}: {error}.") from None

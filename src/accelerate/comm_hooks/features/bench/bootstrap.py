@@ -38,15 +38,10 @@ def main() -> None:
     threading.Thread(target=_end_with_parent, args=[int(pipe)], daemon=True).start()
     is_module = command[0] == "-m"
     sys.argv = command[is_module:]
-    home, own, stop = (
-        Path.cwd() if is_module else Path(sys.argv[0]).resolve().parent,
-        Path(folder),
-        _sibling("status").stop,
-    )
+    home = Path.cwd() if is_module else Path(sys.argv[0]).resolve().parent
+    own, stop, overlay = Path(folder), _sibling("status").stop, _sibling("overlay").Overlay
     harm = "The script cannot be timed without harm, so it was stopped: {}. No file has changed."
-    _sibling("overlay").Overlay(
-        Path(scratch), own, [home, Path.cwd()], lambda why: stop(own, refusal=harm.format(why))
-    ).install()
+    overlay(Path(scratch), own, [home, Path.cwd()], lambda why: stop(own, refusal=harm.format(why))).install()
 
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook

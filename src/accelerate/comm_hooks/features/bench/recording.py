@@ -206,10 +206,8 @@ class Recording:
             for position, (following, slot) in enumerate(node.next_functions):
                 if following is None:
                     continue
-                output, leaf = (
-                    self._outputs.get((sequence_number(following), slot)),
-                    getattr(following, "variable", None),
-                )
+                output = self._outputs.get((sequence_number(following), slot))
+                leaf = getattr(following, "variable", None)
                 if output and output[0] is not owner:
                     hooks.append(self._keep_gradient(node, position, output, backward))
                 elif isinstance(leaf, nn.Parameter) and owner is None:

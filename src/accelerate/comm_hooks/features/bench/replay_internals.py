@@ -26,9 +26,9 @@ def sequence_number(node: torch.autograd.graph.Node) -> int:
 def arguments_of(model: DistributedDataParallel) -> dict:
     """Those that would construct it again. DDP keeps most under their own names."""
     arguments = {name: value for name, value in vars(model).items() if name in ddp_argument_names() - {"device_mesh"}}
-    return (
-        arguments if model.bucket_bytes_cap_default else {**arguments, "bucket_cap_mb": model.bucket_bytes_cap / 2**20}
-    )
+    if not model.bucket_bytes_cap_default:
+        arguments["bucket_cap_mb"] = model.bucket_bytes_cap / 2**20
+    return arguments
 
 
 def construct_again(model: DistributedDataParallel, arguments: dict) -> None:

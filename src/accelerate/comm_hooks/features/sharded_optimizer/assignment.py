@@ -1,5 +1,7 @@
 """Places an optimizer's parameters on the ranks, and asks their DDP models for the matching gradients."""
 
+from dataclasses import dataclass
+
 import torch.distributed as dist
 from torch import Tensor
 
@@ -8,9 +10,10 @@ from ...ddp.handle import DDPHandle
 from ...handle import Handle
 from ...registry import process_registry
 from .gradients import ModelGradients, gradients_of
-from .placement import Placement, PlacementPlanner
+from .placement import Placement, assign
 
 
+@dataclass
 class Assignment:
     """
     Assigns shards of one optimizer's parameters to ranks, and adds to that as models and groups arrive.
@@ -22,27 +25,21 @@ class Assignment:
             placed only once a DDP model averages it.
     """
 
-    def __init__(
-        self,
-        group: dist.ProcessGroup,
-        settings: Settings,
-        may_cut: bool,
-        scatters: bool,
-        known_to_be_alike: bool,
-    ) -> None:
-        self.group = group
-        self.settings = settings
-        self.may_cut = may_cut
-        self.scatters = scatters
+    group: dist.ProcessGroup
+    settings: Settings
+    may_cut: bool
+    scatters: bool
+    known_to_be_alike: bool
+
+    def __post_init__(self) -> None:
         # Whether to run the engine even with no hook. A plain `ZeroRedundancyOptimizer` leaves DDP as it is.
-        self.uses_engine = scatters or "shard_optimizer" in settings.fields
-        self._known_to_be_alike = known_to_be_alike
-        self._planner = PlacementPlanner(group.size(), may_cut)
+        self.uses_engine = self.scatters or "shard_optimizer" in self.settings.fields
         self.placements: dict[Tensor, Placement] = {}
+        self._loads = [0] * self.group.size()
 
     def place(self, parameters: list[Tensor]) -> list[Tensor]:
         """Places those of `parameters` that are ready and have no place yet, and returns them."""
-        ready = set(parameters) if self._known_to_be_alike else set()
+        ready = set(parameters) if self.known_to_be_alike else set()
         for handle, own in process_registry().owners(parameters).items():
             self._require_same_gradients(handle)
             ready.update(own)
@@ -53,7 +50,7 @@ class Assignment:
         new = [parameter for parameter in parameters if parameter in ready and parameter not in self.placements]
         # Largest first, so that the small ones even out the rest.
         for parameter in sorted(new, key=lambda parameter: -parameter.numel()):
-            self.placements[parameter] = self._planner.assign(parameter, taken.get(parameter))
+            self.placements[parameter] = assign(parameter, self._loads, self.may_cut, taken.get(parameter))
         return new
 
     def _require_same_gradients(self, handle: Handle) -> None:

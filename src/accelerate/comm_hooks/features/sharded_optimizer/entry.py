@@ -28,9 +28,8 @@ _PER_PARAMETER = {"Adafactor", "Muon", "SparseAdam"}
 
 def _is_one_of(optimizer_class: type, names: set[str]) -> bool:
     """Whether it is torch's or transformers' class of such a name. A subclass may change the update."""
-    return optimizer_class.__name__ in names and optimizer_class.__module__.startswith(
-        ("torch.optim", "transformers.optimization")
-    )
+    packages = ("torch.optim", "transformers.optimization")
+    return optimizer_class.__name__ in names and optimizer_class.__module__.startswith(packages)
 
 
 def _is_zero(optimizer: Optimizer) -> bool:

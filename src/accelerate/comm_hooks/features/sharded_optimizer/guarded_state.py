@@ -90,9 +90,8 @@ def _is_elementwise(name: str) -> bool:
     name = name.removeprefix("_foreach_").removesuffix("_")
     packet = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return (
-        name in _UNTAGGED | _FILLS or name != "equal" and any(torch.Tag.pointwise in each.tags for each in overloads)
-    )
+    is_tagged = any(torch.Tag.pointwise in each.tags for each in overloads)
+    return name in _UNTAGGED | _FILLS or (is_tagged and name != "equal")
 
 
 def _fits(call: tuple, writes: bool) -> bool:

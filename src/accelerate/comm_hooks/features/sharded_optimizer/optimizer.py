@@ -3,10 +3,12 @@
 import operator
 import warnings
 import weakref
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -15,14 +17,13 @@ from ...handle import Handle
 from ...runtime.executor import run_overlapped
 from ...runtime.lifetime import close_with
 from ...runtime.optimizers import parameters_of
-from ...runtime.state_server import StateServer
+from ...runtime.state_server import StateServer, broadcast_data
 from ...runtime.topology import Topology
 from ...runtime.transport import ByteCounter, Transport
 from .assignment import Assignment
 from .checks import require_alike, require_unchanged
 from .gradients import ModelGradients
 from .inner_optimizer import InnerOptimizer
-from .join import unsharded
 from .optim_internals import Closure, as_step, check_torch_for_sharding
 from .state import ShardedState
 from .stepping import Stepper
@@ -131,11 +132,27 @@ class OptimizerSharding:
             run_overlapped(self._stepper.step_and_gather(optimizer, self.assignment))
         return loss
 
-    def joining(self) -> AbstractContextManager:
-        """A block in which ranks may take different numbers of steps."""
+    @contextmanager
+    def joining(self) -> Iterator[None]:
+        """
+        A block in which ranks may take different numbers of steps, as each holds the whole state. As DDP does with the
+        weights, it then keeps the state and learning rates of the last rank to finish.
+        """
         if self.assignment.scatters:
             raise ValueError(
                 "`join_uneven_inputs` cannot be used with `shard_gradients` or `overlap_with_ddp=True`: a rank that "
                 "has joined never steps its shards. Keep `even_batches=True`, or use `shard_optimizer` alone."
             )
-        return unsharded(self._optimizer(), self._state, self._transport, self._device, lambda: self._unsharded_steps)
+        optimizer, state, transport = self._optimizer(), self._state, self._transport
+        state_dict = state.as_unsharded(optimizer)
+        state.is_whole, self._unsharded_steps = True, 0
+        state.load(optimizer, state_dict)
+        yield
+        last = torch.tensor([self._unsharded_steps * transport.size + transport.rank], device=self._device)
+        transport.all_reduce(last, dist.ReduceOp.MAX).wait()
+        own = state.as_unsharded(optimizer)
+        rates = [{k: v for k, v in group.items() if type(v) in (float, Tensor)} for group in own["param_groups"]]
+        kept, rates = broadcast_data((own["state"], rates), int(last) % transport.size, transport.group, self._device)
+        groups = [group | theirs for group, theirs in zip(own["param_groups"], rates)]
+        state.is_whole = False
+        state.load(optimizer, {**own, "state": kept, "param_groups": groups})

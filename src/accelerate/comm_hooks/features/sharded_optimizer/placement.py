@@ -35,25 +35,21 @@ class Placement:
         return self.is_held_by_all or rank == self.owner
 
 
-class PlacementPlanner:
-    """Places parameters one by one. What does not divide evenly goes to the ranks that own least so far."""
-
-    def __init__(self, world_size: int, may_cut: bool) -> None:
-        self._loads = [0] * world_size
-        self._may_cut = may_cut
-
-    def assign(self, parameter: Tensor, bounds: tuple[int, ...] | None = None) -> Placement:
-        """Places `parameter`, at `bounds` if another optimizer has cut it there."""
-        size, order = parameter.numel(), memory_order(parameter)
-        by_load = sorted(range(len(self._loads)), key=self._loads.__getitem__)
-        if not (self._may_cut and size > 1 and parameter.permute(order).is_contiguous()):
-            self._loads[by_load[0]] += size
-            return Placement(order, owner=by_load[0], is_held_by_all=self._may_cut)
-        if bounds is None:
-            granule = _GRANULE if size >= 4 * _GRANULE else 1
-            each, spare = divmod(-(-size // granule), len(by_load))
-            lucky = set(by_load[:spare])
-            sizes = [(each + (rank in lucky)) * granule for rank in range(len(by_load))]
-            bounds = tuple(min(edge, size) for edge in accumulate(sizes, initial=0))
-        self._loads = [load + bounds[rank + 1] - bounds[rank] for rank, load in enumerate(self._loads)]
-        return Placement(order, bounds)
+def assign(parameter: Tensor, loads: list[int], may_cut: bool, bounds: tuple[int, ...] | None) -> Placement:
+    """
+    Places `parameter`, at `bounds` if another optimizer has cut it there, and adds it to `loads`, the number of values
+    that each rank owns. What does not divide evenly goes to the ranks that own least so far.
+    """
+    size, order = parameter.numel(), memory_order(parameter)
+    by_load = sorted(range(len(loads)), key=loads.__getitem__)
+    if not (may_cut and size > 1 and parameter.permute(order).is_contiguous()):
+        loads[by_load[0]] += size
+        return Placement(order, owner=by_load[0], is_held_by_all=may_cut)
+    if bounds is None:
+        granule = _GRANULE if size >= 4 * _GRANULE else 1
+        each, spare = divmod(-(-size // granule), len(loads))
+        lucky = set(by_load[:spare])
+        sizes = [(each + (rank in lucky)) * granule for rank in range(len(loads))]
+        bounds = tuple(min(edge, size) for edge in accumulate(sizes, initial=0))
+    loads[:] = [load + bounds[rank + 1] - bounds[rank] for rank, load in enumerate(loads)]
+    return Placement(order, bounds)

@@ -54,12 +54,13 @@ class ShardedState:
         # Empty aliases of the tensors that state dicts have held since the last step or load, with their versions.
         self._handed_out: list[tuple[Tensor, int]] = []
 
-    def _cut(self) -> dict[Tensor, Placement]:
-        return {} if self.is_whole else {p: placement for p, placement in self._placements.items() if placement.bounds}
+    @property
+    def _in_force(self) -> Mapping[Tensor, Placement]:
+        return {} if self.is_whole else self._placements
 
     def _own_shards(self, optimizer: Optimizer) -> Iterator[tuple[ParameterState, str, Tensor, Tensor]]:
         """Each tensor in the state that is cut or should be: the dictionary, its name, itself, and its parameter."""
-        for parameter in self._cut():
+        for parameter in [p for p, placement in self._in_force.items() if placement.bounds]:
             values = optimizer.state.get(parameter, {})
             for name in PER_ELEMENT.intersection(values):
                 if isinstance(values[name], Tensor):
@@ -158,7 +159,7 @@ class ShardedState:
     def _collect(self, optimizer: Optimizer) -> dict[Tensor, ParameterState]:
         """The whole state, on the CPU."""
         self._require_fit(optimizer)
-        parameters, placements = parameters_of(optimizer), {} if self.is_whole else self._placements
+        parameters, placements = parameters_of(optimizer), self._in_force
         whole, wanted, loaded = {}, [], self._loaded
         for index, parameter in enumerate(parameters):
             is_elsewhere = parameter in placements and not placements[parameter].is_held_by(self._server.rank)
@@ -184,9 +185,8 @@ class ShardedState:
     def as_unsharded(self, optimizer: Optimizer, method: str = "state_dict") -> StateDict:
         """What `method` of an unsharded optimizer would return. One rank may call it alone, on any thread."""
         with self._server.reading():
-            copy = self._inner.copy_holding(
-                [dict(group) for group in optimizer.param_groups], self._collect(optimizer)
-            )
+            groups = [dict(group) for group in optimizer.param_groups]
+            copy = self._inner.copy_holding(groups, self._collect(optimizer))
         for value in (value for values in copy.state.values() for value in values.values()):
             if isinstance(value, Tensor) and not value.is_sparse:
                 alias = value.detach()
@@ -199,9 +199,10 @@ class ShardedState:
         """Keeps this rank's shards of an unsharded optimizer's `state_dict`."""
         saved = [index for group in state_dict["param_groups"] for index in group["params"]]
         parameters = dict(zip(saved, parameters_of(optimizer)))
-        placements = {} if self.is_whole else self._placements
         whole = {index: values for index, values in state_dict["state"].items() if index in parameters and values}
-        kept = {i: cut(v, parameters[i], placements.get(parameters[i]), self._server.rank) for i, v in whole.items()}
+        kept = {
+            i: cut(v, parameters[i], self._in_force.get(parameters[i]), self._server.rank) for i, v in whole.items()
+        }
         with self._server.replacing(), self._inner.holding(optimizer.param_groups, {}) as inner:
             inner.load_state_dict({**state_dict, "state": {index: values for index, values in kept.items() if values}})
             self._replaced[:] = self._replaced or [optimizer.state]

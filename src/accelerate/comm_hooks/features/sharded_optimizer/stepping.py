@@ -18,8 +18,7 @@ from .optim_internals import bare_step
 from .placement import Placement
 
 
-_CHUNK_BYTES = {"cpu": 2**22}
-_DEVICE_CHUNK_BYTES = 2**26
+_CPU_CHUNK_BYTES, _DEVICE_CHUNK_BYTES = 2**22, 2**26
 
 
 def _in_chunks(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
@@ -27,7 +26,7 @@ def _in_chunks(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     chunk: list[Tensor] = []
     size = 0
     for parameter in parameters:
-        full = size >= _CHUNK_BYTES.get(parameter.device.type, _DEVICE_CHUNK_BYTES)
+        full = size >= (_CPU_CHUNK_BYTES if parameter.is_cpu else _DEVICE_CHUNK_BYTES)
         if chunk and (full or (parameter.dtype, parameter.device) != (chunk[0].dtype, chunk[0].device)):
             yield chunk
             chunk, size = [], 0
@@ -58,9 +57,7 @@ class Stepper:
         # An optimizer that we do not know may count its calls, so it gets one.
         for chunk in _in_chunks(parameters) if assignment.may_cut else [parameters]:
             placements = {p: assignment.placements[p] for p in chunk if p in assignment.placements}
-            flats = {
-                p: flatten(p.detach(), placement.order) for p, placement in placements.items() if placement.bounds
-            }
+            flats = {p: flatten(p.detach(), place.order) for p, place in placements.items() if place.bounds}
             self.step(optimizer, chunk, placements, flats)
             if flats:
                 sharded = [(flat, placements[p].bounds) for p, flat in flats.items()]
