@@ -12,11 +12,11 @@ from network import Hosts
 from accelerate.comm_hooks.codecs.tiles import Tile, TileTable, split_into_tiles
 from accelerate.comm_hooks.features.bench.workload import ByteGPT
 from accelerate.comm_hooks.features.quantization.codecs import Int1Codec, Int2Codec, Int4Codec, Int8Codec
-from accelerate.comm_hooks.features.quantization.kernels import Kernels, numba_cpu, torch_ops
+from accelerate.comm_hooks.features.quantization.kernels import numba_cpu, torch_ops
 
 
 CODECS = {"int8": Int8Codec(), "int4": Int4Codec(), "int2": Int2Codec(), "int1": Int1Codec()}
-KERNELS: dict[str, Kernels] = {"numba": numba_cpu, "torch": torch_ops}
+KERNELS = {"numba": numba_cpu, "torch": torch_ops}
 WIDTHS = {"reference": 384, "ten_times": 1216}
 ROUNDS = 9
 

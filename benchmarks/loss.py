@@ -43,20 +43,31 @@ def _own_batches(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(1000 * seed + dist.get_rank())
 
 
-def train_gpt(hook: str, seed: int, steps: int = GPT_STEPS) -> dict:
-    return train_gpt_under(make_accelerator(_fields(hook)), seed, steps)
+def train_gpt(hook: str, seed: int, steps: int = GPT_STEPS, muon: bool = False) -> dict:
+    return train_gpt_under(make_accelerator(_fields(hook)), seed, steps, muon)
 
 
-def train_gpt_under(accelerator: Accelerator, seed: int, steps: int = GPT_STEPS) -> dict:
+def _optimizers(module: ByteGPT, muon: bool) -> list[torch.optim.Optimizer]:
+    """Muon takes the weights of the blocks' linear layers, and leaves the rest to AdamW."""
+    hidden = {layer.weight for layer in module.blocks.modules() if muon and isinstance(layer, nn.Linear)}
+    adam = torch.optim.AdamW([p for p in module.parameters() if p not in hidden], lr=2e-3, fused=True)
+    matrices = [p for p in module.parameters() if p in hidden]
+    return [adam, torch.optim.Muon(matrices, lr=2e-3, adjust_lr_fn="match_rms_adamw")] if muon else [adam]
+
+
+def train_gpt_under(accelerator: Accelerator, seed: int, steps: int = GPT_STEPS, muon: bool = False) -> dict:
     from corpus import byte_windows
 
     train, held_out = byte_windows(65)
     generator = _own_batches(seed)
     torch.manual_seed(seed)
     module = ByteGPT(width=128, layers=3, context=64)
-    optimizer = torch.optim.AdamW(module.parameters(), lr=2e-3, fused=True)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 30, 1 - step / steps))
-    model, optimizer = accelerator.prepare(module, optimizer)
+    optimizers = _optimizers(module, muon)
+    schedule = partial(
+        torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda step: min((step + 1) / 30, 1 - step / steps)
+    )
+    schedulers = [schedule(optimizer) for optimizer in optimizers]
+    model, *optimizers = accelerator.prepare(module, *optimizers)
     curve, seconds = [], 0.0
     for step in range(1, steps + 1):
         start = time.perf_counter()
@@ -64,9 +75,10 @@ def train_gpt_under(accelerator: Accelerator, seed: int, steps: int = GPT_STEPS)
             model(train[torch.randint(len(train), (16 // dist.get_world_size(),), generator=generator)])
         )
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        scheduler.step()
-        optimizer.zero_grad()
+        for optimizer, scheduler in zip(optimizers, schedulers):
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
         seconds += time.perf_counter() - start
         if step == steps or (seed == 0 and step % 50 == 0):
             with torch.no_grad():
@@ -177,6 +189,7 @@ WORKLOADS = {
     "gpt_4_ranks": Workload(train_gpt, ("no", *INT_HOOKS), seeds=3, ranks=4, nodes=1),
     "gpt_2_by_2": Workload(train_gpt, (*INT_HOOKS[1:], "int4/int8"), seeds=3, ranks=4),
     "gpt_longer": Workload(partial(train_gpt, steps=LONGER_GPT_STEPS), INT_HOOKS, seeds=1),
+    "gpt_muon": Workload(partial(train_gpt, muon=True), ("no", *INT_HOOKS), seeds=2),
     "convnet": Workload(train_convnet, HOOKS, seeds=10),
     "table": Workload(train_on_table, HOOKS, seeds=20),
     "distilgpt2": Workload(fine_tune, HOOKS, seeds=3),
@@ -188,8 +201,9 @@ def train_each_hook(name: str, hooks: list[str], seeds: list[int]) -> dict[str, 
     """By hook and by figure, a value for each seed."""
     results: dict[str, dict[str, list]] = {}
     for seed, hook in product(seeds, hooks):
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
             figures = WORKLOADS[name].train(hook, seed)
+        assert "from now on" not in printed.getvalue(), f"a healthy run lost its codec: {printed.getvalue()}"
         gc.collect()
         PartialState().print(f"{name}, seed {seed}, {hook}: {figures['loss']:.4f}", file=sys.stderr)
         for figure, value in figures.items():

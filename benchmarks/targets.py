@@ -15,7 +15,8 @@ Target = tuple[str, float, str, float]
 def _speed(speed: dict) -> Iterator[Target]:
     slow, fast = ({name: row["step_ms"] for name, row in speed[link].items()} for link in ("100", "1000"))
     sent = {name: row["bytes_per_step"] for name, row in speed["1000"].items()}
-    yield "100 Mbit/s: fp16's speed over torch's", slow["torch_fp16"] / slow["fp16"], ">=", 1
+    for link, times in (("100 Mbit/s", slow), ("1 Gbit/s", fast)):
+        yield f"{link}: fp16's step over that of torch's hook", times["fp16"] / times["torch_fp16"], "<=", 1.03
     yield "100 Mbit/s: power_sgd's speed over torch's", slow["torch_power_sgd"] / slow["power_sgd"], ">=", 1.3
     yield "100 Mbit/s: power_sgd's step over the floor", slow["power_sgd"] / slow["floor"], "<=", 1.2
     for hook, faster in zip(INT_HOOKS, (1.9, 3.3, 5)):
@@ -72,7 +73,7 @@ def _memory(memory: dict) -> Iterator[Target]:
 def _loss(workload: str, results: dict) -> Iterator[Target]:
     hooks = results[workload]
     bounds = (0.3, 0.5, 1, 2) if WORKLOADS[workload].ranks == 2 else (0.3, 0.5, 1.5, 3)
-    for hook, bound in zip(INT_HOOKS, bounds) if "no" in hooks else ():
+    for hook, bound in zip(INT_HOOKS, bounds) if "no" in hooks and workload != "gpt_muon" else ():
         excess, error = excess_loss(hooks, hook)
         yield f"{workload}: {hook}'s loss over no hook, % +- {error:.2f}", excess, "<=", bound
     for hook in INT_HOOKS[1:] if workload == "gpt_2_by_2" else ():

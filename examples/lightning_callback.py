@@ -41,7 +41,8 @@ class Reverser(lightning.LightningModule):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))
 
-    def training_step(self, inputs: Tensor) -> Tensor:
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        (inputs,) = batch
         return nn.functional.mse_loss(self.layers(inputs), inputs.flip(1))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -59,7 +60,8 @@ def main(output: str, steps: str = "20") -> None:
         callbacks=[hook],
         default_root_dir=output,
     )
-    path, batches = Path(output, "last.ckpt"), torch.utils.data.DataLoader(torch.randn(640, 64), batch_size=64)
+    path = Path(output, "last.ckpt")
+    batches = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(640, 64)), batch_size=64)
     trainer.fit(Reverser(), batches, ckpt_path=path if path.exists() else None)
     trainer.save_checkpoint(path)
     trainer.print(f"Trained with {trainer.callback_metrics['compression_ratio']:.1f}x fewer bytes.")

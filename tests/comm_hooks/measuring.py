@@ -46,7 +46,7 @@ def errors_beside_a_large_column(fields):
     """In fp16 the second tensor's other columns underflow, as if a codec had rounded them away."""
     accelerator = accelerator_for(fields)
     model, given = prepare(accelerator)[0], gradients(0, dist.get_rank())
-    given[1] *= torch.where(torch.arange(700) % 8 == 0, 1, 1e-9)
+    given[1] *= torch.where(torch.arange(700) % 8 == 0, 1, 1e-14)
     backward(model, given)
     return accelerator.comm_stats()
 

@@ -1,5 +1,7 @@
 """Models, settings and comparisons that the multi-process tests share."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -194,3 +196,21 @@ def bucket_size(fields):
 def names_accelerate(pickled):
     """Whether a pickle does, apart from the flag that `prepare` has always set on a model."""
     return b"accelerate" in pickled.replace(b"_is_accelerate_prepared", b"")
+
+
+def accumulation_error(fields, passes=12):
+    """The error of a step's summed gradient: if it is sent once, at each pass, and at each with halving between."""
+    errors, ranks = [], range(dist.get_world_size())
+    for syncs_each, factor in ((False, 1), (True, 1), (True, 0.5)):
+        accelerator, model, optimizer = dictated(fields)
+        expected = 0
+        for step in range(passes):
+            for gradient in (p.grad for p in model.parameters() if p.grad is not None and factor != 1):
+                gradient.mul_(factor)
+            with nullcontext() if syncs_each or step == passes - 1 else model.no_sync():
+                model(own_gradients(step)).backward()
+            expected = factor * expected + mean_gradient(step, ranks)
+        optimizer.step()
+        assert accelerator.comm_stats()["steps"] == (passes if syncs_each else 1)
+        errors.append(relative_error(-10 * weights_of(model), expected))
+    return errors

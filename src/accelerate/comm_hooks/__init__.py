@@ -5,6 +5,7 @@ Gradient communication for DDP and FSDP2. `attach` puts a hook on a model, and `
 """
 
 from pkgutil import resolve_name
+from typing import Any
 
 
 # The folders of `features/` in the order of their patches, one a line, each with the public names that it adds.
@@ -23,7 +24,7 @@ _MODULES = {name: module for names in FEATURES.values() for name, module in name
 __all__ = sorted(_MODULES)
 
 
-def __getattr__(name: str) -> object:
+def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return resolve_name(f"{__name__}.{_MODULES[name]}:{name}")

@@ -101,7 +101,7 @@ def run_rank(args: argparse.Namespace, hooks: list[str] | None) -> None:
 def _publish(args: argparse.Namespace, results: dict, findings: dict) -> None:
     rows, plain, link = results["rows"], results["plain"], results["link"]
     table.add_ratios(rows)
-    hook, advice = recommend(table.candidates_of(rows), plain)
+    hook, advice = recommend(table.candidates_of(rows), plain, results["tolerates_noise"])
     rate, latency = link["mbit_per_s"], link["latency_ms"]
     print(f"{results['machines']}. Link: {rate:,.0f} Mbit/s, {latency:.2f} ms for a small all-reduce.")
     print(f"\n{table.format_table(rows, plain)}\n\n{advice}")

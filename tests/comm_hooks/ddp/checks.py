@@ -52,6 +52,9 @@ def zero_steps(hook, options=None):
     before = residual_of(optimizer)
     assert not flat(exchange(model, zeros)).any()
     assert torch.equal(residual_of(optimizer), before)
+    # Zeros must not leave a hook stuck. This model has no residual to blur the result.
+    model = dictated(fields_for(hook, options=options))[1]
+    exchange(model, zeros)
     for weight, output in zip(model.parameters(), exchange(model, [torch.ones(shape) * 50 for shape in SHAPES])):
         assert relative_error(output, torch.full_like(weight, 50)) < max(ERROR[hook], 0.1)
 

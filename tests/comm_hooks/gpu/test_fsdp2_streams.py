@@ -54,5 +54,5 @@ def host_work():
     return gpu.waits, gpu.pageable
 
 
-def test_a_step_never_waits_for_the_device_or_copies_from_pageable_memory():
-    assert on_ranks(host_work)[0] == ([], [])
+def test_a_step_waits_only_for_an_earlier_sample_and_copies_from_no_pageable_memory():
+    assert on_ranks(host_work)[0] == (["an event in clock"], [])

@@ -46,7 +46,7 @@ def launches_in_a_step(shapes, fields):
     """The third step, which samples no error. By then DDP has rebuilt its buckets."""
     with ExitStack() as stack:
         stack.enter_context(patch.object(encoded, "DEVICE_JOB", encoded.DEVICE_JOB // SHRINKAGE))
-        stack.enter_context(patch.object(stepping, "_CHUNK_BYTES", {"cpu": stepping._DEVICE_CHUNK_BYTES // SHRINKAGE}))
+        stack.enter_context(patch.object(stepping, "_CPU_CHUNK_BYTES", stepping._DEVICE_CHUNK_BYTES // SHRINKAGE))
         stack.enter_context(patch.object(tiles, "_SIDE", 64))
         gpu = stack.enter_context(SimulatedGPU().running())
         accelerator = accelerator_for({**fields, "bucket_cap_mb": 25 / SHRINKAGE})

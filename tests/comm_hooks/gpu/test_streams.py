@@ -124,15 +124,22 @@ def host_work(fields, planted=None):
     return gpu.waits, gpu.pageable
 
 
+# Of four steps, the second and the fourth read the counts of starved values that the sampled step before shared.
+EARLIER_SAMPLE = ["an event in clock"] * 2
+
+
 @parameterized.expand([("fp16", 2), ("bf16", 3), ("int8", LAYOUTS[0]), ("int4", 2), ("int2", 3), ("int1", LAYOUTS[0])])
-def test_a_step_never_waits_for_the_device_or_copies_from_pageable_memory(hook, size):
-    assert on_ranks(host_work, fields_for(hook), size=size)[0] == ([], [])
+def test_a_step_waits_for_no_recent_work_and_copies_from_no_pageable_memory(hook, size):
+    assert on_ranks(host_work, fields_for(hook), size=size)[0] == (EARLIER_SAMPLE * hook.startswith("int"), [])
 
 
-def test_the_sharded_optimizer_waits_only_in_its_first_step_and_power_sgd_twice_in_each():
-    assert on_ranks(host_work, fields_for("int4", shard_gradients=True))[0] == (["_local_scalar_dense in checks"], [])
+def test_the_sharded_optimizer_waits_only_in_its_first_step_and_power_sgd_once_in_each():
+    assert on_ranks(host_work, fields_for("int4", shard_gradients=True))[0] == (
+        ["_local_scalar_dense in checks", *EARLIER_SAMPLE],
+        [],
+    )
     waits, pageable = on_ranks(host_work, fields_for("power_sgd"))[0]
-    assert waits.count("tolist in averager") == 4 and set(waits) == {"tolist in averager", "an event in clock"}
+    assert waits == ["tolist in averager"] * 4
     assert not pageable
 
 

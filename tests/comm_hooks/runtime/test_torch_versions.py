@@ -13,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from accelerate import Accelerator, comm_hooks
 from accelerate.comm_hooks import all_reduce, attach
-from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.comm_hooks.runtime.torch_internals import all_groups
 from accelerate.utils import is_torch_version
 
@@ -126,9 +125,5 @@ def test_lazy_buckets_and_batched_copies_change_no_bit(hook):
 
 @needs_2_16
 @pytest.mark.parametrize("hook", ALL_HOOKS)
-def test_finalizing_by_hand_changes_no_bit_or_is_refused(hook):
-    if HOOKS[hook].start_option:
-        with pytest.raises(AssertionError, match="turn `require_manual_backward_finalization` off"):
-            on_ranks(weights_under, hook, is_manual=True)
-    else:
-        the_same_everywhere(on_ranks(weights_under, hook, is_manual=True) + on_ranks(weights_under, hook))
+def test_finalizing_by_hand_changes_no_bit(hook):
+    the_same_everywhere(on_ranks(weights_under, hook, is_manual=True) + on_ranks(weights_under, hook))

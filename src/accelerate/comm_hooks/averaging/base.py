@@ -16,6 +16,8 @@ from ..runtime.transport import Transport
 from ..stats import Stats
 from .bucket import Bucket, ParameterSpec
 from .hook_state import HookState
+from .loop import LoopWatch
+from .routes import Routes
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Context:
         options: The hook's options, with their defaults.
         wrapper: The value of `comm_wrapper`.
         skips_unused: Whether DDP ignores the result for a parameter that no rank's backward has reached.
+        loss_scale: Gives the accelerator's, of which a checkpoint is kept free. Training must not depend on it.
     """
 
     group: dist.ProcessGroup
@@ -38,6 +41,9 @@ class Context:
     wrapper: str
     specs: Mapping[Tensor, ParameterSpec]
     skips_unused: bool
+    loop: LoopWatch
+    routes: Routes
+    loss_scale: Callable[[], float]
 
 
 @dataclass
@@ -52,14 +58,25 @@ class GradientSync:
     Attributes:
         start: When its first gradients were ready.
         waits: The start and end of each wait for gradients.
+        is_plain: Whether its averager only all-reduces each bucket, as DDP does without a hook.
     """
 
     in_join: bool = False
     joined: bool = False
-    loss_scale: Callable[[], float] = field(default=lambda: 1.0)
     start: Timestamp = field(init=False)
     waits: list[tuple[Timestamp, Timestamp]] = field(default_factory=list)
     end: Timestamp | None = None
+    is_plain: bool = False
+    taken_out: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def take_out(self, values: Tensor, earlier: Tensor, times: int = 1) -> None:
+        """Subtracts `times` an earlier average from values in a bucket. It is added once to their new average."""
+        self.taken_out.append((values.sub_(earlier, alpha=times), earlier))
+
+    def add_back(self) -> None:
+        while self.taken_out:
+            values, earlier = self.taken_out.pop()
+            values.add_(earlier)
 
 
 class BucketListener(Protocol):

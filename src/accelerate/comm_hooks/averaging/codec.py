@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 from ..codecs.base import Codec
-from ..collectives.selection import intra_node_codec, make_collective, runs_hierarchically
+from ..collectives.base import Collective
+from ..collectives.selection import intra_node_codec, runs_hierarchically
 from ..config.schema import Hook
 from ..runtime.executor import Job
 from .base import Averager, Context
 from .bucket import Bucket
+from .routes import RoutedCollective
 
 
 class CodecAverager(Averager):
@@ -16,7 +18,8 @@ class CodecAverager(Averager):
     def __init__(self, context: Context, codec: Codec) -> None:
         super().__init__(context)
         within_node = context.options["within_node"]
-        self.for_whole = self.for_sharded = make_collective(self.transport, codec, self.stats.timing, within_node)
+        self.for_sharded = RoutedCollective(self.transport, codec, self.stats.timing, within_node, context.routes)
+        self.for_whole: RoutedCollective | Collective = self.for_sharded
         within = intra_node_codec(within_node) if runs_hierarchically(self.transport.topology, within_node) else codec
         # Now, rather than in the middle of a backward pass that `auto` may be timing.
         self.remark = codec.load_kernels(context.device) or within.load_kernels(context.device)

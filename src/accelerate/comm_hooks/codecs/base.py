@@ -22,6 +22,8 @@ class Codec(ABC):
     average_error_bound: ClassVar[float]
     # Tensors with fewer values are sent uncompressed.
     smallest_tensor: ClassVar[int] = 0
+    # Whether a value's error follows its neighbours' size, so that small ones can drown.
+    can_starve: ClassVar[bool] = False
 
     @property
     def wire(self) -> Hashable:
@@ -44,6 +46,14 @@ class Codec(ABC):
     def for_averages(self) -> "Codec":
         """The codec in which an all-reduce returns its averages. It must fold a tensor as this one does."""
         return self
+
+    def keeping_zeros(self) -> "Codec":
+        """This codec if it sends each zero as zero, or else the nearest one that does."""
+        return self
+
+    def has_range_of(self, dtype: torch.dtype) -> bool:
+        """Whether no value of `dtype` overflows or vanishes for its size alone. If not, tensors are scaled first."""
+        return dtype != torch.float64
 
     def fold(self, shape: Sequence[int]) -> tuple[int, int]:
         """Views a tensor of this shape as a matrix, which is then cut into tiles. Returns its rows and columns."""

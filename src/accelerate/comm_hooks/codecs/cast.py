@@ -28,6 +28,9 @@ class CastCodec(Codec):
         """This codec, or one of `dtype` itself if that is no wider."""
         return CastCodec(self.dtype if dtype.itemsize > self.dtype.itemsize else dtype)
 
+    def has_range_of(self, dtype: torch.dtype) -> bool:
+        return torch.finfo(self.for_vectors(dtype).dtype).tiny <= torch.finfo(dtype).tiny
+
     def encoded_bytes(self, tile: Tile) -> int:
         return tile.size * self.dtype.itemsize
 
@@ -58,7 +61,7 @@ class CastCodec(Codec):
 
 @dataclass(frozen=True)
 class Fp16Codec(CastCodec):
-    """Sends float16, which is finer than bfloat16 but overflows beyond 65,504."""
+    """Sends float16, which is finer than bfloat16. Its collective scales each tensor into its range."""
 
     dtype: torch.dtype = torch.float16
     average_error_bound = 2e-3

@@ -29,7 +29,7 @@ class CastCollective(EncodedCollective):
                 yield self._average([flat[where] for where in slices], wire)
 
     def _average(self, views: list[Tensor], wire: torch.dtype) -> Job:
-        """Averages `views` in one all-reduce of type `wire`. For a whole bucket, the bits are torch's hook's."""
+        """Averages `views` in one all-reduce of type `wire`."""
         transport, sizes = self._transport, [len(view) for view in views]
         if len(views) == 1 and wire == views[0].dtype:
             yield transport.all_reduce(views[0].div_(transport.size))

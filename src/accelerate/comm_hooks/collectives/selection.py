@@ -11,6 +11,7 @@ from .base import Collective, Timer
 from .cast import CastCollective
 from .encoded import EncodedCollective
 from .hierarchical import HierarchicalCollective
+from .scaled import ScaledCollective
 
 
 def intra_node_codec(within_node: str) -> Codec:
@@ -41,8 +42,11 @@ def make_collective(
     Returns a hierarchical collective if the topology allows one. Otherwise a floating-point codec gets the backend's
     own all-reduce, which can sum it, and any other codec gets ours.
     """
+    inner: Collective
+    codecs = [codec]
     if runs_hierarchically(transport.topology, within_node):
-        return HierarchicalCollective(transport, codec, intra_node_codec(within_node), timer)
-    if isinstance(codec, CastCodec):
-        return CastCollective(transport, codec, timer)
-    return EncodedCollective(transport, codec, timer)
+        codecs.append(intra_node_codec(within_node))
+        inner = HierarchicalCollective(transport, codec, codecs[1], timer)
+    else:
+        inner = (CastCollective if isinstance(codec, CastCodec) else EncodedCollective)(transport, codec, timer)
+    return ScaledCollective(inner, codecs, transport, timer)

@@ -52,7 +52,7 @@ def _power_sgd(name: str, help: str) -> Hook:
 
 NO = Hook("no", "exact all-reduce, as in plain DDP")
 BF16 = Hook("bf16", "half the bytes, with float32's range")
-FP16 = Hook("fp16", "half the bytes, finer than bf16 but can overflow")
+FP16 = Hook("fp16", "half the bytes, finer than bf16, and scaled to keep float32's range")
 POWER_SGD = _power_sgd("power_sgd", "low rank: the fewest bytes, at a clear cost in loss")
 BATCHED_POWER_SGD = _power_sgd("batched_power_sgd", "PowerSGD on whole buckets: cheaper and coarser")
 TORCH_HOOKS = (BF16, FP16, POWER_SGD, BATCHED_POWER_SGD, NO)

@@ -13,17 +13,23 @@ from ..averaging.bucket import Bucket, Layout
 from ..averaging.codec import make_averager
 from ..averaging.error_sample import ErrorSampler
 from ..averaging.exclusion import Exclusion
+from ..averaging.loop import LoopWatch
+from ..averaging.routes import Routes
+from ..averaging.starvation import StarvationWatch
 from ..collectives.memory_order import memory_order
 from ..config.engine_options import UNROUNDED
 from ..config.settings import Settings
+from ..notices import Notices
 from ..runtime.clock import Timestamp
-from ..runtime.executor import Job
+from ..runtime.executor import Job, Works
 from ..runtime.gloo import private_if_gloo
 from ..runtime.topology import Topology
 from ..runtime.torch_internals import averages_over_active_ranks, has_joined, has_rebuilt_buckets, is_in_join
 from ..runtime.transport import Transport, all_reduce_bytes
 from ..stats import Stats
-from .parameters import make_specs
+from .earlier_averages import EarlierAverages
+from .masks import MaskWatch
+from .parameters import make_specs, names_of
 from .pipeline import BucketPipeline
 
 
@@ -48,28 +54,46 @@ class BucketHook:
         averaged: Mapping[Tensor, bool],
         settings: Settings,
         stats: Stats,
+        notices: Notices,
         loss_scale: Callable[[], float],
     ) -> None:
         assert settings.built_in is not None
         options = settings.all_options
         devices = list(dict.fromkeys(parameter.device for parameter in averaged))
-        self._model, self._device, self._stats, self._loss_scale = weakref.ref(model), devices[0], stats, loss_scale
+        self._model, self._device, self._stats = weakref.ref(model), devices[0], stats
         self.group: dist.ProcessGroup = options.get("process_group") or model.process_group
         self.topology = Topology.discover(self.group, self._device)
         self.exclusion = Exclusion(options["exclude"])
-        self.specs = make_specs(model, averaged, self.exclusion)
+        self.specs = make_specs(names := names_of(model), averaged, self.exclusion)
+        self._routes = routes = Routes({spec.index: names[p][0] for p, spec in self.specs.items()}, notices)
+        self.is_lossy = settings.has_hook or options["within_node"] not in UNROUNDED
+        self._loop = LoopWatch(self.specs.values() if self.is_lossy else ())
         self.gradients_are_bucket_views: bool = model.gradient_as_bucket_view
         # With bucket views DDP keeps every result, so it does not matter which parameters were used.
         skips_unused = (model.find_unused_parameters or model.static_graph) and not model.gradient_as_bucket_view
         transport = Transport(private_if_gloo(self.group, self._device), self.topology, stats.count_bytes)
         context = Context(
-            self.group, transport, self._device, stats, options, str(settings.wrapper), self.specs, skips_unused
+            self.group,
+            transport,
+            self._device,
+            stats,
+            options,
+            str(settings.wrapper),
+            self.specs,
+            skips_unused,
+            self._loop,
+            routes,
+            loss_scale,
         )
         self.averager = make_averager(settings.built_in, context)
         name = settings.name if settings.has_hook else "exact"
         self.pipeline = BucketPipeline(name, transport, devices, threaded=transport.group is not self.group)
-        is_lossy = settings.has_hook or options["within_node"] not in UNROUNDED
-        self._sampler = ErrorSampler(stats, self._device, enabled=is_lossy)
+        starvation = StarvationWatch(routes, transport, self._device) if routes.can_starve else None
+        self._sampler = ErrorSampler(stats, self._device, self.is_lossy, starvation)
+        self._masks = (
+            MaskWatch(self.specs.values(), self.group, transport, self._device) if routes.loses_zeros else None
+        )
+        self._earlier = EarlierAverages(self._loop, transport, self._device, len(self.specs))
         self.listeners: list[BucketListener] = [self.averager]
         self.layouts: dict[int, Layout] = {}
         self.syncs = 0
@@ -79,6 +103,8 @@ class BucketHook:
         is_first, is_last = torch_bucket.index() == 0, torch_bucket.is_last()
         if is_first:
             self._begin()
+        elif self._goes_directly and not is_last:
+            return self._all_reduce(torch_bucket.buffer())
         bucket = Bucket(torch_bucket.buffer(), self._layout(torch_bucket), is_first, is_last)
         if not self.gradients_are_bucket_views and any(
             memory_order(spec.parameter) != spec.order for spec in bucket.layout.slices
@@ -89,6 +115,11 @@ class BucketHook:
             )
         for listener in self.listeners:
             listener.before_sending(bucket, self._sync)
+        if self._sync.taken_out:
+            self.pipeline.hold_buckets()
+        if is_first:
+            is_busy = self._sampler.active or self._earlier.may_accumulate or self._shards_gradients()
+            self._goes_directly = self._sync.is_plain and self.pipeline.threaded and not is_busy
         ready = Timestamp(self._device)
         plain = all_reduce_bytes(bucket.buffer, self.group.size())
         self._stats.count_plain(plain, self.averager.transport.ring_fraction)
@@ -97,7 +128,19 @@ class BucketHook:
         if is_last:
             self._last_bucket = ready
             self.syncs += 1
+            self._loop.after_sync()
         return self.pipeline.submit(bucket.buffer, self._jobs(bucket), ready, self._finish if is_last else None)
+
+    def _all_reduce(self, buffer: Tensor) -> torch.futures.Future:
+        """Averages as DDP itself would. gloo's buckets are small, and the way through the pipeline would add up."""
+        transport, amount = self.averager.transport, all_reduce_bytes(buffer, self.group.size())
+        self._stats.count_plain(amount, transport.ring_fraction)
+        transport.count_ring(amount)
+        self._direct.append(work := self.group.allreduce([buffer.div_(transport.size)]))
+        return work.get_future().then(lambda future: future.value()[0])
+
+    def _shards_gradients(self) -> bool:
+        return any(spec.bounds is not None for spec in self.specs.values())
 
     def _begin(self) -> None:
         model = self._model()
@@ -106,16 +149,19 @@ class BucketHook:
             raise RuntimeError(
                 "Communication hooks divide by the initial world size. Join with `divide_by_initial_world_size=True`."
             )
-        # These read `.grad` when the backward pass ends, where DDP would not have written it yet.
-        reads_gradients = self.averager.defers_results or len(self.listeners) > 1
-        if reads_gradients and getattr(model, "require_manual_backward_finalization", False):
-            raise RuntimeError("With PowerSGD or sharded gradients, turn `require_manual_backward_finalization` off.")
+        # Sharded gradients are guarded when the backward pass ends, where DDP would not have written them yet.
+        if getattr(model, "require_manual_backward_finalization", False) and self._shards_gradients():
+            raise RuntimeError("With `shard_gradients`, turn `require_manual_backward_finalization` off.")
         if has_rebuilt_buckets(model) and not self._has_rebuilt:
             self._has_rebuilt = True
             self._follow_layouts()
-        self._sync = GradientSync(is_in_join(model), has_joined(model), self._loss_scale)
+        self._sync = GradientSync(is_in_join(model), has_joined(model))
+        self._direct = Works()
         self._sampler.begin()
-        self.pipeline.begin(holds_buckets=self.averager.defers_results or self._sampler.active)
+        self.pipeline.begin()
+        accumulates = self._earlier.begin(self._sync, self.is_lossy)
+        if accumulates or self.averager.defers_results or self._sampler.active:
+            self.pipeline.hold_buckets()
 
     def _follow_layouts(self) -> None:
         """DDP lays out its rebuilt buckets as the parameters are now. A gradient whose order changes stays whole."""
@@ -135,16 +181,23 @@ class BucketHook:
 
     def _jobs(self, bucket: Bucket) -> Iterator[Job]:
         if bucket.is_first:
+            if self._masks is not None:
+                self._routes.set_masked(self._masks.masked_keys())
+            yield from self._sampler.first_jobs()
             yield from self.averager.begin(self._sync)
+        self._earlier.take_out(bucket, self._sync)
         if bucket.buffer.is_sparse or bucket.layout.specs[0].parameter.is_complex():
             yield self.averager.reduce_exactly(bucket.buffer)
         elif bucket.layout.slices:
             yield from self._sampler.sample(self.averager.transport, bucket.buffer, bucket.layout.segments)
             yield from self.averager.reduce(bucket)
+        if bucket.is_last and self._direct:
+            yield iter([self._direct])
 
     def _finish(self) -> None:
         self.averager.finish()
         self._sampler.finish(reports=not self._sync.joined)
+        self._sync.add_back()
         self._sync.end = Timestamp(self._device)
         self._sync.waits.append((self._last_bucket, self._sync.end))
         self._stats.add_wait(self._last_bucket, self._sync.end)
@@ -152,5 +205,7 @@ class BucketHook:
 
     def close(self) -> None:
         self.pipeline.close()
+        self._loop.close()
+        self._masks = None
         for listener in self.listeners:
             listener.close()

@@ -18,6 +18,7 @@ from ..runtime.topology import Topology
 from ..runtime.torch_internals import read_ddp_names
 from .bucket_hook import BucketHook
 from .bypass import BypassWatch
+from .fp16_wrapper import in_fp16_range
 from .observer import DDPObserver
 from .parameters import averaged_parameters
 from .registration import BucketCallback, has_foreign_hook, slot_of
@@ -79,7 +80,8 @@ class DDPHandle(Handle):
 
     def _install_own_hook(self) -> None:
         self.check_torch(lambda: read_ddp_names(self._replica))
-        self._receive_buckets(load_custom_hook(self.settings))
+        hook = load_custom_hook(self.settings)
+        self._receive_buckets(in_fp16_range(hook, self.peers) if self.settings.wrapper == "fp16" else hook)
         self.measure()
         if self.peers.size() > 1:
             self._announce()
@@ -97,7 +99,9 @@ class DDPHandle(Handle):
         # It may refuse, which it should before any thread starts.
         slot_of(model)
         self._stop_observing()
-        self.bucket_hook = hook = BucketHook(model, self.parameters, settings, self.meter, lambda: self.loss_scale())
+        self.bucket_hook = hook = BucketHook(
+            model, self.parameters, settings, self.meter, self.notices, lambda: self.loss_scale()
+        )
         self.averager, self.group, self.topology, self.is_measured = hook.averager, hook.group, hook.topology, True
         self._undo.callback(close_with(model, hook.close))
         self._receive_buckets(hook)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ..averaging.accumulation import AccumulationWatch
 from ..runtime.clock import Timestamp
 from ..runtime.topology import Topology
 from ..runtime.torch_internals import at_end_of_backward, backward_pass
 from ..runtime.transport import all_reduce_bytes
 from ..stats import Stats
-from .accumulation import AccumulationWatch
 from .registration import stop_watching_forward, watch_forward
 
 

@@ -22,13 +22,18 @@ def averaged_parameters(model: DistributedDataParallel) -> dict[Tensor, bool]:
     }
 
 
-def make_specs(
-    model: DistributedDataParallel, averaged: Mapping[Tensor, bool], exclusion: Exclusion
-) -> dict[Tensor, ParameterSpec]:
-    """A spec for each of `averaged`."""
+def names_of(model: DistributedDataParallel) -> dict[Tensor, list[str]]:
+    """Each parameter's names, of which a tied one has several."""
     names: dict[Tensor, list[str]] = {}
     for name, parameter in model.module.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
+    return names
+
+
+def make_specs(
+    names: Mapping[Tensor, list[str]], averaged: Mapping[Tensor, bool], exclusion: Exclusion
+) -> dict[Tensor, ParameterSpec]:
+    """A spec for each of `averaged`."""
     return {
         parameter: ParameterSpec(index, parameter, memory_order(parameter), exclusion.covers(names[parameter]), sparse)
         for index, (parameter, sparse) in enumerate(averaged.items())

@@ -46,10 +46,14 @@ class BucketPipeline:
         self._holds_buckets = False
         self._on_this_thread = False
 
-    def begin(self, holds_buckets: bool) -> None:
-        """Starts a backward pass. With `holds_buckets`, none is handed back before the last is done."""
-        self._holds_buckets = holds_buckets
+    def begin(self) -> None:
+        """Starts a backward pass."""
+        self._holds_buckets = False
         self._on_this_thread = is_profiling()
+
+    def hold_buckets(self) -> None:
+        """From now on in this backward pass, no bucket is handed back before the last is done."""
+        self._holds_buckets = True
 
     def submit(
         self, buffer: Tensor, jobs: Iterable[Job], ready: Timestamp, finish: Callable[[], None] | None

@@ -29,11 +29,6 @@ def zero_each(tensors: Sequence[Tensor]) -> None:
         torch._foreach_zero_(group)
 
 
-def add_each(targets: Sequence[Tensor], sources: Sequence[Tensor], alpha: float) -> None:
-    for group in _alike(targets, sources):
-        torch._foreach_add_(group[0], group[1], alpha=alpha)
-
-
 def scale_each(tensors: Sequence[Tensor], factor: Tensor) -> None:
     for (group,) in _alike(tensors):
         torch._foreach_mul_(group, factor.to(group[0].device))
@@ -46,6 +41,15 @@ def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
         dtype = torch.promote_types(group[0].dtype, torch.float32)
         found.update(zip(map(id, group), torch._foreach_norm(group, order, dtype=dtype)))
     return torch.stack([found[id(tensor)].to(tensors[0].device) for tensor in tensors])
+
+
+def sums_of_magnitudes(tensors: Sequence[Tensor]) -> Tensor:
+    """The L1 norms of vectors of one type, as `norms` gives them."""
+    if not tensors[0].is_cpu:
+        return norms(tensors, 1)
+    # Fresh memory for each would cost more than the sums.
+    scratch, wide = torch.empty_like(max(tensors, key=len)), torch.promote_types(tensors[0].dtype, torch.float32)
+    return torch.stack([torch.abs(each, out=scratch[: len(each)]).sum(dtype=wide) for each in tensors])
 
 
 def peaks(tensors: Sequence[Tensor]) -> Tensor:

@@ -24,8 +24,10 @@ _read_torch_names = attrgetter(
     "distributed.distributed_c10d._world.pg_map",
     "distributed.ProcessGroup._allgather_base",
     "distributed.ProcessGroup._get_backend",
+    "Tensor._backward_hooks",
+    "Tensor._post_accumulate_grad_hooks",
     "Tensor._version",
-    *("_foreach_add_", "_foreach_copy_", "_foreach_mul_", "_foreach_norm", "_foreach_zero_"),
+    *("_foreach_copy_", "_foreach_mul_", "_foreach_norm", "_foreach_zero_"),
 )
 read_ddp_names = attrgetter(
     "_comm_hooks", "_forward_pre_hooks", "_has_rebuilt_buckets", "_join_config.enable", "_use_python_reducer"
@@ -114,6 +116,11 @@ def all_gather_into(group: dist.ProcessGroup, received: Tensor, sent: Tensor) ->
 def version_of(tensor: Tensor) -> int:
     """Counts the changes in place, except through `data` or under `inference_mode`."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def has_gradient_hook(parameter: Tensor) -> bool:
+    """Whether `register_hook` or `register_post_accumulate_grad_hook` has put one on it."""
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def backward_pass() -> int:

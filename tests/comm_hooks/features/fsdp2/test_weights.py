@@ -30,15 +30,17 @@ class Witness(nn.Module):
 
     def __init__(self, tensors):
         super().__init__()
-        self.weights = nn.ParameterList(nn.Parameter(tensor.clone(), tensor is tensors[0]) for tensor in tensors)
+        self.weights = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in tensors)
+        for layer, tensor in zip(self.weights, tensors):
+            layer.weight = nn.Parameter(tensor.clone(), tensor is tensors[0])
         self.seen = []
 
     def look(self):
-        self.seen.append([weight.detach().clone() for weight in self.weights])
+        self.seen.append([weight.detach().clone() for weight in self.parameters()])
 
     def forward(self, inputs):
         self.look()
-        product = inputs * self.weights[0].sum()
+        product = inputs * self.weights[0].weight.sum()
         product.register_hook(lambda gradient: self.look())
         return product + 1
 

@@ -1,6 +1,7 @@
 """The residual holds what the hook still owes, whatever the loop does."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from ...training import (
     own_gradients,
     relative_error,
     residual_of,
+    weights_of,
 )
 from .traits import LOW_RANK
 
@@ -35,11 +37,10 @@ def lost_share(hook, loop):
             exchange(model, own_gradients(100 + step))
         model.zero_grad(set_to_none=step % 2 == 0)
         batches = [step, 50 + step] if loop == "accumulate" else [step]
-        size = 1000 if loop == "spike" and step == 12 else 1
         for batch in batches:
-            (model(own_gradients(batch)) * size).backward()
+            model(own_gradients(batch)).backward()
         if step >= 10:
-            expected = expected + size * sum(map(mean_gradient, batches))
+            expected = expected + sum(map(mean_gradient, batches))
             arrived += flat(gradients_of(model))
         if loop == "scale":
             torch._foreach_mul_([parameter.grad for parameter in model.parameters()], 0.01 * (1 + step % 2 / 2))
@@ -47,9 +48,52 @@ def lost_share(hook, loop):
     return relative_error(arrived + residual_of(optimizer), expected)
 
 
-@parameterized.expand([(hook, loop) for hook in LOW_RANK for loop in ("gan", "accumulate", "scale", "spike")])
+@parameterized.expand([(hook, loop) for hook in LOW_RANK for loop in ("gan", "accumulate", "scale")])
 def test_error_feedback_keeps_exactly_what_the_loop_used(hook, loop):
     assert on_ranks(lost_share, hook, loop)[0] < 1e-5
+
+
+def weights_after(hook, loop):
+    """Each loop takes the same steps on the same gradients, but for one that it throws away at step 3."""
+    _, model, optimizer = dictated(fields_for(hook))
+    scaler = torch.amp.GradScaler("cpu", growth_interval=2, enabled=loop == "own scaler")
+    for step in range(7):
+        if step == 3 and loop == "own scaler":
+            for _ in range(6):
+                scaler.scale(model(own_gradients(99)) * math.inf).backward()
+                scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        elif step == 3 and loop != "plain":
+            optimizer.param_groups[0]["lr"] = 0
+            exchange(model, own_gradients(99), 2.0**14 if loop == "spike at rate 0" else 1)
+            optimizer.step(), optimizer.zero_grad()
+            optimizer.param_groups[0]["lr"] = 0.1
+        scaler.scale(model(own_gradients(step))).backward()
+        scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+    return weights_of(model)
+
+
+@parameterized.expand(
+    [(hook, *pair) for hook in LOW_RANK for pair in (("own scaler", "plain"), ("spike at rate 0", "step at rate 0"))]
+)
+def test_it_need_not_know_the_loss_scale_or_the_rate(hook, loop, harmless):
+    assert relative_error(*(on_ranks(weights_after, hook, each)[0] for each in (loop, harmless))) < 1e-5
+
+
+def returned_share(hook):
+    """How much of a gradient that was cleared without a step is in later ones."""
+    _, model, optimizer = dictated(fields_for(hook))
+    cleared = flat(own_gradients(99, 0))
+    for step in range(4):
+        exchange(model, own_gradients(step))
+        optimizer.step()
+        if step == 1:
+            exchange(model, own_gradients(99, 0))
+    return (residual_of(optimizer) @ cleared / cleared.square().sum()).item()
+
+
+@parameterized.expand(LOW_RANK)
+def test_a_gradient_that_is_cleared_without_a_step_does_not_come_back(hook):
+    assert abs(on_ranks(returned_share, hook)[0]) < 0.05
 
 
 def resume_a_gan(skips_last):
@@ -95,7 +139,7 @@ def test_an_unused_branch_loses_no_residual(hook, view):
 
 @pytest.mark.parametrize("hook", LOW_RANK)
 @quick
-@given(parameters=WIDE_TYPES, bucket=BUCKETS, scales=st.tuples(*[st.sampled_from([0.25, 3.0, 65536.0])] * 3))
+@given(parameters=WIDE_TYPES, bucket=BUCKETS, scales=st.tuples(*[st.sampled_from([0.25, 4.0, 65536.0])] * 3))
 def test_state_is_free_of_the_loss_scale(hook, parameters, bucket, scales):
     scaled, plain = (
         on_ranks(exchange_steps, hook, parameters, bucket, scales=scales)[0],

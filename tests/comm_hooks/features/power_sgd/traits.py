@@ -15,8 +15,13 @@ _POWER_SGD = Traits(
 )
 TRAITS = {
     "power_sgd": _POWER_SGD,
+    # It also sends a byte for each row.
     "batched_power_sgd": replace(
-        _POWER_SGD, machine_cases=(("plain", UNEQUAL), ("awkward", TWO_BY_TWO)), bucket_error=None, resume_error=0.3
+        _POWER_SGD,
+        machine_cases=(("plain", UNEQUAL), ("awkward", TWO_BY_TWO)),
+        fewer_bytes=1024 / 4.25,
+        bucket_error=None,
+        resume_error=0.3,
     ),
 }
 LOW_RANK = list(TRAITS)

@@ -3,6 +3,8 @@
 import pytest
 
 from accelerate.comm_hooks.config.settings import PYTHON, Settings
+from accelerate.comm_hooks.config.table import HOOKS
+from accelerate.comm_hooks.features.report.advice import Candidate, recommend
 from accelerate.comm_hooks.features.report.diagnosis import Setup, describe, diagnose
 from accelerate.comm_hooks.features.report.recorder import Step
 
@@ -19,6 +21,21 @@ def report_for(*waits, hook="no", options=None, is_fsdp2=False, has_own_hook=Fal
     settings = Settings.from_layers({PYTHON: {"comm_hook": hook, "comm_state_option": options or {}}})
     layout = ("FSDP2", ("gradients", "weights")) if is_fsdp2 else ("DDP", ("gradients",))
     return describe(found_for(*waits), Setup(settings, *layout, has_own_hook))
+
+
+def test_it_counts_the_exchanges_that_accumulating_would_save():
+    steps = [step._replace(syncs=8) for step in STEPS]
+    assert "would save 7 of these" in describe(found_for([0.01], [0.01], steps=steps), Setup(Settings()))
+    assert "would save" not in report_for([0.01], [0.01])
+
+
+@pytest.mark.parametrize("tolerates_noise, advised", [(True, "int4"), (False, "int8")])
+def test_advice_stops_at_int8_unless_the_optimizer_tolerates_noise(tolerates_noise, advised):
+    timings = [("no", 400, 0), ("int8", 150, 0.01), ("int4", 100, 0.1)]
+    candidates = [Candidate(name, HOOKS[name], {}, step, 1, error) for name, step, error in timings]
+    assert recommend(candidates, "plain DDP", tolerates_noise)[0] == advised
+    report = describe(found_for([0.7], [0.7]), Setup(Settings(hook="int8")), tolerates_noise)
+    assert ("int4" in report) == tolerates_noise
 
 
 def test_a_slow_link():

@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from accelerate import DistributedDataParallelKwargs as Handler
 from accelerate.commands.launch import launch_command_parser
 from accelerate.local_sgd import LocalSGD
-from accelerate.utils import DistributedType, ProjectConfiguration
+from accelerate.utils import DistributedType, ProjectConfiguration, is_torch_version
 
 from ...checkpoint.runs import leg
 from ...commands import validated
@@ -31,6 +31,7 @@ from ...runtime.checks import (
 )
 from ...training import (
     DISTINCT_HOOKS,
+    accumulation_error,
     fields_for,
     loss_on_batch,
     prepared_mlp,
@@ -398,3 +399,26 @@ def test_a_step_that_has_only_waited_for_a_peer_leaves_the_state_fit_to_save(fie
 def test_a_save_on_another_thread_is_of_one_step_and_does_not_change_training(field):
     (beside, steps), (alone, _) = (on_ranks(train_beside_a_saver, {field: True}, saves)[0] for saves in (True, False))
     assert torch.equal(beside, alone) and all(len(numbers) == 1 for numbers in steps)
+
+
+@pytest.mark.parametrize("field", ["shard_optimizer", "shard_gradients"])
+@pytest.mark.parametrize("hook, view", [("int4", False), ("int1", True), ("fp16", False)])
+def test_a_sum_of_synchronised_passes_is_as_accurate_as_one_that_is_sent_once(hook, view, field):
+    fields = fields_for(hook, gradient_as_bucket_view=view, **{field: True})
+    once, each, halving = on_ranks(accumulation_error, fields)[0]
+    assert 1e-5 < each < 1.3 * once and halving < 1.3 * once
+
+
+def finalize_by_hand(fields):
+    accelerator, model, _ = prepared_mlp(fields)
+    model.require_manual_backward_finalization = True
+    loss_on_batch(model, 0).backward()
+    model.finalize_backward()
+    return accelerator.comm_stats()["steps"]
+
+
+@pytest.mark.skipif(is_torch_version("<", "2.16"), reason="uses what torch 2.16 has added")
+def test_only_sharded_gradients_refuse_to_be_finalized_by_hand():
+    assert on_ranks(finalize_by_hand, fields_for("bf16", shard_optimizer=True)) == [1, 1]
+    with pytest.raises(AssertionError, match="turn `require_manual_backward_finalization` off"):
+        on_ranks(finalize_by_hand, {"shard_gradients": True})

@@ -1,6 +1,6 @@
 """The averager of `auto`, which hands every bucket to the candidate that the tuner names."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import Tensor
@@ -40,8 +40,13 @@ class AutoAverager(Averager):
         self._averagers = {name: _make_candidate(name, context) for name in self._tuner.candidates}
         self.remark = self._averagers[self._tuner.candidates[-1]].remark
 
-    def begin(self, sync: GradientSync) -> Iterator[Job]:
-        return self._tuner.begin(sync)
+    def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
+        if bucket.is_first:
+            self._first_jobs = list(self._tuner.begin(sync))
+            sync.is_plain = self._tuner.current == NO_HOOK.name
+
+    def begin(self, sync: GradientSync) -> Iterable[Job]:
+        return self._first_jobs
 
     def reduce(self, bucket: Bucket) -> Iterable[Job]:
         return self._averagers[self._tuner.current].reduce(bucket)

@@ -15,6 +15,7 @@ from ...runtime.executor import Job
 from ...runtime.transport import Transport
 from ...stats import Stats
 from . import CANDIDATES
+from .optimizers import FINE_HOOKS, OptimizerWatch
 from .policy import AutoPolicy, Timing
 
 
@@ -37,6 +38,7 @@ class AutoTuner:
         allowed = [name for name in CANDIDATES if not HOOKS[name].costs_loss or name in asked]
         self.candidates: list[str] = [self._pin] if self._pin else allowed
         self.current = self.candidates[0]
+        self._optimizers = OptimizerWatch()
         self.restart()
 
     def restart(self, choice: str | None = None, wait: float = 0.0) -> None:
@@ -54,6 +56,9 @@ class AutoTuner:
 
     def begin(self, sync: GradientSync) -> Iterator[Job]:
         """The job that shares the last timing, if there is one. `current` is set once this has been iterated."""
+        if not (self._pin or self._optimizers.tolerate_noise or self.candidates[-1] in FINE_HOOKS):
+            self.candidates = [name for name in self.candidates if name in FINE_HOOKS]
+            self.restart(self.policy.choice if self.policy.choice in FINE_HOOKS else None, self.policy.wait)
         if self._shared is not None:
             (candidate, copy), self._shared = self._shared, None
             timing = Timing(candidate, *copy.get().tolist())

@@ -25,6 +25,7 @@ from ...registry import process_registry
 from ...runtime.topology import Topology
 from ...runtime.torch_internals import default_group, group_store
 from ...stats import summarize
+from ..auto.optimizers import tolerates_noise
 from ..fsdp2 import WEIGHTS
 from ..fsdp2.comms import ReduceScatter, Replacement
 from ..fsdp2.fsdp_internals import parameter_groups_of
@@ -90,6 +91,7 @@ class Comparison:
             "nodes": topology.nodes,
             "machines": f"{topology} on {self._device.type}",
             "plain": f"plain {' and '.join(dict.fromkeys(handle.parallelism for handle in handles))}",
+            "tolerates_noise": all(map(tolerates_noise, self._optimizers)),
             "sets_hook": any(
                 each.runs_own_hook or (each.has_hook and each.settings.source == PYTHON) for each in handles
             ),

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...averaging.routes import RoutedCollective
 from ...codecs.base import Codec
 from ...collectives.base import Collective
 from ...collectives.segment import Segment
@@ -95,9 +96,9 @@ class ReduceScatter(Replacement):
 
     def _make_plan(
         self, parameters: tuple[ShardedParameter, ...], length: int, group: dist.ProcessGroup, codec: Codec
-    ) -> tuple[Collective, tuple[Segment, ...]]:
+    ) -> tuple[RoutedCollective, tuple[Segment, ...]]:
         segments = gradient_segments(parameters, self._infos, group.size(), length)
-        return self._compression.collective(group, codec), segments
+        return self._compression.for_gradients(group, codec), segments
 
     def _average(self, flat: Tensor, group: dist.ProcessGroup, codec: Codec) -> None:
         compression = self._compression
@@ -109,11 +110,14 @@ class ReduceScatter(Replacement):
 
 class AllGather(Replacement):
     """
-    Gathers a parameter group's weights, as `int8` if that was asked for. It rounds only FSDP2's copy of them. The
+    Gathers a parameter group's weights, in training as `int8` if asked. It rounds only FSDP2's copy of them. The
     same shard always rounds the same way, so backward sees what forward saw.
     """
 
-    _plan: tuple[Collective, dict[torch.dtype, tuple[Segment, ...]]] | None = None
+    def __init__(self, compression: Compression, params: ParameterGroup, infos: TensorInfos, native: Comm) -> None:
+        super().__init__(compression, params, infos, native)
+        # By which parameters are trained.
+        self._plans: dict[tuple[bool, ...], tuple[Collective, dict[torch.dtype, tuple[Segment, ...]]]] = {}
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
@@ -121,7 +125,7 @@ class AllGather(Replacement):
         compression, params, work = self._compression, self._params, None
         # Partly resharded weights have been rounded already.
         stays_exact = params.is_partly_resharded or any(parameter.gathers_itself for parameter in params.parameters)
-        codec = None if stays_exact else compression.weight_codec
+        codec = None if stays_exact or not compression.rounding.applies_to(params) else compression.weight_codec
         with self._waiting([]):
             if codec is None:
                 work = self.send_exact(output_tensor, input_tensor, group, async_op)
@@ -132,8 +136,9 @@ class AllGather(Replacement):
 
     def _gather(self, flat: Tensor, group: dist.ProcessGroup, codec: Codec) -> None:
         """FSDP2's input is this rank's row of `flat`."""
-        if self._plan is None:
+        trained = tuple(parameter.requires_grad for parameter in self._params.parameters)
+        if trained not in self._plans:
             by_type = weight_segments(self._params.parameters, self._infos, group.size(), flat)
-            self._plan = self._compression.collective(group, codec), by_type
-        collective, by_type = self._plan
+            self._plans = {trained: (self._compression.collective(group, codec), by_type)}
+        collective, by_type = self._plans[trained]
         run_overlapped(chain(*(collective.all_gather(flat.view(dtype), by_type[dtype]) for dtype in by_type)))

@@ -5,6 +5,8 @@ import torch.distributed as dist
 
 from ...averaging.base import GradientSync
 from ...averaging.error_sample import ErrorSampler
+from ...averaging.routes import RoutedCollective, Routes
+from ...averaging.starvation import StarvationWatch
 from ...codecs.base import Codec
 from ...collectives.base import Collective
 from ...collectives.selection import intra_node_codec, make_collective, runs_hierarchically
@@ -17,6 +19,7 @@ from ...runtime.transport import Transport
 from ...stats import Stats
 from ..auto.tuner import AutoTuner
 from ..quantization.codecs import Int8Codec
+from .rounding import WeightRounding
 
 
 class Compression:
@@ -33,7 +36,10 @@ class Compression:
         remark: A sentence for the start-up line, or nothing.
     """
 
-    def __init__(self, settings: Settings, group: dist.ProcessGroup, device: torch.device, stats: Stats) -> None:
+    def __init__(
+        self, settings: Settings, group: dist.ProcessGroup, device: torch.device, stats: Stats, routes: Routes
+    ) -> None:
+        self._routes = routes
         self.device = device
         self.stats = stats
         self._within_node = within_node = settings.option("within_node")
@@ -45,11 +51,14 @@ class Compression:
         names, seed = self._tuner.candidates if self._tuner else [settings.name], options.get("random_seed", 0)
         self._codecs: dict[str, Codec] = {n: HOOKS[n].load().seeded(seed) for n in names if n != NO_HOOK.name}
         self.weight_codec = Int8Codec(seed) if settings.compressing_options else None
+        self.rounding = WeightRounding()
         intra = intra_node_codec(within_node) if runs_hierarchically(self.topology, within_node) else None
         # Now, rather than in the middle of a backward pass that `auto` may be timing.
         remarks = [codec.load_kernels(device) for codec in (*self._codecs.values(), self.weight_codec, intra) if codec]
         self.remark = max(remarks, default="")
-        self.sampler = ErrorSampler(self.stats, device, enabled=settings.has_hook)
+        can_starve = any(codec.can_starve for codec in self._codecs.values())
+        starvation = StarvationWatch(routes, transport, device) if can_starve else None
+        self.sampler = ErrorSampler(self.stats, device, settings.has_hook, starvation)
         self._sync: GradientSync | None = None
 
     def transport(self, group: dist.ProcessGroup) -> Transport:
@@ -57,6 +66,9 @@ class Compression:
         if group not in self._transports:
             self._transports[group] = Transport(group, Topology.discover(group, self.device), self.stats.count_bytes)
         return self._transports[group]
+
+    def for_gradients(self, group: dist.ProcessGroup, codec: Codec) -> RoutedCollective:
+        return RoutedCollective(self.transport(group), codec, self.stats.timing, self._within_node, self._routes)
 
     def collective(self, group: dist.ProcessGroup, codec: Codec) -> Collective:
         return make_collective(self.transport(group), codec, self.stats.timing, self._within_node)
@@ -74,6 +86,7 @@ class Compression:
             self._sync = GradientSync()
             self._sync.start = Timestamp(self.device)
             self.sampler.begin()
+            run_overlapped(self.sampler.first_jobs())
             run_overlapped(self._tuner.begin(self._sync) if self._tuner else ())
         return self._sync, self._codecs.get(self._tuner.current if self._tuner else self._hook)
 

@@ -40,7 +40,7 @@ def read_fsdp_names(model: nn.Module) -> None:
     if "fsdp_params" not in inspect.signature(_fsdp_collectives.foreach_reduce).parameters:
         raise AttributeError("`foreach_reduce` has no argument `fsdp_params`")
     for group in parameter_groups_of(model):
-        attrgetter("_root_post_backward_final_callback", "_state_ctx")(group.module._get_fsdp_state())
+        attrgetter("_root_post_backward_final_callback", "_state_ctx", "_is_root")(group.module._get_fsdp_state())
         for each in (group, *group.parameters):
             attrgetter(*(name for name, member in vars(type(each)).items() if isinstance(member, property)))(each)
 
@@ -149,6 +149,11 @@ class ParameterGroup:
         self._group._all_reduce_hook = None
 
     @property
+    def training_state(self) -> str:
+        """`FORWARD` or `PRE_BACKWARD` while it gathers for that pass, also ahead of time."""
+        return self._group._training_state.name
+
+    @property
     def is_partly_resharded(self) -> bool:
         """Whether `reshard_after_forward` is a number, and the next all-gather is among that many ranks."""
         return self._group.is_sharded_post_forward
@@ -167,6 +172,11 @@ def _groups_of(module: FSDPModule) -> list[Any]:
     state: Any = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]
+
+
+def is_root(module: Any) -> bool:
+    """Whether no other FSDP2 module calls it. Before the first forward pass, that is true of all."""
+    return module._get_fsdp_state()._is_root is not False
 
 
 def fsdp_modules(model: nn.Module) -> Iterator[FSDPModule]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ...averaging.exclusion import Exclusion
+from ...averaging.routes import Routes
 from ...config.settings import Settings
 from ...handle import Handle, announce_route
 from ...notices import Notices
@@ -18,6 +20,7 @@ from .comms import AllGather, ReduceScatter, Replacement
 from .compression import Compression
 from .fsdp_internals import (
     ParameterGroup,
+    ShardedParameter,
     after_each_backward,
     forget_after_each_backward,
     fsdp_modules,
@@ -27,6 +30,7 @@ from .fsdp_internals import (
     takes_custom_collectives,
 )
 from .layout import TensorInfo, TensorInfos
+from .rounding import WeightRounding
 
 
 class FSDP2Handle(Handle):
@@ -100,17 +104,24 @@ class FSDP2Handle(Handle):
         hooked = [group for group in groups if not _why_exact(group)]
         shard_groups = [group.shard_group for group in hooked if group.shard_group is not None]
         self.group = max(shard_groups, key=lambda group: group.size())
-        compression = Compression(self.settings, self.group, self.device, self.meter)
+        exclusion, names = Exclusion(self.settings.option("exclude")), _names(self._root, hooked)
+        infos = {each: TensorInfo(key, exclusion.covers(names[each])) for key, each in enumerate(names)}
+        routes = Routes({key: own[0] for key, own in enumerate(names.values())}, self.notices)
+        compression = Compression(self.settings, self.group, self.device, self.meter, routes)
         self.topology, self.is_measured = compression.topology, True
-        exclusion = Exclusion(self.settings.option("exclude"))
-        infos = _tensor_infos(self._root, hooked, exclusion)
         self.notices.warn(*exclusion.warnings())
         for group in hooked:
             _replace(compression, group, infos)
         for module in fsdp_modules(self._root):
             after_each_backward(module, compression.finish_sync)
+            if compression.weight_codec is not None:
+                self._watch_forward(cast(nn.Module, module), compression.rounding)
         self._undo.callback(self._restore_collectives)
         return compression
+
+    def _watch_forward(self, module: nn.Module, rounding: WeightRounding) -> None:
+        # The removable handle holds the module only weakly, as this handle must.
+        self._undo.callback(module.register_forward_pre_hook(rounding.before_forward, prepend=True).remove)
 
     def _restore_collectives(self) -> None:
         if (model := self.model()) is not None:
@@ -165,15 +176,16 @@ def _why_exact(group: ParameterGroup) -> str | None:
     return None
 
 
-def _tensor_infos(model: nn.Module, groups: Sequence[ParameterGroup], exclusion: Exclusion) -> TensorInfos:
+def _names(model: nn.Module, groups: Sequence[ParameterGroup]) -> dict[ShardedParameter, list[str]]:
+    """Each parameter's names, of which a tied one has several."""
     prefixes: dict[nn.Module, list[str]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         prefixes.setdefault(module, []).append(f"{prefix}." if prefix else "")
-    infos = {}
-    for key, parameter in enumerate(parameter for group in groups for parameter in group.parameters):
-        names = [prefix + name for module, name in parameter.places for prefix in prefixes.get(module, ())]
-        infos[parameter] = TensorInfo(key, exclusion.covers(names))
-    return infos
+    return {
+        parameter: [prefix + name for module, name in parameter.places for prefix in prefixes.get(module, [""])]
+        for group in groups
+        for parameter in group.parameters
+    }
 
 
 def _caveats(settings: Settings, groups: Sequence[ParameterGroup]) -> Iterator[str]:

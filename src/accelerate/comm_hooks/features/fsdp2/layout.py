@@ -12,6 +12,9 @@ from ...collectives.segment import Segment
 from .fsdp_internals import ShardedParameter
 
 
+_LAYERS = ("Linear", "Embedding", "EmbeddingBag", "_ConvNd", "Conv1D")
+
+
 class TensorInfo(NamedTuple):
     """A parameter's `Segment.key`, and whether `exclude` names it."""
 
@@ -52,6 +55,14 @@ def _holds_numbers(parameter: ShardedParameter) -> bool:
     return dtype.is_floating_point and dtype.itemsize > 1 and (len(shape) == 1 or max(shape) < math.prod(shape))
 
 
+def _is_layer_weight(parameter: ShardedParameter) -> bool:
+    """Whether it is the weight of a linear, embedding or convolution layer. transformers' `Conv1D` is linear."""
+    return any(
+        name == "weight" and any(kind.__name__ in _LAYERS for kind in type(module).__mro__)
+        for module, name in parameter.places
+    )
+
+
 def weight_segments(
     parameters: Sequence[ShardedParameter], infos: TensorInfos, ranks: int, flat: Tensor
 ) -> dict[torch.dtype, tuple[Segment, ...]]:
@@ -66,7 +77,9 @@ def weight_segments(
         dtype, shape, (key, exact) = parameter.gathered_dtype, parameter.shard_shape, infos[parameter]
         if offset % dtype.itemsize or pitch % dtype.itemsize or not _holds_numbers(parameter):
             dtype, shape = torch.uint8, (size,)
-        info = TensorInfo(key, exact or len(shape) == 1)
+        # Training would fit itself to the rounding of a frozen mask or table, which a saved model lacks.
+        is_table = not (parameter.requires_grad or _is_layer_weight(parameter))
+        info = TensorInfo(key, exact or is_table or len(shape) == 1)
         segment = _segment(offset // dtype.itemsize, shape, info, ranks, pitch // dtype.itemsize)
         by_type.setdefault(dtype, []).append(segment)
     return {dtype: tuple(segments) for dtype, segments in by_type.items()}

@@ -11,7 +11,7 @@ from .state_keys import STATE
 def _on_the_engine(hook: Hook, averager: str) -> Hook:
     return replace(
         hook,
-        implementation=f"features.power_sgd.averager:{averager}",
+        implementation=f"features.power_sgd.{averager}",
         options=(*hook.options, EXCLUDE, WITHIN_NODE),
         state=STATE,
         gloo_bucket_cap_mb=12,
@@ -19,5 +19,8 @@ def _on_the_engine(hook: Hook, averager: str) -> Hook:
 
 
 FEATURE = Feature(
-    hooks=(_on_the_engine(POWER_SGD, "PowerSGDAverager"), _on_the_engine(BATCHED_POWER_SGD, "BatchedPowerSGDAverager"))
+    hooks=(
+        _on_the_engine(POWER_SGD, "averager:PowerSGDAverager"),
+        _on_the_engine(BATCHED_POWER_SGD, "batched:BatchedPowerSGDAverager"),
+    )
 )

@@ -4,10 +4,8 @@ they miss is added to the next step. Buckets keep their inputs until every facto
 """
 
 import logging
-import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -18,18 +16,20 @@ from ...averaging.bucket import Bucket, Layout, ParameterSpec
 from ...averaging.hook_state import HookState
 from ...codecs.cast import EXACT
 from ...codecs.transfer import to_device
+from ...collectives.base import Collective
 from ...collectives.segment import Segment
 from ...collectives.selection import make_collective
 from ...config.schema import SavedValues
-from ...runtime.batched import copy_each, peaks, zero_each
+from ...runtime.batched import copy_each, peaks, sums_of_magnitudes, zero_each
 from ...runtime.executor import Job
-from ...runtime.optimizers import listen_to_steps
-from .gradient_use import GradientUse, Habit
+from ..quantization.codecs import Int4Codec
+from .discards import Discards
 from .low_rank import next_start, orthonormalize_each
 from .matrices import Batch, Matrix, MatrixKey, batches_of, stack
 from .packed import PackedAverage
 from .residuals import Residuals
 from .seeding import generator_for
+from .units import Units
 from .used_parameters import UsedParameters
 
 
@@ -38,23 +38,24 @@ logger = logging.getLogger(__name__)
 _WIRES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-class _Chunk(NamedTuple):
+class Chunk(NamedTuple):
     """Neighbouring parameters of a bucket, and the matrices that cover them."""
 
     specs: tuple[ParameterSpec, ...]
     gradient: Tensor
     residual: Tensor | None
-    matrices: list[Matrix]
+    keys: list[MatrixKey]
 
     def split(self, flat: Tensor) -> Sequence[Tensor]:
         return flat.split([spec.size for spec in self.specs])
 
-
-def _are_nonzero(gradients: list[Tensor]) -> Tensor:
-    if not gradients[0].is_cpu:
-        return peaks(gradients).ne(0)
-    # A CPU can branch for free, and the first values nearly always settle the matter.
-    return torch.tensor([bool(each[:64].any() or peaks([each])) for each in gradients], device="cpu")
+    def matrices(self, unit: Tensor) -> Iterator[Matrix]:
+        start = 0
+        for key in self.keys:
+            where, shape = slice(start, start + key[1] * key[2]), key[1:]
+            residual = None if self.residual is None else self.residual[where].view(shape)
+            yield Matrix(key, self.gradient[where].view(shape), residual, unit)
+            start = where.stop
 
 
 class PowerSGDAverager(Averager):
@@ -72,14 +73,14 @@ class PowerSGDAverager(Averager):
         self._exact = make_collective(self.transport, EXACT, self.stats.timing, self._options["within_node"])
         self._packed = PackedAverage(self.transport, self._options["within_node"])
         self._residuals = Residuals(context) if self._options["use_error_feedback"] else None
-        self._use = GradientUse(context.specs.values(), self._residuals.settle) if self._residuals else None
-        if self._use is not None:
-            listen_to_steps(self._use)
+        self._discards = Discards(context.loop, self._residuals) if self._residuals else None
+        context.routes.loses_zeros = True
+        int4 = Int4Codec(self._options["random_seed"])
+        self._for_masked = make_collective(self.transport, int4, self.stats.timing, self._options["within_node"])
         self._used = UsedParameters(context.specs.values() if context.skips_unused else ())
         # By layout, the parameters that this rank's backward did not reach.
         self._unused: dict[Layout, Collection[ParameterSpec]] = {}
-        # Whether the last `finish` changed the state.
-        self._has_committed = False
+        self._units = Units()
         self._steps = 0
         self._starts: dict[MatrixKey, Tensor] = {}
         self._randoms: dict[tuple[MatrixKey, ...], Tensor] = {}
@@ -91,70 +92,65 @@ class PowerSGDAverager(Averager):
         rows = spec.parameter.shape[spec.order[0]] if spec.order else 1
         return spec.index, rows, spec.size // max(rows, 1)
 
+    def _is_factorable(self, spec: ParameterSpec) -> bool:
+        return not (spec.exact or spec.index in self.context.routes.masked)
+
     def _cover(self, specs: list[ParameterSpec]) -> Iterator[tuple[tuple[ParameterSpec, ...], list[MatrixKey]]]:
         """The chunks of `specs` to compress, each with its matrices."""
         for spec in specs:
             _, rows, columns = key = self._key(spec)
             factors = (rows + columns) * self._rank(rows, columns)
-            if not spec.exact and factors * self._options["min_compression_rate"] < spec.size:
+            if self._is_factorable(spec) and factors * self._options["min_compression_rate"] < spec.size:
                 yield (spec,), [key]
 
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
-        if bucket.is_first and self._use is not None:
-            self._use.before_backward()
         self._unused[bucket.layout] = self._used.unused_in(bucket.layout)
         if bucket.is_last:
             self._used.reset()
-            if self._use is not None and not sync.joined:
-                self._use.after_sync(sync.loss_scale, lambda: self._has_committed)
 
     def begin(self, sync: GradientSync) -> Iterable[Job]:
         self._compressing = self._steps >= self._options["start_powerSGD_iter"]
-        self._joined, self._undoable = sync.joined, self._use.undoable if self._use else ()
-        self._loss_scale = sync.loss_scale() if self._compressing else 1.0
-        self._chunks: list[_Chunk] = []
+        self._joined, self._undoable = sync.joined, self._discards.undoable if self._discards else ()
+        self._chunks: list[Chunk] = []
         self._batches: list[Batch] = []
-        # For each parameter of the chunks, more than zero if any rank has a gradient for it.
-        self._active: list[Tensor] = []
+        # For each bucket, its parameters' largest norms on any rank, and its chunks' units.
+        self._norms: list[Tensor] = []
+        self._chunk_units: list[Tensor] = []
         # Values that are finite if the results are.
         self._witnesses = [torch.zeros(1, device=self.context.device)]
         return ()
 
     def reduce(self, bucket: Bucket) -> Iterator[Job]:
-        slices = bucket.layout.slices
-        if self._compressing and self not in bucket.layout.plans:
-            bucket.layout.plans[self] = list(self._cover(list(slices)))
-        chunks = [self._open(bucket, *chunk) for chunk in bucket.layout.plans[self]] if self._compressing else []
+        slices, masked = bucket.layout.slices, self.context.routes.masked if self._compressing else frozenset()
+        if in_four_bits := tuple(segment for segment in bucket.layout.segments if segment.key in masked):
+            yield from self._all_reduce(self._for_masked, bucket, in_four_bits)
+        if (plan := (self, masked)) not in bucket.layout.plans and self._compressing:
+            bucket.layout.plans[plan] = list(self._cover(list(slices)))
+        chunks = [self._open(bucket, *chunk) for chunk in bucket.layout.plans[plan]] if self._compressing else []
         compressed = {spec for chunk in chunks for spec in chunk.specs}
+        others = [spec for spec in slices if spec not in compressed and spec.index not in masked]
         # With no wrapper, a warm-up bucket is averaged where it lies.
         narrowed = self._wire is not None and bucket.buffer.element_size() > 2
-        exact = [spec for spec in slices if spec.exact or not (chunks or narrowed)]
-        uncompressed = [
-            bucket.buffer[where] for spec, where in slices.items() if spec not in compressed and not spec.exact
-        ]
-        if exact:
+        if exact := [spec for spec in others if spec.exact or not (chunks or narrowed)]:
             segments = tuple(Segment(slices[spec].start, (spec.size,), exact=True) for spec in exact)
-            *earlier, last = self._exact.all_reduce(bucket.buffer, segments)
-            yield from earlier
-            yield self._checked(last, [bucket.buffer[segment.indices] for segment in segments])
+            yield from self._all_reduce(self._exact, bucket, segments)
+        uncompressed = [bucket.buffer[slices[spec]] for spec in others if not spec.exact]
         if chunks:
             yield self._factorize(chunks, uncompressed, self._unused[bucket.layout])
         elif narrowed and uncompressed:
             yield self._average(uncompressed)
 
-    def _open(self, bucket: Bucket, specs: tuple[ParameterSpec, ...], keys: list[MatrixKey]) -> _Chunk:
-        """Views of the gradients and residuals of `specs`, as the matrices `keys`."""
+    def _all_reduce(self, collective: Collective, bucket: Bucket, segments: tuple[Segment, ...]) -> Iterator[Job]:
+        *earlier, last = collective.all_reduce(bucket.buffer, segments)
+        yield from earlier
+        yield self._checked(last, [bucket.buffer[segment.indices] for segment in segments])
+
+    def _open(self, bucket: Bucket, specs: tuple[ParameterSpec, ...], keys: list[MatrixKey]) -> Chunk:
+        """Views of the gradients and residuals of `specs`."""
         gradient = bucket.buffer[bucket.layout.slices[specs[0]].start : bucket.layout.slices[specs[-1]].stop]
         residual = self._residuals.of(specs, gradient) if self._residuals else None
         # A joined rank sends zeros and leaves its residual alone.
-        residual = None if self._joined else residual
-        matrices, start = [], 0
-        for key in keys:
-            where, shape = slice(start, start + key[1] * key[2]), key[1:]
-            own = None if residual is None else residual[where].view(shape)
-            matrices.append(Matrix(key, gradient[where].view(shape), own))
-            start = where.stop
-        return _Chunk(specs, gradient, residual, matrices)
+        return Chunk(specs, gradient, None if self._joined else residual, keys)
 
     def _average(self, tensors: list[Tensor]) -> Job:
         return self._checked(self._packed.average(tensors, self._wire or tensors[0].dtype), tensors)
@@ -190,22 +186,33 @@ class PowerSGDAverager(Averager):
             starts.append(start if fits else torch.cat([start, random[len(start) :]])[: len(random)])
         return stack(starts)
 
-    def _factorize(self, chunks: list[_Chunk], uncompressed: list[Tensor], unused: Collection[ParameterSpec]) -> Job:
+    def _agree_on_units(self, chunks: list[Chunk], unused: Collection[ParameterSpec]) -> Tensor:
+        """The unit of each chunk's residual, from its gradient on the rank where that is largest."""
+        own = sums_of_magnitudes([values for chunk in chunks for values in chunk.split(chunk.gradient)])
+        if unused:
+            used = [spec not in unused for chunk in chunks for spec in chunk.specs]
+            own *= to_device(torch.tensor(used, device="cpu"), own.device)
+        # At once: as a stage of the job, it would put off the rest until another bucket arrives.
+        self.transport.all_gather(everyone := own.new_empty(self.transport.size, len(own)), own).wait()
+        own = everyone.amax(0)
+        units = self._units.for_groups(groups := [chunk.specs for chunk in chunks], own)
+        self._norms.append(own)
+        self._chunk_units.append(units)
+        if self._residuals:
+            for spec, unit in self._units.fill_missing(groups, units).items():
+                self._residuals.rescale(spec, self.context.loss_scale() / unit)
+        return units
+
+    def _factorize(self, chunks: list[Chunk], uncompressed: list[Tensor], unused: Collection[ParameterSpec]) -> Job:
         """One step of power iteration. The `uncompressed` tensors travel with the first factor."""
-        batches = batches_of([matrix for chunk in chunks for matrix in chunk.matrices], self._loss_scale)
+        units = self._agree_on_units(chunks, unused)
         with self.stats.timing("encode"):
-            active = _are_nonzero([piece for chunk in chunks for piece in chunk.split(chunk.gradient)])
-            if unused:
-                used = [spec not in unused for chunk in chunks for spec in chunk.specs]
-                active &= to_device(torch.tensor(used, device="cpu"), active.device)
+            batches = batches_of([matrix for chunk, unit in zip(chunks, units) for matrix in chunk.matrices(unit)])
             self._chunks += chunks
             self._batches += batches
-            self._active.append(active := active.to(batches[0].dtype))
             for batch in batches:
                 batch.find_left(self._start(batch))
-        yield from self._average(
-            [left for batch in batches for left in batch.unstack(batch.left)] + [active] + uncompressed
-        )
+        yield from self._average([left for batch in batches for left in batch.unstack(batch.left)] + uncompressed)
         with self.stats.timing("encode"):
             epsilon, alike = self._options["orthogonalization_epsilon"], self._options["batch_tensors_with_same_shape"]
             for batch, left in zip(batches, orthonormalize_each([batch.left for batch in batches], epsilon, alike)):
@@ -213,34 +220,38 @@ class PowerSGDAverager(Averager):
         yield from self._average([right for batch in batches for right in batch.unstack(batch.right)])
 
     def finish(self) -> None:
-        all_finite = torch.cat([values.to(self.context.device) for values in self._witnesses]).isfinite().all()
+        device = self.context.device
+        all_finite = torch.cat([values.to(device) for values in self._witnesses]).isfinite().all()
         # The step's one read from the device.
-        flags = [flags.to(self.context.device, torch.float32).view(-1) for flags in (all_finite, *self._active)]
-        finite, *active = torch.cat(flags).ne(0).tolist()
-        specs = (spec for chunk in self._chunks for spec in chunk.specs)
-        idle = {spec for spec, is_active in zip(specs, active) if not is_active}
+        on_device = (all_finite.float(), *self._chunk_units, *self._norms)
+        finite, *read = torch.cat([each.to(device).view(-1) for each in on_device]).tolist()
+        units, norms = read[: len(self._chunks)], read[len(self._chunks) :]
+        idle = {spec for spec, norm in zip((s for chunk in self._chunks for s in chunk.specs), norms) if norm == 0}
         updating = self._residuals.updating(self._undoable if finite else ()) if self._residuals else nullcontext()
         with self.stats.timing("decode"), updating:
-            self._write(idle, commit=finite)
-        self._has_committed = finite
-        self._steps += finite
+            self._write(idle, {key: unit for c, unit in zip(self._chunks, units) for key in c.keys}, bool(finite))
+        changed = {s: unit for c, unit in zip(self._chunks, units) for s in c.specs if finite and s not in idle}
+        self._units.last.update(changed)
+        if self._discards:
+            self._discards.after_sync(() if self._joined else changed)
+        self._steps += bool(finite)
         if finite and self._chunks:
             self._log_compression()
-        self._chunks, self._batches, self._active, self._unused = [], [], [], {}
+        self._chunks, self._batches, self._unused = [], [], {}
 
-    def _write(self, idle: set[ParameterSpec], commit: bool) -> None:
+    def _write(self, idle: set[ParameterSpec], units: Mapping[MatrixKey, float], commit: bool) -> None:
         """Replaces the gradients with their approximations, and moves the differences into the residuals."""
         zeros, residuals, skipped = [], [], set[MatrixKey]()
         for chunk in (chunk for chunk in self._chunks if not idle.isdisjoint(chunk.specs)):
             zeros += [piece for spec, piece in zip(chunk.specs, chunk.split(chunk.gradient)) if spec in idle]
             if idle.issuperset(chunk.specs):
-                skipped.update(matrix.key for matrix in chunk.matrices)
+                skipped.update(chunk.keys)
             elif chunk.residual is not None:
                 residuals += [piece for spec, piece in zip(chunk.specs, chunk.split(chunk.residual)) if spec in idle]
         kept = [piece.clone() for piece in residuals]
         for batch in (batch.without(skipped) for batch in self._batches if not skipped.issuperset(batch.keys)):
             if commit:
-                batch.keep_what_is_missed()
+                batch.keep_what_is_missed(units)
             if commit and self._options["warm_start"]:
                 self._starts.update(zip(batch.keys, batch.unstack(next_start(batch.right, batch.random))))
             batch.write_gradients()
@@ -263,21 +274,24 @@ class PowerSGDAverager(Averager):
 
     def save(self, parameters: list[Tensor]) -> SavedValues:
         specs = [self.context.specs[parameter] for parameter in parameters]
-        shares, habits = self._use.for_checkpoint() if self._use else ({}, {})
         starts = {spec.parameter: self._starts.get(self._key(spec)) for spec in specs}
-        return {
-            "steps": self._steps,
-            "residuals": self._residuals.means({s: shares.get(s, 1.0) for s in specs}) if self._residuals else {},
-            "factors": {p: start.to("cpu", copy=True) for p, start in starts.items() if start is not None},
-            "habits": {spec.parameter: list(habits[spec]) for spec in specs if spec in habits},
-        }
+        factors = {p: start.to("cpu", copy=True) for p, start in starts.items() if start is not None}
+        if not (self._residuals and self._discards):
+            return {"steps": self._steps, "factors": factors}
+        shares, habits = self._discards.for_checkpoint(specs)
+        scale = self.context.loss_scale()
+        units = {spec.parameter: self._units.last[spec] / scale for spec in specs if spec in self._units.last}
+        residuals = {p: mean.mul_(units.get(p, 1)) for p, mean in self._residuals.means(shares).items()}
+        return {"steps": self._steps, "factors": factors, "residuals": residuals, "units": units, "habits": habits}
 
     def load(self, state: HookState, parameters: list[Tensor]) -> list[str]:
         specs, notes = {self.context.specs[parameter] for parameter in parameters}, set()
         self._steps = state.values["steps"]
-        if self._residuals and self._use:
-            self._use.load({parameter: Habit(*habit) for parameter, habit in state.values["habits"].items()}, specs)
-            self._residuals.load(state.values["residuals"], specs)
+        if self._residuals and self._discards:
+            residuals, units, scale = state.values["residuals"], state.values["units"], self.context.loss_scale()
+            self._discards.load(state.values["habits"], specs)
+            self._residuals.load({p: residual / units.get(p, 1) for p, residual in residuals.items()}, specs)
+            self._units.load({p: unit * scale for p, unit in units.items()}, residuals, specs)
         elif state.values["residuals"]:
             notes.add("the residual is dropped, as `use_error_feedback` is off")
         indices = {spec.index for spec in specs}
@@ -291,23 +305,6 @@ class PowerSGDAverager(Averager):
         return sorted(notes)
 
     def close(self) -> None:
-        for part in (self._residuals, self._used, self._use):
+        for part in (self._residuals, self._used):
             if part is not None:
                 part.close()
-
-
-class BatchedPowerSGDAverager(PowerSGDAverager):
-    """Folds each bucket into a square. Factors then depend on the bucket layout, so checkpoints leave them out."""
-
-    def _cover(self, specs: list[ParameterSpec]) -> Iterator[tuple[tuple[ParameterSpec, ...], list[MatrixKey]]]:
-        for exact, neighbours in groupby(specs, key=lambda spec: spec.exact):
-            chunk = tuple(neighbours)
-            size = sum(spec.size for spec in chunk)
-            columns = math.isqrt(size - 1) + 1
-            # What does not fill a row is a matrix of one row, which its factors hold exactly.
-            shapes = [(size // columns, columns), (1, size % columns)]
-            if not exact:
-                yield chunk, [(chunk[0].index, *shape) for shape in shapes if shape[1]]
-
-    def save(self, parameters: list[Tensor]) -> SavedValues:
-        return {**super().save(parameters), "factors": {}}

@@ -38,7 +38,10 @@ def orthonormalize(factors: Tensor, epsilon: float = 0.0) -> Tensor:
         rows, lengths = _gram_schmidt(factors)
     else:
         basis, triangle = torch.linalg.qr(factors.mT)
-        rows, lengths = basis.mT.contiguous(), triangle.diagonal(dim1=-2, dim2=-1)
+        rows, lengths = (
+            basis.mT.contiguous(),
+            triangle.diagonal(dim1=-2, dim2=-1),
+        )
     if epsilon:
         shares = lengths.abs().clamp(min=torch.finfo(rows.dtype).tiny)
         rows.mul_((shares / (shares + epsilon * shares.amax(-1, keepdim=True))).unsqueeze(-1))

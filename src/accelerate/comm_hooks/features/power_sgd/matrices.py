@@ -1,12 +1,12 @@
 """PowerSGD's step on gradients of one shape, which a device takes together to save launches."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...runtime.batched import add_each, copy_each
+from ...runtime.batched import copy_each
 
 
 # The index of a matrix's first parameter, and its rows and columns.
@@ -16,11 +16,12 @@ _LARGEST_STACKED = 2**20
 
 
 class Matrix(NamedTuple):
-    """A gradient viewed as a matrix, and its residual."""
+    """A gradient viewed as a matrix, and its residual, in multiples of the one number in `unit`."""
 
     key: MatrixKey
     gradient: Tensor
     residual: Tensor | None
+    unit: Tensor
 
 
 def stack(tensors: Sequence[Tensor]) -> Tensor:
@@ -36,12 +37,12 @@ class Batch:
     right: Tensor
     own_right: Tensor
 
-    def __init__(self, matrices: Sequence[Matrix], loss_scale: float) -> None:
+    def __init__(self, matrices: Sequence[Matrix]) -> None:
         self.matrices = matrices
         self.keys = tuple(matrix.key for matrix in matrices)
         self._gradients = [matrix.gradient for matrix in matrices]
         self._residuals = [matrix.residual for matrix in matrices if matrix.residual is not None]
-        self._loss_scale = loss_scale
+        self._units = stack([matrix.unit for matrix in matrices])[..., None, None]
         self.device, self.dtype = (
             matrices[0].gradient.device,
             torch.promote_types(matrices[0].gradient.dtype, torch.float32),
@@ -54,21 +55,21 @@ class Batch:
     def _corrected(self) -> Tensor:
         """The gradient plus the residual. It is kept in the bucket, unless that is too narrow to hold it."""
         wide = stack(self._gradients).to(self.dtype)
-        return (
-            wide if self._is_wide or not self._residuals else wide.add_(stack(self._residuals), alpha=self._loss_scale)
-        )
-
-    def _unscaled(self, factor: Tensor) -> Tensor:
-        return factor if self._loss_scale == 1 else factor.div_(self._loss_scale)
+        return wide if self._is_wide or not self._residuals else wide.addcmul_(stack(self._residuals), self._units)
 
     def find_left(self, start: Tensor) -> None:
+        corrected = self._corrected()
         if self._is_wide and self._residuals:
-            add_each(self._gradients, self._residuals, self._loss_scale)
-        self.left = self._unscaled(self._corrected() @ start.mT).mT.contiguous()
+            corrected.addcmul_(stack(self._residuals), self._units)
+            if len(self.matrices) > 1:
+                copy_each(self._gradients, corrected.unbind())
+        self.left = (corrected @ start.mT).mT.contiguous()
 
     def find_right(self, left: Tensor) -> None:
         """`left` is the orthonormal average of the left factors."""
-        self.left, self.own_right = left, self._unscaled(left @ self._corrected())
+        # Orthonormalizing leaves noise where all factors were zero, and that row of the gradient must stay zero.
+        left = left * self.left.any(-2, keepdim=True)
+        self.left, self.own_right = left, left @ self._corrected()
         self.right = self.own_right.clone()
 
     def without(self, keys: Set[MatrixKey]) -> "Batch":
@@ -76,34 +77,33 @@ class Batch:
         if keys.isdisjoint(self.keys):
             return self
         kept = [index for index, key in enumerate(self.keys) if key not in keys]
-        rest = Batch([self.matrices[index] for index in kept], self._loss_scale)
+        rest = Batch([self.matrices[index] for index in kept])
         factors = (self.random, self.left, self.right, self.own_right)
         rest.random, rest.left, rest.right, rest.own_right = (
             stack([each[index] for index in kept]) for each in factors
         )
         return rest
 
-    def keep_what_is_missed(self) -> None:
+    def keep_what_is_missed(self, units: Mapping[MatrixKey, float]) -> None:
         """With this rank's own factor, the residuals' mean is as with the shared one, and they do not drift apart."""
         if len(self._residuals) == 1:
-            beta, out = 1 / self._loss_scale, self._residuals[0]
-            torch.addmm(self._corrected(), self.left.T, self.own_right, beta=beta, alpha=-1, out=out)
+            factor, out = 1 / units[self.keys[0]], self._residuals[0]
+            torch.mul(self._corrected(), factor, out=out).addmm_(self.left.T, self.own_right, alpha=-factor)
         elif self._residuals:
-            missed = self._corrected().baddbmm_(self.left.mT, self.own_right, beta=1 / self._loss_scale, alpha=-1)
+            missed = self._corrected().baddbmm_(self.left.mT, self.own_right, alpha=-1).div_(self._units)
             copy_each(self._residuals, missed.unbind())
 
     def write_gradients(self) -> None:
-        right = self.right if self._loss_scale == 1 else self.right * self._loss_scale
         if len(self.matrices) == 1 and self._is_wide:
-            torch.mm(self.left.T, right, out=self._gradients[0])
+            torch.mm(self.left.T, self.right, out=self._gradients[0])
         else:
-            copy_each(self._gradients, self.unstack(self.left.mT @ right))
+            copy_each(self._gradients, self.unstack(self.left.mT @ self.right))
 
 
-def batches_of(matrices: Sequence[Matrix], loss_scale: float) -> list[Batch]:
+def batches_of(matrices: Sequence[Matrix]) -> list[Batch]:
     """On a CPU, each matrix by itself."""
     groups: dict[tuple, list[Matrix]] = {}
     for matrix in matrices:
         alone = matrix.gradient.is_cpu or matrix.gradient.numel() > _LARGEST_STACKED
         groups.setdefault(matrix.key if alone else matrix.key[1:], []).append(matrix)
-    return [Batch(group, loss_scale) for group in groups.values()]
+    return [Batch(group) for group in groups.values()]

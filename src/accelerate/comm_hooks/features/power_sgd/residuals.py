@@ -47,7 +47,7 @@ class _Held:
 
 
 class Residuals:
-    """Holds each parameter's residual: flat, in memory order, float32 or wider, and free of the loss scale."""
+    """Holds each parameter's residual: flat, in memory order, float32 or wider, and in the averager's units."""
 
     def __init__(self, context: Context) -> None:
         self._held = _Held()
@@ -91,6 +91,10 @@ class Residuals:
             held.discounted.clear()
             self._loaded.clear()
             self._server.publish(held.host_copies)
+
+    def rescale(self, spec: ParameterSpec, factor: float) -> None:
+        with self._server.amending():
+            self._held.now[spec].mul_(factor)
 
     def reorder(self, spec: ParameterSpec, before: tuple[int, ...]) -> None:
         """Follows a parameter whose memory order was `before`."""

@@ -34,6 +34,10 @@ def _factor_fault(factor: Tensor, parameter: Tensor) -> str | None:
     )
 
 
+def _unit_fault(value: object, parameter: Tensor) -> str | None:
+    return None if isinstance(value, float) and 0 < value < math.inf else f"is {show(value)}"
+
+
 def _habit_fault(value: object, parameter: Tensor) -> str | None:
     is_habit = isinstance(value, list) and list(map(type, value)) == [bool, float, int] and 0 <= value[1] < math.inf
     return None if is_habit else f"is {show(value)}"
@@ -43,5 +47,6 @@ STATE = (
     StateKey("steps", 0, _steps_fault),
     StateKey("residuals", {}, _residual_fault, by_parameter=True),
     StateKey("factors", {}, _factor_fault, by_parameter=True),
+    StateKey("units", {}, _unit_fault, by_parameter=True, is_optional=True),
     StateKey("habits", {}, _habit_fault, by_parameter=True, is_optional=True),
 )

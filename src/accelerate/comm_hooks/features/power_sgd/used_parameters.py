@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from functools import partial
 
+from ...averaging.accumulation import AccumulationWatch
 from ...averaging.bucket import Layout, ParameterSpec
-from ...ddp.accumulation import AccumulationWatch
 
 
 class UsedParameters:

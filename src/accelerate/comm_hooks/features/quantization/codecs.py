@@ -40,6 +40,7 @@ class QuantizedCodec(Codec):
     typical_error: ClassVar[float]
     # Smaller tensors are few of the bytes, and norms and biases are sensitive.
     smallest_tensor = 1024
+    can_starve = True
     seed: int = 0
 
     @classmethod
@@ -63,6 +64,9 @@ class QuantizedCodec(Codec):
             tables.recode(payloads, values, tables, payloads[0].clone(), 0)
             tables.decode(payloads, values)
         return f"The INT codecs run on {describe_kernels(device)}."
+
+    def keeping_zeros(self) -> Codec:
+        return Int4Codec(self.seed) if self.format.rotates else self
 
     def fold(self, shape: Sequence[int]) -> tuple[int, int]:
         """Of all ways to fold `shape`, the one that needs the fewest scales."""

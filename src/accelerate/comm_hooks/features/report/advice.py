@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ...config.schema import Hook
 from ...config.settings import Settings
 from ...config.table import HOOKS, NO_HOOK
+from ..auto.optimizers import FINE_HOOKS
 from ..auto.policy import NEGLIGIBLE_WAIT, TOLERANCE
 
 
@@ -22,21 +23,34 @@ def _flags(hook: str | None, options: Mapping[str, object]) -> str:
 
 
 def for_a_slow_link(
-    settings: Settings, traffic: Sequence[str], runs_own_hook: bool, first_step: int, gain: float
+    settings: Settings,
+    traffic: Sequence[str],
+    runs_own_hook: bool,
+    tolerates_noise: bool,
+    first_step: int,
+    gain: float,
 ) -> str:
     """What to try next. `gain` is how much faster a step would be without the wait, from `first_step` on."""
     hook, without = settings.built_in, f"Without that wait, a step would be {gain:.1f}x as fast."
     if hook and hook.start_option and first_step <= (start := settings.all_options[hook.start_option]):
         return f"{hook.name} compresses only from step {start}. To start sooner, lower `{hook.start_option}`."
     if "weights" in traffic and not settings.compressing_options:
-        remedy = f"Try `{_flags(None if settings.has_hook else 'int4', {'weights': 'int8'})}`"
+        first_hook = "int4" if tolerates_noise else "int8"
+        remedy = f"Try `{_flags(None if settings.has_hook else first_hook, {'weights': 'int8'})}`"
     elif not settings.has_hook or runs_own_hook:
         remedy = f"Try `{_flags('auto', {})}`"
-    elif following := _NEXT_HOOK.get(settings.name):
+    elif (following := _NEXT_HOOK.get(settings.name)) and (tolerates_noise or following in FINE_HOOKS):
         remedy = f"Try `{_flags(following, {})}`{', which can cost a little loss' * HOOKS[following].costs_loss}"
     else:
         return f"The link is still slow. {without} Accumulate gradients over more batches, or use larger ones."
     return f"The link is slow. {without}\n{remedy}, or compare all hooks: put `comm-bench` in place of `launch`."
+
+
+def for_repeated_syncs(syncs: int) -> str:
+    return (
+        f"Each step exchanges gradients {syncs} times. If they add up, `accelerator.accumulate` or `no_sync` would "
+        f"save {syncs - 1} of these exchanges."
+    )
 
 
 def for_a_slow_rank(rank: int | None) -> str:
@@ -57,23 +71,32 @@ class Candidate(NamedTuple):
     error: float
 
 
-def recommend(candidates: Sequence[Candidate], plain_name: str) -> tuple[str | None, str]:
+def recommend(
+    candidates: Sequence[Candidate], plain_name: str, tolerates_noise: bool = True
+) -> tuple[str | None, str]:
     """
     Returns the most exact of the fastest candidates that keep the loss, if any pays, and the advice in words. One of
     `candidates` must have no hook, and `plain_name` says what that is.
     """
     plain = next(each for each in candidates if each.name == NO_HOOK.name)
+    keeps_loss = [
+        each for each in candidates if not each.hook.costs_loss and (tolerates_noise or each.hook.name in FINE_HOOKS)
+    ]
     paying = [
         each
-        for each in candidates
+        for each in keeps_loss
         if each.name != "auto"
-        and not each.hook.costs_loss
         and plain.step - each.step > max(LEAST_GAIN * each.step, (each.spread + plain.spread) / 2)
     ]
     fastest = [each for each in paying if each.step <= TOLERANCE * min(other.step for other in paying)]
     best = min(fastest, key=lambda each: each.error, default=plain)
-    lossy = [each.name for each in candidates if each.hook.costs_loss and (1 + LEAST_GAIN) * each.step < best.step]
-    caveat = f"Faster a step but known to cost loss, so compare a full run first: {', '.join(lossy)}.\n" * bool(lossy)
+    lossy = [
+        each.name
+        for each in candidates
+        if each not in keeps_loss and each.name != "auto" and (1 + LEAST_GAIN) * each.step < best.step
+    ]
+    costs = "known to cost loss" if tolerates_noise else "likely to cost loss under this optimizer"
+    caveat = f"Faster a step but {costs}, so compare a full run first: {', '.join(lossy)}.\n" * bool(lossy)
     if best is plain:
         return None, f"{caveat}No hook pays on this link and workload. Keep {plain_name}."
     options = "".join(f"\n    {name}: {value}" for name, value in best.options.items())

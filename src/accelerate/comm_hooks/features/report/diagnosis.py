@@ -6,7 +6,7 @@ from statistics import fmean, median
 
 from ...config.settings import Settings
 from ...handle import Handle
-from .advice import LEAST_WAIT, for_a_slow_link, for_a_slow_rank
+from .advice import LEAST_WAIT, for_a_slow_link, for_a_slow_rank, for_repeated_syncs
 from .recorder import Step
 
 
@@ -37,6 +37,7 @@ class Diagnosis:
     Args:
         link: The seconds that even the last rank to arrive waits, which only fewer bytes can shorten.
         lag: The further seconds that the first rank waits, for the last to arrive.
+        syncs: How often a model's gradients are exchanged in a step.
         slow_rank: The one that is mostly last, if there is one.
     """
 
@@ -47,6 +48,7 @@ class Diagnosis:
     lag: float
     slow_rank: int | None
     bytes_sent: float
+    syncs: int
 
 
 def diagnose(steps: Sequence[Step], waits: Mapping[int, Mapping[int, float]]) -> Diagnosis | None:
@@ -67,6 +69,7 @@ def diagnose(steps: Sequence[Step], waits: Mapping[int, Mapping[int, float]]) ->
         lag=most - link,
         slow_rank=rank if least - link < (most - link) / 4 else None,
         bytes_sent=fmean(step.bytes_sent for step in steps),
+        syncs=round(median(step.syncs for step in steps)),
     )
 
 
@@ -74,7 +77,7 @@ def _size(amount: float) -> str:
     return f"{amount / 1e6:,.1f} MB" if amount >= 1e5 else f"{amount / 1e3:.1f} kB"
 
 
-def describe(found: Diagnosis, setup: Setup) -> str:
+def describe(found: Diagnosis, setup: Setup, tolerates_noise: bool = True) -> str:
     """The text of the report, with advice for each wait that is long enough to matter."""
     settings, has_own_hook, overlaps = setup.settings, setup.runs_own_hook, setup.overlaps_waits
     plain = f"plain {setup.parallelism}"
@@ -87,8 +90,11 @@ def describe(found: Diagnosis, setup: Setup) -> str:
         f"{'at most ' * overlaps}{link + lag:.0%} of it: {link:.0%} for the link, {lag:.0%} for a slower rank.",
         f"{sent}.",
     ]
-    for_the_link = for_a_slow_link(settings, setup.traffic, has_own_hook, found.first, 1 / max(1 - link, 1e-9))
+    for_the_link = for_a_slow_link(
+        settings, setup.traffic, has_own_hook, tolerates_noise, found.first, 1 / max(1 - link, 1e-9)
+    )
     advice = [(link, for_the_link), (lag, for_a_slow_rank(found.slow_rank))]
     needed = [text for share, text in sorted(advice, reverse=True) if share >= LEAST_WAIT]
     is_fine = f"The link is no bottleneck, so {'a stronger' if settings.compresses else 'a'} hook would gain little."
+    lines += [for_repeated_syncs(found.syncs)] * (found.syncs > 1)
     return "\n".join([*lines, *(needed or [is_fine])]).replace("\n", "\n  ")

@@ -14,6 +14,7 @@ from ...runtime.gloo import shared_name
 from ...runtime.lifetime import at_exit
 from ...runtime.optimizers import listen_to_steps
 from ...runtime.torch_internals import group_store
+from ..auto.optimizers import OptimizerWatch
 from . import COMM_REPORT
 from .diagnosis import Setup, describe, diagnose
 from .recorder import WARM_UP_STEPS, Step, StepRecorder
@@ -67,6 +68,7 @@ class ReportPrinter:
         self._shared_at, self._has_printed = 0.0, False
         self.recorder = StepRecorder(lambda: self.handles, self._on_step)
         listen_to_steps(self.recorder)
+        self._optimizers = OptimizerWatch()
         # It prints once, whether this or the exit calls it.
         self.finish = at_exit(self._print_last, priority=2)
 
@@ -110,7 +112,7 @@ class ReportPrinter:
             waits[int(rank)] = dict(enumerate(values, int(first)))
         if found := diagnose(self._steps, waits):
             # A progress bar may have left its line open.
-            print(f"\n{describe(found, self._setup)}", flush=True)
+            print(f"\n{describe(found, self._setup, self._optimizers.tolerate_noise)}", flush=True)
         return found is not None
 
     def _print_last(self) -> None:

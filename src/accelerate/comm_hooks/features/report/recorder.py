@@ -23,6 +23,7 @@ class Step(NamedTuple):
     seconds: float
     wait: float
     bytes_sent: float
+    syncs: float = 1
 
 
 class _Pending(NamedTuple):
@@ -31,6 +32,7 @@ class _Pending(NamedTuple):
     end: Timestamp
     waits: list[tuple[Timestamp, Timestamp]]
     bytes_sent: float
+    syncs: float
 
 
 class StepRecorder:
@@ -74,14 +76,16 @@ class StepRecorder:
         waits = [wait for handle in handles for wait in handle.meter.take_waits(self)]
         if start is not None:
             sent = sum(total["bytes_within_node"] + total["bytes_between_nodes"] for total in totals)
-            self._pending.append(_Pending(self.count, start, self._start, waits, sent))
+            self._pending.append(
+                _Pending(self.count, start, self._start, waits, sent, max(each["steps"] for each in totals))
+            )
         self._on_step(self.finished())
 
     def finished(self) -> list[Step]:
         """The steps that the device has got through since the last call. It never waits for the device."""
         steps = []
         while self._pending and self._pending[0].end.has_passed():
-            number, start, end, waits, sent = self._pending.popleft()
+            number, start, end, waits, sent, syncs = self._pending.popleft()
             wait = sum(after.seconds_since(before) for before, after in waits)
-            steps.append(Step(number, end.seconds_since(start), wait, sent))
+            steps.append(Step(number, end.seconds_since(start), wait, sent, syncs))
         return steps

@@ -12,10 +12,10 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from ...averaging.accumulation import AccumulationWatch
 from ...averaging.base import GradientSync
 from ...averaging.bucket import Bucket, ParameterSpec
 from ...collectives.memory_order import flatten, memory_order, unflatten
-from ...ddp.accumulation import AccumulationWatch
 from ...ddp.handle import DDPHandle
 from ...registry import process_registry
 from ...runtime.batched import scale_each
@@ -47,6 +47,8 @@ class ModelGradients:
         self._requested: set[ParameterSpec] = set()
         self._watches: dict[ParameterSpec, AccumulationWatch] = {}
         self._contents: dict[ParameterSpec, Contents] = {}
+        # This rank's shards of averages that are being added to, which a lossy hook must not encode again.
+        self._earlier: dict[ParameterSpec, Tensor] = {}
 
     @property
     def are_sharded(self) -> bool:
@@ -86,14 +88,18 @@ class ModelGradients:
     def _before_accumulating(self, spec: ParameterSpec) -> None:
         self.are_averaged = False
         if (gradient := self.sharded(spec)) is not None and gradient.contents.state == "averaged":
-            self._prepare_to_average(without_guard(gradient), gradient.contents.placement)
+            self._prepare_to_average(spec, without_guard(gradient), gradient.contents.placement)
             gradient.contents.state = "accumulated"
-        elif type(plain := spec.parameter.grad) is Tensor and spec.bounds is not None and is_view(plain):
+        elif gradient is None:
+            self._earlier.pop(spec, None)
+        if type(plain := spec.parameter.grad) is Tensor and spec.bounds is not None and is_view(plain):
             if not self.hook.gradients_are_bucket_views:
                 raise ShardedGradient.refusal("Keeping a gradient in a view of the script's own buffer")
 
-    def _prepare_to_average(self, values: Tensor, placement: Placement) -> None:
+    def _prepare_to_average(self, spec: ParameterSpec, values: Tensor, placement: Placement) -> None:
         flat, rank = flatten(values, placement.order), self.transport.rank
+        if self.hook.is_lossy:
+            self._earlier[spec] = flat[placement.bounds[rank] : placement.bounds[rank + 1]].clone()
         flat[: placement.bounds[rank]] = flat[placement.bounds[rank + 1] :] = 0
         if flat.data_ptr() != values.data_ptr():
             values.copy_(unflatten(flat, values.shape, placement.order))
@@ -109,13 +115,17 @@ class ModelGradients:
         for spec, where in bucket.layout.slices.items() if self._watches else ():
             if (gradient := self.sharded(spec)) is not None and gradient.contents.state == "averaged":
                 values = unflatten(bucket.buffer[where], gradient.shape, spec.order)
-                self._prepare_to_average(values, gradient.contents.placement)
+                self._prepare_to_average(spec, values, gradient.contents.placement)
+            if gradient is not None and spec in self._earlier and spec.bounds is not None:
+                shard = bucket.buffer[spec.segment(where.start).kept_by(self.transport.rank)]
+                sync.take_out(shard, self._earlier[spec], times=self.transport.size)
         if bucket.is_last and self._watches:
             after_backward(self._guard)
 
     @torch.no_grad()
     def _guard(self) -> None:
         """Guards the gradients that DDP has just written, and fills them with NaN outside this rank's shards."""
+        self._earlier.clear()
         self.are_averaged, rank = True, self.transport.rank
         outside: list[Tensor] = []
         for spec in self._watches:
