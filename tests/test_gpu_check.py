@@ -8,6 +8,7 @@ import pytest
 import torch
 from comm_hooks.commands import ROOT, run
 from comm_hooks.training import ALL_HOOKS
+from gpu_check.__main__ import MOST_COLLECTIVES
 from gpu_check.processes import run_step
 
 from accelerate.utils import is_torch_version
@@ -32,7 +33,10 @@ def start(bundle, *flags, succeeds):
 
 def test_the_rehearsal_takes_every_step_and_says_that_it_is_one(bundle):
     output, report = start(bundle, "--rehearse", succeeds=True)
-    machine, kernels, speed, *clusters, fsdp2, training = report["steps"].values()
+    machine, kernels, speed, pair, capture, two_by_two, training, fsdp2, three = steps = report["steps"].values()
+    clusters = pair, three, two_by_two
+    assert 2000 < sum(step["collectives"] for step in steps) <= MOST_COLLECTIVES
+    assert "int4" in capture["hooks"] and not capture["captured"]
     assert report["rehearsal"] and report["passed"] and "has used no GPU" in output
     assert not machine["installed_in"].startswith(str(ROOT))
     assert ("Triton" in kernels["kernels"]) == (find_spec("triton") is not None)
@@ -41,7 +45,8 @@ def test_the_rehearsal_takes_every_step_and_says_that_it_is_one(bundle):
     assert all(set(step["hooks"]) <= set(ALL_HOOKS) for step in clusters)
     assert fsdp2["hooks"] == ["int4"] * is_torch_version(">=", "2.9")
     assert training["held_out_loss"]["int4"] < training["held_out_loss"]["untrained"]
-    assert training["backward"]["int4"]["operators"] > 0 and "target_met" not in speed["int4"]
+    assert training["backward"]["int4"]["operators"] > 0 and "target_met" not in speed["gpt2"]["int4"]
+    assert speed["gpt2"]["int4"]["owner_ms"] > 0 and speed["lora"]["int4"]["encode_ms"] > 0
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

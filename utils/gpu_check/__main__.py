@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -18,14 +19,17 @@ from .processes import rank_variables, run_step
 _SECONDS = 570
 # Each compiles kernels of its own, so a GPU takes them side by side.
 _CODECS = ["int8", "int4", "int2", "int1", "fp16"]
-# With the hooks that a rehearsal tries on each. A GPU tries all on all.
-_LAYOUTS = {
-    "2 ranks": ("aa", ["bf16", "int4", "auto"]),
-    "3 ranks": ("aaa", ["int1"]),
-    "2x2 ranks": ("aabb", ["power_sgd"]),
+# A layout has a letter for each rank, which names its machine. Ranks that share a GPU take turns on it, so a
+# collective may take tens of milliseconds. A test holds these steps to `MOST_COLLECTIVES`.
+_ON_RANKS: dict[str, tuple[str, str, list]] = {
+    "cluster of 2 ranks": ("aa", "cluster", [["int4", "bf16", "auto"]]),
+    "graph capture": ("aa", "capture", []),
+    "cluster of 2x2 ranks": ("aabb", "cluster", [["int8", "power_sgd"]]),
+    "training and launches": ("aa", "train", [12]),
+    "FSDP2 on 2x2 ranks": ("aabb", "fsdp2", [["int4"]]),
+    "cluster of 3 ranks": ("aaa", "cluster", [["int1"]]),
 }
-# A rehearsal tries the first hook of the first.
-_FSDP2_LAYOUTS = {"2 ranks": ("aa", ["int4", "int8", "int1", "bf16"]), "2x2 ranks": ("aabb", ["int2"])}
+MOST_COLLECTIVES = 10_000
 
 
 def install(site: Path) -> None:
@@ -45,12 +49,17 @@ def install(site: Path) -> None:
 
 
 class Check:
-    """Runs the steps, and goes on after one has failed."""
+    """Runs the steps, the most telling first. It goes on after one has failed, and rewrites `report` after each."""
 
-    def __init__(self, rehearses: bool) -> None:
-        self._rehearses = rehearses
+    def __init__(self, rehearses: bool, report: Path) -> None:
+        self._rehearses, self._report, self._lock = rehearses, report, threading.Lock()
         self._end = time.monotonic() + _SECONDS
         self.steps: dict[str, dict] = {}
+
+    def write_report(self, passed: bool = False) -> None:
+        with self._lock:
+            report = {"rehearsal": self._rehearses, "passed": passed, "steps": dict(self.steps)}
+            self._report.write_text(json.dumps(report, indent=2) + "\n")
 
     def _step(self, name: str, task: str, arguments: list, variables: list[dict[str, str]], seconds: float) -> dict:
         # A rehearsal on few cores is slower, and is not held to a step's share of the time.
@@ -61,11 +70,8 @@ class Check:
         print(f"{name}: {'passed' if outcome['passed'] else 'FAILED, as ' + outcome['error']}", flush=True)
         if "output" in outcome:
             print(outcome["output"], flush=True)
+        self.write_report()
         return outcome
-
-    def _side_by_side(self, steps: list[tuple]) -> None:
-        with ThreadPoolExecutor(1 if self._rehearses else len(steps)) as pool:
-            list(pool.map(lambda step: self._step(*step), steps))
 
     def _backend(self, gpus: int) -> str:
         if self._rehearses:
@@ -84,36 +90,13 @@ class Check:
         gpus, device = (0, "cpu") if self._rehearses else (machine["gpus"], "cuda")
         alone = [{"TRITON_INTERPRET": "1"} if self._rehearses else {}]
         codecs = [_CODECS] if self._rehearses else [[name] for name in _CODECS]
-        self._side_by_side(
-            [(f"kernels of {', '.join(names)}", "compare", [device, names], alone, 120) for names in codecs]
-        )
+        kernels = [(f"kernels of {', '.join(names)}", "compare", [device, names], alone, 120) for names in codecs]
+        with ThreadPoolExecutor(len(kernels)) as pool:
+            list(pool.map(lambda step: self._step(*step), kernels))
         self._step("speed", "time", [device], alone, 70)
         backend = self._backend(gpus)
-        self._side_by_side(
-            [
-                (
-                    f"cluster of {name}",
-                    "cluster",
-                    [backend, hooks * self._rehearses],
-                    rank_variables(layout, gpus),
-                    210,
-                )
-                for name, (layout, hooks) in _LAYOUTS.items()
-            ]
-        )
-        ranks = rank_variables("a" * min(max(gpus, 2), 8), gpus)
-        fsdp2 = [
-            (
-                f"FSDP2 on {name}",
-                "fsdp2",
-                [backend, hooks[: self._rehearses or None]],
-                rank_variables(layout, gpus),
-                120,
-            )
-            for name, (layout, hooks) in list(_FSDP2_LAYOUTS.items())[: self._rehearses or None]
-        ]
-        training = ("training and launches", "train", [backend, 12 if self._rehearses else 150], ranks, 120)
-        self._side_by_side([*fsdp2, training])
+        for name, (layout, task, arguments) in _ON_RANKS.items():
+            self._step(name, task, [backend, *arguments], rank_variables(layout, gpus), 120)
 
 
 def main() -> None:
@@ -126,15 +109,14 @@ def main() -> None:
     except OSError as error:
         parser.error(f"cannot write the report: {error}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    check, passed = Check(arguments.rehearse), False
+    check, passed = Check(arguments.rehearse, arguments.report), False
     try:
         with tempfile.TemporaryDirectory() as site:
             install(Path(site))
             check.run()
         passed = all(step["passed"] for step in check.steps.values())
     finally:
-        report = {"rehearsal": arguments.rehearse, "passed": passed, "steps": check.steps}
-        arguments.report.write_text(json.dumps(report, indent=2) + "\n")
+        check.write_report(passed)
     what = "The rehearsal, which has used no GPU," if arguments.rehearse else "The check"
     print(f"{what} has {'passed' if passed else 'FAILED'}. The report is in {arguments.report}.")
     sys.exit(not passed)

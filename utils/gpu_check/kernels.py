@@ -32,6 +32,10 @@ def torch_path() -> Iterator[None]:
         yield
 
 
+def payloads_for(message: Message, senders: int, device: torch.device) -> Tensor:
+    return torch.zeros(senders, message.bytes, dtype=torch.uint8, device=device)
+
+
 def _gradients(shapes: list, dtype: torch.dtype, sender: int) -> Tensor:
     """Uneven rows and columns, with a row and a column of zeros."""
     generator, parts = torch.Generator().manual_seed(sender), []
@@ -70,13 +74,20 @@ def _require_as_good(actual: Tensor, expected: Tensor, exact: Tensor, tiles: Sha
     return ((actual == expected) | actual.isnan()).float().mean().item()
 
 
+def _require_one_launch_alike(message: Message, flat: Tensor, expected: Tensor, what: str) -> None:
+    """A message of many tiles is encoded in one launch, and must get the bytes that one of few gets in three."""
+    if triton_for(flat.device) and isinstance(message.tables, fused.FusedTables):
+        with patch.object(message.tables.table, "encodings", [(7, 1)]):
+            message.tables.encode(flat, (payloads := torch.zeros_like(expected))[0], 3)
+        assert torch.equal(payloads, expected), f"one launch encodes {what} otherwise"
+
+
 def _compare_codec(codec: Codec, dtype: torch.dtype, device: torch.device, offset: int) -> float:
     """Returns the share of values that the kernel's encoding gives just as the reference's does."""
     shapes, what = _LARGE_SHAPES * (device.type != "cpu") + _SHAPES, f"{codec}, {dtype}, offset {offset}"
     tiles, far = _tiles(codec, shapes, dtype, 0), _tiles(codec, shapes, dtype, offset)
-    reference, reference_back, out, back = (
-        Message(shards) for each in (tiles, far) for shards in ([each], for_averages([each], codec))
-    )
+    reference, out = Message([tiles]), Message([far])
+    reference_back, back = (Message(for_averages([each], codec), is_one_shard=True) for each in (tiles, far))
     gradients = [_gradients(shapes, dtype, sender) for sender in range(3)]
     # Untouched memory costs a CPU nothing.
     flat = torch.empty(offset + len(gradients[0]), dtype=dtype, device=device)
@@ -88,18 +99,20 @@ def _compare_codec(codec: Codec, dtype: torch.dtype, device: torch.device, offse
 
     def round_trip(message: Message, values: Tensor, sender: int) -> Tensor:
         with torch_path():
-            message.tables.encode(values, (payloads := message.empty(1, values.device))[0], sender)
+            message.tables.encode(values, (payloads := payloads_for(message, 1, values.device))[0], sender)
         return decoded(message, payloads)
 
-    payloads, shares = out.empty(len(gradients), device), []
+    payloads, shares = payloads_for(out, len(gradients), device), []
     for sender, gradient in enumerate(gradients):
         flat[offset:] = gradient
         out.tables.encode(flat, payloads[sender], sender)
         ours, theirs = decoded(reference, payloads[sender, None]), round_trip(reference, gradient, sender)
         shares.append(_require_as_good(ours, theirs, gradient, tiles, f"encoding {what}"))
-    average, result = decoded(reference, payloads), back.empty(1, device)
-    out.tables.recode(payloads, flat, back.tables, result[0], 3)
+    average, result = decoded(reference, payloads), payloads_for(back, 1, device)
+    out.tables.decode(payloads, flat)
     _require_same_bits(flat[offset:], average, f"summing {what}")
+    back.tables.encode(flat, result[0], 3)
+    _require_one_launch_alike(back, flat, result, what)
     ours, theirs = decoded(reference_back, result), round_trip(reference_back, average, 3)
     shares.append(_require_as_good(ours, theirs, average, tiles, f"encoding the sum of {what}"))
     back.tables.decode(result, flat)
@@ -114,7 +127,8 @@ def compare(device_type: str, hooks: list[str]) -> dict:
     for number, hook in enumerate(hooks):
         # The interpreter is slow, so there each codec gets one type.
         for dtype in types if device.type == "cuda" else [types[number % 3]]:
-            offset = 2**31 + 5 if dtype == torch.bfloat16 else 0
+            # That takes 4 GiB, and the codecs share the GPU.
+            offset = 2**31 + 5 if (hook, dtype) == ("int4", torch.bfloat16) else 0
             found[f"{hook}, {dtype}"] = _compare_codec(HOOKS[hook].load()(), dtype, device, offset)
     assert triton_for(device) == expects_triton, "Triton's kernels did not run"
     return {"kernels": describe_kernels(device), "share_encoded_as_the_reference_does": found}

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -17,8 +18,10 @@ import torch.distributed as dist
 import accelerate
 from accelerate.comm_hooks.features.fsdp2.fsdp_internals import takes_custom_collectives
 from accelerate.comm_hooks.features.quantization.kernels import describe_kernels, use_triton_on_cpus
+from accelerate.comm_hooks.stats import Stats
 from accelerate.test_utils.scripts import check_comm_hooks, check_fsdp2_hooks
 
+from .capture import check_capture
 from .kernels import compare
 from .speed import time_codecs
 from .training import count_launches, train_and_compare
@@ -46,8 +49,8 @@ def greet(backend: str) -> dict:
 
 def cluster(backend: str, hooks: list[str]) -> dict:
     found = greet(backend)
-    check_comm_hooks.main(["--hooks", *hooks] if hooks else [])
-    return {**found, "hooks": hooks or "all"}
+    check_comm_hooks.main(["--hooks", *hooks])
+    return {**found, "hooks": hooks}
 
 
 def fsdp2(backend: str, hooks: list[str]) -> dict:
@@ -58,8 +61,22 @@ def fsdp2(backend: str, hooks: list[str]) -> dict:
     return {**found, "hooks": hooks}
 
 
+def capture(backend: str) -> dict:
+    # torch's recipe for capturing DDP asks for this.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    return {**greet(backend), **check_capture(backend, os.environ["ACCELERATE_USE_CPU"] == "False")}
+
+
 def train(backend: str, steps: int) -> dict:
     return {**greet(backend), "held_out_loss": train_and_compare(steps), "backward": count_launches(backend)}
+
+
+def _counting(function: Callable, counts: dict[str, int]) -> Callable:
+    def counted(*arguments: object) -> object:
+        counts["collectives"] += 1
+        return function(*arguments)
+
+    return counted
 
 
 TASKS: dict[str, Callable[..., dict]] = {
@@ -68,6 +85,7 @@ TASKS: dict[str, Callable[..., dict]] = {
     "greet": greet,
     "cluster": cluster,
     "fsdp2": fsdp2,
+    "capture": capture,
     "train": train,
     "time": time_codecs,
 }
@@ -76,6 +94,16 @@ if __name__ == "__main__":
     task, arguments, result = sys.argv[1:]
     faulthandler.register(signal.SIGUSR1)
     use_triton_on_cpus("TRITON_INTERPRET" in os.environ and find_spec("triton") is not None)
-    Path(result).write_text(json.dumps(TASKS[task](*json.loads(arguments))))
+    # Each of a hook's collectives counts its bytes, and the default group counts all others. Some are counted twice.
+    counts = {"collectives": 0}
+    with (
+        patch.object(Stats, "count_bytes", _counting(Stats.count_bytes, counts)),
+        # The checks end by destroying the group, and its count with it.
+        patch.object(dist, "destroy_process_group"),
+    ):
+        found = TASKS[task](*json.loads(arguments))
+    if dist.group.WORLD is not None:
+        counts["collectives"] += dist.group.WORLD._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    Path(result).write_text(json.dumps({**found, **counts}))
     if dist.is_initialized():
         dist.destroy_process_group()

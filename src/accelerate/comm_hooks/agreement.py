@@ -18,7 +18,7 @@ _Value = TypeVar("_Value")
 
 def _describe(settings: Settings, in_full: bool) -> str:
     parts = [settings.describe(with_defaults=in_full) if settings.compresses else "no hook"]
-    if not settings.compresses and settings.option("within_node") != "exact":
+    if not settings.compresses and settings.option("within_node") != "auto":
         parts.append(f"within_node={settings.option('within_node')}")
     if settings.bucket_cap_mb is not None and (settings.has_hook or settings.acts_on_optimizer):
         parts.append(f"bucket_cap_mb={settings.bucket_cap_mb}")

@@ -175,10 +175,10 @@ class Handle(ABC):
             notices.warn(f"Resuming the communication hook from a checkpoint: {'; '.join(notes)}.")
 
 
-def announce_route(settings: Settings, topology: Topology, notices: Notices) -> str:
+def announce_route(settings: Settings, topology: Topology, notices: Notices, by_backend: bool = False) -> str:
     """Returns a sentence on the machines that were found, and warns if `within_node` has nothing to act on."""
     within_node = settings.option("within_node")
     if within_node not in UNROUNDED and not topology.is_hierarchical:
         reason = f"it needs several machines of equal size, with several ranks each, and found {topology}"
         notices.warn(f"`within_node={within_node}` has no effect: {reason}.")
-    return describe_route(topology, within_node)
+    return describe_route(topology, within_node, by_backend)

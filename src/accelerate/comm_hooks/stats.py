@@ -4,16 +4,25 @@ import math
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from weakref import WeakKeyDictionary
 
 import torch
 
-from .runtime.clock import HostCopy, Timestamp, profiler_range
+from .runtime.clock import HostCopy, Timestamp, has_streams, is_capturing, profiler_range
 
 
 _BYTES = ("bytes_within_node", "bytes_between_nodes", "bytes_plain_ddp")
 _TIMES = ("wait_seconds", "encode_seconds", "decode_seconds")
+_SAMPLED_EVERY = 32
+_Intervals = deque[tuple[str, Timestamp, Timestamp]]
+# A model that only runs forward gathers weights, and never ends a step.
+_MOST_INTERVALS = 2**14
+
+
+def is_sampled(step: int) -> bool:
+    """Whether to measure this step closely, counting from 1. Powers of two give a short training run a figure too."""
+    return step % _SAMPLED_EVERY == 0 or step.bit_count() == 1
 
 
 class Stats:
@@ -27,16 +36,16 @@ class Stats:
         self._device = device
         self._lock = threading.Lock()
         self._totals: defaultdict[str, float] = defaultdict(float)
-        self._intervals: deque[tuple[str, Timestamp, Timestamp]] = deque()
+        self._pending_waits: deque[tuple[Timestamp, Timestamp]] = deque()
+        # The codecs' intervals in this step and in earlier ones. `None` is a step that counts as the last timed one.
+        self._intervals: _Intervals | None = deque(maxlen=_MOST_INTERVALS)
+        self._pending_steps: deque[_Intervals | None] = deque()
+        self._last_timed: defaultdict[str, float] = defaultdict(float)
         self._samples: deque[HostCopy] = deque()
         self._at_reset: WeakKeyDictionary[object, dict[str, float]] = WeakKeyDictionary()
         self._waits: WeakKeyDictionary[object, list[tuple[Timestamp, Timestamp]]] = WeakKeyDictionary()
         self.squared_error = self.squared_gradient = self.worst_tensor_error = 0.0
         self.auto_bits: int | None = None
-
-    def add(self, name: str, amount: float) -> None:
-        with self._lock:
-            self._totals[name] += amount
 
     def count_bytes(self, within_node: float, between_nodes: float) -> None:
         with self._lock:
@@ -45,16 +54,16 @@ class Stats:
 
     def count_plain(self, amount: float, share_between_nodes: float) -> None:
         """Counts bytes that would have been sent without a hook."""
-        self.add("bytes_plain_ddp", amount)
-        self.add("plain_between_nodes", amount * share_between_nodes)
-
-    def add_interval(self, name: str, start: Timestamp, end: Timestamp) -> None:
-        self._intervals.append((f"{name}_seconds", start, end))
+        with self._lock:
+            self._totals["bytes_plain_ddp"] += amount
+            self._totals["plain_between_nodes"] += amount * share_between_nodes
 
     def add_wait(self, start: Timestamp, end: Timestamp) -> None:
         """Counts a time in which training waited for other ranks."""
-        self.add_interval("wait", start, end)
+        if start.is_captured or end.is_captured:
+            return
         with self._lock:
+            self._pending_waits.append((start, end))
             for waits in self._waits.values():
                 waits.append((start, end))
             # They would otherwise pile up until someone asks.
@@ -69,19 +78,41 @@ class Stats:
     def add_error_sample(self, figures: torch.Tensor) -> None:
         self._samples.append(HostCopy(figures))
 
-    @contextmanager
-    def timing(self, name: str) -> Iterator[None]:
+    def end_step(self) -> None:
+        """Counts a step. Events cost a device's host too much to time the codecs in any but sampled steps."""
+        with self._lock:
+            self._totals["steps"] += 1
+            self._pending_steps.append(None if is_capturing(self._device) else self._intervals)
+            is_timed = not has_streams(self._device) or is_sampled(int(self._totals["steps"]) + 1)
+            self._intervals = deque(maxlen=_MOST_INTERVALS) if is_timed else None
+
+    def timing(self, name: str) -> AbstractContextManager:
         """Adds the block's time on the device to the total `name`."""
+        is_timed = self._intervals is not None and not is_capturing(self._device)
+        return self._timed(name) if is_timed else profiler_range(name)
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
         start = Timestamp(self._device)
         with profiler_range(name):
             yield
-        self.add_interval(name, start, Timestamp(self._device))
+        if (intervals := self._intervals) is not None:
+            intervals.append((f"{name}_seconds", start, Timestamp(self._device)))
 
     def _take_in(self) -> None:
         """Adds what the device has finished to the totals."""
-        while self._intervals and self._intervals[0][2].has_passed():
-            name, start, end = self._intervals.popleft()
-            self._totals[name] += end.seconds_since(start)
+        if is_capturing(self._device):
+            return
+        while self._pending_waits and self._pending_waits[0][1].has_passed():
+            start, end = self._pending_waits.popleft()
+            self._totals["wait_seconds"] += end.seconds_since(start)
+        while self._pending_steps and all(end.has_passed() for *_, end in reversed(self._pending_steps[0] or ())):
+            if (intervals := self._pending_steps.popleft()) is not None:
+                self._last_timed.clear()
+                for name, start, end in intervals:
+                    self._last_timed[name] += end.seconds_since(start)
+            for name, seconds in self._last_timed.items():
+                self._totals[name] += seconds
         while self._samples and self._samples[0].arrival.has_passed():
             error, gradient, worst = self._samples.popleft().get().tolist()
             if math.isfinite(error + gradient):

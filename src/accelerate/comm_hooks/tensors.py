@@ -58,7 +58,7 @@ def all_reduce(tensors: Iterable[Tensor], comm_hook: object, group: "dist.Proces
     )
     if group.size() == 1:
         return
-    collective = make_collective(Transport(group, Topology.discover(group, device)), codec)
+    collective = make_collective(Transport(group, Topology.discover(group, device), device=device), codec)
     by_kind: dict[tuple, dict[int, Tensor]] = {}
     for key, tensor in enumerate(tensors):
         by_kind.setdefault((tensor.dtype, tensor.device), {})[key] = tensor

@@ -20,16 +20,19 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
+from accelerate.comm_hooks import stats
 from accelerate.comm_hooks.codecs.cast import CastCodec
-from accelerate.comm_hooks.ddp import arguments, pipeline
+from accelerate.comm_hooks.ddp import arguments, observer, pipeline
 from accelerate.comm_hooks.features.fsdp2 import comms
 from accelerate.comm_hooks.features.quantization import fused
 from accelerate.comm_hooks.features.quantization.kernels import numba_cpu, triton_gpu
 from accelerate.comm_hooks.features.quantization.wire_format import Format
 from accelerate.comm_hooks.features.sharded_optimizer.guard import tensors_in
-from accelerate.comm_hooks.runtime import clock, gloo, state_server, transport
+from accelerate.comm_hooks.runtime import clock, state_server, transport
+from accelerate.comm_hooks.runtime.executor import Works
 from accelerate.comm_hooks.runtime.torch_internals import without_subclasses
 
+from ..runtime.checks import is_private_gloo
 from .streams import Device, Event, Stream, bytes_of
 
 
@@ -66,14 +69,17 @@ def with_bytes(tensors):
 
 
 class Pending:
-    """As NCCL's handle: it keeps its tensors alive, and waiting orders the current stream after it."""
+    """As NCCL's handle: it stashes its tensors or calls `recordStream`, and waiting orders the current stream."""
 
     def __init__(self, device, work, started):
         self.device, self.work, self.tensors = device, work, started
+        for tensor in started * device.records_streams:
+            device.block_of(tensor, device.default).is_recorded = True
         self.end = Event(device).record(device.nccl)
 
     def wait(self):
         self.work.wait()
+        self.work = Works()
         self.device.current.wait_event(self.end)
         self.tensors = None
 
@@ -102,8 +108,9 @@ class SimulatedGPU(Device):
         pageable: Each copy that it has made from pageable memory.
     """
 
-    def __init__(self):
+    def __init__(self, records_streams=False):
         super().__init__()
+        self.records_streams = records_streams
         self.launches, self.pageable, self._results = Counter(), [], []
 
     def wait_on_host(self, clock, what):
@@ -118,9 +125,9 @@ class SimulatedGPU(Device):
         written = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
         writes = list(tensors_in(*(given.get(key) for key in written)))
         reads = list(tensors_in(*(value for key, value in given.items() if key not in written)))
-        reads = [] if name.endswith("_like") or name.startswith("new_") else reads
         new = [tensor for tensor in tensors_in(result) if not tensor.is_sparse]
         places = {self.is_on_host(tensor) for tensor in reads + writes}
+        reads = [] if name.endswith("_like") or name.startswith("new_") else reads
         if places == {True} or getattr(self.local, "makes_host_tensor", False):
             self.run(name, self.host, with_bytes(reads), with_bytes(writes))
             return [self.mark_as_host(tensor) for tensor in new]
@@ -161,6 +168,12 @@ class SimulatedGPU(Device):
         with _disable_current_modes():
             return reduce_scatter(output, input, **kwargs)
 
+    def _reduce_scatter_into(self, reduce_scatter_into, group, received, sent):
+        self._note_collective("reduce_scatter", [received], [sent])
+        with _disable_current_modes():
+            reduce_scatter_into(group, received, sent).wait()
+        return Works()
+
     def _start(self, method, *args, **kwargs):
         outer, self.local.started = getattr(self.local, "started", None), []
         try:
@@ -191,6 +204,7 @@ class SimulatedGPU(Device):
             copy = to(tensor, *args, **{**kwargs, "copy": True})
         self.mark_as_host(copy) if to_host else self.allocate(copy, self.current)
         self._launch("copy between host and device")
+        self.breaks_capture("a copy between host and device")
         self.run("to", self.current, with_bytes([tensor] * to_host), with_bytes([copy]))
         if to_host and not kwargs.get("non_blocking"):
             self.wait_on_host(self.current.clock, "to")
@@ -202,22 +216,19 @@ class SimulatedGPU(Device):
         self._read_on_host(tensor, "tolist")
         return tolist(tensor)
 
-    def _triton(self, flat, incoming, outgoing):
-        self._launch("triton")
-        for half, decodes in ((incoming, True), (outgoing, False)):
-            if half is not None:
-                table, payloads, number = half
-                spans = [bytes_of(tile.of(flat)) for _, tiles in table.tables for tile in tiles.tiles]
-                values, others = [(flat, span) for span in spans], with_bytes([payloads])
-                reads, writes = (others, values) if decodes else (values, others)
-                self.run("triton", self.current, reads + with_bytes([table.on(flat.device)]), writes)
-                with _disable_current_modes(), self._as_on_a_cpu():
-                    for how, tiles in table.tables:
-                        kernels, format = (numba_cpu, [how]) if isinstance(how, Format) else (CastCodec(how), [])
-                        if decodes:
-                            kernels.decode(*format, payloads, tiles, flat, number)
-                        else:
-                            kernels.encode(*format, flat, tiles, payloads, number)
+    def _triton(self, decodes, table, flat, payloads, number):
+        self._launch("triton", 1 if decodes else len(table.encodings))
+        spans = [bytes_of(tile.of(flat)) for _, tiles in table.tables for tile in tiles.tiles]
+        values, others = [(flat, span) for span in spans], with_bytes([payloads])
+        reads, writes = (others, values) if decodes else (values, others)
+        self.run("triton", self.current, reads + with_bytes([table.on(flat.device)]), writes)
+        with _disable_current_modes(), self._as_on_a_cpu():
+            for how, tiles in table.tables:
+                kernels, format = (numba_cpu, [how]) if isinstance(how, Format) else (CastCodec(how), [])
+                if decodes:
+                    kernels.decode(*format, payloads, tiles, flat, number)
+                else:
+                    kernels.encode(*format, flat, tiles, payloads, number)
 
     @contextmanager
     def _as_on_a_cpu(self):
@@ -259,20 +270,25 @@ class SimulatedGPU(Device):
     def running(self):
         module = SimpleNamespace(
             Stream=lambda device, priority=0: Stream("a peer's" if priority else "the hook's"),
-            Event=lambda enable_timing: Event(self),
+            Event=partial(Event, self),
+            is_current_stream_capturing=lambda: self.broken is not None,
             current_stream=lambda device: self.current,
             stream=self._on,
             set_device=lambda device: None,
         )
-        future, subgroup, buckets = torch.futures.Future, transport.Subgroup, pipeline.BucketPipeline
+        future, channel, buckets = torch.futures.Future, transport.Channel, pipeline.BucketPipeline
         replaced = [
             (torch, "get_device_module", lambda device: module),
             (future, "__init__", lambda self, devices=None: torch._C.Future.__init__(self, [])),
             (Tensor, "is_cpu", property(self.is_on_host)),
             (fused, "triton_for", lambda device: True),
-            (triton_gpu, "launch", self._triton),
-            *((owner, "has_streams", lambda device: True) for owner in (clock, state_server, transport, pipeline)),
-            *((owner, "is_gloo", lambda group, device: False) for owner in (gloo, transport, arguments, comms)),
+            (triton_gpu.Table, "encode", as_function(partial(self._triton, False))),
+            (triton_gpu.Table, "decode", as_function(partial(self._triton, True))),
+            *(
+                (owner, "has_streams", lambda device: True)
+                for owner in (clock, state_server, transport, pipeline, stats)
+            ),
+            *((owner, "is_gloo", is_private_gloo) for owner in (transport, arguments, comms, observer)),
             # FSDP2 asks the module of its mesh's device.
             (torch.cpu, "Stream", lambda priority=0: Stream("FSDP2's")),
             (torch.cpu, "Event", lambda: Event(self)),
@@ -282,14 +298,15 @@ class SimulatedGPU(Device):
         wrapped = [
             (Tensor, "to", self._to),
             (Tensor, "tolist", self._tolist),
+            (transport, "reduce_scatter_into", self._reduce_scatter_into),
             (buckets, "_release", self._release),
             (buckets, "submit", self._submit),
             (state_server, "_receive", self._receive),
             (state_server.StateServer, "_copy_part", self._copy_part),
             *((torch, name, self._make) for name in (*TAKES_HOST_DATA, "empty", "zeros", "ones", "randn")),
             *((dist, name, self._reduce_scatter) for name in REDUCE_SCATTERS if hasattr(dist, name)),
-            *((subgroup, name, self._start) for name in ("all_to_all", "all_gather_uneven")),
-            *((transport.Transport, name, self._start) for name in ("all_gather", "all_reduce", "broadcast")),
+            *((channel, name, self._start) for name in ("all_to_all", "reduce_scatter", "all_gather")),
+            *((transport.Transport, name, self._start) for name in ("all_reduce", "broadcast")),
         ]
         for owner, name, wrapper in wrapped:
             replaced.append((owner, name, as_function(partial(wrapper, getattr(owner, name)))))

@@ -8,6 +8,7 @@ taken to be as slow as can be, so the host learns that something is over only by
 import threading
 import weakref
 from collections import defaultdict, deque
+from contextlib import contextmanager
 
 
 def join(clock, other):
@@ -29,14 +30,17 @@ class Stream:
 
 
 class Event:
-    def __init__(self, device):
+    def __init__(self, device, enable_timing=False):
         self._device, self.clock = device, {}
+        if enable_timing:
+            device.breaks_capture("a timing")
 
     def record(self, stream=None):
         self.clock = dict((stream or self._device.current).clock)
         return self
 
     def query(self):
+        self._device.breaks_capture("a query")
         return False
 
     def synchronize(self):
@@ -49,10 +53,11 @@ class Event:
 class Block:
     """One allocation: the stream whose pool it is from, or `None` on the host, and each stream's uses of it."""
 
-    def __init__(self, stream):
+    def __init__(self, stream, size):
         self.stream = stream
         self.uses = defaultdict(dict)
         self.last = {}
+        self.size, self.is_recorded = size, False
 
 
 def bytes_of(tensor):
@@ -62,7 +67,14 @@ def bytes_of(tensor):
 
 
 class Device:
+    """
+    Attributes:
+        withheld: Freed bytes that the allocator cannot hand out again, since `recordStream` was called on them.
+        broken: While a graph is being captured, the calls that would have broken that. Otherwise `None`.
+    """
+
     def __init__(self):
+        self.withheld, self.broken, self._captured = 0, None, set()
         self.default, self.nccl, self.host = Stream("default"), Stream("nccl"), Stream("host")
         self.races, self.waits = set(), []
         self.local = threading.local()
@@ -74,7 +86,24 @@ class Device:
     def current(self):
         return getattr(self.local, "stream", self.default)
 
+    def breaks_capture(self, what):
+        if self.broken is not None:
+            self.broken.append(what)
+
+    @contextmanager
+    def capturing(self):
+        """Yields a list of what would break the capture of the block."""
+        self.broken, self._captured = [], set()
+        try:
+            yield self.broken
+            for stream in self._captured:
+                if self.default.clock.get(stream, 0) < stream.clock[stream]:
+                    self.broken.append(f"{stream.name} is not joined")
+        finally:
+            self.broken = None
+
     def wait_on_host(self, clock, what):
+        self.breaks_capture(what)
         with self._lock:
             join(self.host.clock, clock)
             self.waits.append(what)
@@ -83,13 +112,15 @@ class Device:
         """The tensor's allocation, which is from `stream` if this is its first sight."""
         storage = tensor.untyped_storage()
         if storage._cdata not in self._blocks:
-            self._blocks[storage._cdata] = Block(stream)
+            self._blocks[storage._cdata] = Block(stream, storage.nbytes())
             weakref.finalize(storage, self._free, storage._cdata)
         return self._blocks[storage._cdata]
 
     def _free(self, key):
         block = self._blocks.pop(key)
-        if block.stream is not None:
+        if block.is_recorded:
+            self.withheld += block.size
+        elif block.stream is not None:
             self._freed[block.stream].append(block)
 
     def mark_as_host(self, tensor):
@@ -113,6 +144,8 @@ class Device:
     def run(self, name, stream, reads, writes):
         """Notes an operation. `reads` and `writes` pair each tensor with a range of its storage's bytes."""
         with self._lock:
+            if stream is not self.host:
+                self._captured.add(stream)
             join(stream.clock, self.host.clock)
             stream.clock[stream] = tick = stream.clock.get(stream, 0) + 1
             for is_write, uses in ((False, reads), (True, writes)):

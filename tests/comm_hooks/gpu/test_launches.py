@@ -23,6 +23,8 @@ from ..training import Dictated, accelerator_for, exchange, fields_for, flat, no
 
 pytest.importorskip("numba")
 pytest.importorskip("triton")
+from accelerate.comm_hooks.features.quantization.kernels import triton_gpu  # noqa: E402
+
 from .simulation import SimulatedGPU  # noqa: E402
 
 
@@ -48,6 +50,7 @@ def launches_in_a_step(shapes, fields):
         stack.enter_context(patch.object(encoded, "DEVICE_JOB", encoded.DEVICE_JOB // SHRINKAGE))
         stack.enter_context(patch.object(stepping, "_CPU_CHUNK_BYTES", stepping._DEVICE_CHUNK_BYTES // SHRINKAGE))
         stack.enter_context(patch.object(tiles, "_SIDE", 64))
+        stack.enter_context(patch.object(triton_gpu, "MANY_TILES", triton_gpu.MANY_TILES // 16))
         gpu = stack.enter_context(SimulatedGPU().running())
         accelerator = accelerator_for({**fields, "bucket_cap_mb": 25 / SHRINKAGE})
         model = Chain([torch.zeros(shape) for shape in shapes])

@@ -1,6 +1,6 @@
 """The CUDA path on simulated streams: no race, and no wait on the host."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -9,7 +9,7 @@ from parameterized import parameterized
 
 from accelerate.comm_hooks.collectives import encoded, hierarchical
 from accelerate.comm_hooks.collectives.exchange import Exchange
-from accelerate.comm_hooks.collectives.message import Message
+from accelerate.comm_hooks.runtime.buffers import Buffers
 from accelerate.comm_hooks.runtime.clock import HostCopy, Timestamp
 from accelerate.test_utils.scripts.check_comm_hooks import train_with_everything
 
@@ -23,17 +23,17 @@ from .simulation import Pending, SimulatedGPU  # noqa: E402
 from .streams import Event, Stream  # noqa: E402
 
 
-def on_default_stream(gpu, empty):
-    def allocate(message, senders, device):
-        with gpu._on(gpu.default):
-            return empty(message, senders, device)
+def fresh_buffers(gpu, stream=None):
+    def take(buffers, role, size, like):
+        with gpu._on(stream or gpu.current):
+            return like.new_empty(size, dtype=torch.uint8)
 
-    return allocate
+    return patch.object(Buffers, "take", take)
 
 
 def gather_after(action):
     gather = Exchange.gather
-    return patch.object(Exchange, "gather", lambda trip, flat, sent=None: (action(flat), gather(trip, flat, sent))[1])
+    return patch.object(Exchange, "gather", lambda exchange, flat: (action(flat), gather(exchange, flat))[1])
 
 
 # Each takes away one thing that keeps the path right, and names what must then be found.
@@ -55,7 +55,7 @@ FAULTS = {
         "to on a peer's may overtake",
     ),
     "memory_of_another_stream": (
-        lambda gpu: patch.object(Message, "empty", on_default_stream(gpu, Message.empty)),
+        lambda gpu: fresh_buffers(gpu, gpu.default),
         "default may get memory that",
     ),
 }
@@ -101,6 +101,24 @@ def test_no_use_of_memory_can_overtake_another(hook, size, sharding):
 def test_a_planted_race_is_found(fault):
     fields = {"shard_optimizer": True, "comm_hook": "no"} if "peer" in fault else fields_for("int4")
     assert any(FAULTS[fault][1] in race for races in on_ranks(races_in, fields, fault, size=3) for race in races)
+
+
+def withheld_in_a_step(fields, is_pooled=True):
+    """As a share of the gradients' bytes, in the seventh step, when the host has never waited for the device."""
+    with SimulatedGPU(records_streams=True).running() as gpu, nullcontext() if is_pooled else fresh_buffers(gpu):
+        accelerator, model, optimizer = prepared_mlp(fields)
+        train(accelerator, model, optimizer, range(6))
+        before = gpu.withheld
+        train(accelerator, model, optimizer, [6])
+    assert not gpu.races
+    return (gpu.withheld - before) / sum(parameter.nbytes for parameter in model.parameters())
+
+
+@parameterized.expand([("bf16", 2, False), ("int4", LAYOUTS[0], False), ("int8", 3, False), ("no", 2, True)])
+def test_a_host_that_runs_ahead_takes_no_new_buffers_under_record_stream(hook, size, sharded):
+    fields = fields_for(hook, shard_gradients=sharded)
+    assert max(on_ranks(withheld_in_a_step, fields, size=size)) == 0
+    assert min(on_ranks(withheld_in_a_step, fields, False, size=size)) > 0.25
 
 
 def read_too_early():

@@ -1,5 +1,6 @@
 """Triton's kernels compile, and give way if they cannot. The GPU check's rehearsal runs them in the interpreter."""
 
+import json
 import sys
 
 import pytest
@@ -13,18 +14,28 @@ from ..training import fields_for, prepared_mlp, train, weights_of
 
 
 pytest.importorskip("triton")
-BOTH = "decode+encode"
-# Between them: every format, type and kind of launch.
+# Between them: every format, type and kernel.
 CASES = {
-    80: [f"int8:bfloat16:{BOTH}", "int4:float32:encode", "int2:float16:decode", "int1:float32:decode"],
-    90: ["int8:float16:decode", f"int4:float32:{BOTH}", f"int1:bfloat16:{BOTH}", f"fp16:float32:{BOTH}"],
+    80: ["int8:bfloat16:encode", "int4:float32:decode", "int2:float16:encode", "int1:float32:decode"],
+    90: [
+        "int8:float16:decode",
+        "int4:float32:encode",
+        "int2:bfloat16:decode",
+        "int1:float32:encode",
+        "fp16:float32:decode",
+    ],
 }
 
 
 @pytest.mark.parametrize("architecture", CASES)
-def test_the_kernels_compile_once_for_all_sizes_and_without_fused_multiply_add(architecture, tmp_path):
+def test_the_kernels_compile_once_for_all_sizes_into_lean_and_coalesced_code(architecture, tmp_path):
     command = [sys.executable, SCRIPTS / "compile_kernels.py", architecture, *CASES[architecture]]
-    assert run(command, {"TRITON_CACHE_DIR": str(tmp_path)}).count("Compiled") == len(CASES[architecture])
+    binaries = json.loads(run(command, {"TRITON_CACHE_DIR": str(tmp_path)}).splitlines()[-1])
+    assert list(binaries) == CASES[architecture]
+    for case, binary in binaries.items():
+        assert binary["registers"] <= 128 and binary["spilled_bytes"] == 0, case
+        assert binary["fewest_neighbours"] >= 16, f"{case} is not coalesced"
+        assert "encode" in case or not binary["rounds_otherwise"], f"{case} would decode to other bits"
 
 
 def train_as_if_triton_could_run(fault):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from accelerate.comm_hooks.runtime.transport import Subgroup
+from accelerate.comm_hooks.runtime.transport import Channel
 
 from ..ranks import bytes_written, messages, on_ranks
 from ..training import (
@@ -65,10 +65,15 @@ def check_traffic(layout, fields, bits_within, bits_between):
     assert inside + outside == pytest.approx(written, rel=0.03), (inside, outside, written)
 
 
+def is_private_gloo(group, device):
+    """Stands for `is_gloo`. What the hosts open for themselves is gloo on any backend."""
+    return not isinstance(group, dist.ProcessGroup)
+
+
 def as_if_not_gloo():
     stack = ExitStack()
-    for module in ("runtime.gloo", "runtime.transport"):
-        stack.enter_context(patch(f"accelerate.comm_hooks.{module}.is_gloo", return_value=False))
+    for module in ("runtime.transport", "ddp.observer"):
+        stack.enter_context(patch(f"accelerate.comm_hooks.{module}.is_gloo", is_private_gloo))
     return stack
 
 
@@ -85,14 +90,14 @@ def distance_between_paths(fields):
 
 
 def weights_as_if_on_a_device(fields):
-    """gloo cannot send a device's tensors from one rank to another, so two levels use its all-to-all."""
+    """gloo cannot send a device's tensors from one rank to another, so two levels use its collectives."""
     weights = []
-    for context in (ExitStack(), patch.object(Subgroup, "sends_directly", return_value=False)):
+    for context in (ExitStack(), patch.object(Channel, "sends_directly", return_value=False)):
         with context:
             accelerator, model, optimizer = prepared_mlp(fields)
             train(accelerator, model, optimizer, range(3))
             weights.append(weights_of(model))
-    return torch.equal(*weights)
+    return relative_error(*weights)
 
 
 def said_on_an_unknown_device(fields, module):

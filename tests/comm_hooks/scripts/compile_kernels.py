@@ -1,6 +1,13 @@
-"""Compiles the Triton kernels for the GPU architecture `sys.argv[1]`, by the route that a launch takes."""
+"""
+Compiles Triton's kernels without a GPU, by the route that a launch takes, and prints what each binary is like as JSON.
 
+The arguments are an architecture, such as 90, and then cases such as int4:float32:encode.
+"""
+
+import json
+import math
 import re
+import subprocess
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -10,20 +17,50 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from accelerate.comm_hooks.collectives.message import Message
-from accelerate.comm_hooks.collectives.plan import Region, for_averages, partition
+from accelerate.comm_hooks.collectives.plan import Region, partition
 from accelerate.comm_hooks.collectives.segment import Segment
 from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.comm_hooks.features.quantization.kernels import triton_gpu
 
 
-def compile_launch(hook, dtype, halves, rows, senders):
+def launch(hook, dtype, half, rows, senders):
     codec = HOOKS[hook].load()()
     shards = partition([Region(Segment(0, (rows, 300)), 0, rows * 300)], codec, dtype, 1)
-    out, back = Message(shards), Message(for_averages(shards, codec))
-    flat = torch.empty(rows * 301, dtype=dtype)[rows:]
-    incoming = (out.tables._fused, out.empty(senders, flat.device), 1 / senders)
-    outgoing = (back.tables._fused, back.empty(2, flat.device)[1], codec.salt(senders - 1))
-    triton_gpu.launch(flat, incoming if "decode" in halves else None, outgoing if "encode" in halves else None)
+    message = Message(shards, is_one_shard=senders == 2)
+    flat, payloads = (
+        torch.empty(rows * 301, dtype=dtype)[rows:],
+        torch.empty(senders, message.bytes, dtype=torch.uint8),
+    )
+    if half == "encode":
+        message.tables.table.encode(flat, payloads[-1], codec.salt(senders - 1))
+    else:
+        message.tables.table.decode(flat, payloads, 1 / senders)
+
+
+def neighbours_in_a_warp(ttgir):
+    """For each load and store of 512 values or more, the threads of a warp along its last, contiguous axis."""
+    layouts = dict(re.findall(r"^(#\w+) = (.*)$", ttgir, re.MULTILINE))
+    for shape, name in re.findall(r"tt\.(?:load|store) .* : tensor<([\dx]+)x!tt\.ptr<\w+>, (#[\w.]+)", ttgir):
+        sides = [int(side) for side in shape.split("x")]
+        if math.prod(sides) >= 512:
+            threads = json.loads(re.search(r"threadsPerWarp = (\[.*?\])", layouts[name])[1])
+            order = json.loads(re.search(r"order = (\[.*?\])", layouts[name])[1])
+            yield threads[-1] if order[0] == len(sides) - 1 else 1
+
+
+def describe(compiled):
+    cubin = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin], text=True)
+    return {
+        "triton": triton.__version__,
+        "nvdisasm": triton.knobs.nvidia.nvdisasm.path,
+        "cubin": cubin,
+        "threads": 32 * compiled.metadata.num_warps,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "fewest_neighbours": min(neighbours_in_a_warp(compiled.asm["ttgir"])),
+        "rounds_otherwise": bool(re.search(r"\b(fma|mad)\S*\.f32|(mul|add)\S*\.ftz", compiled.asm["ptx"])),
+    }
 
 
 architecture, *cases = sys.argv[1:]
@@ -32,15 +69,16 @@ driver = SimpleNamespace(
     get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
 )
 triton.runtime.driver.set_active(driver)
-kernel = triton_gpu.exchange_kernel
-kernel.run = partial(lambda run, *args, warmup, **keywords: run(*args, warmup=True, **keywords), kernel.run)
-compiled = kernel.device_caches[0][0]
-for count, case in enumerate(cases, start=1):
-    hook, dtype, halves = case.split(":")
-    for rows, senders in ((16, 1), (37, 2), (1025, 16)):
-        compile_launch(hook, getattr(torch, dtype), halves, rows, senders)
-    assert len(compiled) == count, f"another size has compiled {case} anew"
-    code = list(compiled.values())[-1].asm
-    assert code["cubin"] and f".target sm_{architecture}" in code["ptx"]
-    assert not re.search(r"\b(fma|mad)\S*\.f32|(mul|add)\S*\.ftz", code["ptx"]), f"{case} would decode to other bits"
-    print(f"Compiled {case}")
+kernels, found = {"encode": triton_gpu.encode_kernel, "decode": triton_gpu.decode_kernel}, {}
+for kernel in kernels.values():
+    kernel.run = partial(lambda run, *args, warmup, **keywords: run(*args, warmup=True, **keywords), kernel.run)
+for case in cases:
+    hook, dtype, half = case.split(":")
+    compiled = kernels[half].device_caches[0][0]
+    compiled.clear()
+    for rows, senders in ((16, 1), (37, 2), (20000, 16)):
+        launch(hook, getattr(torch, dtype), half, rows, senders)
+    assert len(compiled) == 1, f"another size has compiled {case} anew"
+    assert f".target sm_{architecture}" in next(iter(compiled.values())).asm["ptx"]
+    found[case] = describe(*compiled.values())
+print(json.dumps(found))

@@ -99,6 +99,10 @@ class Averager(ABC):
     defers_results = False
     # Whether it keeps state that a checkpoint must hold.
     has_state = False
+    # Whether a CUDA graph may replay its work: the host then decides nothing from step to step.
+    can_be_captured = False
+    # Whether it leaves the way between the nodes to the backend's own all-reduce.
+    uses_backend = False
     # A sentence for the start-up line, or nothing.
     remark = ""
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..collectives.memory_order import memory_order
 from ..collectives.segment import Segment
 
 
@@ -40,6 +41,8 @@ class Layout:
 
     def __init__(self, specs: list[ParameterSpec]) -> None:
         self.specs = specs
+        self.identities = [id(spec.parameter) for spec in specs]
+        self._strides: list[tuple[int, ...]] = []
         self.plans: dict[object, list] = {}
         self.slices: dict[ParameterSpec, slice] = {}
         start = 0
@@ -50,6 +53,13 @@ class Layout:
         self.segments = tuple(spec.segment(where.start) for spec, where in self.slices.items())
         self.whole_segments = tuple(segment for segment in self.segments if not segment.bounds)
         self.sharded_segments = tuple(segment for segment in self.segments if segment.bounds)
+
+    def is_current(self) -> bool:
+        """Whether each parameter still lies in memory in the order of its spec."""
+        strides = [spec.parameter.stride() for spec in self.slices]
+        if strides != self._strides and all(memory_order(spec.parameter) == spec.order for spec in self.slices):
+            self._strides = strides
+        return strides == self._strides
 
 
 @dataclass

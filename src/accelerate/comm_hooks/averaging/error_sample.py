@@ -8,9 +8,10 @@ from torch import Tensor
 from ..codecs.transfer import to_device
 from ..collectives.segment import Segment
 from ..runtime.batched import zero_each
+from ..runtime.clock import is_capturing
 from ..runtime.executor import Job
 from ..runtime.transport import Transport
-from ..stats import Stats
+from ..stats import Stats, is_sampled
 from .starvation import DROWNED, StarvationWatch
 
 
@@ -18,14 +19,8 @@ from .starvation import DROWNED, StarvationWatch
 _STRIDE = 307
 # Moves each sample far from the last, so that together they cover a matrix evenly.
 _SHIFT = 190
-_EVERY = 32
 # Tensors with fewer sampled values are judged together.
 _FEWEST_VALUES = 16
-
-
-def is_sampled(sync: int) -> bool:
-    """Whether to sample this sync, counting from 1. Powers of two give a short training run a figure too."""
-    return sync % _EVERY == 0 or sync.bit_count() == 1
 
 
 class ErrorSample:
@@ -99,7 +94,7 @@ class ErrorSampler:
 
     def begin(self) -> None:
         self._syncs += 1
-        self.active = self._enabled and is_sampled(self._syncs)
+        self.active = self._enabled and is_sampled(self._syncs) and not is_capturing(self._device)
 
     def first_jobs(self) -> Iterator[Job]:
         """To be run before the first tensor of a sync is reduced."""
@@ -118,7 +113,7 @@ class ErrorSampler:
         self._samples = []
 
     def finish(self, reports: bool = True) -> None:
-        """Ends an sync."""
+        """Ends a sync."""
         self.compare()
         if self._figures and reports:
             each = torch.stack(self._figures)

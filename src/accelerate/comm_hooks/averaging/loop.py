@@ -1,11 +1,13 @@
 """Finds out what the training loop has done with the last averaged gradients: used, kept or cleared them."""
 
 from collections.abc import Callable, Iterable
+from itertools import islice
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..runtime.batched import peaks
+from ..runtime.clock import is_capturing
 from ..runtime.optimizers import listen_to_steps
 from .accumulation import AccumulationWatch
 from .bucket import ParameterSpec
@@ -22,8 +24,8 @@ class LoopWatch:
     """
 
     def __init__(self, specs: Iterable[ParameterSpec]) -> None:
-        self._specs = {s.parameter: s for s in specs if s.size and not (s.sparse or s.parameter.is_complex())}
-        self._watches = [AccumulationWatch(parameter, self.look) for parameter in self._specs]
+        self._specs = {id(s.parameter): s for s in specs if s.size and not (s.sparse or s.parameter.is_complex())}
+        self._watches = [AccumulationWatch(spec.parameter, self.look) for spec in self._specs.values()]
         self._has_looked = True
         self.unstepped: set[ParameterSpec] = set()
         self.ever_stepped: set[ParameterSpec] = set()
@@ -37,7 +39,7 @@ class LoopWatch:
         return
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        stepped = {self._specs[parameter] for parameter in parameters if parameter in self._specs}
+        stepped = {self._specs[key] for key in self._specs.keys() & map(id, parameters)}
         self.unstepped -= stepped
         self.ever_stepped |= stepped
 
@@ -45,10 +47,15 @@ class LoopWatch:
         if self._has_looked:
             return
         self._has_looked = True
+        # A graph is replayed whatever the loop does in between. Taking a gradient as kept is right even if it is zero.
+        if is_captured := any(is_capturing(spec.parameter.device) for spec in islice(self._specs.values(), 1)):
+            self.unstepped = set(self._specs.values())
         gradients = {spec: spec.parameter.grad for spec in self.unstepped}
         # A subclass of tensor may hold only a part of the values.
         held = {spec: each for spec, each in gradients.items() if type(each) is Tensor and not each.is_sparse}
-        are_kept = peaks([gradient.detach() for gradient in held.values()]).ne(0).tolist() if held else []
+        are_kept = [True] * len(held)
+        if held and not is_captured:
+            are_kept = peaks([gradient.detach() for gradient in held.values()]).ne(0).tolist()
         for observer in self.observers:
             observer([spec for spec, is_kept in zip(held, are_kept) if is_kept])
 

@@ -10,6 +10,7 @@ from ..codecs.cast import Bf16Codec
 from ..collectives.base import Collective, Timer
 from ..collectives.segment import Segment
 from ..collectives.selection import make_collective
+from ..config.engine_options import unrounded
 from ..notices import Notices
 from ..runtime.executor import Job
 from ..runtime.transport import Transport
@@ -58,8 +59,8 @@ class RoutedCollective:
         routes.loses_zeros |= codec.keeping_zeros() != codec
         routes.can_starve |= codec.can_starve
         self._usual = make_collective(transport, codec, timer, within_node)
-        unrounded = "flat" if within_node == "flat" else "exact"
-        self._finer = cache(lambda finer: make_collective(transport, finer, timer, unrounded))
+        self._finer = cache(lambda finer: make_collective(transport, finer, timer, unrounded(within_node)))
+        self.connect = self._usual.connect
 
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         for collective, own in self._split(segments):

@@ -1,7 +1,6 @@
 """Encodes and decodes the tiles of one payload, which may be in several codecs."""
 
 from collections.abc import Mapping
-from typing import Self
 
 from torch import Tensor
 
@@ -10,14 +9,16 @@ from .tiles import TileTable
 
 
 class CodecTables:
-    """The tiles of one payload, by codec. It calls each codec in turn."""
+    """
+    The tiles of one payload, by codec. It calls each codec in turn.
 
-    def __init__(self, tables: Mapping[Codec, TileTable]) -> None:
+    Args:
+        is_one_shard: Whether they are one rank's shard of a message, and so few. A kernel may then divide each.
+    """
+
+    def __init__(self, tables: Mapping[Codec, TileTable], is_one_shard: bool = False) -> None:
         self._tables = tables
-
-    def fuses(self, flat: Tensor) -> bool:
-        """Whether one kernel launch takes all tiles."""
-        return False
+        self._is_one_shard = is_one_shard
 
     def encode(self, flat: Tensor, payload: Tensor, sender: int) -> None:
         for codec, table in self._tables.items():
@@ -27,8 +28,3 @@ class CodecTables:
         """Writes into `flat` the mean of the rows of `payloads`."""
         for codec, table in self._tables.items():
             codec.decode(payloads, table, flat, factor=1 / len(payloads))
-
-    def recode(self, payloads: Tensor, flat: Tensor, back: Self, payload: Tensor, sender: int) -> None:
-        """`decode`, and then `back.encode`. `back` must list the same tiles in the same order."""
-        self.decode(payloads, flat)
-        back.encode(flat, payload, sender)

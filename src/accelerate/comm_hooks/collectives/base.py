@@ -30,6 +30,10 @@ class Collective(ABC):
     ```
     """
 
+    def connect(self) -> None:
+        """Sets up now what the backend would at the first exchange. All ranks must call it, or none."""
+        return
+
     @abstractmethod
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         """Replaces the segments with their average, which has the same bits on every rank."""

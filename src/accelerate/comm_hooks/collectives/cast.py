@@ -6,18 +6,23 @@ import torch
 from torch import Tensor
 
 from ..codecs.cast import CastCodec
+from ..runtime.buffers import ALIGNMENT
 from ..runtime.executor import Job
-from .encoded import EncodedCollective
+from ..runtime.transport import Transport
+from .base import Collective, Timer
 from .segment import Segment
 
 
-class CastCollective(EncodedCollective):
+class CastCollective(Collective):
     """
-    Averages with the backend's own all-reduce. Its reduce-scatter and all-gather are inherited, since not every
-    backend's take uneven shards.
+    Averages with the backend's own all-reduce.
+
+    Args:
+        for_shards: Runs its reduce-scatters and all-gathers.
     """
 
-    _codec: CastCodec
+    def __init__(self, transport: Transport, codec: CastCodec, timer: Timer, for_shards: Collective) -> None:
+        self._transport, self._codec, self._timer, self._for_shards = transport, codec, timer, for_shards
 
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         for exact, wire in ((False, self._codec.for_vectors(flat.dtype).dtype), (True, flat.dtype)):
@@ -28,14 +33,21 @@ class CastCollective(EncodedCollective):
             if slices:
                 yield self._average([flat[where] for where in slices], wire)
 
+    def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
+        return self._for_shards.reduce_scatter(flat, segments)
+
+    def all_gather(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
+        return self._for_shards.all_gather(flat, segments)
+
     def _average(self, views: list[Tensor], wire: torch.dtype) -> Job:
         """Averages `views` in one all-reduce of type `wire`."""
-        transport, sizes = self._transport, [len(view) for view in views]
-        if len(views) == 1 and wire == views[0].dtype:
-            yield transport.all_reduce(views[0].div_(transport.size))
+        transport, sizes, first = self._transport, [len(view) for view in views], views[0]
+        is_aligned = first.data_ptr() % ALIGNMENT == 0 or transport.sends_directly(first)
+        if len(views) == 1 and wire == first.dtype and is_aligned:
+            yield transport.all_reduce(first.div_(transport.size))
             return
         with self._timer("encode"):
-            message = views[0].new_empty(sum(sizes), dtype=wire)
+            message = transport.buffers.take("cast", sum(sizes) * wire.itemsize, first).view(wire)
             for packed, view in zip(message.split(sizes), views):
                 packed.copy_(view)
             message.div_(transport.size)
@@ -43,3 +55,4 @@ class CastCollective(EncodedCollective):
         with self._timer("decode"):
             for packed, view in zip(message.split(sizes), views):
                 view.copy_(packed)
+        transport.buffers.give_back(message)

@@ -13,6 +13,7 @@ from functools import partial
 from torch import Tensor
 
 from ..codecs.base import Codec
+from ..codecs.cast import CastCodec
 from ..runtime.executor import Job
 from ..runtime.transport import Transport
 from .base import Collective, Timer
@@ -26,8 +27,8 @@ _CPU_JOB, DEVICE_JOB = 2**21, 2**23
 
 
 def _scatter_and_gather(out: Exchange, back: Exchange, flat: Tensor) -> Job:
-    average = yield from out.scatter(flat, back)
-    yield from back.deliver(back.gather(flat, average), flat)
+    yield from out.scatter(flat)
+    yield from back.deliver(back.gather(flat), flat)
 
 
 class EncodedCollective(Collective):
@@ -42,6 +43,9 @@ class EncodedCollective(Collective):
         self._timer = timer
         self._swaps = self.pairs_swap and transport.size == 2
         self._plans: dict[tuple, list[tuple[Exchange, Exchange]]] = {}
+
+    def connect(self) -> None:
+        self._transport.connect(self._transport.device, uses_all_to_all=not isinstance(self._codec, CastCodec))
 
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         for out, back in self._plan(flat, segments, is_all_reduce=True):
@@ -64,7 +68,9 @@ class EncodedCollective(Collective):
             rank, size = self._transport.rank, self._transport.size
             regions = [Region(s, 0, s.size) for s in segments] if is_all_reduce else regions_by_bounds(segments)
             shards = partition(regions, self._codec, flat.dtype, 1 if is_all_reduce and self._swaps else size)
-            exchange = partial(Exchange, self._transport, timer=self._timer)
+            exchange = partial(
+                Exchange, self._transport, timer=self._timer, is_direct=self._transport.sends_directly(flat)
+            )
             # Which rank owns a tile depends on the other segments, so all owners encode as one extra sender.
             self._plans[key] = [
                 (exchange(out, rank), exchange(for_averages(out, self._codec) if is_all_reduce else out, size))

@@ -10,6 +10,7 @@ A rail is the ranks that have the same local index, one on each node. Each rail 
 
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
@@ -22,7 +23,7 @@ from ..runtime.executor import Job, Work, Works
 from ..runtime.transport import Transport
 from .base import Collective, Timer
 from .exchange import Exchange, Fetch
-from .message import Message
+from .message import Message, room_for
 from .plan import Region, for_averages, in_batches, partition
 from .rails import spread_by_bounds, spread_evenly
 from .segment import Segment
@@ -41,7 +42,7 @@ class _Stages(NamedTuple):
         intra_node: The first stage.
         out, back: The inter-node exchanges, to the owners and from them.
         results: The layout of what all rails bring back, one rail after the other.
-        rail_bytes: How many bytes of `results` each rail brings.
+        rail_bytes: How many bytes of `results` each rail takes. For the backend's all-gather, all take as many.
     """
 
     intra_node: Exchange
@@ -59,6 +60,16 @@ def _with_deferred_wait(job: Generator[Work, None, _Result]) -> Generator[Work, 
     return (yield from job)
 
 
+def _by_sender(received: Tensor, senders: int, rail_bytes: list[int]) -> Tensor:
+    """Turns each rail's `[senders, bytes]`, end to end, into one row for each sender."""
+    if senders == 1:
+        return received[None]
+    if len(set(rail_bytes)) == 1:
+        return received.view(-1, senders, rail_bytes[0]).transpose(0, 1).reshape(senders, -1)
+    parts = received.split([senders * size for size in rail_bytes])
+    return torch.cat([part.view(senders, size) for part, size in zip(parts, rail_bytes)], 1)
+
+
 class HierarchicalCollective(Collective):
     """
     Averages within each node, and then between the nodes. The transport's topology must be hierarchical.
@@ -72,13 +83,16 @@ class HierarchicalCollective(Collective):
         self, transport: Transport, codec: Codec, intra_node_codec: Codec, timer: Timer = nullcontext
     ) -> None:
         self._transport = transport
-        self._intra_node, self._inter_node = transport.subgroups()
         self._codec = codec
         self._intra_node_codec = intra_node_codec
         self._timer = timer
         # After a swap both nodes' payloads are forwarded, which pays only if they are small.
-        self._swaps = self._inter_node.size == 2 and not isinstance(codec, CastCodec)
+        self._swaps = len(transport.topology.nodes) == 2 and not isinstance(codec, CastCodec)
         self._plans: dict[tuple, list[_Stages]] = {}
+
+    def connect(self) -> None:
+        for channel, codec in zip(self._transport.levels, (self._intra_node_codec, self._codec)):
+            channel.connect(self._transport.device, uses_all_to_all=not isinstance(codec, CastCodec))
 
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         for stages in self._plan(flat, segments, is_all_reduce=True):
@@ -97,20 +111,23 @@ class HierarchicalCollective(Collective):
         if self._swaps:
             fetch = stages.out.swap(flat)
         else:
-            average = yield from _with_deferred_wait(stages.out.scatter(flat, stages.back))
-            fetch = stages.back.gather(flat, average)
+            yield from _with_deferred_wait(stages.out.scatter(flat))
+            fetch = stages.back.gather(flat)
         yield from self._forward(stages, fetch, flat)
 
     def _forward(self, stages: _Stages, fetch: Fetch, flat: Tensor) -> Job:
         """Fetches this rail's results from the other nodes, all-gathers every rail's in the node, and decodes them."""
         payloads = yield from _with_deferred_wait(fetch)
-        senders = len(payloads)
-        sizes = [senders * size for size in stages.rail_bytes]
-        received = payloads.new_empty(sum(sizes))
-        yield self._intra_node.all_gather_uneven(received, payloads.view(-1), sizes)
+        (intra, inter), (senders, size) = self._transport.levels, payloads.shape
+        sizes = [senders * each for each in stages.rail_bytes]
+        received = intra.buffers.take("results", sum(sizes), flat)
+        own = received.narrow(0, sum(sizes[: intra.rank]), sizes[intra.rank])
+        own.view(senders, stages.rail_bytes[intra.rank])[:, :size].copy_(payloads)
+        inter.buffers.give_back(payloads)
+        yield intra.all_gather(received, own, sizes)
         with self._timer("decode"):
-            by_rail = [each.view(senders, size) for each, size in zip(received.split(sizes), stages.rail_bytes)]
-            stages.results.tables.decode(received[None] if senders == 1 else torch.cat(by_rail, 1), flat)
+            stages.results.tables.decode(_by_sender(received, senders, stages.rail_bytes), flat)
+        intra.buffers.give_back(received)
 
     def _plan(self, flat: Tensor, segments: tuple[Segment, ...], is_all_reduce: bool = False) -> list[_Stages]:
         """The stages of each job. An all-reduce chooses the owners itself, and the others follow `bounds`."""
@@ -121,21 +138,26 @@ class HierarchicalCollective(Collective):
             spread = spread_evenly if is_all_reduce else spread_by_bounds
             by_rail = spread(marked, codecs, self._transport.topology, job)
             batches = in_batches(by_rail, job, lambda region: region.size)
-            self._plans[key] = [self._stages(batch, flat.dtype, is_all_reduce) for batch in batches]
+            self._plans[key] = [self._stages(batch, flat, is_all_reduce) for batch in batches]
         return self._plans[key]
 
-    def _stages(self, by_rail: list[list[Region]], dtype: torch.dtype, is_all_reduce: bool) -> _Stages:
-        intra, inter, swaps = self._intra_node, self._inter_node, is_all_reduce and self._swaps
+    def _stages(self, by_rail: list[list[Region]], flat: Tensor, is_all_reduce: bool) -> _Stages:
+        (intra, inter), dtype, swaps = self._transport.levels, flat.dtype, is_all_reduce and self._swaps
+        is_direct = intra.sends_directly(flat)
         owned = [region._replace(owner=rail) for rail, regions in enumerate(by_rail) for region in regions]
         out = [partition(regions, self._codec, dtype, 1 if swaps else inter.size) for regions in by_rail]
         back = [for_averages(shards, self._codec) for shards in out] if is_all_reduce and not swaps else out
-        results, each = Message(list(chain(*back))), len(back[0])
+        sizes = [room_for(shards, evenly=not is_direct) for shards in back]
+        if not is_direct:
+            longest = max(map(sum, sizes))
+            sizes = [[*each[:-1], longest - sum(each[:-1])] for each in sizes]
+        exchange = partial(Exchange, timer=self._timer, is_direct=is_direct)
         # Senders are numbered: the nodes, then all owners as one, then the ranks.
         rank_as_sender = inter.size + 1 + self._transport.rank
         return _Stages(
-            Exchange(intra, partition(owned, self._intra_node_codec, dtype, intra.size), rank_as_sender, self._timer),
-            Exchange(inter, out[intra.rank], inter.rank, self._timer),
-            Exchange(inter, back[intra.rank], inter.size, self._timer),
-            results,
-            [sum(results.sizes[first : first + each]) for first in range(0, len(results.sizes), each)],
+            exchange(intra, partition(owned, self._intra_node_codec, dtype, intra.size), rank_as_sender),
+            exchange(inter, out[intra.rank], inter.rank),
+            exchange(inter, back[intra.rank], inter.size),
+            Message(list(chain(*back)), list(chain(*sizes))),
+            list(map(sum, sizes)),
         )

@@ -1,12 +1,19 @@
 """Converts between a tensor and its values in the order in which they lie in memory."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
 
+@cache
+def _identity(dimensions: int) -> tuple[int, ...]:
+    return tuple(range(dimensions))
+
+
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
     """The dimensions from outermost to innermost, as DDP lays out this parameter's gradient."""
-    identity = tuple(range(tensor.dim()))
+    identity = _identity(tensor.dim())
     if tensor.is_contiguous():
         return identity
     order = tuple(sorted(identity, key=lambda dimension: -tensor.stride(dimension)))
@@ -15,7 +22,7 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
 
 def flatten(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     """The values of `tensor` in `order`: a view if that is how they lie."""
-    return tensor.permute(order).reshape(-1)
+    return (tensor if order == _identity(len(order)) else tensor.permute(order)).reshape(-1)
 
 
 def unflatten(flat: Tensor, shape: torch.Size, order: tuple[int, ...]) -> Tensor:

@@ -1,23 +1,19 @@
 """Lays encoded tiles out in the bytes that one collective moves."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
-
-import torch
-from torch import Tensor
 
 from ..codecs.base import Codec
 from ..codecs.tables import CodecTables
 from ..codecs.tiles import Tile, TileTable
 from ..config.schema import load
 from ..config.table import FEATURES
+from ..runtime.buffers import aligned
 
 
 # The tiles that one rank owns, each with its codec.
 Shard = list[tuple[Codec, Tile]]
-# Each codec's bytes start at a multiple of this, so that they can be viewed as any type.
-_ALIGNMENT = 8
 
 
 @cache
@@ -25,26 +21,37 @@ def _tables_class() -> type[CodecTables]:
     return next((load(feature.codec_tables) for feature in FEATURES if feature.codec_tables), CodecTables)
 
 
-class Message:
-    """The encodings of `shards`, one after the other. `sizes` holds the bytes of each."""
+def _laid_out(shard: Shard) -> Iterator[tuple[Codec, Tile, int, int]]:
+    """Each tile with its first byte and the one after its last. Each codec's tiles are together, and start aligned."""
+    end = 0
+    for codec in dict.fromkeys(codec for codec, _ in shard):
+        end = aligned(end)
+        for tile in (tile for its_codec, tile in shard if its_codec == codec):
+            yield codec, tile, end, (end := end + codec.encoded_bytes(tile))
 
-    def __init__(self, shards: Sequence[Shard]) -> None:
+
+def room_for(shards: Sequence[Shard], evenly: bool = False) -> list[int]:
+    """The bytes that each shard takes in a message. With `evenly`, all take as many as the largest."""
+    sizes = [aligned(max((end for *_, end in _laid_out(shard)), default=0)) for shard in shards]
+    return [max(sizes)] * len(sizes) if evenly else sizes
+
+
+class Message:
+    """
+    The encodings of `shards`, one after the other.
+
+    Args:
+        sizes: The bytes that each shard takes, if more than `room_for` gives. The rest may hold anything.
+        is_one_shard: As for `CodecTables`.
+    """
+
+    def __init__(self, shards: Sequence[Shard], sizes: list[int] | None = None, is_one_shard: bool = False) -> None:
         tiles: defaultdict[Codec, list[Tile]] = defaultdict(list)
         starts: defaultdict[Codec, list[int]] = defaultdict(list)
-        self.sizes: list[int] = []
-        end = 0
-        for shard in shards:
-            shard_start = end
-            for codec in dict.fromkeys(codec for codec, _ in shard):
-                for tile in (tile for its_codec, tile in shard if its_codec == codec):
-                    tiles[codec].append(tile)
-                    starts[codec].append(end)
-                    end += codec.encoded_bytes(tile)
-                end += -end % _ALIGNMENT
-            self.sizes.append(end - shard_start)
-        self._bytes = end
-        self.tables = _tables_class()({codec: TileTable(tiles[codec], starts[codec]) for codec in tiles})
-
-    def empty(self, senders: int, device: torch.device) -> Tensor:
-        """Room for this message from each of `senders`."""
-        return torch.empty(senders, self._bytes, dtype=torch.uint8, device=device)
+        self.sizes, self.bytes = sizes or room_for(shards), 0
+        for shard, size in zip(shards, self.sizes, strict=True):
+            for codec, tile, start, _ in _laid_out(shard):
+                tiles[codec].append(tile)
+                starts[codec].append(self.bytes + start)
+            self.bytes += size
+        self.tables = _tables_class()({codec: TileTable(tiles[codec], starts[codec]) for codec in tiles}, is_one_shard)

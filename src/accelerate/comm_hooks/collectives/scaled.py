@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..codecs.base import Codec
-from ..runtime.batched import peaks
+from ..runtime.batched import multiply_each, peaks
 from ..runtime.executor import Job, Schedule, Work, Works
 from ..runtime.transport import Transport
 from .base import Collective, Timer
@@ -20,9 +20,7 @@ _PEAK_EXPONENT = 15
 def gather_peaks(tensors: Sequence[Tensor], transport: Transport) -> tuple[Work, Tensor]:
     """Starts to gather each tensor's largest magnitude, `[ranks, tensors]`. That takes fewer trips than reducing."""
     # NaN and inf travel in the values, whatever their scale.
-    own = peaks(tensors).nan_to_num_(0, 0)
-    everyone = own.new_empty(transport.size, len(own))
-    return transport.all_gather(everyone, own), everyone
+    return transport.gather_vectors(peaks(tensors).nan_to_num_(0, 0))
 
 
 def scales_for(largest: Tensor, exponent: int = _PEAK_EXPONENT) -> Tensor:
@@ -30,11 +28,6 @@ def scales_for(largest: Tensor, exponent: int = _PEAK_EXPONENT) -> Tensor:
     # Each must have a reciprocal.
     limit = 1022 if largest.dtype == torch.float64 else 126
     return torch.exp2((exponent - largest.amax(0).frexp().exponent).clamp_(-limit, limit).to(largest.dtype))
-
-
-def multiply(tensors: Sequence[Tensor], factors: Tensor) -> None:
-    for tensor, factor in zip(tensors, factors):
-        tensor.mul_(factor)
 
 
 def _values_of(segment: Segment, flat: Tensor) -> Tensor:
@@ -48,6 +41,9 @@ class ScaledCollective(Collective):
 
     def __init__(self, inner: Collective, codecs: Sequence[Codec], transport: Transport, timer: Timer) -> None:
         self._inner, self._codecs, self._transport, self._timer = inner, codecs, transport, timer
+
+    def connect(self) -> None:
+        self._inner.connect()
 
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         return self._jobs(self._inner.all_reduce, flat, segments)
@@ -69,7 +65,7 @@ class ScaledCollective(Collective):
             work, largest = gather_peaks(views, self._transport)
         yield work
         with self._timer("encode"):
-            multiply(views, scales := scales_for(largest))
+            multiply_each(views, scales := scales_for(largest))
         schedule = Schedule()
         for job in jobs:
             yield from schedule.add(job)
@@ -77,4 +73,4 @@ class ScaledCollective(Collective):
         yield Works()
         yield from schedule.drain()
         with self._timer("decode"):
-            multiply(views, scales.reciprocal())
+            multiply_each(views, scales.reciprocal())

@@ -11,7 +11,12 @@ if TYPE_CHECKING:
 
 
 # The values of `within_node` that round nothing.
-UNROUNDED = ("exact", "flat")
+UNROUNDED = ("auto", "exact", "flat")
+
+
+def unrounded(within_node: str) -> str:
+    """The nearest value that rounds nothing."""
+    return within_node if within_node in UNROUNDED else "exact"
 
 
 def within_node_choices(hook: Hook | None = None) -> dict[str, str]:
@@ -21,6 +26,7 @@ def within_node_choices(hook: Hook | None = None) -> dict[str, str]:
     # Error feedback makes up for what the hook itself leaves out, and would not see an earlier rounding.
     rounds = hook is None or hook.scatters
     return {
+        "auto": "as `exact`, but on GPUs the 16-bit hooks use NCCL's own all-reduce",
         "exact": "average within each machine, and compress only between machines",
         **{each.name: each.as_intra_node for each in reversed(HOOKS.values()) if rounds and each.as_intra_node},
         "flat": "treat all ranks alike, whatever their machine",
@@ -31,7 +37,7 @@ EXCLUDE = Option("exclude", patterns, (), "Patterns of parameter names to send e
 WITHIN_NODE = Option(
     "within_node",
     lambda value: choose(value, within_node_choices(), "value"),
-    "exact",
+    "auto",
     "What the ranks of one machine send each other",
     question=Question(
         "What should the ranks of one machine send each other?",
@@ -52,6 +58,6 @@ def review(settings: "Settings") -> "Settings":
     if not (settings.acts_on_optimizer or (hook and settings.compresses)):
         return settings.with_notice(f"`within_node` has no effect, unless on a `ZeroRedundancyOptimizer`: {reason}.")
     if value not in (within_node_choices(hook) if hook else UNROUNDED):
-        notice = f"`within_node={value}` has no effect: {reason}, which takes `exact` or `flat`."
+        notice = f"`within_node={value}` has no effect: {reason}, which takes `auto`, `exact` or `flat`."
         return settings.with_notice(notice, drop=WITHIN_NODE.name)
     return settings

@@ -20,9 +20,8 @@ from ..collectives.memory_order import memory_order
 from ..config.engine_options import UNROUNDED
 from ..config.settings import Settings
 from ..notices import Notices
-from ..runtime.clock import Timestamp
+from ..runtime.clock import Timestamp, refuse_capture
 from ..runtime.executor import Job, Works
-from ..runtime.gloo import private_if_gloo
 from ..runtime.topology import Topology
 from ..runtime.torch_internals import averages_over_active_ranks, has_joined, has_rebuilt_buckets, is_in_join
 from ..runtime.transport import Transport, all_reduce_bytes
@@ -71,7 +70,7 @@ class BucketHook:
         self.gradients_are_bucket_views: bool = model.gradient_as_bucket_view
         # With bucket views DDP keeps every result, so it does not matter which parameters were used.
         skips_unused = (model.find_unused_parameters or model.static_graph) and not model.gradient_as_bucket_view
-        transport = Transport(private_if_gloo(self.group, self._device), self.topology, stats.count_bytes)
+        transport = Transport(self.group, self.topology, stats.count_bytes, self._device, private_if_gloo=True)
         context = Context(
             self.group,
             transport,
@@ -86,8 +85,8 @@ class BucketHook:
             loss_scale,
         )
         self.averager = make_averager(settings.built_in, context)
-        name = settings.name if settings.has_hook else "exact"
-        self.pipeline = BucketPipeline(name, transport, devices, threaded=transport.group is not self.group)
+        self._name = settings.name if settings.has_hook else "exact"
+        self.pipeline = BucketPipeline(self._name, transport, devices)
         starvation = StarvationWatch(routes, transport, self._device) if routes.can_starve else None
         self._sampler = ErrorSampler(stats, self._device, self.is_lossy, starvation)
         self._masks = (
@@ -97,7 +96,7 @@ class BucketHook:
         self.listeners: list[BucketListener] = [self.averager]
         self.layouts: dict[int, Layout] = {}
         self.syncs = 0
-        self._has_rebuilt = False
+        self._has_rebuilt = self._goes_directly = False
 
     def __call__(self, torch_bucket: dist.GradBucket) -> torch.futures.Future:
         is_first, is_last = torch_bucket.index() == 0, torch_bucket.is_last()
@@ -106,9 +105,7 @@ class BucketHook:
         elif self._goes_directly and not is_last:
             return self._all_reduce(torch_bucket.buffer())
         bucket = Bucket(torch_bucket.buffer(), self._layout(torch_bucket), is_first, is_last)
-        if not self.gradients_are_bucket_views and any(
-            memory_order(spec.parameter) != spec.order for spec in bucket.layout.slices
-        ):
+        if not self.gradients_are_bucket_views and not bucket.layout.is_current():
             raise RuntimeError(
                 "A parameter's memory layout has changed since `prepare`, as with `.to(memory_format=...)`. DDP would "
                 "scramble its gradient, with or without a hook or a sharded optimizer. Change it before `prepare`."
@@ -122,7 +119,7 @@ class BucketHook:
             self._goes_directly = self._sync.is_plain and self.pipeline.threaded and not is_busy
         ready = Timestamp(self._device)
         plain = all_reduce_bytes(bucket.buffer, self.group.size())
-        self._stats.count_plain(plain, self.averager.transport.ring_fraction)
+        self._stats.count_plain(plain, self.averager.transport.all_reduce_fraction)
         if is_first:
             self._sync.start = ready
         if is_last:
@@ -134,8 +131,8 @@ class BucketHook:
     def _all_reduce(self, buffer: Tensor) -> torch.futures.Future:
         """Averages as DDP itself would. gloo's buckets are small, and the way through the pipeline would add up."""
         transport, amount = self.averager.transport, all_reduce_bytes(buffer, self.group.size())
-        self._stats.count_plain(amount, transport.ring_fraction)
-        transport.count_ring(amount)
+        self._stats.count_plain(amount, transport.all_reduce_fraction)
+        transport.count(amount, transport.all_reduce_fraction)
         self._direct.append(work := self.group.allreduce([buffer.div_(transport.size)]))
         return work.get_future().then(lambda future: future.value()[0])
 
@@ -145,6 +142,8 @@ class BucketHook:
     def _begin(self) -> None:
         model = self._model()
         assert model is not None
+        if self.pipeline.threaded or not self.averager.can_be_captured:
+            refuse_capture(self._device, f"The {self._name} hook{' on gloo' * self.pipeline.threaded}")
         if averages_over_active_ranks(model):
             raise RuntimeError(
                 "Communication hooks divide by the initial world size. Join with `divide_by_initial_world_size=True`."
@@ -173,10 +172,9 @@ class BucketHook:
 
     def _layout(self, torch_bucket: dist.GradBucket) -> Layout:
         """The bucket's layout, which is kept until DDP rebuilds its buckets."""
-        specs = [self.specs[parameter] for parameter in torch_bucket.parameters()]
-        index = torch_bucket.index()
-        if index not in self.layouts or self.layouts[index].specs != specs:
-            self.layouts[index] = Layout(specs)
+        parameters, index = torch_bucket.parameters(), torch_bucket.index()
+        if index not in self.layouts or self.layouts[index].identities != list(map(id, parameters)):
+            self.layouts[index] = Layout([self.specs[parameter] for parameter in parameters])
         return self.layouts[index]
 
     def _jobs(self, bucket: Bucket) -> Iterator[Job]:
@@ -201,7 +199,7 @@ class BucketHook:
         self._sync.end = Timestamp(self._device)
         self._sync.waits.append((self._last_bucket, self._sync.end))
         self._stats.add_wait(self._last_bucket, self._sync.end)
-        self._stats.add("steps", 1)
+        self._stats.end_step()
 
     def close(self) -> None:
         self.pipeline.close()

@@ -3,7 +3,8 @@
 import torch
 import torch.distributed as dist
 
-from ..collectives.scaled import gather_peaks, multiply, scales_for
+from ..collectives.scaled import gather_peaks, scales_for
+from ..runtime.batched import multiply_each
 from ..runtime.transport import Transport
 from .registration import BucketCallback
 
@@ -24,11 +25,11 @@ def in_fp16_range(hook: BucketCallback, group: dist.ProcessGroup) -> BucketCallb
         work, largest = gather_peaks(views := buffer.split(sizes), transport)
         work.wait()
         scales = scales_for(largest, 1)
-        multiply(views, scales.masked_fill_(scales.log2().abs() <= _SAFE_EXPONENT, 1))
+        multiply_each(views, scales.masked_fill_(scales.log2().abs() <= _SAFE_EXPONENT, 1))
 
         def unscale(future: torch.futures.Future) -> torch.Tensor:
             buffer.copy_(future.value())
-            multiply(views, scales.reciprocal())
+            multiply_each(views, scales.reciprocal())
             return buffer
 
         return hook(bucket).then(unscale)

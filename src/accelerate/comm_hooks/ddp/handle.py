@@ -75,7 +75,8 @@ class DDPHandle(Handle):
             self._install_own_hook()
         elif self.peers.size() > 1:
             hook = self.start_engine(settings)
-            self._announce(announce_route(settings, self.topology, self.notices), hook.averager.remark)
+            route = announce_route(settings, self.topology, self.notices, hook.averager.uses_backend)
+            self._announce(route, hook.averager.remark)
             self.notices.warn(*hook.exclusion.warnings())
 
     def _install_own_hook(self) -> None:

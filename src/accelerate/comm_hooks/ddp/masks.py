@@ -21,14 +21,15 @@ class MaskWatch:
         self, specs: Collection[ParameterSpec], group: dist.ProcessGroup, transport: Transport, device: torch.device
     ) -> None:
         self._specs = specs
-        is_on_gloo = transport.group is not group
-        self._hosts = transport if is_on_gloo else Transport(open_gloo(group, device, shared_name(group, device)))
+        self._hosts = (
+            transport if transport.is_gloo else Transport(open_gloo(group, device, shared_name(group, device)))
+        )
 
     def masked_keys(self) -> frozenset[int]:
         own = torch.tensor(
             [has_gradient_hook(spec.parameter) for spec in self._specs], dtype=torch.uint8, device="cpu"
         )
-        everyone = torch.empty(self._hosts.size, len(own), dtype=torch.uint8, device="cpu")
-        self._hosts.all_gather(everyone, own).wait()
+        work, everyone = self._hosts.gather_vectors(own)
+        work.wait()
         flags = everyone.amax(0).tolist()
         return frozenset(spec.index for spec, flag in zip(self._specs, flags) if flag and spec.size and not spec.exact)

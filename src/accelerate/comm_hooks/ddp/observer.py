@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..averaging.accumulation import AccumulationWatch
 from ..runtime.clock import Timestamp
+from ..runtime.gloo import is_gloo
 from ..runtime.topology import Topology
 from ..runtime.torch_internals import at_end_of_backward, backward_pass
 from ..runtime.transport import all_reduce_bytes
@@ -41,7 +42,8 @@ class DDPObserver:
         self._model = weakref.ref(model)
         self._dense_bytes = sum(all_reduce_bytes(p, self._world_size) for p, sparse in averaged.items() if not sparse)
         self._sparse = [parameter for parameter, sparse in averaged.items() if sparse]
-        self._ring_fraction = topology.ring_fraction(model.process_group.rank())
+        group = model.process_group
+        self._between = topology.all_reduce_fraction(group.rank(), is_gloo(group, self._device))
         self._synchronises = self._is_counted = False
         # A reentrant checkpoint runs a backward pass of its own, and DDP may end in any of them.
         self._passes: set[int] = set()
@@ -69,10 +71,10 @@ class DDPObserver:
             # Of sparse gradients only the average is left to count, which has every rank's rows.
             rows = sum(all_reduce_bytes(p.grad, self._world_size) for p in self._sparse if p.grad is not None)
             amount = self._dense_bytes + rows / self._world_size
-            self._stats.count_plain(amount, self._ring_fraction)
+            self._stats.count_plain(amount, self._between)
             if not self._runs_own_hook():
-                self._stats.count_bytes(amount * (1 - self._ring_fraction), amount * self._ring_fraction)
-            self._stats.add("steps", 1)
+                self._stats.count_bytes(amount * (1 - self._between), amount * self._between)
+            self._stats.end_step()
 
     def close(self) -> None:
         """Takes its hooks off the parameters, which may outlive the model."""

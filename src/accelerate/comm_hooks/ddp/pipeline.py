@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..runtime.clock import Timestamp, has_streams
 from ..runtime.executor import Executor, Job, Schedule
-from ..runtime.gloo import hang_up
 from ..runtime.torch_internals import is_profiling
 from ..runtime.transport import Transport
 
@@ -29,17 +28,17 @@ class BucketPipeline:
     Args:
         name: The hook's, for errors.
         devices: Those of the model's parameters.
-        threaded: Whether a worker thread runs the jobs. `transport` must then have a gloo group of its own.
     """
 
-    def __init__(self, name: str, transport: Transport, devices: Sequence[torch.device], threaded: bool) -> None:
+    def __init__(self, name: str, transport: Transport, devices: Sequence[torch.device]) -> None:
         self._name = name
         self._transport = transport
-        self.threaded = threaded
+        # A worker thread runs the jobs if it has groups of its own.
+        self.threaded = transport.is_private
         self._future_devices: list = [device for device in devices if has_streams(device)]
         device = devices[0]
         stream = torch.get_device_module(device).Stream(device) if self._future_devices == [device] else None
-        self._executor = Executor(device, stream, threaded, self._fail)
+        self._executor = Executor(device, stream, self.threaded, self._fail)
         self._schedule = Schedule()
         self._in_flight: deque[_InFlight] = deque()
         self._error: BaseException | None = None
@@ -113,15 +112,13 @@ class BucketPipeline:
     def _fail(self, error: BaseException) -> None:
         if self._error is None:
             self._error = error
-            if self.threaded:
-                hang_up(self._transport.group)
+            self._transport.hang_up()
         while self._in_flight:
             self._release()
 
     def close(self) -> None:
         # This process may linger for a save, and a rank that still expects its gradients must not wait that long.
-        if self.threaded:
-            hang_up(self._transport.group)
+        self._transport.hang_up()
         self._executor.close()
         # Breaks the circle through the executor, so that the group closes now.
         del self._executor

@@ -11,11 +11,11 @@ from torch import Tensor
 
 
 def _alike(*lists: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], ...]]:
-    """Splits parallel lists by type and device, as one that mixes them takes a launch for each tensor."""
+    """Splits one or two parallel lists by type and device, as one that mixes them takes a launch for each tensor."""
     groups: dict[tuple, list[tuple]] = {}
     for row in zip(*lists, strict=True):
-        if row[0].numel():
-            groups.setdefault((row[0].device, *(tensor.dtype for tensor in row)), []).append(row)
+        if (first := row[0]).numel():
+            groups.setdefault((first.device, first.dtype, row[-1].dtype), []).append(row)
     return (tuple(map(list, zip(*rows))) for rows in groups.values())
 
 
@@ -32,6 +32,11 @@ def zero_each(tensors: Sequence[Tensor]) -> None:
 def scale_each(tensors: Sequence[Tensor], factor: Tensor) -> None:
     for (group,) in _alike(tensors):
         torch._foreach_mul_(group, factor.to(group[0].device))
+
+
+def multiply_each(tensors: Sequence[Tensor], factors: Tensor) -> None:
+    """Multiplies tensors of one device by a factor each. No kernel does that for a list, so it takes a launch each."""
+    torch._foreach_mul_(list(tensors), factors.unbind())
 
 
 def norms(tensors: Sequence[Tensor], order: float) -> Tensor:

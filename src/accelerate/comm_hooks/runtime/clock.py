@@ -9,6 +9,9 @@ from torch import Tensor
 from .torch_internals import is_profiling
 
 
+_NO_RANGE = nullcontext()
+
+
 def has_streams(device: torch.device) -> bool:
     return device.type in ("cuda", "xpu")
 
@@ -16,6 +19,21 @@ def has_streams(device: torch.device) -> bool:
 def is_supported(device: torch.device) -> bool:
     """Whether work on `device` can be timed. If not, a `Timestamp` tells only when the host queued it."""
     return device.type == "cpu" or has_streams(device)
+
+
+def current_stream(device: torch.device) -> torch.Stream | None:
+    return torch.get_device_module(device).current_stream(device) if has_streams(device) else None
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on `device` is being recorded into a CUDA graph, where the host may not ask about any of it."""
+    asks = has_streams(device) and getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
+    return bool(asks and asks())
+
+
+def refuse_capture(device: torch.device, what: str) -> None:
+    if is_capturing(device):
+        raise RuntimeError(f"{what} cannot be captured in a CUDA graph. `fp16`, `bf16` and the INT hooks on NCCL can.")
 
 
 def synchronize(device: torch.device) -> None:
@@ -30,15 +48,19 @@ def adopt_device(device: torch.device) -> None:
 
 
 class Timestamp:
-    """The moment at which the device gets through the work queued on its current stream so far."""
+    """
+    The moment at which the device gets through the work queued on its current stream so far.
+
+    Attributes:
+        is_captured: Whether it is part of a CUDA graph. It then only orders streams, and has no time.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._host_time = time.perf_counter()
-        self.event = None
+        self.event, self.is_captured = None, is_capturing(device)
         if has_streams(device):
-            module = torch.get_device_module(device)
-            self.event = module.Event(enable_timing=True)
-            self.event.record(module.current_stream(device))
+            self.event = torch.get_device_module(device).Event(enable_timing=not self.is_captured)
+            self.event.record(current_stream(device))
 
     def has_passed(self) -> bool:
         return self.event is None or self.event.query()
@@ -68,4 +90,4 @@ class HostCopy:
 
 def profiler_range(name: str) -> AbstractContextManager:
     """A named range in the torch profiler, if that is running."""
-    return torch.profiler.record_function(f"comm_hook::{name}") if is_profiling() else nullcontext()
+    return torch.profiler.record_function(f"comm_hook::{name}") if is_profiling() else _NO_RANGE

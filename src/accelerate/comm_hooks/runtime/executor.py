@@ -3,12 +3,15 @@
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import torch
 
 from .clock import Timestamp, adopt_device, profiler_range
+
+
+_UNCHANGED: AbstractContextManager = nullcontext()
 
 
 class Work(Protocol):
@@ -111,12 +114,13 @@ class Executor:
             del item
 
     def _run(self, task: Job, submitted: Timestamp) -> None:
-        with ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(torch.autocast(self._device.type, enabled=False))
-            if self._stream is not None and submitted.event is not None:
-                self._stream.wait_event(submitted.event)
-                stack.enter_context(torch.get_device_module(self._device).stream(self._stream))
+        on_stream = without_autocast = _UNCHANGED
+        if self._stream is not None and submitted.event is not None:
+            self._stream.wait_event(submitted.event)
+            on_stream = torch.get_device_module(self._device).stream(self._stream)
+        if torch.is_autocast_enabled(self._device.type):
+            without_autocast = torch.autocast(self._device.type, enabled=False)
+        with torch.set_grad_enabled(False), without_autocast, on_stream:
             try:
                 for work in task if self._error is None else ():
                     with profiler_range("exchange"):

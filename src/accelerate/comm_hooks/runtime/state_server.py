@@ -21,9 +21,10 @@ import torch.distributed as dist
 
 from .clock import Timestamp, adopt_device, has_streams, is_supported
 from .exit_status import is_failing, last_error, watch_sys_exit
-from .gloo import SILENT_TAG, hang_up, hang_up_public_groups, open_gloo, shared_name
+from .gloo import SILENT_TAG, hang_up, hang_up_where_gloo, open_gloo, shared_name
 from .lifetime import at_exit
-from .torch_internals import group_store, group_timeout, separate_connection
+from .subgroups import all_shared_subgroups
+from .torch_internals import all_groups, group_store, group_timeout, separate_connection
 
 
 # What one rank holds of the state, by the parameter's index.
@@ -305,7 +306,7 @@ class StateServer:
             self._thread.join(0 if failing else 1)
             if self._thread.is_alive():
                 # A rank that is waiting for this one in a collective must fail, as it would had we exited.
-                hang_up_public_groups()
+                hang_up_where_gloo([*all_groups(), *all_shared_subgroups()])
                 if not failing:
                     self._thread.join(self._timeout)
             while self._thread.is_alive() and (

@@ -76,6 +76,13 @@ class Topology:
         node, size = self.node_of[rank], len(self.node_of)
         return sum(self.node_of[(own + 1) % size] != node for own in self.nodes[node]) / len(self.nodes[node])
 
+    def all_reduce_fraction(self, rank: int, is_gloo: bool) -> float:
+        """
+        The same for the backend's all-reduce. gloo's is a ring. NCCL's may be a tree, which enters each node once and
+        so sends less between them. Counting that never overstates what a hook saves.
+        """
+        return self.ring_fraction(rank) if is_gloo else (len(self.nodes) - 1) / max(len(self.node_of) - 1, 1)
+
     def __str__(self) -> str:
         sizes = Counter(len(ranks) for ranks in self.nodes)
         kinds = (f"{_counted(count, 'machine')} of {_counted(size, 'rank')}" for size, count in sizes.items())

@@ -23,7 +23,11 @@ _read_torch_names = attrgetter(
     "distributed.distributed_c10d._get_process_group_store",
     "distributed.distributed_c10d._world.pg_map",
     "distributed.ProcessGroup._allgather_base",
+    "distributed.ProcessGroup._device_types",
     "distributed.ProcessGroup._get_backend",
+    "distributed.ProcessGroup._reduce_scatter_base",
+    "distributed.ProcessGroup._register_backend",
+    "distributed.ProcessGroupGloo._Options._timeout",
     "Tensor._backward_hooks",
     "Tensor._post_accumulate_grad_hooks",
     "Tensor._version",
@@ -90,6 +94,43 @@ def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return getattr(options, "_timeout", dist.constants.default_pg_timeout)
 
 
+def backends_of(group: dist.ProcessGroup) -> dict[torch.device, dist.ProcessGroup]:
+    """By type of device."""
+    return {device: group_backend(group, device) for device in group._device_types}
+
+
+def open_group_like(
+    parent: dist.ProcessGroup, members: list[int], name: str, device: torch.device
+) -> dist.ProcessGroup:
+    """
+    A group of some `members` of `parent`, with its backends and timeouts, which torch does not list. CPU tensors
+    always go by gloo.
+    """
+    store, rank, size = dist.PrefixStore(name, group_store(parent)), members.index(parent.rank()), len(members)
+    group, opened = dist.ProcessGroup(store, rank, size), {}
+    for its_device, model in backends_of(parent).items():
+        kind: type = dist.ProcessGroupGloo if its_device.type == "cpu" else type(model)
+        if kind not in opened:
+            settings: list = [timeout := group_timeout(parent, its_device)]
+            if kind is not dist.ProcessGroupGloo:
+                if not hasattr(model, "options"):
+                    raise ValueError(f"{kind.__name__} cannot open a group for each machine. Set `within_node=flat`.")
+                settings = [options := type(model.options)()]
+                options._timeout, options.group_name = timeout, name
+                options.global_ranks_in_group = [dist.get_global_rank(parent, member) for member in members]
+                # The NCCL backend that torch 2.16 uses connects at once, and must be told on which GPU.
+                if hasattr(options, "lazy_init"):
+                    index = device.index if device.type == "cuda" else None
+                    group.bound_device_id = torch.device(
+                        "cuda", torch.cuda.current_device() if index is None else index
+                    )
+                    settings.append(group.bound_device_id)
+            opened[kind] = kind(dist.PrefixStore(its_device.type, store), rank, size, *settings)
+        label = dist.Backend.backend_type_map.get(opened[kind].name(), dist.ProcessGroup.BackendType.CUSTOM)
+        group._register_backend(its_device, label, opened[kind])
+    return group
+
+
 def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
@@ -110,7 +151,11 @@ def without_subclasses() -> AbstractContextManager:
 
 def all_gather_into(group: dist.ProcessGroup, received: Tensor, sent: Tensor) -> dist.Work:
     """Unlike the all-gather of a list, this takes no copy for each rank."""
-    return group._allgather_base(received.view(-1), sent.view(-1))
+    return group._allgather_base(received, sent)
+
+
+def reduce_scatter_into(group: dist.ProcessGroup, received: Tensor, sent: Tensor) -> dist.Work:
+    return group._reduce_scatter_base(received, sent, dist.ReduceScatterOptions())
 
 
 def version_of(tensor: Tensor) -> int:

@@ -1,19 +1,21 @@
 """Moves tensors between the ranks of one process group, and counts the bytes."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import compress
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .batched import copy_each
+from .buffers import ALIGNMENT, Buffers, aligned
 from .clock import has_streams, profiler_range
 from .executor import Work, Works
-from .gloo import SILENT_TAG, is_gloo
+from .gloo import SILENT_TAG, hang_up, is_gloo, open_gloo, shared_name
+from .subgroups import open_subgroups, shared_subgroups
 from .topology import Topology
-from .torch_internals import all_gather_into
+from .torch_internals import all_gather_into, reduce_scatter_into
 
 
 # Called with the intra-node and the inter-node bytes that this rank sends.
@@ -21,19 +23,15 @@ ByteCounter = Callable[[float, float], None]
 _EXCHANGE_TAG = SILENT_TAG + 1
 # Up to this size, two ranks on gloo swap and add: one exchange, where its ring takes many. It needs a copy's memory.
 _SWAP_BYTES = 2**20
+_CPU = torch.device("cpu")
 
 
 def all_reduce_bytes(tensor: Tensor, world_size: int) -> float:
-    """What one rank sends: a dense tensor goes round a ring, and a sparse one to every peer."""
+    """What a rank sends on average: a dense tensor goes by a ring or a tree, and a sparse one to every peer."""
     if tensor.is_sparse:
         tensor = tensor.coalesce()
         return (world_size - 1) * (tensor.values().nbytes + tensor.indices().nbytes)
     return 2 * (world_size - 1) / world_size * tensor.nbytes
-
-
-def _is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
-    """As `is_gloo`, but also for a group from `open_gloo`, which is a bare backend."""
-    return not isinstance(group, dist.ProcessGroup) or is_gloo(group, device)
 
 
 class _Then(NamedTuple):
@@ -47,73 +45,82 @@ class _Then(NamedTuple):
         self.finish()
 
 
-class Subgroup:
+class Channel:
     """
-    Starts exchanges among some ranks of a process group. Each method returns at once, with a handle to wait on.
+    Starts exchanges of shards on one process group. Each method returns at once, with a handle to wait on.
 
-    It opens no process group of its own, so a failure reaches every rank, and no two communicators can deadlock. In
-    return, all ranks of `group` must make the same calls, each on the subgroup that it is in.
+    CPU tensors on gloo travel by its sends, in shards of any sizes. All others go by the backend's collectives, whose
+    shards must be equal.
 
     Args:
-        members: Ranks of `group`, this one among them. `rank`, `size` and the methods' arguments count in this list.
+        topology: That of the group's ranks.
+        sends_cpu_tensors: Whether gloo carries CPU tensors.
     """
 
     def __init__(
-        self, group: dist.ProcessGroup, members: Sequence[int], topology: Topology, count: ByteCounter
+        self, group: dist.ProcessGroup, topology: Topology, count: ByteCounter, sends_cpu_tensors: bool
     ) -> None:
-        self.group = group
-        self.topology = topology
-        self.rank = members.index(group.rank())
-        self.size = len(members)
-        self._members = members
+        self.group, self.topology = group, topology
+        self.rank, self.size = group.rank(), group.size()
+        self.ring_fraction = topology.ring_fraction(self.rank)
+        self.buffers = Buffers()
         self._count = count
-        self._is_remote = [topology.node_of[member] != topology.node_of[group.rank()] for member in members]
-        self._cpu_is_gloo = _is_gloo(group, torch.device("cpu"))
-
-    def all_to_all(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
-        """Sends `sizes[r]` elements of `sent` to rank `r`. `received` is `[ranks, sizes[own rank]]`."""
-        self._count_each(size * sent.element_size() for size in sizes)
-        with profiler_range("exchange"):
-            if self._uses_backend(sent):
-                return self._all_to_all(received.view(-1), [sizes[self.rank]] * self.size, sent, sizes)
-            return self._swap(received.unbind(), sent.split(sizes))
-
-    def all_gather(self, received: Tensor, sent: Tensor) -> Work:
-        """`received` is `[ranks, length]`."""
-        if not self._uses_backend(sent):
-            return self.all_gather_uneven(received.view(-1), sent.view(-1), [sent.numel()] * self.size)
-        self._count_each([sent.nbytes] * self.size)
-        with profiler_range("exchange"):
-            if has_streams(sent.device):
-                return all_gather_into(self.group, received, sent)
-            return self.group.allgather([list(received)], [sent])
-
-    def all_gather_uneven(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
-        """Rank `r` sends `sizes[r]` elements, and `received` takes them end to end."""
-        self._count_each([sent.nbytes] * self.size)
-        with profiler_range("exchange"):
-            if self._uses_backend(sent):
-                # Not every backend's all-gather takes uneven sizes.
-                return self._all_to_all(received, sizes, sent.repeat(self.size), [len(sent)] * self.size)
-            return self._swap(received.split(sizes), [sent] * self.size)
+        self._sends_cpu_tensors = sends_cpu_tensors
+        self._is_remote = [node != topology.node_of[self.rank] for node in topology.node_of]
 
     def sends_directly(self, tensor: Tensor) -> bool:
         """Whether `tensor` travels by gloo's own sends and receives, which take only CPU tensors."""
-        return tensor.is_cpu and self._cpu_is_gloo
+        return self._sends_cpu_tensors and tensor.is_cpu
 
-    def _uses_backend(self, tensor: Tensor) -> bool:
-        """Whether `tensor` travels by the backend's collectives, which involve every rank of the group."""
-        return self.size == self.group.size() and not self.sends_directly(tensor)
+    def all_to_all(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
+        """Sends `sizes[r]` bytes of `sent` to rank `r`. `received` takes every rank's, end to end."""
+        self._count_each(sizes)
+        with profiler_range("exchange"):
+            if self.sends_directly(sent):
+                return self._swap(received.view(self.size, sizes[self.rank]).unbind(), sent.split(sizes))
+            return self.group.alltoall_base(received, sent, [], [], dist.AllToAllOptions())
 
-    def _count_each(self, amounts: Iterable[float]) -> None:
-        """Counts the bytes that go to each member."""
-        totals = [0.0, 0.0]
-        for rank, amount in enumerate(amounts):
-            totals[self._is_remote[rank]] += amount * (rank != self.rank)
-        self._count(*totals)
+    def reduce_scatter(self, received: Tensor, sent: Tensor) -> Work:
+        """The backend's own, which sums equal shards."""
+        self.count((self.size - 1) * received.nbytes, self.ring_fraction)
+        with profiler_range("exchange"):
+            return reduce_scatter_into(self.group, received, sent)
 
-    def _all_to_all(self, received: Tensor, in_sizes: list[int], sent: Tensor, out_sizes: list[int]) -> Work:
-        return self.group.alltoall_base(received, sent, in_sizes, out_sizes, dist.AllToAllOptions())
+    def all_gather(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
+        """Rank `r` sends `sizes[r]` elements, and `received` takes them end to end. `sent` may be its part of that."""
+        with profiler_range("exchange"):
+            if self.sends_directly(sent):
+                self._count_each([sent.nbytes] * self.size)
+                return self._swap(received.split(sizes), [sent] * self.size)
+            self.count((self.size - 1) * sent.nbytes, self.ring_fraction)
+            if has_streams(sent.device):
+                return all_gather_into(self.group, received, sent)
+            return self.group.allgather([list(received.split(sizes))], [sent])
+
+    def gather_vectors(self, own: Tensor) -> tuple[Work, Tensor]:
+        """Starts to gather a short vector from each rank. Returns the handle, and the result `[ranks, length]`."""
+        room = aligned(own.nbytes) // own.itemsize
+        everyone = own.new_zeros(self.size, room)
+        everyone[self.rank, : len(own)] = own
+        return self.all_gather(everyone.view(-1), everyone[self.rank], [room] * self.size), everyone[:, : len(own)]
+
+    def connect(self, device: torch.device, uses_all_to_all: bool) -> None:
+        """Has NCCL take its connections' memory now, and not in the first backward, when a job fills the GPU."""
+        nothing = torch.zeros(self.size * ALIGNMENT, dtype=torch.uint8, device=device)
+        if not self.sends_directly(nothing):
+            silent, sizes = Channel(self.group, self.topology, _uncounted, False), [ALIGNMENT] * self.size
+            silent.all_gather(torch.empty_like(nothing), nothing[:ALIGNMENT], sizes).wait()
+            if uses_all_to_all:
+                silent.all_to_all(torch.empty_like(nothing), nothing, sizes).wait()
+
+    def count(self, amount: float, fraction_between_nodes: float) -> None:
+        """Counts bytes that the backend sends for this rank."""
+        self._count(amount * (1 - fraction_between_nodes), amount * fraction_between_nodes)
+
+    def _count_each(self, amounts: list[int]) -> None:
+        """Counts the bytes that go to each rank."""
+        remote = sum(compress(amounts, self._is_remote))
+        self._count(sum(amounts) - amounts[self.rank] - remote, remote)
 
     def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Work:
         """
@@ -122,67 +129,55 @@ class Subgroup:
         gloo sends only once the receiver has said that it is ready, and its own collectives say so behind their data,
         which leaves one direction of the link idle. Asking to receive first keeps both busy.
         """
-        group, own = self.group, sent[self.rank]
-        if not self.sends_directly(own) and _is_gloo(group, own.device):
-            return self._swap_among_all(received, sent)
-        peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
-        incoming = [(received[peer], self._members[peer]) for peer in peers[::-1] if received[peer].numel()]
-        outgoing = [(sent[peer], self._members[peer]) for peer in peers if sent[peer].numel()]
-        if self.sends_directly(own):
-            works = Works(group.recv([tensor], peer, _EXCHANGE_TAG) for tensor, peer in incoming)
-            works += [group.send([tensor], peer, _EXCHANGE_TAG) for tensor, peer in outgoing]
-        else:
-            # As one batch, NCCL runs them on the group's communicator, and involves no other rank.
-            batch = [
-                dist.P2POp(operation, tensor, dist.get_global_rank(group, peer), group)
-                for operation, transfers in ((dist.irecv, incoming), (dist.isend, outgoing))
-                for tensor, peer in transfers
-            ]
-            works = Works(dist.batch_isend_irecv(batch) if batch else ())
-        if received[self.rank].data_ptr() != own.data_ptr():
-            received[self.rank].copy_(own)
+        group, peers = self.group, [(self.rank + offset) % self.size for offset in range(1, self.size)]
+        works = Works(group.recv([received[r]], r, _EXCHANGE_TAG) for r in peers[::-1] if received[r].numel())
+        works += [group.send([sent[r]], r, _EXCHANGE_TAG) for r in peers if sent[r].numel()]
+        if received[self.rank].data_ptr() != sent[self.rank].data_ptr():
+            received[self.rank].copy_(sent[self.rank])
         return works
 
-    def _swap_among_all(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Work:
-        """For device tensors on gloo: the whole group's all-to-all, with nothing for the ranks that are no members."""
-        nothing, ranks = sent[0][:0], range(self.group.size())
-        by_rank = [dict(zip(self._members, tensors)) for tensors in (received, sent)]
-        places, sources = ([tensors.get(rank, nothing) for rank in ranks] for tensors in by_rank)
-        in_sizes, out_sizes = ([len(tensor) for tensor in tensors] for tensors in (places, sources))
-        arrived = nothing.new_empty(sum(in_sizes))
-        work = self._all_to_all(arrived, in_sizes, torch.cat(sources), out_sizes)
-        return _Then(work, partial(copy_each, places, arrived.split(in_sizes)))
+
+def _uncounted(intra_node: float, inter_node: float) -> None:
+    return
 
 
-class Transport(Subgroup):
+class Transport(Channel):
     """
-    The subgroup of all ranks, which can also start the backend's own collectives.
+    The channel of all ranks, which can also all-reduce, broadcast, and give channels within and between nodes.
 
     Args:
         topology: By default, all ranks share one node.
+        device: Where most tensors are.
+        private_if_gloo: On gloo, it then has groups of its own, for a worker thread whose collectives would race with
+            DDP's. All ranks must construct it together.
     """
 
     def __init__(
         self,
         group: dist.ProcessGroup,
         topology: Topology | None = None,
-        count: ByteCounter = lambda intra_node, inter_node: None,
+        count: ByteCounter = _uncounted,
+        device: torch.device = _CPU,
+        private_if_gloo: bool = False,
     ) -> None:
-        super().__init__(group, range(group.size()), topology or Topology((0,) * group.size()), count)
-        self.ring_fraction = self.topology.ring_fraction(self.rank)
+        topology = topology or Topology((0,) * group.size())
+        self.device, self.is_gloo = device, is_gloo(group, device)
+        self.is_private = private_if_gloo and self.is_gloo
+        own = open_gloo(group, device, shared_name(group, device)) if self.is_private else group
+        super().__init__(own, topology, count, is_gloo(group, _CPU))
+        self.all_reduce_fraction = topology.all_reduce_fraction(self.rank, self.is_gloo)
+        has_own = self.is_private and topology.is_hierarchical
+        self._private_subgroups = open_subgroups(group, topology, device) if has_own else ()
 
-    def subgroups(self) -> list[Subgroup]:
-        """This rank's intra-node subgroup, and its inter-node one, which has one rank on each node."""
-        node = self.topology.nodes[self.topology.node_of[self.rank]]
-        rail = self.topology.rails[node.index(self.rank)]
-        return [Subgroup(self.group, members, self.topology, self._count) for members in (node, rail)]
-
-    def count_ring(self, amount: float) -> None:
-        """Counts bytes that the backend sends round a ring of the ranks."""
-        self._count(amount * (1 - self.ring_fraction), amount * self.ring_fraction)
+    @cached_property
+    def levels(self) -> tuple[Channel, Channel]:
+        """The channel within this rank's node, and that of its rail. All ranks must first ask for them together."""
+        node, rail = self._private_subgroups or shared_subgroups(self.group, self.topology, self.device)
+        channel = partial(Channel, count=self._count, sends_cpu_tensors=self._sends_cpu_tensors)
+        return channel(node, Topology((0,) * node.size())), channel(rail, Topology(tuple(range(rail.size()))))
 
     def all_reduce(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Work:
-        self.count_ring(all_reduce_bytes(tensor, self.size))
+        self.count(all_reduce_bytes(tensor, self.size), self.all_reduce_fraction)
         is_pair = self.size == 2 and self.sends_directly(tensor) and not tensor.is_sparse
         if operation == dist.ReduceOp.SUM and is_pair and 0 < tensor.nbytes <= _SWAP_BYTES:
             both = tensor.new_empty(2, *tensor.shape)
@@ -198,3 +193,8 @@ class Transport(Subgroup):
         self._count_each([tensor.nbytes * (source == self.rank)] * self.size)
         with profiler_range("exchange"):
             return self.group.broadcast(tensor, source)
+
+    def hang_up(self) -> None:
+        """Fails every operation on its private groups, here and on the peers."""
+        for group in (self.group, *self._private_subgroups) if self.is_private else ():
+            hang_up(group)

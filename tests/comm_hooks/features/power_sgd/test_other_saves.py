@@ -5,7 +5,7 @@ import torch
 from parameterized import parameterized
 
 from ...checkpoint.runs import KEY
-from ...ranks import messages, on_new_ranks, on_ranks
+from ...ranks import close_pools, messages, on_new_ranks, on_ranks
 from ...runtime.checks import said_on_an_unknown_device
 from ...training import accelerator_for, loss_on_batch, mlp, prepared_mlp, relative_error, train, weights_of
 from .saving import WARMING_UP, load_and_save_alone, lose_a_rank, save_alone, through_dcp, train_beside_a_saver
@@ -37,6 +37,9 @@ def leg_without_a_carrier(kind, steps, load=None, save=None):
 
 @pytest.mark.parametrize("kind", ["unprepared", "half", "masters"])
 def test_state_that_no_optimizer_carries_resumes_or_is_warned_of(kind, tmp_path):
+    # The warning counts every model of the process, and torch's caches may hold on to an earlier test's.
+    if kind == "masters":
+        close_pools()
     assert on_ranks(leg_without_a_carrier, kind, range(5), save=tmp_path)[0][1] == []
     resumed, _ = on_ranks(leg_without_a_carrier, kind, range(5, 9), tmp_path)[0]
     straight, said = on_ranks(leg_without_a_carrier, kind, range(9))[0]

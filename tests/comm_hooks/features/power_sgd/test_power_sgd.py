@@ -70,7 +70,7 @@ def test_power_sgd_has_every_option_of_torchs_with_its_default():
         **torchs,
         "process_group": None,
         "exclude": (),
-        "within_node": "exact",
+        "within_node": "auto",
     }
 
 

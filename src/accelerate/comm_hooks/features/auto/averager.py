@@ -11,6 +11,7 @@ from ...averaging.codec import CodecAverager, make_averager
 from ...averaging.hook_state import HookState
 from ...codecs.cast import EXACT
 from ...collectives.selection import make_collective
+from ...config.engine_options import unrounded
 from ...config.schema import SavedValues
 from ...config.table import HOOKS, NO_HOOK
 from ...runtime.executor import Job
@@ -22,7 +23,7 @@ def _make_candidate(name: str, context: Context) -> Averager:
     """`no` stays exact, and averages whole gradients as plain DDP does: on a fast link that may be best."""
     if name != NO_HOOK.name:
         return make_averager(HOOKS[name], context)
-    within_node = "flat" if context.options["within_node"] == "flat" else "exact"
+    within_node = unrounded(context.options["within_node"])
     plain = CodecAverager(replace(context, options={"within_node": within_node}), EXACT)
     plain.for_whole = make_collective(context.transport, EXACT, context.stats.timing, "flat")
     return plain

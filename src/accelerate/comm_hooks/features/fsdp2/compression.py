@@ -9,10 +9,10 @@ from ...averaging.routes import RoutedCollective, Routes
 from ...averaging.starvation import StarvationWatch
 from ...codecs.base import Codec
 from ...collectives.base import Collective
-from ...collectives.selection import intra_node_codec, make_collective, runs_hierarchically
+from ...collectives.selection import for_shards, intra_node_codec, make_collective, runs_hierarchically
 from ...config.settings import Settings
 from ...config.table import HOOKS, NO_HOOK
-from ...runtime.clock import Timestamp
+from ...runtime.clock import Timestamp, refuse_capture
 from ...runtime.executor import run_overlapped
 from ...runtime.topology import Topology
 from ...runtime.transport import Transport
@@ -42,7 +42,7 @@ class Compression:
         self._routes = routes
         self.device = device
         self.stats = stats
-        self._within_node = within_node = settings.option("within_node")
+        self._within_node = within_node = for_shards(settings.option("within_node"))
         self._transports: dict[dist.ProcessGroup, Transport] = {}
         options, transport = settings.all_options, self.transport(group)
         self.topology = transport.topology
@@ -56,6 +56,8 @@ class Compression:
         # Now, rather than in the middle of a backward pass that `auto` may be timing.
         remarks = [codec.load_kernels(device) for codec in (*self._codecs.values(), self.weight_codec, intra) if codec]
         self.remark = max(remarks, default="")
+        for codec in filter(None, (*self._codecs.values(), self.weight_codec)):
+            self.collective(group, codec).connect()
         can_starve = any(codec.can_starve for codec in self._codecs.values())
         starvation = StarvationWatch(routes, transport, device) if can_starve else None
         self.sampler = ErrorSampler(self.stats, device, settings.has_hook, starvation)
@@ -64,7 +66,8 @@ class Compression:
     def transport(self, group: dist.ProcessGroup) -> Transport:
         """All ranks of `group` must make the first call together."""
         if group not in self._transports:
-            self._transports[group] = Transport(group, Topology.discover(group, self.device), self.stats.count_bytes)
+            topology = Topology.discover(group, self.device)
+            self._transports[group] = Transport(group, topology, self.stats.count_bytes, self.device)
         return self._transports[group]
 
     def for_gradients(self, group: dist.ProcessGroup, codec: Codec) -> RoutedCollective:
@@ -78,11 +81,13 @@ class Compression:
         transport = self.transport(group)
         self.stats.count_plain(amount, transport.ring_fraction)
         if is_sent:
-            transport.count_ring(amount)
+            transport.count(amount, transport.ring_fraction)
 
     def join_sync(self) -> tuple[GradientSync, Codec | None]:
         """This backward pass, and the codec of its gradients unless FSDP2 is to send them itself."""
         if self._sync is None:
+            if self._tuner:
+                refuse_capture(self.device, "The auto hook")
             self._sync = GradientSync()
             self._sync.start = Timestamp(self.device)
             self.sampler.begin()
@@ -95,4 +100,4 @@ class Compression:
         if self._sync is not None:
             self._sync.end, self._sync = Timestamp(self.device), None
             self.sampler.finish()
-            self.stats.add("steps", 1)
+            self.stats.end_step()

@@ -18,7 +18,7 @@ from ...codecs.cast import EXACT
 from ...codecs.transfer import to_device
 from ...collectives.base import Collective
 from ...collectives.segment import Segment
-from ...collectives.selection import make_collective
+from ...collectives.selection import leaves_it_to_backend, make_collective
 from ...config.schema import SavedValues
 from ...runtime.batched import copy_each, peaks, sums_of_magnitudes, zero_each
 from ...runtime.executor import Job
@@ -71,6 +71,8 @@ class PowerSGDAverager(Averager):
         self._options = context.options
         self._wire = _WIRES.get(context.wrapper)
         self._exact = make_collective(self.transport, EXACT, self.stats.timing, self._options["within_node"])
+        self._exact.connect()
+        self.uses_backend = leaves_it_to_backend(EXACT, self._options["within_node"], self.transport.is_gloo)
         self._packed = PackedAverage(self.transport, self._options["within_node"])
         self._residuals = Residuals(context) if self._options["use_error_feedback"] else None
         self._discards = Discards(context.loop, self._residuals) if self._residuals else None
@@ -193,7 +195,8 @@ class PowerSGDAverager(Averager):
             used = [spec not in unused for chunk in chunks for spec in chunk.specs]
             own *= to_device(torch.tensor(used, device="cpu"), own.device)
         # At once: as a stage of the job, it would put off the rest until another bucket arrives.
-        self.transport.all_gather(everyone := own.new_empty(self.transport.size, len(own)), own).wait()
+        work, everyone = self.transport.gather_vectors(own)
+        work.wait()
         own = everyone.amax(0)
         units = self._units.for_groups(groups := [chunk.specs for chunk in chunks], own)
         self._norms.append(own)

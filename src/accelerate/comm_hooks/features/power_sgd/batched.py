@@ -44,7 +44,8 @@ class BatchedPowerSGDAverager(PowerSGDAverager):
         if tensors := {spec: _rows(spec, flat) for spec, flat in pairs if spec.parameter.dim() > 1}:
             sizes = [torch.linalg.vector_norm(rows, 1, dim=tuple(range(1, rows.dim()))) for rows in tensors.values()]
             own = torch.cat(sizes).ne(0).to(torch.uint8)
-            self.transport.all_gather(everyone := own.new_empty(self.transport.size, len(own)), own).wait()
+            work, everyone = self.transport.gather_vectors(own)
+            work.wait()
             self._rows_in_use.update(zip(tensors, everyone.amax(0).split([len(rows) for rows in tensors.values()])))
         yield from super()._factorize(chunks, uncompressed, unused)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...codecs.cast import EXACT
 from ...codecs.transfer import to_device
 from ...collectives.segment import Segment
-from ...collectives.selection import make_collective, runs_hierarchically
+from ...collectives.selection import leaves_it_to_backend, make_collective, runs_hierarchically
 from ...runtime.batched import copy_each, peaks
 from ...runtime.executor import Job, run_overlapped
 from ...runtime.transport import Transport
@@ -20,12 +20,13 @@ _FP16_PEAK = 2.0**14
 
 
 class PackedAverage:
-    """Averages lists of tensors, hierarchically if the topology allows it and `within_node` is not `flat`."""
+    """Averages lists of tensors, hierarchically if the topology and `within_node` have exact values go that way."""
 
     def __init__(self, transport: Transport, within_node: str) -> None:
         self._transport = transport
-        is_hierarchical = runs_hierarchically(transport.topology, within_node)
-        self._collective = make_collective(transport, EXACT) if is_hierarchical else None
+        by_backend = leaves_it_to_backend(EXACT, within_node, transport.is_gloo)
+        is_hierarchical = runs_hierarchically(transport.topology, within_node) and not by_backend
+        self._collective = make_collective(transport, EXACT, within_node="exact") if is_hierarchical else None
         # The backend only sums. A flat collective would divide after the cast to float16, and so round twice.
         self._divisor = 1 if is_hierarchical else transport.size
 

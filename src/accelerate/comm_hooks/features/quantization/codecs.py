@@ -61,7 +61,6 @@ class QuantizedCodec(Codec):
             values = torch.ones(4, dtype=torch.float32, device=device)
             payloads = values.new_empty(1, self.encoded_bytes(tile), dtype=torch.uint8)
             tables.encode(values, payloads[0], 0)
-            tables.recode(payloads, values, tables, payloads[0].clone(), 0)
             tables.decode(payloads, values)
         return f"The INT codecs run on {describe_kernels(device)}."
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...handle import Handle
-from ...runtime.clock import Timestamp
+from ...runtime.clock import Timestamp, is_capturing
 
 
 # A script's first steps allocate, compile, and rebuild DDP's buckets.
@@ -62,6 +62,8 @@ class StepRecorder:
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         handles = list(self._handles())
+        if any(is_capturing(handle.device) for handle in handles):
+            return
         syncs = sum(handle.meter.totals(reader=self)["steps"] for handle in handles)
         is_followed = self._followed() in (None, optimizer)
         if syncs and (is_followed or self._others.setdefault(optimizer, syncs) < syncs):

@@ -35,8 +35,8 @@ def require_alike(parameters: list[Tensor], transport: Transport, device: torch.
     gradients = [zero if p.grad is None or isinstance(p.grad, Guard) else _real_values(p.grad) for p in parameters]
     # Unlike a sum, a peak is the same on any hardware.
     own = peaks([values if values.numel() else zero for values in gradients]).to(device).float().nan_to_num()
-    everyone = own.new_empty(transport.size, len(own))
-    transport.all_gather(everyone, own).wait()
+    work, everyone = transport.gather_vectors(own)
+    work.wait()
     if not (everyone == own).all():
         raise RuntimeError(
             "The ranks' gradients differ, so the sharded optimizer cannot step: DDP has not averaged them. Call the "

@@ -33,9 +33,8 @@ def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float, 
         if shards:
             # An empty shard stands in as the one value that leaves the norm as it is.
             shards = [shard if len(shard) else shard.new_full((1,), math.inf if order < 0 else 0) for shard in shards]
-            sent = norms(shards, order).to(model.handle.device)
-            received = sent.new_empty(transport.size, len(sent))
-            transport.all_gather(received, sent).wait()
+            work, received = transport.gather_vectors(norms(shards, order).to(model.handle.device))
+            work.wait()
             each.append(received.sum(0) if order == 0 else vector_norm(received, order, dim=0))
     each += [vector_norm(gradient, order)[None] for gradient in whole.values()]
     total = vector_norm(torch.cat([norm.to(each[0].device) for norm in each]), order)

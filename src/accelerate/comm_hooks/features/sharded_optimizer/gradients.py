@@ -7,6 +7,7 @@ next average is then the old one plus the new one, as under plain DDP.
 
 import math
 from collections.abc import Iterable
+from functools import cache
 from weakref import WeakSet
 
 import torch
@@ -19,6 +20,7 @@ from ...collectives.memory_order import flatten, memory_order, unflatten
 from ...ddp.handle import DDPHandle
 from ...registry import process_registry
 from ...runtime.batched import scale_each
+from ...runtime.clock import refuse_capture
 from ...runtime.torch_internals import after_backward
 from ...runtime.transport import Transport
 from .guard import without_guard
@@ -40,10 +42,11 @@ class ModelGradients:
     def __init__(self, handle: DDPHandle) -> None:
         assert handle.bucket_hook is not None and handle.settings.built_in is not None
         self.handle, self.hook = handle, handle.bucket_hook
-        self.transport = Transport(handle.group, handle.topology, handle.meter.count_bytes)
+        self.transport = Transport(handle.group, handle.topology, handle.meter.count_bytes, handle.device)
         self.states: WeakSet[ShardedState] = WeakSet()
         self.are_averaged = False
         self._scatters = handle.settings.built_in.scatters
+        self._placement = cache(Placement)
         self._requested: set[ParameterSpec] = set()
         self._watches: dict[ParameterSpec, AccumulationWatch] = {}
         self._contents: dict[ParameterSpec, Contents] = {}
@@ -67,8 +70,9 @@ class ModelGradients:
 
     def sharded(self, spec: ParameterSpec) -> ShardedGradient | None:
         """The parameter's gradient, unless it is whole. It is guarded again if DDP has moved it to a new bucket."""
-        gradient, contents = spec.parameter.grad, self._contents.get(spec)
-        if gradient is not None and contents is not None and contents.moved_to is gradient:
+        if (gradient := spec.parameter.grad) is None:
+            return None
+        if (contents := self._contents.get(spec)) is not None and contents.moved_to is gradient:
             spec.parameter.grad = gradient = ShardedGradient.of(gradient, contents)
             contents.moved_to = None
         if not isinstance(gradient, ShardedGradient) or gradient.is_whole:
@@ -106,6 +110,8 @@ class ModelGradients:
         values.mul_(self.transport.size)
 
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
+        if bucket.is_first and self._watches:
+            refuse_capture(self.handle.device, "A backward pass under `shard_gradients`")
         if sync.in_join and (self.are_sharded or sync.joined and not all(state.is_whole for state in self.states)):
             raise RuntimeError(
                 "A rank that has joined never steps its shards. Use `accelerator.join_uneven_inputs`, with "
@@ -135,17 +141,19 @@ class ModelGradients:
             if spec.bounds is None or gradient is None:
                 continue
             flat = flatten(values := without_guard(gradient), spec.order)
-            outside += flat.tensor_split(spec.bounds[rank : rank + 2])[::2]
+            before, own, after = flat.tensor_split(spec.bounds[rank : rank + 2])
+            outside += before, after
             # A gradient that the script laid out in another order gives way to the copy.
             if flat.data_ptr() != values.data_ptr():
                 outside.append(values)
                 gradient = unflatten(flat, values.shape, spec.order)
-            contents = Contents(spec.parameter, Placement(spec.order, spec.bounds), self.transport)
-            if not isinstance(gradient, ShardedGradient):
+            contents = Contents(spec.parameter, self._placement(spec.order, spec.bounds), self.transport)
+            if isinstance(gradient, ShardedGradient):
+                # In place, for the aliases that the script may hold.
+                vars(gradient.contents).update(vars(contents))
+            else:
                 spec.parameter.grad = gradient = ShardedGradient.of(gradient, contents)
-            # In place, for the aliases that the script may hold.
-            vars(gradient.contents).update(vars(contents))
-            self._contents[spec] = gradient.contents
+            self._contents[spec], gradient.own = gradient.contents, own
         # torch has no kernel that fills a list of tensors.
         scale_each(outside, torch.full((), math.nan, device=self.handle.device))
 

@@ -53,6 +53,8 @@ class ShardedGradient(Guard):
     # Autograd and DDP add and copy from C++. A script's own hook must not.
     refused = Guard.refused | {"add_", "__iadd__", "copy_", "__setitem__"}
     contents: Contents
+    # A view of this rank's shard, if the guard had one at hand.
+    own: Tensor | None = None
 
     @classmethod
     def of(cls, tensor: Tensor, contents: Contents) -> "ShardedGradient":
@@ -65,10 +67,13 @@ class ShardedGradient(Guard):
         return self.contents.state == "whole"
 
     def shard(self) -> Tensor:
+        if self.own is not None and not self.is_whole:
+            return self.own
         return self.contents.placement.shard_of(without_guard(self), self.contents.transport.rank)
 
     def _assign(self, data: Tensor) -> None:
         super()._assign(data)
+        self.own = None
         self.contents = data.contents if isinstance(data, ShardedGradient) else replace(self.contents, state="whole")
 
     @classmethod

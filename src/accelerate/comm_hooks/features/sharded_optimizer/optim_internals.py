@@ -45,6 +45,8 @@ def without_dispatch() -> AbstractContextManager:
 
 def alias_as(tensor_class: type[_TensorClass], tensor: Tensor) -> _TensorClass:
     """A tensor of that class on the same memory."""
+    if type(tensor) is Tensor:
+        return Tensor._make_subclass(tensor_class, tensor)
     with without_subclasses(), without_dispatch():
         return Tensor._make_subclass(tensor_class, tensor)
 

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from ...averaging.bucket import ParameterSpec
 from ...handle import Handle
+from ...runtime.clock import refuse_capture
 from ...runtime.executor import run_overlapped
 from ...runtime.lifetime import close_with
 from ...runtime.optimizers import parameters_of
@@ -43,7 +44,7 @@ class OptimizerSharding:
         self.assignment = assignment
         self._device = device
         self.topology = Topology.discover(assignment.group, device)
-        self._transport = Transport(assignment.group, self.topology, self._count_bytes)
+        self._transport = Transport(assignment.group, self.topology, self._count_bytes, device)
         self._inner = InnerOptimizer(optimizer, inner)
         self._stepper = Stepper(self._inner, self._transport, assignment.settings.option("within_node"))
         server = StateServer(assignment.group, device, "the sharded optimizer's state")
@@ -114,6 +115,7 @@ class OptimizerSharding:
         self._last_seen = (exchanges, types)
 
     def _step(self, closure: Closure) -> object:
+        refuse_capture(self._device, "A sharded optimizer's step")
         with torch.enable_grad():
             loss = None if closure is None else closure()
         optimizer = self._optimizer()
@@ -121,7 +123,7 @@ class OptimizerSharding:
         if self._state.is_whole:
             self._unsharded_steps += 1
             with torch.no_grad():
-                self._stepper.step(optimizer, parameters, {}, {})
+                self._stepper.step_whole(optimizer)
             return loss
         if len(parameters) != self._known_parameters:
             self.connect()

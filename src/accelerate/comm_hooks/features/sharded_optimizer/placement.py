@@ -29,7 +29,8 @@ class Placement:
     is_held_by_all: bool = True
 
     def shard_of(self, tensor: Tensor, rank: int) -> Tensor:
-        return flatten(tensor, self.order).detach()[self.bounds[rank] : self.bounds[rank + 1]]
+        values = tensor.detach() if tensor.requires_grad else tensor
+        return flatten(values, self.order)[self.bounds[rank] : self.bounds[rank + 1]]
 
     def is_held_by(self, rank: int) -> bool:
         return self.is_held_by_all or rank == self.owner

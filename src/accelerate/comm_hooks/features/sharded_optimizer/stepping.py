@@ -1,7 +1,8 @@
 """Steps this rank's shards with the real optimizer, and gathers the new weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -11,8 +12,9 @@ from ...runtime.executor import Job
 from ...runtime.optimizers import parameters_of
 from ...runtime.transport import Transport
 from .assignment import Assignment
-from .gather import ExactGather
+from .gather import ExactGather, Sharded
 from .guard import without_guard
+from .guarded_gradient import ShardedGradient
 from .inner_optimizer import InnerOptimizer
 from .optim_internals import bare_step
 from .placement import Placement
@@ -36,11 +38,34 @@ def _in_chunks(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield chunk
 
 
-def _copy_back(flats: Mapping[Tensor, Tensor], placements: Mapping[Tensor, Placement]) -> None:
+class _Entry(NamedTuple):
+    """
+    A parameter in a step.
+
+    Args:
+        flat, shard: If it is cut, its values in the order of its placement, and this rank's part of them.
+        memory: Where and how it lay when these were made, unless they are a copy.
+    """
+
+    parameter: Tensor
+    placement: Placement | None = None
+    flat: Tensor | None = None
+    shard: Tensor | None = None
+    memory: tuple | None = None
+
+
+def _shard_of(gradient: Tensor, placement: Placement, rank: int) -> Tensor:
+    if isinstance(gradient, ShardedGradient) and gradient.contents.placement.bounds == placement.bounds:
+        if not gradient.is_whole:
+            return gradient.shard()
+    return placement.shard_of(without_guard(gradient).to_dense(), rank)
+
+
+def _copy_back(entries: Sequence[_Entry]) -> None:
     """A parameter whose layout has changed since `prepare` was stepped in a copy."""
-    for parameter, flat in flats.items():
-        if flat.data_ptr() != parameter.data_ptr():
-            parameter.copy_(unflatten(flat, parameter.shape, placements[parameter].order))
+    for parameter, placement, flat, _, memory in entries:
+        if memory is None and placement and flat is not None:
+            parameter.copy_(unflatten(flat, parameter.shape, placement.order))
 
 
 class Stepper:
@@ -50,53 +75,69 @@ class Stepper:
         self._inner = inner
         self._rank = transport.rank
         self._gather = ExactGather(transport, within_node)
+        self._entries: dict[int, _Entry] = {}
+
+    def _entry(self, parameter: Tensor, assignment: Assignment) -> _Entry:
+        """Views take the host longer than a device takes to step them, so they are kept while they hold."""
+        memory = parameter.data_ptr(), parameter.stride(), parameter.dtype
+        if (entry := self._entries.get(id(parameter))) is not None and entry.memory == memory:
+            return entry
+        self._entries.pop(id(parameter), None)
+        if (placement := assignment.placements.get(parameter)) is None or not placement.bounds:
+            return _Entry(parameter, placement)
+        flat = flatten(parameter.detach(), placement.order)
+        entry = _Entry(
+            parameter, placement, flat, flat[placement.bounds[self._rank] : placement.bounds[self._rank + 1]]
+        )
+        if flat.data_ptr() == parameter.data_ptr():
+            self._entries[id(parameter)] = entry = entry._replace(memory=memory)
+        return entry
 
     def step_and_gather(self, optimizer: Optimizer, assignment: Assignment) -> Iterator[Job]:
         """Steps a chunk of the parameters at a time, and yields the jobs that bring all ranks its weights."""
         parameters = [p for p in parameters_of(optimizer) if p.requires_grad or p.grad is not None]
         # An optimizer that we do not know may count its calls, so it gets one.
         for chunk in _in_chunks(parameters) if assignment.may_cut else [parameters]:
-            placements = {p: assignment.placements[p] for p in chunk if p in assignment.placements}
-            flats = {p: flatten(p.detach(), place.order) for p, place in placements.items() if place.bounds}
-            self.step(optimizer, chunk, placements, flats)
-            if flats:
-                sharded = [(flat, placements[p].bounds) for p, flat in flats.items()]
-                yield from self._gather.gather(sharded, then=partial(_copy_back, flats, placements))
-            for parameter, placement in placements.items():
-                if placement.owner is not None and parameter.numel():
+            entries = [self._entry(parameter, assignment) for parameter in chunk]
+            self._step(optimizer, entries)
+            sharded = [
+                Sharded(flat, placement.bounds, shard)
+                for _, placement, flat, shard, _ in entries
+                if placement and flat is not None and shard is not None
+            ]
+            if sharded:
+                yield from self._gather.gather(sharded, then=partial(_copy_back, entries))
+            for parameter, placement, *_ in entries:
+                if placement and placement.owner is not None and parameter.numel():
                     yield from self._gather.broadcast(parameter.detach(), placement.owner)
 
-    def step(
-        self,
-        optimizer: Optimizer,
-        parameters: list[Tensor],
-        placements: Mapping[Tensor, Placement],
-        flats: Mapping[Tensor, Tensor],
-    ) -> None:
-        """
-        Steps this rank's shards of `parameters`. One without a placement is stepped whole.
+    def step_whole(self, optimizer: Optimizer) -> None:
+        self._step(optimizer, list(map(_Entry, parameters_of(optimizer))))
 
-        Args:
-            flats: The values of those that are cut, in the order of their placements.
-        """
-        rank = self._rank
-        stand_ins = {}
-        for parameter in parameters:
-            placement = placements.get(parameter)
-            if parameter.grad is not None and (placement is None or placement.is_held_by(rank)):
-                stand_ins[parameter] = parameter
-                if placement is not None and placement.bounds:
-                    stand_ins[parameter] = flats[parameter][placement.bounds[rank] : placement.bounds[rank + 1]]
-                    stand_ins[parameter].grad = placement.shard_of(without_guard(parameter.grad).to_dense(), rank)
+    def _step(self, optimizer: Optimizer, entries: Sequence[_Entry]) -> None:
+        """Steps this rank's shards. A parameter without a placement is stepped whole."""
+        rank, pairs = self._rank, []
+        for parameter, placement, _, shard, _ in entries:
+            if (gradient := parameter.grad) is not None and (placement is None or placement.is_held_by(rank)):
+                if placement is not None and shard is not None:
+                    shard.grad = _shard_of(gradient, placement, rank)
+                pairs.append((parameter, parameter if shard is None else shard))
+        # By identity, since a tensor's hash is a call in Python.
+        stand_ins = {id(parameter): stand_in for parameter, stand_in in pairs}
         groups = [
-            {**group, "params": [stand_ins[p] for p in group["params"] if p in stand_ins]}
+            {**group, "params": [stand_ins[key] for key in map(id, group["params"]) if key in stand_ins]}
             for group in optimizer.param_groups
         ]
-        state = {stand_ins[p]: optimizer.state[p] for p in stand_ins if p in optimizer.state}
+        state = {stand_in: own for p, stand_in in pairs if (own := optimizer.state.get(p)) is not None}
         with self._inner.holding(groups, state) as inner:
             # What GradScaler hands to a fused optimizer.
             vars(inner).update({name: getattr(optimizer, name, None) for name in ("grad_scale", "found_inf")})
-            bare_step(inner)
-            optimizer.state.update({p: inner.state[s] for p, s in stand_ins.items() if inner.state.get(s)})
+            try:
+                bare_step(inner)
+            finally:
+                for entry in entries:
+                    if entry.shard is not None:
+                        entry.shard.grad = None
+            optimizer.state.update({p: own for p, stand_in in pairs if (own := inner.state.get(stand_in))})
         for group, stepped in zip(optimizer.param_groups, groups):
             group.update(stepped, params=group["params"])
