@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from . import BUILD, PATCHES, ROOT, BuildError
@@ -102,17 +103,29 @@ def write_series(base: Base, destination: Path) -> None:
 
 
 def check_series(base: Base, numbers: list[int] | None, for_pytest: list[str]) -> None:
-    """Runs `pytest tests/comm_hooks` in the base's own tree after each patch, or after those `numbers`."""
+    """
+    Runs each test of `tests/comm_hooks` in the base's own tree, after the patch that brings it or its hook. With
+    `numbers`, it runs all that exist after those patches.
+    """
     repository, failed = commit_series(base), []
     commits = dict(enumerate(repository.commits(), start=1))
     if unknown := set(numbers or ()) - set(commits):
         raise BuildError(f"There is no patch {min(unknown)}. Choose from 1 to {len(commits)}.")
     environment = {**os.environ, "PYTHONPATH": str(WORK_TREE / "src")}
-    pytest = [sys.executable, "-m", "pytest", "--quiet", "--numprocesses=2", "--dist=loadfile", "tests/comm_hooks"]
+    pytest = [sys.executable, "-m", "pytest", "--quiet", "--rootdir=."]
+    run = partial(subprocess.run, cwd=WORK_TREE, env=environment, text=True)
+    seen: set[str] = set()
     for number in numbers or commits:
         repository.git("checkout", "--quiet", commits[number])
         print(f"\nPatch {number}: {repository.git('show', '--no-patch', '--format=%s')}", end="", flush=True)
-        if subprocess.run([*pytest, *for_pytest], cwd=WORK_TREE, env=environment).returncode:
+        collected = run([*pytest, "--collect-only", "tests/comm_hooks"], stdout=subprocess.PIPE)
+        tests = [line for line in collected.stdout.splitlines() if line.startswith("tests/") and "::" in line]
+        (chosen := WORK_TREE.with_name("series-tests.txt")).write_text("\n".join(t for t in tests if t not in seen))
+        seen.update(() if numbers else tests)
+        if collected.returncode:
+            print(collected.stdout)
+        arguments = ["--numprocesses=2", "--dist=loadfile", f"@{chosen}", *for_pytest]
+        if collected.returncode or (chosen.stat().st_size and run([*pytest, *arguments]).returncode):
             failed.append(str(number))
     if failed:
         raise BuildError(f"Tests failed after patches {', '.join(failed)}. The commits are in build/{WORK_TREE.name}.")
