@@ -8,6 +8,7 @@ REQUIREMENTS := requirements-dev.txt
 TESTS :=
 BIN := $(abspath $(VENV))/bin
 FORK := PYTHONPATH=utils $(BIN)/python -m fork
+NEWEST = VENV=.venv-newest REQUIREMENTS=requirements-newest.txt TORCH=$(shell sed -n 's/^torch==//p' requirements-newest.txt)
 OUR_CODE := setup.py src utils tests examples benchmarks
 
 export PATH := $(BIN):$(PATH)
@@ -47,8 +48,7 @@ test: tree $(VENV)/.dev
 
 # The library's tests on the newest torch, which is a CUDA build of several GB.
 test-newest:
-	$(MAKE) test TESTS=tests/comm_hooks VENV=.venv-newest REQUIREMENTS=requirements-newest.txt \
-		TORCH=$(shell sed -n 's/^torch==//p' requirements-newest.txt)
+	$(MAKE) test TESTS=tests/comm_hooks $(NEWEST)
 
 test-clients: tree $(VENV)/.clients
 	$(BIN)/pytest tests/clients/check.py $(ARGS)
@@ -84,7 +84,9 @@ style: tree $(VENV)/.dev
 soak: tree $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 tests/comm_hooks/soak.py $(ARGS)
 
+# The section `triton` also compiles with the newest torch's Triton.
 benchmark: tree $(VENV)/.dev
+	$(if $(filter triton,$(or $(ARGS),triton)),$(MAKE) .venv-newest/.dev $(NEWEST))
 	PYTHONPATH=utils $(BIN)/python benchmarks/run.py $(ARGS)
 
 benchmark-loss: tree $(VENV)/.dev

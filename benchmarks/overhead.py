@@ -40,7 +40,7 @@ def stats_share() -> float:
 
         return call
 
-    counting = "add count_bytes add_interval add_wait add_error_sample totals"
+    counting = "count_bytes count_plain end_step add_wait add_error_sample totals"
     for owner, names in ((Stats, counting), (ErrorSample, "__init__ compare")):
         for name in names.split():
             setattr(owner, name, timed(getattr(owner, name)))

@@ -3,12 +3,14 @@
 import argparse
 import json
 from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 from codec_speed import measure_codecs
 from cpu_time import measure_cpu_time
+from host import measure_host
 from loss import WORKLOADS, measure_curves, measure_loss
 from machines import measure_machine_bytes, measure_machine_memory, measure_machine_speed
 from memory import measure_memory
@@ -26,6 +28,7 @@ from speed import (
     measure_speed,
 )
 from targets import print_targets, print_times_to_loss
+from triton_kernels import measure_triton
 
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -50,22 +53,27 @@ TIMED = {
     "fsdp2_memory": measure_fsdp2_memory,
     "fsdp2_loss": measure_fsdp2_loss,
 }
+# These need neither a network nor root.
+WITHOUT_HOSTS = {"triton": measure_triton, "host": measure_host}
 SECTIONS: dict[str, Callable[[Hosts], dict]] = {**TIMED, **{name: partial(measure_loss, name) for name in WORKLOADS}}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all that are timed")
+    known = [*SECTIONS, *WITHOUT_HOSTS]
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(known)}; by default all that are timed")
     parser.add_argument("--loss", action="store_true", help="by default, run the training workloads instead")
     arguments = parser.parse_args()
-    names = arguments.sections or list(WORKLOADS if arguments.loss else TIMED)
-    if unknown := set(names) - set(SECTIONS):
-        parser.error(f"unknown section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
+    names = arguments.sections or list(WORKLOADS if arguments.loss else [*TIMED, *WITHOUT_HOSTS])
+    if unknown := set(names) - set(known):
+        parser.error(f"unknown section {', '.join(unknown)}; choose from {', '.join(known)}")
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    with two_hosts() as hosts:
+    with ExitStack() as stack:
+        hosts = cache(lambda: stack.enter_context(two_hosts()))
         for name in names:
             print(f"Measuring {name}...", flush=True)
-            results.update({"torch": torch.__version__, name: SECTIONS[name](hosts)})
+            measured = WITHOUT_HOSTS[name]() if name in WITHOUT_HOSTS else SECTIONS[name](hosts())
+            results.update({"torch": torch.__version__, name: measured})
             rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.6g}"))
             lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in rounded.items())
             RESULTS.write_text(f"{{\n{lines}\n}}\n")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from estimate import BITS, bits_leaving
+from estimate import BITS, copies_in_a_ring
 from loss import INT_HOOKS, WORKLOADS, excess_loss, steps_to_plain_loss
 from machines import NODES, RANKS
 from sharded_model import BOTH
@@ -85,7 +85,7 @@ def _machine_bytes(rows: dict) -> Iterator[Target]:
     share = {name: row["interface"] / rows["no"]["interface"] for name, row in rows.items()}
     for name, bound in {"fp16": 0.31, "int8": 0.16, "int4": 0.09, "int2": 0.055, "shard_gradients": 0.6}.items():
         yield f"2 x 4 ranks: {name}'s bytes between machines over plain DDP's", share[name], "<=", bound
-    estimate = {hook: bits_leaving(hook, NODES, RANKS // NODES) for hook in BITS}
+    estimate = {hook: bits * copies_in_a_ring(RANKS if hook == "no" else NODES) for hook, bits in BITS.items()}
     worst = max(abs(estimate[hook] / estimate["no"] / share[hook] - 1) for hook in BITS)
     yield "2 x 4 ranks: the estimate's bytes off the interface's, worst", worst, "<=", 0.1
 
@@ -132,6 +132,19 @@ def _overhead(overhead: dict) -> Iterator[Target]:
     yield "the report's share of a step, %", 100 * report["adds"] / report["reference_step"], "<=", 1
 
 
+def _triton(found: dict) -> Iterator[Target]:
+    builds = found["binaries"].values()
+    kernels = [kernel for build in builds for halves in build.values() for kernel in halves.values()]
+    yield "registers a thread, most", max(kernel["registers"] for kernel in kernels), "<=", 128
+    yield "spilled bytes, most", max(kernel["spilled_bytes"] for kernel in kernels), "<=", 0
+    yield "threads of a warp on neighbouring values, fewest", min(k["fewest_neighbours"] for k in kernels), ">=", 16
+    for hook, bound in (("int4", 120), ("int1", 220)):
+        most = max(sum(half["instructions"] for half in build[hook].values()) for build in builds)
+        yield f"{hook}'s instructions a value, most", most, "<=", bound
+    yield "programs in an owner's launch, fewest", found["owners_programs"], ">=", 132
+    yield "share of its window that a rank-16 matrix fills", found["lora_window_fill"], ">=", 0.5
+
+
 def print_targets(results: dict, names: Iterable[str]) -> None:
     checks = (
         _speed,
@@ -148,6 +161,7 @@ def print_targets(results: dict, names: Iterable[str]) -> None:
         _fsdp2_speed,
         _fsdp2_memory,
         _fsdp2_loss,
+        _triton,
     )
     sections = {check.__name__[1:]: check for check in checks}
     for name in names:

@@ -139,7 +139,7 @@ class Measurement:
         """What plain DDP's ring sends, which is not measured here."""
         gradients = [parameter for parameter in self._loop.model.parameters() if parameter.requires_grad]
         sent = sum(all_reduce_bytes(parameter, dist.get_world_size()) for parameter in gradients)
-        between = sent * self._topology.ring_fraction(dist.get_rank())
+        between = sent * self._topology.all_reduce_fraction(dist.get_rank(), is_gloo=True)
         return Row(
             bytes_per_step=sent, bytes_within_node=sent - between, bytes_between_nodes=between, gradient_error=0
         )
