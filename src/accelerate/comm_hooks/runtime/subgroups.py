@@ -41,9 +41,9 @@ def shared_subgroups(parent: dist.ProcessGroup, topology: Topology, device: torc
     if topology not in (opened := _shared.setdefault(parent, {})):
         opened[topology] = open_subgroups(parent, topology, device)
         if device.type != "cpu":
-            # `destroy_process_group` does not know them.
+            # `destroy_process_group` does not know them. `shutdown` could wait for a rank that has failed.
             for group in opened[topology]:
-                at_exit(group.shutdown, priority=-2)
+                at_exit(group.abort, priority=-2)
     return opened[topology]
 
 
