@@ -30,7 +30,8 @@ CASES = {
 @pytest.mark.parametrize("architecture", CASES)
 def test_the_kernels_compile_once_for_all_sizes_into_lean_and_coalesced_code(architecture, tmp_path):
     command = [sys.executable, SCRIPTS / "compile_kernels.py", architecture, *CASES[architecture]]
-    binaries = json.loads(run(command, {"TRITON_CACHE_DIR": str(tmp_path)}).splitlines()[-1])
+    lines = run(command, {"TRITON_CACHE_DIR": str(tmp_path)}).splitlines()
+    (binaries,) = (json.loads(line) for line in lines if line.startswith("{"))
     assert list(binaries) == CASES[architecture]
     for case, binary in binaries.items():
         assert binary["registers"] <= 128 and binary["spilled_bytes"] == 0, case
