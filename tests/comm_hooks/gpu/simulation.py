@@ -275,6 +275,8 @@ class SimulatedGPU(Device):
             current_stream=lambda device: self.current,
             stream=self._on,
             set_device=lambda device: None,
+            # Adam asks before it checks for a capture, which is no concern here.
+            is_available=lambda: False,
         )
         future, channel, buckets = torch.futures.Future, transport.Channel, pipeline.BucketPipeline
         replaced = [
