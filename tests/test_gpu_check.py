@@ -33,7 +33,7 @@ def start(bundle, *flags, succeeds):
 
 def test_the_rehearsal_takes_every_step_and_says_that_it_is_one(bundle):
     output, report = start(bundle, "--rehearse", succeeds=True)
-    machine, kernels, speed, pair, capture, two_by_two, training, fsdp2, three = steps = report["steps"].values()
+    machine, kernels, speed, pair, capture, two_by_two, training, fsdp2, hsdp, three = steps = report["steps"].values()
     clusters = pair, three, two_by_two
     assert 2000 < sum(step["collectives"] for step in steps) <= MOST_COLLECTIVES
     assert "int4" in capture["hooks"] and not capture["captured"]
@@ -44,6 +44,7 @@ def test_the_rehearsal_takes_every_step_and_says_that_it_is_one(bundle):
     assert [(step["backend"], step["ranks"]) for step in clusters] == [("gloo", 2), ("gloo", 3), ("gloo", 4)]
     assert all(set(step["hooks"]) <= set(ALL_HOOKS) for step in clusters)
     assert fsdp2["hooks"] == ["int4"] * is_torch_version(">=", "2.9")
+    assert hsdp["hooks"] == ["int4"] * is_torch_version(">=", "2.16")
     assert training["held_out_loss"]["int4"] < training["held_out_loss"]["untrained"]
     assert training["backward"]["int4"]["operators"] > 0 and "target_met" not in speed["gpt2"]["int4"]
     assert speed["gpt2"]["int4"]["owner_ms"] > 0 and speed["lora"]["int4"]["encode_ms"] > 0

@@ -26,7 +26,8 @@ _ON_RANKS: dict[str, tuple[str, str, list]] = {
     "graph capture": ("aa", "capture", []),
     "cluster of 2x2 ranks": ("aabb", "cluster", [["int8", "power_sgd"]]),
     "training and launches": ("aa", "train", [12]),
-    "FSDP2 on 2x2 ranks": ("aabb", "fsdp2", [["int4"]]),
+    "FSDP2 on 2x2 ranks": ("aabb", "fsdp2", [["int4"], 1]),
+    "HSDP on 2x2 ranks": ("aabb", "fsdp2", [["int4"], 2]),
     "cluster of 3 ranks": ("aaa", "cluster", [["int1"]]),
 }
 MOST_COLLECTIVES = 10_000

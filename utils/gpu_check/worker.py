@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import accelerate
-from accelerate.comm_hooks.features.fsdp2.fsdp_internals import takes_custom_collectives
+from accelerate.comm_hooks.features.fsdp2.fsdp_internals import takes_custom_all_reduce, takes_custom_collectives
 from accelerate.comm_hooks.features.quantization.kernels import describe_kernels, use_triton_on_cpus
 from accelerate.comm_hooks.stats import Stats
 from accelerate.test_utils.scripts import check_comm_hooks, check_fsdp2_hooks
@@ -53,11 +53,11 @@ def cluster(backend: str, hooks: list[str]) -> dict:
     return {**found, "hooks": hooks}
 
 
-def fsdp2(backend: str, hooks: list[str]) -> dict:
+def fsdp2(backend: str, hooks: list[str], replicas: int) -> dict:
     found = greet(backend)
-    if not takes_custom_collectives():
-        return {**found, "hooks": [], "skipped": "hooks need torch 2.9 under FSDP2"}
-    check_fsdp2_hooks.main(["--hooks", *hooks])
+    if not (takes_custom_all_reduce() if replicas > 1 else takes_custom_collectives()):
+        return {**found, "hooks": [], "skipped": f"this needs torch {'2.16' if replicas > 1 else '2.9'}"}
+    check_fsdp2_hooks.main(["--hooks", *hooks, "--replicas", str(replicas)])
     return {**found, "hooks": hooks}
 
 

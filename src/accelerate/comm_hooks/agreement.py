@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from .config.custom import load_custom_hook
 from .config.settings import Settings
+from .config.table import OPTIONS
+from .runtime.torch_internals import check_torch
 
 
 _DIGEST_BYTES = 16
@@ -18,8 +20,8 @@ _Value = TypeVar("_Value")
 
 def _describe(settings: Settings, in_full: bool) -> str:
     parts = [settings.describe(with_defaults=in_full) if settings.compresses else "no hook"]
-    if not settings.compresses and settings.option("within_node") != "auto":
-        parts.append(f"within_node={settings.option('within_node')}")
+    if not settings.compresses:
+        parts += [f"{name}={value}" for name, value in settings.options.items() if value != OPTIONS[name].default]
     if settings.bucket_cap_mb is not None and (settings.has_hook or settings.acts_on_optimizer):
         parts.append(f"bucket_cap_mb={settings.bucket_cap_mb}")
     parts += [name if value is True else f"{name}={value}" for name, value in settings.fields.items()]
@@ -39,6 +41,14 @@ def agreed_settings(read: Callable[[], Settings], group: dist.ProcessGroup, devi
         "ACCELERATE_DDP_* variables, except ACCELERATE_DDP_NODE."
     )
     return require_agreement(read_and_check, _describe, group, device, message)
+
+
+def require_torch(
+    group: dist.ProcessGroup, device: torch.device, read_names: Callable[[], object] = lambda: None
+) -> None:
+    """Raises on every rank if any rank's torch lacks a private name that the core or `read_names` reads."""
+    message = "Another rank's torch will not do. {}"
+    require_agreement(lambda: check_torch(read_names), lambda *_: "fine", group, device, message)
 
 
 def require_agreement(

@@ -10,15 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .agreement import require_agreement
-from .averaging.base import Averager
+from .agreement import require_torch
+from .averaging.base import Stateful
 from .averaging.hook_state import HookState, decode, encode, state_for
 from .collectives.selection import describe_route
 from .config.engine_options import UNROUNDED
 from .config.settings import Settings
 from .notices import Notices
 from .runtime.topology import Topology
-from .runtime.torch_internals import check_torch
 from .stats import Stats, summarize
 
 
@@ -39,9 +38,14 @@ class Handle(ABC):
 
     # For messages: the kind of parallel training, and what it sends.
     parallelism: ClassVar[str]
-    traffic: ClassVar[tuple[str, ...]] = ("gradients",)
+    traffic: tuple[str, ...] = ("gradients",)
     # Whether the device may compute during the time that `wait_seconds` counts.
     overlaps_waits = False
+    # For advice: whether the option `weights` would send less over the slow link, and why no hook can, if so.
+    can_round_weights = False
+    obstacle: str | None = None
+    # The steps after which its traffic repeats.
+    period = 1
     parameters: Collection[Tensor]
     topology: Topology
 
@@ -53,8 +57,9 @@ class Handle(ABC):
         self.peers, self.device = self.peers_of(model)
         self.group = self.peers
         self.meter = Stats(self.device)
-        self.averager: Averager | None = None
+        self.averager: Stateful | None = None
         self.loss_scale: Callable[[], float] = lambda: 1.0
+        self.on_step: Callable[[], None] = lambda: None
         self.is_open = True
         self.has_hook = self.is_measured = False
         # Whether its state has been saved other than in an optimizer's state dict.
@@ -67,6 +72,10 @@ class Handle(ABC):
         alone. With `reset`, it counts from zero afterwards.
         """
         return summarize([self.meter], reset)
+
+    def step(self) -> None:
+        """Counts an optimizer step, for `sync_every`. Every rank must call it after each, even a skipped one."""
+        self.on_step()
 
     def state_dict(self) -> dict[str, object]:
         """
@@ -93,7 +102,7 @@ class Handle(ABC):
         self.is_open, self.has_hook, self.averager = False, False, None
         self._undo.close()
 
-    def on_close(self, callback: Callable[[], None]) -> None:
+    def on_close(self, callback: Callable[[], object]) -> None:
         """Has `close` call `callback`."""
         self._undo.callback(callback)
 
@@ -120,9 +129,7 @@ class Handle(ABC):
         return
 
     def check_torch(self, read_names: Callable[[], object]) -> None:
-        """Raises on every rank if any rank's torch lacks a private name that the core or `read_names` reads."""
-        message = "Another rank's torch will not do. {}"
-        require_agreement(lambda: check_torch(read_names), lambda *_: "fine", self.peers, self.device, message)
+        require_torch(self.peers, self.device, read_names)
 
     def _announce(self, *sentences: str) -> None:
         """Prints the start-up line of a built-in hook, with `sentences` after the first, and the hook's caveat."""

@@ -34,7 +34,7 @@ def report_idle_settings(accelerator: "Accelerator", notices: Notices) -> None:
     settings = settings_of(accelerator)
     if parallelism == "DDP":
         return _report_one_process(settings, notices)
-    for name in settings.acts_on_optimizer:
+    for name in settings.needs_ddp:
         raise ValueError(
             f"`{name}` works with DDP only, and {parallelism} manages gradients and optimizer state itself. Turn "
             f"`{name}` off."

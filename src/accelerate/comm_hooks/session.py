@@ -17,6 +17,7 @@ from .config.settings import Settings
 from .config.table import HANDLES
 from .ddp.arguments import ddp_arguments, unmet_arguments
 from .ddp.handle import DDPHandle
+from .ddp.start_up import wrap_sparingly
 from .handle import Handle
 from .idle import parallelism_of, report_idle_settings, settings_of
 from .notices import Notices
@@ -76,7 +77,10 @@ class CommSession:
             settings = agreed_settings(lambda: settings_of(accelerator), group, accelerator.device)
             self._kept.pop(model, None)
             arguments = ddp_arguments(handler, settings, group, accelerator.device) | placement
-            model = replica = DistributedDataParallel(model, **arguments)
+            is_link_slow = settings.compresses or bool(settings.needs_ddp)
+            model = replica = (
+                wrap_sparingly(model, arguments) if is_link_slow else DistributedDataParallel(model, **arguments)
+            )
         accumulation = accelerator.gradient_state
         uses_no_sync = accumulation.num_steps > 1 and not accumulation.plugin_kwargs.get("sync_each_batch")
         if settings.has_hook and replica.static_graph and uses_no_sync:

@@ -64,7 +64,7 @@ def check_ddp_arguments(args: argparse.Namespace, defaults: BaseConfig | None, d
     on_gpus = {"DeepSpeed": args.use_deepspeed, "Megatron-LM": args.use_megatron_lm}
     others = {"FSDP": args.use_fsdp, **({} if args.cpu else on_gpus)}
     for other in (name for name, used in others.items() if used):
-        for field in settings.acts_on_optimizer:
+        for field in settings.needs_ddp:
             raise ValueError(f"`ddp_{field}` works with DDP only, and {other} shards by itself. Turn one off.")
     on_sagemaker = defaults is not None and defaults.compute_environment == "AMAZON_SAGEMAKER"
     if (on_sagemaker or args.tpu) and (settings.has_hook or settings.fields):

@@ -16,6 +16,7 @@ from torch import nn
 from accelerate.comm_hooks.codecs import tiles
 from accelerate.comm_hooks.collectives import encoded
 from accelerate.comm_hooks.features.sharded_optimizer import stepping
+from accelerate.comm_hooks.runtime import batched
 
 from ..ranks import on_ranks
 from ..training import Dictated, accelerator_for, exchange, fields_for, flat, noise, relative_error
@@ -48,7 +49,7 @@ def launches_in_a_step(shapes, fields):
     """The third step, which samples no error. By then DDP has rebuilt its buckets."""
     with ExitStack() as stack:
         stack.enter_context(patch.object(encoded, "DEVICE_JOB", encoded.DEVICE_JOB // SHRINKAGE))
-        stack.enter_context(patch.object(stepping, "_CPU_CHUNK_BYTES", stepping._DEVICE_CHUNK_BYTES // SHRINKAGE))
+        stack.enter_context(patch.object(stepping, "_CPU_CHUNK_BYTES", batched._DEVICE_CHUNK_BYTES // SHRINKAGE))
         stack.enter_context(patch.object(tiles, "_SIDE", 64))
         stack.enter_context(patch.object(triton_gpu, "MANY_TILES", triton_gpu.MANY_TILES // 16))
         gpu = stack.enter_context(SimulatedGPU().running())

@@ -87,7 +87,25 @@ class BucketListener(Protocol):
         """Called when the hook is taken off, or its model is gone."""
 
 
-class Averager(ABC):
+class Stateful:
+    """What a checkpoint asks of the object that averages a model. By default it has no state."""
+
+    has_state = False
+
+    def expect_saves(self, count: int) -> None:
+        """Called when `count` other ranks are about to `save`."""
+        return
+
+    def save(self, parameters: list[Tensor]) -> SavedValues:
+        """What a resumed run needs for `parameters`, under the names of `StateKey`s. One rank may ask alone."""
+        return {}
+
+    def load(self, state: HookState, parameters: list[Tensor]) -> list[str]:
+        """Replaces the state of `parameters` with what fits of `state`. Returns a note on each thing that did not."""
+        return []
+
+
+class Averager(Stateful, ABC):
     """
     Averages one model's buckets. Every rank must start the same collectives in the same order, whatever its gradients
     hold. `begin`, `reduce` and `finish` may run on a worker thread, while backward goes on.
@@ -97,8 +115,6 @@ class Averager(ABC):
     average_error_bound: ClassVar[float]
     # Whether results are written only by `finish`.
     defers_results = False
-    # Whether it keeps state that a checkpoint must hold.
-    has_state = False
     # Whether a CUDA graph may replay its work: the host then decides nothing from step to step.
     can_be_captured = False
     # Whether it leaves the way between the nodes to the backend's own all-reduce.
@@ -134,18 +150,6 @@ class Averager(ABC):
     def reorder(self, spec: ParameterSpec, before: tuple[int, ...]) -> None:
         """Called between backward passes, when a parameter's memory order has changed from `before`."""
         return
-
-    def expect_saves(self, count: int) -> None:
-        """Called when `count` other ranks are about to `save`."""
-        return
-
-    def save(self, parameters: list[Tensor]) -> SavedValues:
-        """What a resumed run needs for `parameters`, under the keys of its row's `state`. One rank may ask alone."""
-        return {}
-
-    def load(self, state: HookState, parameters: list[Tensor]) -> list[str]:
-        """Replaces the state of `parameters` with what fits of `state`. Returns a note on each thing that did not."""
-        return []
 
     def close(self) -> None:
         """Frees any threads and process groups of its own."""

@@ -1,6 +1,7 @@
 """Measures a hook's true error, by averaging a thin sample of the gradient exactly as well."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from ..codecs.transfer import to_device
 from ..collectives.segment import Segment
 from ..runtime.batched import zero_each
 from ..runtime.clock import is_capturing
-from ..runtime.executor import Job
+from ..runtime.executor import Job, as_one_job
 from ..runtime.transport import Transport
 from ..stats import Stats, is_sampled
 from .starvation import DROWNED, StarvationWatch
@@ -107,14 +108,27 @@ class ErrorSampler:
             self._samples.append(ErrorSample(transport, flat, segments, self._syncs))
             yield self._samples[-1].average()
 
-    def compare(self) -> None:
-        """Compares the samples with the results, which their tensors must hold by now, and lets go of those."""
-        self._figures += [sample.compare(self._starvation).to(self._device) for sample in self._samples]
-        self._samples = []
+    def checking(
+        self, jobs: Iterable[Job], transport: Transport, flat: Tensor, segments: Sequence[Segment], replicas: int = 0
+    ) -> Job:
+        """
+        One job that runs `jobs`, which average `flat`, and compares a sample with their result if one is due.
+
+        Args:
+            replicas: If a second lossy average follows, over how many. This one then only adds its part of the error.
+        """
+        samples = [ErrorSample(transport, flat, segments, self._syncs)] if self.active else []
+        yield from as_one_job(chain([sample.average() for sample in samples], jobs))
+        for sample in samples:
+            self._figures.append(figures := sample.compare(None if replicas else self._starvation).to(self._device))
+            if replicas:
+                figures[0].div_(replicas)
+                figures[1].zero_()
 
     def finish(self, reports: bool = True) -> None:
-        """Ends a sync."""
-        self.compare()
+        """Ends a sync. The tensors that `sample` was given must hold their results."""
+        self._figures += [sample.compare(self._starvation).to(self._device) for sample in self._samples]
+        self._samples = []
         if self._figures and reports:
             each = torch.stack(self._figures)
             self._stats.add_error_sample(torch.cat([each[:, :2].sum(0), each[:, 2:].amax(0)]))

@@ -40,7 +40,8 @@ class HookState:
     def warn_of_dropping(self) -> None:
         if not self.is_fresh and (not dist.is_initialized() or dist.get_rank() == 0):
             message = (
-                f"The communication hook's state is dropped: it was saved with {self.hook}, which does not run now."
+                "The communication hook's state is dropped: "
+                f"it was saved with {self.hook}, under settings that are not in force now."
             )
             warnings.warn(message, stacklevel=2)
 

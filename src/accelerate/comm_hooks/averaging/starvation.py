@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..runtime.clock import HostCopy
 from ..runtime.executor import Job
-from ..runtime.transport import Transport
+from ..runtime.transport import Peers
 from .routes import Routes
 
 
@@ -25,7 +25,7 @@ class StarvationWatch:
         counts: By `Segment.key`, this rank's starved values and its sampled ones, since they were last shared.
     """
 
-    def __init__(self, routes: Routes, transport: Transport, device: torch.device) -> None:
+    def __init__(self, routes: Routes, transport: Peers, device: torch.device) -> None:
         self._routes, self._transport = routes, transport
         self.counts = torch.zeros(2, len(routes.names), dtype=torch.float32, device=device)
         self._totals = torch.zeros(2, len(routes.names), dtype=torch.float32, device="cpu")

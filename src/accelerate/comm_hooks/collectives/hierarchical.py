@@ -8,18 +8,18 @@ A rail is the ranks that have the same local index, one on each node. Each rail 
 3. Intra-node: an all-gather forwards the results, still encoded. That rounds nothing again, and is few bytes.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..codecs.base import Codec
 from ..codecs.cast import CastCodec
-from ..runtime.executor import Job, Work, Works
+from ..runtime.executor import Job, with_deferred_wait
 from ..runtime.transport import Transport
 from .base import Collective, Timer
 from .exchange import Exchange, Fetch
@@ -31,7 +31,6 @@ from .segment import Segment
 
 # The values in a job. The first stage holds two copies of them, and a few jobs are in flight.
 _CPU_JOB, DEVICE_JOB = 2**19, 2**23
-_Result = TypeVar("_Result")
 
 
 class _Stages(NamedTuple):
@@ -50,14 +49,6 @@ class _Stages(NamedTuple):
     back: Exchange
     results: Message
     rail_bytes: list[int]
-
-
-def _with_deferred_wait(job: Generator[Work, None, _Result]) -> Generator[Work, None, _Result]:
-    """Waits for the job's transfer one round later, when the next job's is queued. The slow link then never idles."""
-    work = next(job)
-    yield Works()
-    yield work
-    return (yield from job)
 
 
 def _by_sender(received: Tensor, senders: int, rail_bytes: list[int]) -> Tensor:
@@ -100,7 +91,7 @@ class HierarchicalCollective(Collective):
 
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         for stages in self._plan(flat, segments):
-            yield chain(stages.intra_node.scatter(flat), _with_deferred_wait(stages.out.scatter(flat)))
+            yield chain(stages.intra_node.scatter(flat), with_deferred_wait(stages.out.scatter(flat)))
 
     def all_gather(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         for stages in self._plan(flat, segments):
@@ -111,13 +102,13 @@ class HierarchicalCollective(Collective):
         if self._swaps:
             fetch = stages.out.swap(flat)
         else:
-            yield from _with_deferred_wait(stages.out.scatter(flat))
+            yield from with_deferred_wait(stages.out.scatter(flat))
             fetch = stages.back.gather(flat)
         yield from self._forward(stages, fetch, flat)
 
     def _forward(self, stages: _Stages, fetch: Fetch, flat: Tensor) -> Job:
         """Fetches this rail's results from the other nodes, all-gathers every rail's in the node, and decodes them."""
-        payloads = yield from _with_deferred_wait(fetch)
+        payloads = yield from with_deferred_wait(fetch)
         (intra, inter), (senders, size) = self._transport.levels, payloads.shape
         sizes = [senders * each for each in stages.rail_bytes]
         received = intra.buffers.take("results", sum(sizes), flat)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..codecs.base import Codec
 from ..runtime.batched import multiply_each, peaks
-from ..runtime.executor import Job, Schedule, Work, Works
+from ..runtime.executor import Job, Work, as_one_job
 from ..runtime.transport import Transport
 from .base import Collective, Timer
 from .segment import Segment
@@ -66,11 +66,6 @@ class ScaledCollective(Collective):
         yield work
         with self._timer("encode"):
             multiply_each(views, scales := scales_for(largest))
-        schedule = Schedule()
-        for job in jobs:
-            yield from schedule.add(job)
-        # Lets the next bucket start its transfer before this one's is waited for, so that the link never idles.
-        yield Works()
-        yield from schedule.drain()
+        yield from as_one_job(jobs)
         with self._timer("decode"):
             multiply_each(views, scales.reciprocal())

@@ -44,7 +44,7 @@ WITHIN_NODE = Option(
         when=lambda interview: bool(interview.answers) and interview.num_machines > 1,
         menu=lambda interview: within_node_choices(interview.hook),
     ),
-    describes_machines=True,
+    outlasts_hook=True,
 )
 
 
@@ -55,7 +55,7 @@ def review(settings: "Settings") -> "Settings":
         settings = settings.with_notice(f"`comm_state_option` exclude has no effect: {reason}.", drop=EXCLUDE.name)
     if (value := settings.options.get(WITHIN_NODE.name)) is None:
         return settings
-    if not (settings.acts_on_optimizer or (hook and settings.compresses)):
+    if not (settings.needs_ddp or (hook and settings.compresses)):
         return settings.with_notice(f"`within_node` has no effect, unless on a `ZeroRedundancyOptimizer`: {reason}.")
     if value not in (within_node_choices(hook) if hook else UNROUNDED):
         notice = f"`within_node={value}` has no effect: {reason}, which takes `auto`, `exact` or `flat`."

@@ -45,14 +45,16 @@ class Question:
 
     Args:
         when: Whether to ask it.
-        yes: The value that a yes sets.
+        yes: The value that a yes sets. With `None`, the user types the value.
         menu: If set, gives the values to choose from, each with its description, in place of yes and no.
+        otherwise: The question to try if this one is not due.
     """
 
     text: str
     when: Callable[[Interview], bool]
     yes: Any = True
     menu: Callable[[Interview], Mapping[str, str]] | None = None
+    otherwise: "Question | None" = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ class Field:
     A field of `DistributedDataParallelKwargs`, which gets a `--ddp_*` flag, a config key and a variable.
 
     Args:
-        acts_on_optimizer: Whether it changes how the optimizer steps. Only `prepare` under DDP can follow it.
+        needs_ddp: Whether any other kind of parallel training refuses it.
+        acts_on_optimizer: Whether it changes how the optimizer steps, so that only `prepare` can follow it.
     """
 
     name: str
@@ -69,6 +72,7 @@ class Field:
     default: Any
     help: str
     question: Question | None = None
+    needs_ddp: bool = False
     acts_on_optimizer: bool = False
 
 
@@ -79,7 +83,7 @@ class Option:
 
     Args:
         in_wizard: Whether `accelerate config` asks for it right after the hook, with `help` as the prompt.
-        describes_machines: Whether it holds under any hook, and so stays when the hook is overridden.
+        outlasts_hook: Whether it holds under any hook, and so stays when the hook is overridden.
         compresses: Whether a value other than the default compresses something even without a hook.
     """
 
@@ -89,7 +93,7 @@ class Option:
     help: str
     in_wizard: bool = False
     question: Question | None = None
-    describes_machines: bool = False
+    outlasts_hook: bool = False
     compresses: bool = False
 
 
@@ -164,7 +168,9 @@ class Feature:
 
     Args:
         hooks: Its rows of the table. One replaces an earlier row of the same name.
-        options: Options that it adds to other features' hooks, each with a test of which hooks take it.
+        options: Options that it adds to other features' hooks, each with a test of which hooks take it. One replaces
+            an earlier option of the same name.
+        state: What it keeps in a checkpoint, under any hook.
         review: Returns the settings with its own rules applied, such as a notice for an option that is idle.
         handles: By kind of parallel training, the subclass of `Handle` that hooks such a model.
         on_attach: A function that is called with each new handle, on every rank.
@@ -174,6 +180,7 @@ class Feature:
     hooks: tuple[Hook, ...] = ()
     fields: tuple[Field, ...] = ()
     options: tuple[tuple[Option, Callable[[Hook], bool]], ...] = ()
+    state: tuple[StateKey, ...] = ()
     review: Callable[["Settings"], "Settings"] | None = None
     handles: Mapping[str, str] = field(default_factory=dict)
     on_attach: str | None = None

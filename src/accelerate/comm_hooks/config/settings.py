@@ -14,8 +14,8 @@ PYTHON, FLAG, ENVIRONMENT, CONFIG_FILE = PRECEDENCE = ("Python", "a launch flag"
 Layers = dict[str, dict[str, Any]]
 
 
-def _about_machines(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if OPTIONS[name].describes_machines}
+def _lasting(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if OPTIONS[name].outlasts_hook}
 
 
 def merge(layers: Layers) -> dict[str, tuple[Any, str]]:
@@ -28,7 +28,7 @@ def merge(layers: Layers) -> dict[str, tuple[Any, str]]:
             if not (overridden and name in ("comm_wrapper", "comm_state_option")):
                 merged.setdefault(name, (value, source))
     for source in PRECEDENCE:
-        if lasting := _about_machines(layers.get(source, {}).get("comm_state_option", {})):
+        if lasting := _lasting(layers.get(source, {}).get("comm_state_option", {})):
             options, winner = merged.get("comm_state_option", ({}, source))
             merged["comm_state_option"] = ({**lasting, **options}, winner)
     return merged
@@ -92,7 +92,7 @@ class Settings:
         if hook and wrapper != "no" and not hook.takes_wrapper:
             notices.append(f"`comm_wrapper` {wrapper} has no effect: it wraps PowerSGD or your own, and {reason}.")
             wrapper = "no"
-        taken = hook.with_defaults({}) if hook else _about_machines(self.options)
+        taken = hook.with_defaults({}) if hook else _lasting(self.options)
         if ignored := [name for name in self.options if name not in taken]:
             notices.append(f"`comm_state_option` {', '.join(ignored)} has no effect: {reason}.")
         if hook and self.comm_state is not None:
@@ -107,7 +107,7 @@ class Settings:
 
     def without_hook(self) -> "Settings":
         """A copy under which everything travels exact."""
-        options = _about_machines(self.options)
+        options = _lasting(self.options)
         return replace(self, hook=NO_HOOK.name, wrapper="no", options=options, comm_state=None)
 
     @property
@@ -143,6 +143,11 @@ class Settings:
     @property
     def compresses(self) -> bool:
         return self.has_hook or bool(self.compressing_options)
+
+    @property
+    def needs_ddp(self) -> list[str]:
+        """The names of the fields in force that work under DDP alone."""
+        return [name for name in self.fields if FEATURE_FIELDS[name].needs_ddp]
 
     @property
     def acts_on_optimizer(self) -> list[str]:

@@ -12,7 +12,7 @@ FEATURES: list[Feature] = [load(f"features.{name}:FEATURE") for name in FEATURE_
 
 def _with_added_options(hook: Hook) -> Hook:
     added = (option for feature in FEATURES for option, is_taken_by in feature.options if is_taken_by(hook))
-    return replace(hook, options=(*hook.options, *added))
+    return replace(hook, options=tuple({option.name: option for option in (*hook.options, *added)}.values()))
 
 
 # The newest feature's hooks come first in menus, and torch's last.
@@ -25,5 +25,6 @@ NO_HOOK = HOOKS[NO.name]
 OPTIONS = {option.name: option for hook in HOOKS.values() for option in hook.options}
 WRAPPERS = ("no", "fp16", "bf16")
 FEATURE_FIELDS = {field.name: field for feature in FEATURES for field in feature.fields}
-STATE_KEYS = {key.name: key for hook in HOOKS.values() for key in hook.state}
+_STATES = [hook.state for hook in HOOKS.values()] + [feature.state for feature in FEATURES]
+STATE_KEYS = {key.name: key for keys in _STATES for key in keys}
 HANDLES = {parallelism: path for feature in FEATURES for parallelism, path in feature.handles.items()}

@@ -5,13 +5,13 @@ DDP then hands over the last average plus the new gradient. The average is taken
 """
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..averaging.base import GradientSync
 from ..averaging.bucket import Bucket, ParameterSpec
 from ..averaging.loop import LoopWatch
 from ..collectives.memory_order import flatten
+from ..runtime.digests import differ
 from ..runtime.torch_internals import after_backward
 from ..runtime.transport import Transport
 
@@ -67,11 +67,9 @@ class EarlierAverages:
 
     def _zero_those_that_differ(self) -> None:
         """A gradient that the script has changed on only some ranks must be averaged whole, as plain DDP would."""
-        checksums = torch.zeros(2, self._count, dtype=torch.int64, device=self._device)
+        checksums = torch.zeros(self._count, dtype=torch.int64, device=self._device)
         for spec, copy in self._due.items():
-            checksums[0, spec.index] = _checksum(copy)
-        torch.neg(checksums[0], out=checksums[1])
-        self._transport.all_reduce(checksums, dist.ReduceOp.MAX).wait()
-        differs = checksums.sum(0).ne(0)
+            checksums[spec.index] = _checksum(copy)
+        differs = differ(checksums, self._transport)
         for spec, copy in self._due.items():
             copy.masked_fill_(differs[spec.index].to(copy.device), 0)

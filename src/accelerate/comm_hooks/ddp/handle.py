@@ -64,10 +64,8 @@ class DDPHandle(Handle):
         return self.settings.built_in is None or (self.model() is not None and has_foreign_hook(self._replica))
 
     def install_hook(self, settings: Settings) -> None:
-        for name, value in settings.compressing_options.items():
-            self.notices.warn(
-                f"`{name}={value}` is idle under DDP, where every rank holds all weights. It is for FSDP2."
-            )
+        for name, value in () if settings.acts_on_optimizer else settings.compressing_options.items():
+            self.notices.warn(f"`{name}={value}` is idle under DDP, unless the optimizer is sharded.")
         if not settings.has_hook:
             return
         self.settings = settings

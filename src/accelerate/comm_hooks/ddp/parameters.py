@@ -22,6 +22,11 @@ def averaged_parameters(model: DistributedDataParallel) -> dict[Tensor, bool]:
     }
 
 
+def shared_buffers(model: DistributedDataParallel) -> dict[str, Tensor]:
+    """The buffers that DDP would broadcast, by name."""
+    return {name: buffer for name, buffer in model.module.named_buffers() if name not in model.parameters_to_ignore}
+
+
 def names_of(model: DistributedDataParallel) -> dict[Tensor, list[str]]:
     """Each parameter's names, of which a tied one has several."""
     names: dict[Tensor, list[str]] = {}

@@ -4,10 +4,16 @@ private by name but are what its optimizers run on. A CPU loops instead, with th
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+
+_DEVICE_CHUNK_BYTES = 2**26
+_Item = TypeVar("_Item")
 
 
 def _alike(*lists: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], ...]]:
@@ -19,9 +25,33 @@ def _alike(*lists: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], ...]]:
     return (tuple(map(list, zip(*rows))) for rows in groups.values())
 
 
+def in_chunks(items: Iterable[_Item], tensor_of: Callable[[_Item], Tensor], cpu_bytes: int) -> Iterator[list[_Item]]:
+    """Runs of one type and device, small enough that one is on the wire while the next is worked on."""
+    for _, alike in groupby(items, lambda item: (tensor_of(item).dtype, tensor_of(item).device)):
+        chunk, size = [], 0
+        for item in alike:
+            chunk.append(item)
+            size += (tensor := tensor_of(item)).nbytes
+            if size >= (cpu_bytes if tensor.is_cpu else _DEVICE_CHUNK_BYTES):
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
+            yield chunk
+
+
+def write_change(out: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """Writes `new - old`, computed in the type of `out`. A value that has stayed gives zero, even if infinite."""
+    return out.copy_(new).sub_(old).masked_fill_(new == old, 0)
+
+
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     for group in _alike(targets, sources):
         torch._foreach_copy_(group[0], group[1])
+
+
+def add_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for group in _alike(targets, sources):
+        torch._foreach_add_(group[0], group[1])
 
 
 def zero_each(tensors: Sequence[Tensor]) -> None:

@@ -2,9 +2,9 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -12,6 +12,7 @@ from .clock import Timestamp, adopt_device, profiler_range
 
 
 _UNCHANGED: AbstractContextManager = nullcontext()
+_Result = TypeVar("_Result")
 
 
 class Work(Protocol):
@@ -56,6 +57,24 @@ class Schedule:
         """Advances all jobs to their end."""
         while self._running:
             yield from self.add(iter(()))
+
+
+def with_deferred_wait(job: Generator[Work, None, _Result]) -> Generator[Work, None, _Result]:
+    """Waits for the job's transfer one round later, when the next job's is queued. The slow link then never idles."""
+    work = next(job)
+    yield Works()
+    yield work
+    return (yield from job)
+
+
+def as_one_job(jobs: Iterable[Job]) -> Job:
+    """Runs `jobs`, overlapped as by `Schedule`, and ends with the last of them."""
+    schedule = Schedule()
+    for job in jobs:
+        yield from schedule.add(job)
+    # Lets the next job start its transfer before this one's is waited for, so that the link never idles.
+    yield Works()
+    yield from schedule.drain()
 
 
 def run_overlapped(jobs: Iterable[Job]) -> None:

@@ -1,5 +1,6 @@
-"""Opens the process groups of a hierarchical exchange: one for a rank's node, and one for its rail."""
+"""Opens process groups of some ranks of another, such as those of a rank's node and of its rail."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -36,14 +37,26 @@ def open_subgroups(parent: dist.ProcessGroup, topology: Topology, device: torch.
     return Subgroups(*groups)
 
 
+def _abort_at_exit(groups: Iterable[dist.ProcessGroup], device: torch.device) -> None:
+    """`destroy_process_group` does not know them. `shutdown` could wait for a rank that has failed."""
+    for group in groups if device.type != "cpu" else ():
+        at_exit(group.abort, priority=-2)
+
+
+def open_subgroup(parent: dist.ProcessGroup, members: list[int], device: torch.device) -> dist.ProcessGroup:
+    """The group of `members`. All ranks of `parent` must call it, each with the part of them that it belongs to."""
+    let_gloo_finish_at_exit()
+    group = open_group_like(parent, members, f"{shared_name(parent, device)}/part{members[0]}", device)
+    wait_for_all(parent, device)
+    _abort_at_exit([group], device)
+    return group
+
+
 def shared_subgroups(parent: dist.ProcessGroup, topology: Topology, device: torch.device) -> Subgroups:
     """As `open_subgroups`, but only the first call opens them."""
     if topology not in (opened := _shared.setdefault(parent, {})):
         opened[topology] = open_subgroups(parent, topology, device)
-        if device.type != "cpu":
-            # `destroy_process_group` does not know them. `shutdown` could wait for a rank that has failed.
-            for group in opened[topology]:
-                at_exit(group.abort, priority=-2)
+        _abort_at_exit(opened[topology], device)
     return opened[topology]
 
 

@@ -40,14 +40,23 @@ class Topology:
     node_of: tuple[int, ...]
 
     @classmethod
-    def discover(cls, group: dist.ProcessGroup, device: torch.device) -> "Topology":
-        """Asks the ranks of `group`, which must all call it. No other rank takes part."""
+    def discover(
+        cls, group: dist.ProcessGroup, device: torch.device, across: "dist.ProcessGroup | None" = None
+    ) -> "Topology":
+        """
+        Asks the ranks of `group`, which must all call it. No other rank takes part.
+
+        Args:
+            across: If `group` is a row of a mesh, this rank's column. The result then has all rows, one by one.
+        """
         digest = hashlib.blake2b(os.fsencode(node_name()), digest_size=16).digest()
-        sent = torch.tensor(list(digest), dtype=torch.uint8, device=device)
-        received = sent.new_empty(group.size(), len(sent))
-        group.allgather([list(received)], [sent]).wait()
+        names = torch.tensor(list(digest), dtype=torch.uint8, device=device)
+        for each in (group,) if across is None else (group, across):
+            sent, names = names, names.new_empty(each.size(), *names.shape)
+            each.allgather([list(names)], [sent]).wait()
         numbers: dict[bytes, int] = {}
-        return cls(tuple(numbers.setdefault(bytes(name), len(numbers)) for name in received.tolist()))
+        rows = names.view(-1, len(digest)).tolist()
+        return cls(tuple(numbers.setdefault(bytes(name), len(numbers)) for name in rows))
 
     @cached_property
     def nodes(self) -> list[list[int]]:

@@ -20,6 +20,7 @@ _read_torch_names = attrgetter(
     "_C.DisableTorchFunctionSubclass",
     "autograd._profiler_enabled",
     "autograd.Variable._execution_engine.queue_callback",
+    "distributed._broadcast_coalesced",
     "distributed.distributed_c10d._get_process_group_store",
     "distributed.distributed_c10d._world.pg_map",
     "distributed.ProcessGroup._allgather_base",
@@ -31,7 +32,7 @@ _read_torch_names = attrgetter(
     "Tensor._backward_hooks",
     "Tensor._post_accumulate_grad_hooks",
     "Tensor._version",
-    *("_foreach_copy_", "_foreach_mul_", "_foreach_norm", "_foreach_zero_"),
+    *("_foreach_add_", "_foreach_copy_", "_foreach_mul_", "_foreach_norm", "_foreach_zero_"),
 )
 read_ddp_names = attrgetter(
     "_comm_hooks", "_forward_pre_hooks", "_has_rebuilt_buckets", "_join_config.enable", "_use_python_reducer"
@@ -156,6 +157,12 @@ def all_gather_into(group: dist.ProcessGroup, received: Tensor, sent: Tensor) ->
 
 def reduce_scatter_into(group: dist.ProcessGroup, received: Tensor, sent: Tensor) -> dist.Work:
     return group._reduce_scatter_base(received, sent, dist.ReduceScatterOptions())
+
+
+def broadcast_from_first(tensors: list[Tensor], group: dist.ProcessGroup) -> None:
+    """DDP's own broadcast of weights and buffers, in its pieces of 250 MiB."""
+    if tensors:
+        dist._broadcast_coalesced(group, tensors, 250 * 2**20, 0)
 
 
 def version_of(tensor: Tensor) -> int:

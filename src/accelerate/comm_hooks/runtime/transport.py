@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import compress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -21,8 +21,9 @@ from .torch_internals import all_gather_into, reduce_scatter_into
 # Called with the intra-node and the inter-node bytes that this rank sends.
 ByteCounter = Callable[[float, float], None]
 _EXCHANGE_TAG = SILENT_TAG + 1
-# Up to this size, two ranks on gloo swap and add: one exchange, where its ring takes many. It needs a copy's memory.
+# Up to this size, two ranks on gloo swap: one exchange, where its ring takes many. It needs a copy's memory.
 _SWAP_BYTES = 2**20
+_COMBINE: dict[object, Callable] = {dist.ReduceOp.SUM: torch.add, dist.ReduceOp.MAX: torch.maximum}
 _CPU = torch.device("cpu")
 
 
@@ -32,6 +33,15 @@ def all_reduce_bytes(tensor: Tensor, world_size: int) -> float:
         tensor = tensor.coalesce()
         return (world_size - 1) * (tensor.values().nbytes + tensor.indices().nbytes)
     return 2 * (world_size - 1) / world_size * tensor.nbytes
+
+
+class Peers(Protocol):
+    """Ranks that can all-reduce, on one process group or on several in turn."""
+
+    @property
+    def rank(self) -> int: ...
+
+    def all_reduce(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Work: ...
 
 
 class _Then(NamedTuple):
@@ -179,11 +189,11 @@ class Transport(Channel):
     def all_reduce(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Work:
         self.count(all_reduce_bytes(tensor, self.size), self.all_reduce_fraction)
         is_pair = self.size == 2 and self.sends_directly(tensor) and not tensor.is_sparse
-        if operation == dist.ReduceOp.SUM and is_pair and 0 < tensor.nbytes <= _SWAP_BYTES:
+        if operation in _COMBINE and is_pair and 0 < tensor.nbytes <= _SWAP_BYTES:
             both = tensor.new_empty(2, *tensor.shape)
             with profiler_range("exchange"):
-                # Both add in the same order, which sets the bits of a NaN.
-                return _Then(self._swap(both.unbind(), [tensor] * 2), partial(torch.add, *both, out=tensor))
+                # Both take the same order, which sets the bits of a NaN.
+                return _Then(self._swap(both.unbind(), [tensor] * 2), partial(_COMBINE[operation], *both, out=tensor))
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp(operation)
         with profiler_range("exchange"):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...comm_hooks.config.parsing import FIELDS
-from ...comm_hooks.config.schema import Interview, Question
+from ...comm_hooks.config.schema import Field, Interview, Option
 from ...comm_hooks.config.table import HANDLES, HOOKS, NO_HOOK, WRAPPERS
 from ...utils import DistributedType
 from ...utils.value_parsers import boolean, choose
@@ -56,15 +56,22 @@ def _ask_hook(is_ddp: bool) -> dict[str, Any]:
     return answers
 
 
-def _answer(question: Question | None, interview: Interview, suffix: str = "") -> Any:
-    """The value that the user chooses, or `None` after a no, or if the question is not due."""
-    if question is None or not question.when(interview):
+def _answer(row: Field | Option, interview: Interview, suffix: str = "") -> Any:
+    """The value that the user chooses, or `None` for the default, or if no question is due."""
+    question = row.question
+    while question is not None and not question.when(interview):
+        question = question.otherwise
+    if question is None:
         return None
-    if question.menu is None:
-        return question.yes if _ask(f"{question.text}{suffix} [yes/NO]: ", boolean, False) else None
-    menu = question.menu(interview)
-    lines = [f"{value}: {description}" for value, description in menu.items()]
-    return _ask_options(question.text + suffix, lines, lambda index: list(menu)[int(index)])
+    if question.menu is not None:
+        menu = question.menu(interview)
+        lines = [f"{value}: {description}" for value, description in menu.items()]
+        value = _ask_options(question.text + suffix, lines, lambda index: list(menu)[int(index)])
+    elif question.yes is None:
+        value = _ask(f"{question.text}{suffix} [{row.default}]: ", row.parse, row.default)
+    else:
+        value = question.yes if _ask(f"{question.text}{suffix} [yes/NO]: ", boolean, False) else row.default
+    return None if value == row.default else value
 
 
 def ask_ddp_config(
@@ -79,9 +86,9 @@ def ask_ddp_config(
     answers = _ask_hook(is_ddp) if _ask(question, boolean, False) else {}
     interview = Interview(parallelism, num_machines, HOOKS[answers.get("comm_hook", NO_HOOK.name)], answers)
     for field in FIELDS.values():
-        if (value := _answer(field.question, interview)) is not None:
+        if (value := _answer(field, interview)) is not None:
             answers[field.name] = value
     for option in reversed(interview.hook.options):
-        if (value := _answer(option.question, interview, f" ({option.name})")) is not None:
+        if (value := _answer(option, interview, f" ({option.name})")) is not None:
             answers.setdefault("comm_state_option", {})[option.name] = value
     return {f"ddp_{name}": value for name, value in answers.items()}

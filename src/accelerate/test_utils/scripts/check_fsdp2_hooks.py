@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from accelerate.comm_hooks.config.table import HOOKS, NO_HOOK
@@ -67,14 +68,21 @@ def own_shards(model: nn.Module) -> torch.Tensor:
     return torch.cat([parameter.to_local().detach().flatten() for parameter in model.parameters()])  # type: ignore[attr-defined]
 
 
-def train_with_everything(fields: dict, dtype: torch.dtype | None = None, hidden: int = 101) -> torch.Tensor:
+def train_with_everything(
+    fields: dict, dtype: torch.dtype | None = None, hidden: int = 101, replicas: int = 1
+) -> torch.Tensor:
     """How far this rank's shards move, with a scaler, clipping, accumulation and an overflow at step 3."""
-    from torch.distributed.fsdp import MixedPrecisionPolicy
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    accelerator = sharding_accelerator(fields, mixed_precision_policy=MixedPrecisionPolicy(dtype, dtype))
+    accelerator = sharding_accelerator(fields, mixed_precision_policy=(policy := MixedPrecisionPolicy(dtype, dtype)))
     scaler = accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, init_scale=64.0)
     torch.manual_seed(0)
     module = Net(hidden)
+    if replicas > 1:
+        shape = replicas, accelerator.num_processes // replicas
+        mesh = init_device_mesh(accelerator.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        for each in (*module.blocks, module):
+            fully_shard(each, mesh=mesh, mp_policy=policy)
     model, optimizer = accelerator.prepare(module, torch.optim.SGD(module.parameters(), 0.02, 0.9))
     start = own_shards(model)
     for step in range(6):
@@ -91,11 +99,11 @@ def train_with_everything(fields: dict, dtype: torch.dtype | None = None, hidden
     return own_shards(model) - start
 
 
-def check_hook(name: str, weights: str, dtype: torch.dtype | None, hidden: int) -> None:
+def check_hook(name: str, weights: str, dtype: torch.dtype | None, hidden: int, replicas: int) -> None:
     """A race between streams shows as bits that differ between two runs."""
     options = {"weights": weights, **({"pin": "int4"} if name == "auto" else {})}
     fields = {"comm_hook": name, "comm_state_option": options}
-    exact, moved, again = (train_with_everything(each, dtype, hidden) for each in ({}, fields, fields))
+    exact, moved, again = (train_with_everything(each, dtype, hidden, replicas) for each in ({}, fields, fields))
     assert torch.equal(moved, again), f"{fields} is not repeatable"
     bound = HOOKS[name].load().average_error_bound + 0.05 * (weights != "exact" or dtype is not None)
     assert 0 < (moved - exact).norm() < bound * exact.norm(), f"{fields} in {dtype} is too far from plain FSDP2"
@@ -105,12 +113,18 @@ def main(words: list[str] | None = None) -> None:
     names = [name for name, hook in HOOKS.items() if hook.scatters and hook is not NO_HOOK]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hooks", nargs="+", choices=names, default=names)
-    accelerator = sharding_accelerator(None)
-    for name in parser.parse_args(words).hooks:
-        accelerator.print(f"Checking {name} under FSDP2.", flush=True)
+    parser.add_argument("--replicas", type=int, default=1, help="with more than one, it checks HSDP")
+    accelerator, arguments = sharding_accelerator(None), parser.parse_args(words)
+    if (replicas := arguments.replicas) < 1 or accelerator.num_processes % replicas:
+        parser.error(f"--replicas must divide the {accelerator.num_processes} ranks")
+    for name in arguments.hooks:
+        accelerator.print(f"Checking {name} under {'HSDP' if replicas > 1 else 'FSDP2'}.", flush=True)
         # On a GPU, under one hook, a weight is large enough to take several jobs.
-        check_hook(name, "exact", None, 150_001 if name == "int4" and accelerator.device.type != "cpu" else 101)
-        check_hook(name, "int8", torch.float16 if name in ("fp16", "int8") else torch.bfloat16, 101)
+        check_hook(
+            name, "exact", None, 150_001 if name == "int4" and accelerator.device.type != "cpu" else 101, replicas
+        )
+        dtype = torch.float16 if name in ("fp16", "int8") else torch.bfloat16
+        check_hook(name, "int8" if replicas == 1 else "exact", dtype, 101, replicas)
     rank, size = accelerator.process_index, accelerator.num_processes
     print(f"Rank {rank} of {size} passed on {accelerator.device.type}.\n", end="")
     accelerator.end_training()

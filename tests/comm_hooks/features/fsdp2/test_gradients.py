@@ -153,7 +153,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(hook, size):
 
 @under_fsdp2
 def checked(hook, weights, dtype):
-    check_hook(hook, weights, dtype, 101)
+    check_hook(hook, weights, dtype, 101, replicas=1)
 
 
 @parameterized.expand([("int8", "int8", torch.float16, 3), ("auto", "int8", torch.bfloat16, 2)])

@@ -111,31 +111,23 @@ def test_every_rank_raises(fields_by_rank, words):
 
 
 @under_fsdp2
-def on_a_mesh(shape, names):
+def beside_tensor_parallelism():
     """What is said, and the error of the gradients."""
-    mesh, results = dist.init_device_mesh("cpu", shape, mesh_dim_names=names), []
+    mesh, results = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("shard", "tp")), []
     for hook in ("no", "int8"):
         torch.manual_seed(0)
         module = nn.Sequential(nn.Linear(64, 128), nn.Tanh(), nn.Linear(128, 64))
-        if "tp" in names:
-            parallelize_module(module, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        parallelize_module(module, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
         with messages() as said:
-            _, model = prepared_by_hand(module, hook, mesh["shard"] if "tp" in names else mesh)
+            _, model = prepared_by_hand(module, hook, mesh["shard"])
         model(noise((8, 64), mesh["shard"].get_local_rank())).square().sum().backward()
         results.append(flat(whole_gradients(model)))
     return said, relative_error(results[1], results[0])
 
 
-@parameterized.expand(
-    [
-        ((2, 2), ("replicate", "shard"), "between replicas stays exact", True),
-        ((2, 2), ("shard", "tp"), "tensor parallelism stays exact", True),
-        ((4, 1), ("replicate", "shard"), "sharded over one rank only", False),
-    ]
-)
-def test_the_part_of_a_mesh_that_stays_exact_is_named(shape, names, words, compresses):
-    said, error = on_ranks(on_a_mesh, shape, names, size=4)[0]
-    assert sum(words in line for line in said) == 1 and (1e-3 < error < 0.02 if compresses else error == 0)
+def test_the_traffic_of_tensor_parallelism_is_said_to_stay_exact():
+    said, error = on_ranks(beside_tensor_parallelism, size=4)[0]
+    assert sum("tensor parallelism stays exact" in line for line in said) == 1 and 1e-3 < error < 0.02
 
 
 @under_fsdp2

@@ -12,7 +12,7 @@ from ...config.schema import Options
 from ...config.table import HOOKS
 from ...runtime.clock import HostCopy, Timestamp
 from ...runtime.executor import Job
-from ...runtime.transport import Transport
+from ...runtime.transport import Peers
 from ...stats import Stats
 from . import CANDIDATES
 from .optimizers import FINE_HOOKS, OptimizerWatch
@@ -29,7 +29,7 @@ class AutoTuner:
         current: The one for the sync that has begun.
     """
 
-    def __init__(self, options: Options, transport: Transport, stats: Stats, device: torch.device) -> None:
+    def __init__(self, options: Options, transport: Peers, stats: Stats, device: torch.device) -> None:
         self._transport = transport
         self._stats = stats
         self._device = device

@@ -1,9 +1,10 @@
-"""The reduce-scatter and the all-gather that take the place of one parameter group's own."""
+"""The collectives that take the place of one parameter group's own."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain
+from typing import ClassVar
 
 import torch
 import torch.distributed as dist
@@ -53,12 +54,54 @@ class Replacement:
         stats.add_wait(*waits[-1])
 
 
-class ReduceScatter(Replacement):
-    """Averages a parameter group's gradients. As in plain FSDP2, an inf reaches only its shard's owner."""
+class _Reduction(Replacement):
+    """Averages a parameter group's gradients. As in plain FSDP2, an inf reaches only those that hold its shard."""
+
+    between_replicas: ClassVar[bool]
 
     def __init__(self, compression: Compression, params: ParameterGroup, infos: TensorInfos, native: Comm) -> None:
         super().__init__(compression, params, infos, native)
         self._plan = lru_cache(_PLANS_KEPT)(self._make_plan)
+
+    def _make_plan(
+        self, parameters: tuple[ShardedParameter, ...], length: int, group: dist.ProcessGroup, codec: Codec
+    ) -> tuple[RoutedCollective, tuple[Segment, ...]]:
+        segments = gradient_segments(parameters, self._infos, 1 if self.between_replicas else group.size(), length)
+        return self._compression.for_gradients(group, codec, self.between_replicas), segments
+
+    def _average(self, flat: Tensor, group: dist.ProcessGroup, hook: Codec | None) -> bool:
+        """Returns whether it has averaged `flat`. If not, that is to travel exact."""
+        compression, params = self._compression, self._params
+        codec = compression.codec_for(params, hook, self.between_replicas)
+        if codec is None or not (flat.is_floating_point() and len(flat)):
+            return False
+        collective, segments = self._plan(params.reduced_parameters(), len(flat), group, codec)
+        jobs = (collective.all_reduce if self.between_replicas else collective.reduce_scatter)(flat, segments)
+        following = (
+            params.replicate_group if not self.between_replicas and compression.may_round(params, True) else None
+        )
+        transport, replicas = compression.mesh.transport(group), 0 if following is None else following.size()
+        run_overlapped([compression.sampler.checking(jobs, transport, flat, segments, replicas)])
+        return True
+
+
+class AllReduce(_Reduction):
+    """Averages or sums the shards of HSDP's replicas, in place."""
+
+    between_replicas = True
+
+    def __call__(self, tensor: Tensor, group: dist.ProcessGroup, op: dist.ReduceOp, async_op: bool = False) -> None:
+        sync, hook = self._compression.join_sync()
+        with self._waiting(sync.waits):
+            if not (is_done := self._average(tensor, group, hook)):
+                self.send_exact(tensor, group, op)
+            elif op == dist.ReduceOp.SUM:
+                tensor.mul_(group.size())
+        self._compression.count_plain(group, all_reduce_bytes(tensor, group.size()), not is_done, is_all_reduce=True)
+
+
+class ReduceScatter(_Reduction):
+    between_replicas = False
 
     def __call__(
         self,
@@ -68,24 +111,26 @@ class ReduceScatter(Replacement):
         op: dist.ReduceOp,
         async_op: bool = False,
     ) -> None:
-        sync, codec = self._compression.join_sync()
-        compresses = codec is not None and input_tensor.is_floating_point() and len(input_tensor) > 0
+        compression, params = self._compression, self._params
+        sync, hook = compression.join_sync()
         with self._waiting(sync.waits):
-            if codec is not None and compresses:
-                self._average(input_tensor, group, codec)
+            if is_done := self._average(input_tensor, group, hook):
                 average = input_tensor.view(group.size(), -1)[group.rank()]
                 torch.mul(average, self._factor(op, group.size()), out=output_tensor)
             else:
                 self.send_exact(output_tensor, input_tensor, group, op)
         # gloo has no reduce-scatter, and all-reduces instead.
         plain = all_reduce_bytes(input_tensor, group.size()) / (1 if is_gloo(group, input_tensor.device) else 2)
-        self._compression.count_plain(group, plain, is_sent=not compresses)
-        if (replicas := self._params.replicate_group) is not None and self._params.all_reduces:
-            self._compression.count_plain(replicas, all_reduce_bytes(output_tensor, replicas.size()), is_sent=True)
+        compression.count_plain(group, plain, is_sent=not is_done)
+        compression.awaits_all_reduce = params.replicate_group is not None and not params.all_reduces
+        if (replicas := params.replicate_group) is not None and params.all_reduces and not params.takes_all_reduce:
+            compression.count_plain(
+                replicas, all_reduce_bytes(output_tensor, replicas.size()), True, is_all_reduce=True
+            )
             self._end = sync.waits[-1][1]
 
     def after_all_reduce(self, gradients: Tensor) -> None:
-        """Counts the time of HSDP's all-reduce, which follows the reduce-scatter."""
+        """Counts the time of HSDP's all-reduce, on a torch that does not let it be replaced."""
         self._compression.stats.add_wait(self._end, Timestamp(self._compression.device))
 
     def _factor(self, op: dist.ReduceOp, ranks: int) -> float:
@@ -93,19 +138,6 @@ class ReduceScatter(Replacement):
         if op == dist.ReduceOp.AVG:
             return 1
         return ranks if op == dist.ReduceOp.SUM else ranks / self._params.divide_factor
-
-    def _make_plan(
-        self, parameters: tuple[ShardedParameter, ...], length: int, group: dist.ProcessGroup, codec: Codec
-    ) -> tuple[RoutedCollective, tuple[Segment, ...]]:
-        segments = gradient_segments(parameters, self._infos, group.size(), length)
-        return self._compression.for_gradients(group, codec), segments
-
-    def _average(self, flat: Tensor, group: dist.ProcessGroup, codec: Codec) -> None:
-        compression = self._compression
-        collective, segments = self._plan(self._params.reduced_parameters(), len(flat), group, codec)
-        sample = compression.sampler.sample(compression.transport(group), flat, segments)
-        run_overlapped(chain(sample, collective.reduce_scatter(flat, segments)))
-        compression.sampler.compare()
 
 
 class AllGather(Replacement):
@@ -125,7 +157,8 @@ class AllGather(Replacement):
         compression, params, work = self._compression, self._params, None
         # Partly resharded weights have been rounded already.
         stays_exact = params.is_partly_resharded or any(parameter.gathers_itself for parameter in params.parameters)
-        codec = None if stays_exact or not compression.rounding.applies_to(params) else compression.weight_codec
+        rounds = not stays_exact and compression.may_round(params) and compression.rounding.applies_to(params)
+        codec = compression.weight_codec if rounds else None
         with self._waiting([]):
             if codec is None:
                 work = self.send_exact(output_tensor, input_tensor, group, async_op)
@@ -139,6 +172,6 @@ class AllGather(Replacement):
         trained = tuple(parameter.requires_grad for parameter in self._params.parameters)
         if trained not in self._plans:
             by_type = weight_segments(self._params.parameters, self._infos, group.size(), flat)
-            self._plans = {trained: (self._compression.collective(group, codec), by_type)}
+            self._plans = {trained: (self._compression.for_weights(group, codec), by_type)}
         collective, by_type = self._plans[trained]
         run_overlapped(chain(*(collective.all_gather(flat.view(dtype), by_type[dtype]) for dtype in by_type)))

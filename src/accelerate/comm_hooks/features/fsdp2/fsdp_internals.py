@@ -15,11 +15,11 @@ from torch.distributed.fsdp import FSDPModule
 from ....utils.versions import is_torch_version
 
 
-_DEFAULT_COMMS = ("DefaultReduceScatter", "DefaultAllGather")
+_DEFAULT_COMMS = ("DefaultReduceScatter", "DefaultAllGather", "DefaultAllReduce")
 
 
 class Comm(Protocol):
-    """A reduce-scatter or an all-gather, as FSDP2 calls it."""
+    """A collective, as FSDP2 calls it."""
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor: ...
 
@@ -31,12 +31,16 @@ def takes_custom_collectives() -> bool:
     return hasattr(FSDPModule, "set_custom_reduce_scatter") or is_torch_version(">=", "2.9")
 
 
+def takes_custom_all_reduce() -> bool:
+    return hasattr(FSDPModule, "set_custom_all_reduce")
+
+
 def read_fsdp_names(model: nn.Module) -> None:
     """Reads each private name that this file needs, for `check_torch`. It finds the classes' properties by itself."""
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
     attrgetter("set_custom_reduce_scatter", "set_custom_all_gather", "set_all_reduce_hook")(FSDPModule)
-    attrgetter(*_DEFAULT_COMMS)(_fsdp_collectives)
+    attrgetter(*_DEFAULT_COMMS[: 2 + takes_custom_all_reduce()])(_fsdp_collectives)
     if "fsdp_params" not in inspect.signature(_fsdp_collectives.foreach_reduce).parameters:
         raise AttributeError("`foreach_reduce` has no argument `fsdp_params`")
     for group in parameter_groups_of(model):
@@ -104,8 +108,8 @@ class ParameterGroup:
     The parameters that FSDP2 gathers and reduces together: those of one call of `fully_shard`.
 
     Attributes:
-        shard_group: The ranks that they are sharded over, if there are any.
-        replicate_group: Under HSDP, the ranks that hold the same shard.
+        shard_group: The ranks that they are sharded over, if there are several.
+        replicate_group: Under HSDP, the ranks that hold the same shard, if there are several.
     """
 
     def __init__(self, module: FSDPModule, group: Any) -> None:
@@ -114,9 +118,15 @@ class ParameterGroup:
         self._by_id = {id(managed): ShardedParameter(managed) for managed in group.fsdp_params}
         self.parameters = tuple(self._by_id.values())
         mesh = group.mesh_info
-        is_sharded, is_replicated = mesh.shard_mesh_dim is not None, mesh.replicate_mesh_dim is not None
+        is_sharded = mesh.shard_mesh_dim is not None and mesh.shard_process_group.size() > 1
+        is_replicated = mesh.replicate_mesh_dim is not None and mesh.replicate_process_group.size() > 1
         self.shard_group: dist.ProcessGroup | None = mesh.shard_process_group if is_sharded else None
         self.replicate_group: dist.ProcessGroup | None = mesh.replicate_process_group if is_replicated else None
+
+    @property
+    def takes_all_reduce(self) -> bool:
+        """Whether it has an all-reduce between replicas, and torch lets that be replaced."""
+        return self.replicate_group is not None and takes_custom_all_reduce()
 
     @property
     def is_alone(self) -> bool:
@@ -124,9 +134,10 @@ class ParameterGroup:
         return len(_groups_of(self.module)) == 1
 
     @property
-    def comms(self) -> tuple[Comm, Comm]:
-        """Its reduce-scatter and its all-gather."""
-        return self._group._reduce_scatter_comm, self._group._all_gather_comm
+    def comms(self) -> list[Comm]:
+        """Its reduce-scatter, its all-gather, and its all-reduce if it `takes_all_reduce`."""
+        between_replicas = [self._group._all_reduce_comm] if self.takes_all_reduce else []
+        return [self._group._reduce_scatter_comm, self._group._all_gather_comm, *between_replicas]
 
     @property
     def divide_factor(self) -> float:
@@ -141,9 +152,11 @@ class ParameterGroup:
     def all_reduce_hook(self) -> Callable | None:
         return self._group._all_reduce_hook
 
-    def set_comms(self, reduce_scatter: Any, all_gather: Any) -> None:
+    def set_comms(self, reduce_scatter: Any, all_gather: Any, all_reduce: Any = None) -> None:
         self.module.set_custom_reduce_scatter(reduce_scatter)
         self.module.set_custom_all_gather(all_gather)
+        if all_reduce is not None:
+            self.module.set_custom_all_reduce(all_reduce)  # type: ignore[attr-defined]
 
     def remove_all_reduce_hook(self) -> None:
         self._group._all_reduce_hook = None
@@ -159,7 +172,7 @@ class ParameterGroup:
         return self._group.is_sharded_post_forward
 
     def reduced_parameters(self) -> tuple[ShardedParameter, ...]:
-        """The parameters in the running reduce-scatter, in order. FSDP2 passes none, so this reads its frame."""
+        """The parameters in the running reduction, in order. FSDP2 passes none, so this reads its frame."""
         frame = sys._getframe()
         while frame.f_code.co_name != "foreach_reduce":
             if frame.f_back is None:

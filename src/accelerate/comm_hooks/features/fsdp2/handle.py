@@ -16,7 +16,7 @@ from ...handle import Handle, announce_route
 from ...notices import Notices
 from ...runtime.clock import has_streams
 from ...runtime.torch_internals import default_group
-from .comms import AllGather, ReduceScatter, Replacement
+from .comms import AllGather, AllReduce, ReduceScatter, Replacement
 from .compression import Compression
 from .fsdp_internals import (
     ParameterGroup,
@@ -30,7 +30,11 @@ from .fsdp_internals import (
     takes_custom_collectives,
 )
 from .layout import TensorInfo, TensorInfos
+from .mesh import Mesh
 from .rounding import WeightRounding
+
+
+_OLD_TORCH = f"compressing between replicas needs torch 2.16 or later, and this is {torch.__version__}"
 
 
 class FSDP2Handle(Handle):
@@ -71,16 +75,23 @@ class FSDP2Handle(Handle):
     def install_hook(self, settings: Settings) -> None:
         if not settings.compresses:
             return
+        if (weights := settings.option("weights")) not in ("exact", "int8"):
+            raise ValueError(f"`weights={weights}` is for a sharded optimizer's updates. Under FSDP2, use `int8`.")
         if reason := _why_refused(settings) or self._why_idle():
             self.notices.warn(f"The DDP communication hook {settings.describe()} has no effect under FSDP2: {reason}.")
             self.settings = settings.without_hook()
             return
-        self.settings, self.has_hook = settings, True
-        groups = parameter_groups_of(self._root)
-        remark = self._replace_collectives(groups).remark
-        what = " and ".join(["gradients"] * settings.has_hook + ["weights"] * bool(settings.compressing_options))
-        self._announce(f"It acts on FSDP2's {what}.", announce_route(settings, self.topology, self.notices), remark)
+        self.settings, groups = settings, parameter_groups_of(self._root)
+        compression = self._replace_collectives(groups)
+        if what := _acts_on(settings, compression, [group for group in groups if not _why_exact(group)]):
+            self.has_hook, route = True, announce_route(settings, self.topology, self.notices)
+            self._announce(f"It acts on FSDP2's {what}.", route, compression.remark)
         self.notices.warn(*_caveats(settings, groups))
+        if settings.compressing_options and not self.can_round_weights:
+            self.notices.warn(
+                "`weights=int8` has no effect, as no weights are gathered between machines. If a machine is slow "
+                "inside too, set `within_node=int8`."
+            )
 
     def measure(self) -> None:
         if self.is_measured:
@@ -102,13 +113,18 @@ class FSDP2Handle(Handle):
 
     def _replace_collectives(self, groups: Sequence[ParameterGroup]) -> Compression:
         hooked = [group for group in groups if not _why_exact(group)]
-        shard_groups = [group.shard_group for group in hooked if group.shard_group is not None]
-        self.group = max(shard_groups, key=lambda group: group.size())
+        dimensions = max((_dimensions(group) for group in hooked), key=lambda each: (len(each), each[0].size()))
+        mesh, self.group = Mesh(dimensions, self.device, self.meter.count_bytes), dimensions[0]
         exclusion, names = Exclusion(self.settings.option("exclude")), _names(self._root, hooked)
         infos = {each: TensorInfo(key, exclusion.covers(names[each])) for key, each in enumerate(names)}
         routes = Routes({key: own[0] for key, own in enumerate(names.values())}, self.notices)
-        compression = Compression(self.settings, self.group, self.device, self.meter, routes)
-        self.topology, self.is_measured = compression.topology, True
+        compression = Compression(self.settings, mesh, self.device, self.meter, routes)
+        self.topology, self.is_measured = mesh.topology, True
+        self.can_round_weights = any(map(compression.may_round, hooked))
+        if not any(compression.may_round(group, between) for group in hooked for between in (False, True)):
+            self.obstacle = _OLD_TORCH
+        for group in {tuple(_dimensions(group)): group for group in hooked}.values():
+            compression.connect(group)
         self.notices.warn(*exclusion.warnings())
         for group in hooked:
             _replace(compression, group, infos)
@@ -136,15 +152,27 @@ class FSDP2Handle(Handle):
         return {reduce(torch.promote_types, types) for types in by_group if types}
 
 
+def _dimensions(group: ParameterGroup) -> list[dist.ProcessGroup]:
+    return [each for each in (group.shard_group, group.replicate_group) if each is not None]
+
+
+def _acts_on(settings: Settings, compression: Compression, groups: Sequence[ParameterGroup]) -> str:
+    """Names the traffic that is compressed, if any is."""
+    shards, replicas = (any(compression.may_round(group, between) for group in groups) for between in (False, True))
+    where = {(True, True): " within and between replicas", (False, True): " between replicas"}.get((shards, replicas))
+    gradients = [f"gradients{where or ''}"] * (settings.has_hook and (shards or replicas))
+    return " and ".join(gradients + ["weights"] * (shards and bool(settings.compressing_options)))
+
+
 def _replace(compression: Compression, group: ParameterGroup, infos: TensorInfos) -> None:
     # A submodule may have had a handle of its own.
     _restore(group)
-    native_reduce_scatter, native_all_gather = group.comms
-    reduce_scatter = ReduceScatter(compression, group, infos, native_reduce_scatter)
+    kinds = ReduceScatter, AllGather, AllReduce
+    comms: list = [kind(compression, group, infos, native) for kind, native in zip(kinds, group.comms)]
     # The script's own hook stays.
-    if group.replicate_group is not None and group.all_reduce_hook is None:
-        group.module.set_all_reduce_hook(reduce_scatter.after_all_reduce)
-    group.set_comms(reduce_scatter, AllGather(compression, group, infos, native_all_gather))
+    if group.replicate_group is not None and not group.takes_all_reduce and group.all_reduce_hook is None:
+        group.module.set_all_reduce_hook(comms[0].after_all_reduce)
+    group.set_comms(*comms)
 
 
 def _restore(group: ParameterGroup) -> None:
@@ -167,8 +195,8 @@ def _why_refused(settings: Settings) -> str | None:
 
 
 def _why_exact(group: ParameterGroup) -> str | None:
-    if group.shard_group is None or group.shard_group.size() == 1:
-        return "the parameters are sharded over one rank only"
+    if group.shard_group is None and not group.takes_all_reduce:
+        return "the parameters are sharded over one rank only" if group.replicate_group is None else _OLD_TORCH
     if not group.is_alone:
         return "torch takes no hook for a module whose parameters are on several meshes"
     if not all(map(is_default, _native_comms(group))):
@@ -195,10 +223,10 @@ def _caveats(settings: Settings, groups: Sequence[ParameterGroup]) -> Iterator[s
             yield f"The traffic of {name} stays exact: {reason}."
         elif settings.compressing_options and any(parameter.gathers_itself for parameter in group.parameters):
             yield f"`weights=int8` has no effect on {name}, whose weights choose themselves how they are gathered."
-        if group.replicate_group is not None and group.replicate_group.size() > 1:
+        if settings.has_hook and group.replicate_group is not None and not group.takes_all_reduce:
             yield (
-                "Under HSDP the all-reduce between replicas stays exact, as the hook acts only within a replica. If "
-                "that is your slow link, shard over all ranks instead: the hook then sends one copy between machines."
+                f"HSDP's all-reduce between replicas stays exact: {_OLD_TORCH}. Upgrade, or shard over all ranks: "
+                "the hook then sends one copy between machines."
             )
     if any(parameter.is_tensor_parallel for group in groups for parameter in group.parameters):
         yield "The traffic of tensor parallelism stays exact. The hook acts only on FSDP2's."

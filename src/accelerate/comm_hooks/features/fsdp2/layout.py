@@ -26,6 +26,8 @@ TensorInfos = Mapping[ShardedParameter, TensorInfo]
 
 
 def _segment(offset: int, shard_shape: Sequence[int], info: TensorInfo, ranks: int, pitch: int) -> Segment:
+    if ranks == 1:
+        return Segment(offset, tuple(shard_shape), info.key, info.exact)
     bounds = tuple(rank * math.prod(shard_shape) for rank in range(ranks + 1))
     return Segment(offset, (ranks * shard_shape[0], *shard_shape[1:]), info.key, info.exact, bounds, pitch)
 
@@ -41,7 +43,7 @@ def _offsets(sizes: Sequence[int], ranks: int, length: int) -> tuple[list[int], 
 def gradient_segments(
     parameters: Sequence[ShardedParameter], infos: TensorInfos, ranks: int, length: int
 ) -> tuple[Segment, ...]:
-    """The segments of a reduce-scatter's input of `length` values. It holds only parameters with a gradient."""
+    """The segments of a reduction's input of `length` values, which has the shards of `ranks` ranks."""
     offsets, pitch = _offsets([math.prod(parameter.shard_shape) for parameter in parameters], ranks, length)
     return tuple(
         _segment(offset, parameter.shard_shape, infos[parameter], ranks, pitch)

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ....utils.value_parsers import boolean
+from ....utils.value_parsers import boolean, choose
 from ...config.schema import Feature, Field, Question
+from .. import fsdp2
 
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ SHARD_OPTIMIZER = Field(
         "Do you want to shard the optimizer's state across processes (ZeRO)?",
         when=lambda interview: interview.parallelism == "DDP",
     ),
+    needs_ddp=True,
     acts_on_optimizer=True,
 )
 SHARD_GRADIENTS = Field(
@@ -49,7 +51,25 @@ SHARD_GRADIENTS = Field(
         "Do you want to shard the gradients too? That sends less, but a script can then no longer read `.grad`.",
         when=lambda interview: bool(interview.answers.get("shard_optimizer")) and interview.hook.scatters,
     ),
+    needs_ddp=True,
     acts_on_optimizer=True,
 )
 
-FEATURE = Feature(fields=(SHARD_OPTIMIZER, SHARD_GRADIENTS), review=_review)
+_UPDATES = {
+    "exact": "as the optimizer left them",
+    "int8": "4x fewer bytes: each step's update, in 8 bits",
+    "int4": "7x fewer bytes: the same in 4 bits",
+}
+WEIGHTS = replace(
+    fsdp2.WEIGHTS,
+    parse=lambda value: choose(value, _UPDATES, "value"),
+    help="Gather FSDP2's weights as `int8`, or a sharded optimizer's updates as `int8` or `int4`",
+    question=Question(
+        "How should the sharded optimizer gather the new weights?",
+        when=lambda interview: bool(interview.answers.get("shard_optimizer")),
+        menu=lambda interview: _UPDATES,
+        otherwise=fsdp2.WEIGHTS.question,
+    ),
+)
+
+FEATURE = Feature(fields=(SHARD_OPTIMIZER, SHARD_GRADIENTS), options=((WEIGHTS, lambda hook: True),), review=_review)

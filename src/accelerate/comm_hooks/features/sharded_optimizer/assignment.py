@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
+from ...averaging.exclusion import Exclusion
 from ...config.settings import Settings
 from ...ddp.handle import DDPHandle
+from ...ddp.parameters import names_of
 from ...handle import Handle
 from ...registry import process_registry
 from .gradients import ModelGradients, gradients_of
@@ -35,6 +38,8 @@ class Assignment:
         # Whether to run the engine even with no hook. A plain `ZeroRedundancyOptimizer` leaves DDP as it is.
         self.uses_engine = self.scatters or "shard_optimizer" in self.settings.fields
         self.placements: dict[Tensor, Placement] = {}
+        # The parameters whose weights `exclude` keeps exact.
+        self.excluded: set[Tensor] = set()
         self._loads = [0] * self.group.size()
 
     def place(self, parameters: list[Tensor]) -> list[Tensor]:
@@ -43,6 +48,10 @@ class Assignment:
         for handle, own in process_registry().owners(parameters).items():
             self._require_same_gradients(handle)
             ready.update(own)
+            if self.settings.compressing_options and isinstance(model := handle.model(), DistributedDataParallel):
+                exclusion = Exclusion(self.settings.option("exclude"))
+                self.excluded.update(p for p, names in names_of(model).items() if exclusion.covers(names))
+                handle.notices.warn(*exclusion.warnings())
             if isinstance(handle, DDPHandle) and handle.bucket_hook is None and not handle.runs_own_hook:
                 if self.uses_engine and self.may_cut and self.group.size() > 1:
                     handle.start_engine(self.settings.without_hook())

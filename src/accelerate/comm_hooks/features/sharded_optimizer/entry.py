@@ -32,7 +32,7 @@ def _is_one_of(optimizer_class: type, names: set[str]) -> bool:
     return optimizer_class.__name__ in names and optimizer_class.__module__.startswith(packages)
 
 
-def _is_zero(optimizer: Optimizer) -> bool:
+def is_zero(optimizer: Optimizer) -> bool:
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
 
@@ -47,7 +47,7 @@ def shard_if_asked(
         ddp_group: The process group that a model will get if it is prepared later.
     """
     scatters = "shard_gradients" in settings.fields
-    if _is_zero(optimizer):
+    if is_zero(optimizer):
         group = vars(optimizer)["process_group"]
         inner, overlaps = _plain_optimizer_for(optimizer, group, device)
         scatters, known_to_be_alike = scatters or overlaps, True

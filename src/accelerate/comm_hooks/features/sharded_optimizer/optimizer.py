@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 from ...averaging.bucket import ParameterSpec
 from ...handle import Handle
 from ...runtime.clock import refuse_capture
-from ...runtime.executor import run_overlapped
 from ...runtime.lifetime import close_with
 from ...runtime.optimizers import parameters_of
 from ...runtime.state_server import StateServer, broadcast_data
 from ...runtime.topology import Topology
-from ...runtime.transport import ByteCounter, Transport
+from ...runtime.transport import Transport
+from ...stats import Stats
 from .assignment import Assignment
 from .checks import require_alike, require_unchanged
 from .gradients import ModelGradients
@@ -46,11 +46,11 @@ class OptimizerSharding:
         self.topology = Topology.discover(assignment.group, device)
         self._transport = Transport(assignment.group, self.topology, self._count_bytes, device)
         self._inner = InnerOptimizer(optimizer, inner)
-        self._stepper = Stepper(self._inner, self._transport, assignment.settings.option("within_node"))
+        self.stepper = Stepper(self._inner, self._transport, assignment)
         server = StateServer(assignment.group, device, "the sharded optimizer's state")
         close_with(optimizer, server.release)
         self._state = ShardedState(self._inner, assignment.placements, server)
-        self._meter: ByteCounter | None = None
+        self._meter: Stats | None = None
         self._gradients: list[tuple[ModelGradients, list[ParameterSpec]]] = []
         # What the last step saw of the models' exchanges, and of the parameters' types.
         self._last_seen: tuple[list[int], list[tuple]] = ([], [])
@@ -86,7 +86,7 @@ class OptimizerSharding:
 
     def _count_bytes(self, within_node: float, between_nodes: float) -> None:
         if self._meter is not None:
-            self._meter(within_node, between_nodes)
+            self._meter.count_bytes(within_node, between_nodes)
 
     def connect(self) -> list[Handle]:
         """Shards the parameters that are ready for it, and returns their models' handles. All ranks call it."""
@@ -94,10 +94,11 @@ class OptimizerSharding:
         self._known_parameters = len(parameters)
         self._state.keep_own_shards(self._optimizer(), self.assignment.place(parameters))
         found = self.assignment.request_gradients(parameters)
-        self._meter = list(found)[-1].handle.meter.count_bytes if found else self._meter
+        self._meter = list(found)[-1].handle.meter if found else self._meter
         self._gradients = [(each, [each.hook.specs[p] for p in own]) for each, own in found.items()]
         for each in found:
             each.states.add(self._state)
+            each.handle.traffic, each.handle.can_round_weights = ("gradients", "weights"), True
         return [each.handle for each in found]
 
     def _check(self, parameters: list[Tensor]) -> None:
@@ -123,7 +124,7 @@ class OptimizerSharding:
         if self._state.is_whole:
             self._unsharded_steps += 1
             with torch.no_grad():
-                self._stepper.step_whole(optimizer)
+                self.stepper.step_whole(optimizer)
             return loss
         if len(parameters) != self._known_parameters:
             self.connect()
@@ -131,7 +132,10 @@ class OptimizerSharding:
         if not self.assignment.placements and self._transport.rank == 0:
             warnings.warn("`shard_optimizer` has no effect: no model of these parameters was prepared.", stacklevel=1)
         with self._state.updating(optimizer), torch.no_grad():
-            run_overlapped(self._stepper.step_and_gather(optimizer, self.assignment))
+            waits = self.stepper.step_and_gather(optimizer)
+        if self._meter is not None:
+            for wait in waits:
+                self._meter.add_wait(*wait)
         return loss
 
     @contextmanager

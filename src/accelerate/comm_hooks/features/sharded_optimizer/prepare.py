@@ -42,7 +42,10 @@ def shard_optimizer(accelerator: "Accelerator", optimizer: Optimizer) -> bool:
             process_registry().spread_states[optimizer] = sharding
             if accelerator.num_processes > 1:
                 route, assignment = announce_route(settings, sharding.topology, notices), sharding.assignment
-                notices.say(f"The optimizer's state is sharded over {assignment.group.size()} processes. {route}")
+                how = "".join(
+                    f", and its updates are gathered as {each}" for each in settings.compressing_options.values()
+                )
+                notices.say(f"The optimizer's state is sharded over {assignment.group.size()} processes{how}. {route}")
                 if assignment.scatters and not assignment.may_cut:
                     notices.warn("`shard_gradients` leaves gradients whole, as this optimizer is not elementwise.")
     connect(accelerator, [optimizer])
