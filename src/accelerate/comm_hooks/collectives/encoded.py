@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..codecs.base import Codec
 from ..codecs.cast import CastCodec
-from ..runtime.executor import Job
+from ..runtime.executor import Job, with_deferred_wait
 from ..runtime.transport import Transport
 from .base import Collective, Timer
 from .exchange import Exchange
@@ -49,7 +49,13 @@ class EncodedCollective(Collective):
 
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         for out, back in self._plan(flat, segments, is_all_reduce=True):
-            yield out.deliver(out.swap(flat), flat) if self._swaps else _scatter_and_gather(out, back, flat)
+            if not self._swaps:
+                yield _scatter_and_gather(out, back, flat)
+            elif self._transport.sends_directly(flat):
+                # gloo sends once the receiver's request has crossed the link, which latency delays.
+                yield out.deliver(with_deferred_wait(out.swap(flat)), flat)
+            else:
+                yield out.deliver(out.swap(flat), flat)
 
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         for out, _ in self._plan(flat, segments):

@@ -8,6 +8,10 @@ import torch.distributed as dist
 from parameterized import parameterized
 
 from accelerate.comm_hooks.collectives import encoded, hierarchical
+from accelerate.comm_hooks.collectives.segment import Segment
+from accelerate.comm_hooks.config.table import HOOKS
+from accelerate.comm_hooks.runtime.executor import as_one_job
+from accelerate.comm_hooks.runtime.transport import Transport
 
 from ...checkpoint.runs import leg
 from ...collectives.checks import check_rounding_within_a_node
@@ -34,6 +38,21 @@ def test_two_ranks_round_once_and_more_round_twice(hook, size):
     there, back = (CODECS[name].typical_error ** 2 for name in (hook, "int2" if hook == "int1" else hook))
     expected = there if size == 2 else (1 + there) * (1 + back) - 1
     assert on_ranks(squared_error, hook, size=size)[0] == pytest.approx(expected, rel=0.05)
+
+
+def transfers_started_at_each_wait():
+    sent, started, flat = [], [], noise((5 * 256 * 256,), dist.get_rank())
+    transport = Transport(dist.group.WORLD, count=lambda *amounts: sent.append(amounts))
+    collective = encoded.EncodedCollective(transport, HOOKS["int4"].load()())
+    with patch.object(encoded, "_CPU_JOB", 256 * 256):
+        for work in as_one_job(collective.all_reduce(flat, (Segment(0, (5 * 256, 256), 0),))):
+            started += [len(sent)] * bool(work)
+            work.wait()
+    return started
+
+
+def test_two_ranks_keep_two_more_transfers_queued_against_latency():
+    assert on_ranks(transfers_started_at_each_wait) == [[3, 4, 5, 5, 5]] * 2
 
 
 @parameterized.expand(CODECS)
