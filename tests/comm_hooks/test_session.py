@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from accelerate import DistributedDataParallelKwargs
@@ -102,14 +103,14 @@ def test_a_static_graph_cannot_start_unsynchronised():
 
 
 def under_local_sgd():
-    accelerator, model, optimizer = prepared_mlp("bf16")
+    accelerator, model, optimizer = prepared_mlp({"comm_hook": allreduce_hook})
     with messages() as said, LocalSGD(accelerator, model, 2):
         train(accelerator, model, optimizer, range(2))
     return said
 
 
-def test_local_sgd():
-    assert on_ranks(under_local_sgd)[0] == ["The DDP communication hook bf16 has no effect under LocalSGD."]
+def test_local_sgd_defeats_a_hook_of_the_users():
+    assert on_ranks(under_local_sgd)[0] == ["The DDP communication hook allreduce_hook has no effect under LocalSGD."]
 
 
 @parameterized.expand(

@@ -16,6 +16,7 @@ FEATURES: dict[str, dict[str, str]] = {
     "power_sgd": {},
     "fsdp2": {},
     "sharded_optimizer": {},
+    "local_steps": {},
     "report": {},
     "bench": {},
 }

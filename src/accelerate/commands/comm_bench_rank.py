@@ -18,7 +18,7 @@ from ..comm_hooks.config.table import FEATURE_FIELDS, HOOKS, NO_HOOK
 from ..comm_hooks.features.bench import table, workload
 from ..comm_hooks.features.bench.rows import Plan
 from ..comm_hooks.features.bench.runner import run_script
-from ..comm_hooks.features.report.advice import recommend
+from ..comm_hooks.features.report.advice import LOCAL_STEPS, recommend
 from ..utils import get_cpu_distributed_information, parse_flag_from_env
 
 
@@ -31,7 +31,7 @@ ALONE = (
 def _plan(args: argparse.Namespace, hooks: list[str] | None) -> Plan:
     """Also takes from the environment the settings that each row makes for itself."""
     given = {name: value for name, (value, _) in merge(read_environment(os.environ)).items()}
-    kept = ["bucket_cap_mb", *(name for name, field in FEATURE_FIELDS.items() if field.acts_on_optimizer)]
+    kept = ["bucket_cap_mb", *(name for name, field in FEATURE_FIELDS.items() if field.needs_ddp)]
     write_environment({ENVIRONMENT: {name: given[name] for name in kept if name in given}}, os.environ)
     within_node = given.get("comm_state_option", {}).get(WITHIN_NODE.name, WITHIN_NODE.default)
     if hooks is None:
@@ -101,10 +101,15 @@ def run_rank(args: argparse.Namespace, hooks: list[str] | None) -> None:
 def _publish(args: argparse.Namespace, results: dict, findings: dict) -> None:
     rows, plain, link = results["rows"], results["plain"], results["link"]
     table.add_ratios(rows)
-    hook, advice = recommend(table.candidates_of(rows), plain, results["tolerates_noise"])
+    hook, advice = recommend(table.candidates_of(rows), plain, results["tolerates_noise"], results["period"])
     rate, latency = link["mbit_per_s"], link["latency_ms"]
     print(f"{results['machines']}. Link: {rate:,.0f} Mbit/s, {latency:.2f} ms for a small all-reduce.")
-    print(f"\n{table.format_table(rows, plain)}\n\n{advice}")
+    local = f"\nEach hook's row is the mean over a period of {results['period']} local steps." * (
+        results["period"] > 1
+    )
+    print(f"\n{table.format_table(rows, plain)}{local}\n\n{advice}")
+    if results["could_step_locally"] and results["tolerates_noise"] and table.still_waits(rows):
+        print(LOCAL_STEPS)
     if results["sets_hook"]:
         print("The script sets its own hook in Python, which beats any flag. Change or remove it there.")
     if args.json:

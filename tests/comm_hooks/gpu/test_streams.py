@@ -11,7 +11,7 @@ from accelerate.comm_hooks.collectives import encoded, hierarchical
 from accelerate.comm_hooks.collectives.exchange import Exchange
 from accelerate.comm_hooks.runtime.buffers import Buffers
 from accelerate.comm_hooks.runtime.clock import HostCopy, Timestamp
-from accelerate.test_utils.scripts.check_comm_hooks import train_with_everything
+from accelerate.test_utils.scripts.check_comm_hooks import train_locally, train_with_everything
 
 from ..ranks import LAYOUTS, count_of, on_ranks
 from ..training import fields_for, prepared_mlp, train
@@ -95,6 +95,22 @@ def test_no_use_of_memory_can_overtake_another(hook, size, sharding):
     fields = fields_for(hook, pinned=False, gradient_as_bucket_view=bool(sharding) and size == 2)
     fields |= {sharding: True} if sharding else {}
     assert on_ranks(races_in, fields, size=size) == [[]] * count_of(size)
+
+
+def test_nor_can_one_in_gathering_updates():
+    fields = fields_for("int4", options={"weights": "int4"}, shard_gradients=True)
+    assert on_ranks(races_in, fields, size=LAYOUTS[0]) == [[]] * 4
+
+
+def races_in_local_steps():
+    with SimulatedGPU().running() as gpu:
+        weights = train_locally("int4")
+    assert gpu.launches["triton"] and (weights == weights[0]).all()
+    return sorted(gpu.races)
+
+
+def test_nor_can_one_in_local_steps():
+    assert on_ranks(races_in_local_steps) == [[]] * 2
 
 
 @parameterized.expand(FAULTS)

@@ -92,6 +92,25 @@ def check_repeatable(name: str, sharding: dict) -> None:
         gc.collect()
 
 
+def train_locally(name: str) -> torch.Tensor:
+    """Each rank's weights after a step of ordinary DDP and two periods of local steps."""
+    options = {"start_localSGD_iter": 1}
+    fields = {"comm_hook": name, "comm_state_option": options, "sync_every": 2, "find_unused_parameters": True}
+    accelerator = Accelerator(comm_hook=fields)
+    torch.manual_seed(0)
+    (module := Demanding(300)).register_buffer("last_inputs", torch.zeros(16, 64))
+    model, optimizer = accelerator.prepare(module, torch.optim.AdamW(module.parameters()))
+    torch.manual_seed(accelerator.process_index)
+    for step in range(5):
+        accelerator.backward(model(inputs := torch.randn(16, 64).to(accelerator.device), branch=step == 3))
+        module.get_buffer("last_inputs").copy_(inputs)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert accelerator.comm_stats()["steps"] == 5
+    state = torch.cat([tensor.float().flatten() for tensor in module.state_dict().values()])
+    return accelerator.gather(state).view(accelerator.num_processes, -1)
+
+
 def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--hooks", nargs="+", choices=HOOKS, default=list(HOOKS))
@@ -103,6 +122,10 @@ def main(words: list[str] | None = None) -> None:
         for sharding in ({}, sharded, *[{"shard_optimizer": True}] * (name == "no")):
             check_hook(name, sharding, exact)
             check_repeatable(name, sharding)
+        if name in ("int8", "int4"):
+            check_repeatable(name, {**sharded, "comm_state_option": {"weights": name}})
+            weights = torch.cat([train_locally(name) for _ in range(2)])
+            assert (weights == weights[0]).all(), f"local steps under {name} are not repeatable"
     EncodedCollective.pairs_swap = False
     for name in hooks:
         if issubclass(HOOKS[name].load(), QuantizedCodec) and Accelerator().num_processes == 2:

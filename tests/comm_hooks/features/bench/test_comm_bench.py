@@ -61,14 +61,15 @@ def test_two_launchers_are_two_machines(tmp_path):
 
 def test_a_users_workload_with_sharded_gradients_and_a_failing_hook_under_torchrun(tmp_path):
     (tmp_path / "mine.py").write_text(OWN_CODE)
-    flags = ["--workload", "mine:workload", "--hooks", "mine:broken,mine:absent,bf16", "--json", "report.json"]
+    flags = ["--workload", "mine:workload", "--hooks", "mine:broken,mine:absent,bf16,int8", "--json", "report.json"]
     command = [*torchrun(), "-m", "accelerate.commands.comm_bench", *flags]
     output = run(command, {"ACCELERATE_DDP_SHARD_GRADIENTS": "true"}, cwd=tmp_path)
-    _, plain, broken, absent, bf16 = json.loads((tmp_path / "report.json").read_text())["results"]
+    _, plain, broken, absent, bf16, int8, both = json.loads((tmp_path / "report.json").read_text())["results"]
     assert "no luck" in broken["error"] and "Cannot import" in absent["error"] and "failed: " in output
     assert ("No GPU" in output) != torch.accelerator.is_available()
     # Half of the bytes are the updated weights, which stay exact.
     assert [row["bytes_per_step"] / (65 * 64) for row in (plain, bf16)] == pytest.approx([4, 3], rel=0.02)
+    assert both["options"] == {"weights": "int8"} and both["bytes_per_step"] < int8["bytes_per_step"] / 2
 
 
 @pytest.mark.parametrize(

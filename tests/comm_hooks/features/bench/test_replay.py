@@ -200,8 +200,10 @@ def recorded_and_replayed(loop):
             take()
         raise Over
 
-    probe, hook = Probe(replay, pytest.fail), register_optimizer_step_post_hook(after_step)
+    probe = Probe(replay, pytest.fail)
     handles = next(running := loop())
+    # After the hooks' own, which must see the recorded step end.
+    hook = register_optimizer_step_post_hook(after_step)
     with pytest.raises(Over):
         take()
         for _ in running:

@@ -77,6 +77,17 @@ def test_accumulation_and_a_script_that_sets_its_own_hook(project):
     assert results["sets_hook"]
 
 
+def with_local_steps(*arguments):
+    os.environ["ACCELERATE_DDP_SYNC_EVERY"] = "10"
+    return on_shared_ranks(*arguments)
+
+
+def test_under_local_steps_a_row_is_the_mean_of_a_period(project):
+    _, plain, fp16, low_rank = on_ranks(with_local_steps, project, ["fp16", "power_sgd"], [SCRIPT])[0]["rows"]
+    assert plain["bytes_per_step"] == BYTES and fp16["bytes_per_step"] == pytest.approx(BYTES / 20, rel=0.02)
+    assert "takes only gradients" in low_rank["error"]
+
+
 @pytest.mark.skipif(not hasattr(FSDPModule, "set_custom_all_gather"), reason="FSDP2 takes hooks from torch 2.9 on")
 def test_a_module_under_fsdp2(project):
     flags = ["--use_fsdp", "--main_process_port", 0, "--hooks", "power_sgd,int8", "--json", "../report.json"]

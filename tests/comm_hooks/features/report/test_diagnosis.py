@@ -4,8 +4,8 @@ import pytest
 
 from accelerate.comm_hooks.config.settings import PYTHON, Settings
 from accelerate.comm_hooks.config.table import HOOKS
-from accelerate.comm_hooks.features.report.advice import Candidate, recommend
-from accelerate.comm_hooks.features.report.diagnosis import Setup, describe, diagnose
+from accelerate.comm_hooks.features.report.advice import Candidate, Setup, recommend
+from accelerate.comm_hooks.features.report.diagnosis import describe, diagnose
 from accelerate.comm_hooks.features.report.recorder import Step
 
 
@@ -17,10 +17,10 @@ def found_for(*waits, steps=STEPS):
     return diagnose(steps, {2 * r: {n: own[n % len(own)] for n in range(4, 10)} for r, own in enumerate(waits)})
 
 
-def report_for(*waits, hook="no", options=None, is_fsdp2=False, has_own_hook=False):
+def report_for(*waits, hook="no", options=None, is_fsdp2=False, has_own_hook=False, **setup):
     settings = Settings.from_layers({PYTHON: {"comm_hook": hook, "comm_state_option": options or {}}})
     layout = ("FSDP2", ("gradients", "weights")) if is_fsdp2 else ("DDP", ("gradients",))
-    return describe(found_for(*waits), Setup(settings, *layout, has_own_hook))
+    return describe(found_for(*waits), Setup(settings, *layout, has_own_hook, can_round_weights=is_fsdp2, **setup))
 
 
 def test_it_counts_the_exchanges_that_accumulating_would_save():
@@ -72,11 +72,28 @@ def test_a_slow_rank_is_not_a_slow_link(waits, said, unsaid):
         ({"hook": "power_sgd", "options": {"start_powerSGD_iter": 2}}, "Accumulate"),
         ({"is_fsdp2": True}, "`--ddp_comm_hook int4 --ddp_comm_state_option weights=int8`"),
         ({"is_fsdp2": True, "hook": "int4"}, "Try `--ddp_comm_state_option weights=int8`"),
+        ({"is_fsdp2": True, "obstacle": "old torch"}, "No hook can mend that here: old torch."),
+        ({"hook": "int4"}, "--ddp_sync_every 16` sends a sixteenth as much, but can cost loss"),
+        ({"hook": "int4", "period": 2}, "`--ddp_sync_every 4`, which can cost loss"),
+        ({"period": 2}, "Try `--ddp_comm_hook int4`."),
         ({"has_own_hook": True}, "bytes are not counted"),
     ],
 )
 def test_the_advice_goes_on_from_the_hook_in_force(setup, words):
     assert words in report_for([0.5], [0.5], **setup)
+
+
+def test_local_steps_are_advised_only_where_int4_would_wait_and_they_can_run():
+    assert "sync_every" in report_for([0.9], [0.9]) and "sync_every" not in report_for([0.75], [0.75])
+    assert "sync_every" not in report_for([0.9], [0.9], hook="int4", is_fsdp2=True)
+
+
+def test_local_steps_count_as_whole_periods():
+    """An exchange takes far longer than other steps, and is no pause."""
+    steps = [Step(number, 9.0 if number % 4 == 1 else 1.0, 0, 8e6 * (number % 4 == 1)) for number in range(4, 14)]
+    found = diagnose(steps, {rank: {step.number: step.seconds - 1 for step in steps} for rank in (0, 1)}, period=4)
+    assert (found.first, found.last, found.seconds, found.link, found.bytes_sent) == (6, 13, 3, 2, 2e6)
+    assert diagnose(steps[:3], {0: dict.fromkeys(range(4, 14), 0)}, period=4) is None
 
 
 def test_pauses_and_steps_that_a_rank_has_not_shared_are_left_out():

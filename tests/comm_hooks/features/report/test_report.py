@@ -47,6 +47,13 @@ def test_it_prints_twice_on_the_main_rank_and_changes_no_bit(fields, size, under
     assert sent == ([pytest.approx(share, rel=0.02)] if share else [])
 
 
+def test_under_local_steps_it_covers_whole_periods():
+    (report,) = on_ranks(trained, {"sync_every": 16, **REPORT}, 19)[0][1][-1:]
+    assert "steps 4 to 19, under plain DDP with sync_every=16" in report
+    assert 1000 * float(re.findall(r"sends (\S+) kB", report)[0]) == pytest.approx(MLP_BYTES / 16, rel=0.1)
+    assert "needs a whole period of 16" in on_ranks(trained, {"sync_every": 16, **REPORT}, 12)[0][1][0]
+
+
 def attached_twice():
     """The reports printed before and by each `close`."""
     model = nn.parallel.DistributedDataParallel(mlp())

@@ -3,7 +3,8 @@
 import gc
 import json
 import traceback
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -27,8 +28,10 @@ from ...runtime.torch_internals import default_group, group_store
 from ...stats import summarize
 from ..auto.optimizers import tolerates_noise
 from ..fsdp2 import WEIGHTS
-from ..fsdp2.comms import ReduceScatter, Replacement
+from ..fsdp2.comms import AllGather, AllReduce, ReduceScatter, Replacement
 from ..fsdp2.fsdp_internals import parameter_groups_of
+from ..local_steps.replicas import LocalSteps
+from ..report.advice import Setup
 from ..report.recorder import WARM_UP_STEPS
 from ..sharded_optimizer.optimizer import OptimizerSharding
 from .link import largest, measure_link, seconds_of
@@ -43,6 +46,7 @@ NOT_PREPARED = (
     "FSDP2. Call `prepare` on the model, and train the one that it returns."
 )
 _WITH_WEIGHTS = ("int8", "int4")
+_BYTES = ("bytes_sent", "bytes_within_node", "bytes_between_nodes")
 # The most steps that `auto` may search for.
 _SEARCH_STEPS = 60
 _WAIT_FOR_FAILURES = timedelta(seconds=15)
@@ -57,9 +61,10 @@ def _silence_collectives(model: nn.Module) -> None:
     def all_gather(output: Tensor, own: Tensor, *_: object) -> None:
         output.view(-1, len(own)).copy_(own.clone())
 
+    silent: dict[type, Callable] = {ReduceScatter: reduce_scatter, AllGather: all_gather, AllReduce: lambda *_: None}
     for comm in (comm for group in parameter_groups_of(model) for comm in group.comms):
         if isinstance(comm, Replacement):
-            comm.send_exact = reduce_scatter if isinstance(comm, ReduceScatter) else all_gather
+            comm.send_exact = silent[type(comm)]
 
 
 class Comparison:
@@ -73,20 +78,29 @@ class Comparison:
         # Each model, with the handle that the script's own settings gave it.
         self._models = {model: handle for handle in self._handles if (model := handle.model()) is not None}
         self._arguments = {m: arguments_of(m) for m in self._models if isinstance(m, DistributedDataParallel)}
-        self._device = self._handles[0].device
+        self._device, self._period = self._handles[0].device, max(handle.period for handle in self._handles)
+        found = map(process_registry().spread_states.get, self._optimizers)
+        # The bytes of the exchanges of weights, of which each timed step has one.
+        self._exchanged = Counter[str]()
+        self._shardings = [each for each in found if isinstance(each, OptimizerSharding)]
 
     def _cases(self) -> Iterator[tuple[str, str, dict]]:
         """Each row's name, hook and options."""
         yield NO_HOOK.name, NO_HOOK.name, {}
         yield FLOOR_NAME, NO_HOOK.name, {}
+        rounds_weights = self._shardings or any(handle.can_round_weights for handle in self._handles)
         for hook in self._plan.hooks:
             yield hook, hook, (options := options_for(hook, self._plan.within_node))
-            if hook in _WITH_WEIGHTS and any("weights" in handle.traffic for handle in self._handles):
-                yield hook + WITH_WEIGHTS, hook, {**options, WEIGHTS.name: "int8"}
+            if hook in _WITH_WEIGHTS and rounds_weights:
+                yield hook + WITH_WEIGHTS, hook, {**options, WEIGHTS.name: hook if self._shardings else "int8"}
 
     def run(self) -> NoReturn:
         topology, handles = Topology.discover(default_group(), self._device), self._handles
+        for handle in handles:
+            handle.measure()
         results: dict = {
+            "period": self._period,
+            "could_step_locally": not self._shardings and all(Setup.of(each).could_step_locally for each in handles),
             "link": measure_link(self._device),
             "nodes": topology.nodes,
             "machines": f"{topology} on {self._device.type}",
@@ -136,15 +150,23 @@ class Comparison:
             # Dynamo cuts its graphs where the buckets end.
             torch.compiler.reset()
             if is_floor:
-                return attach(model, noop_hook)
-        handle = attach(model, hook, comm_state_option=options)
+                return attach(model, noop_hook, sync_every=1)
+            options = {name: value for name, value in options.items() if name != WEIGHTS.name}
+        handle = attach(model, hook, comm_state_option=options, sync_every=1 if hook == NO_HOOK.name else self._period)
         if is_floor:
             _silence_collectives(model)
         return handle
 
     def _step(self) -> float:
-        """The slowest rank's seconds."""
-        return largest([seconds_of(self._recording.prepare_replay(), self._device)], self._device)[0]
+        """The slowest rank's seconds. Under local steps, those of one step and of its share of an exchange."""
+        seconds = [seconds_of(self._recording.prepare_replay(), self._device)]
+        for handle in self._handles:
+            if isinstance(steps := handle.averager, LocalSteps):
+                steps.step()
+                sent = summarize([handle.meter])
+                seconds.append(seconds_of(steps.meet, self._device) / self._period)
+                self._exchanged.update({key: summarize([handle.meter])[key] - sent[key] for key in _BYTES})
+        return sum(largest(seconds, self._device))
 
     def _time(self, name: str, hook: str, options: dict) -> Row:
         for handle in self._handles:
@@ -156,10 +178,10 @@ class Comparison:
             self._attach(*each, hook, options, name == FLOOR_NAME) for each in self._models.items()
         ]
         if hook != NO_HOOK.name and not any(handle.has_hook for handle in handles):
-            return failed_row(name, options, f"it does not work under {handles[0].parallelism}")
-        for optimizer in self._optimizers:
-            if isinstance(sharding := process_registry().spread_states.get(optimizer), OptimizerSharding):
-                sharding.connect()
+            return failed_row(name, options, handles[0].obstacle or f"it does not work under {handles[0].parallelism}")
+        for sharding in self._shardings:
+            sharding.connect()
+            sharding.stepper.round_updates(options.get(WEIGHTS.name, WEIGHTS.default))
         meters = [handle.meter for handle in handles]
         for step in range(WARM_UP_STEPS + _SEARCH_STEPS):
             # The meter of a model that is never trained, such as a teacher, stays at "searching".
@@ -168,9 +190,13 @@ class Comparison:
         if not summarize(meters, reset=True)["steps"] and name == NO_HOOK.name:
             stop(self._folder, refusal=NOT_PREPARED)
         times: list[float] = []
+        self._exchanged.clear()
         while len(times) < (
             min(FEWEST_STEPS, self._plan.steps) if sum(times) > self._plan.seconds else self._plan.steps
         ):
             times.append(self._step())
         is_counted = name != FLOOR_NAME and not any(handle.runs_own_hook for handle in handles)
-        return timed_row(name, options, times, summarize(meters) if is_counted else {}, len(times))
+        stats = summarize(meters) if is_counted else {}
+        for key, amount in self._exchanged.items():
+            stats[key] -= amount * (1 - 1 / self._period)
+        return timed_row(name, options, times, stats, len(times))

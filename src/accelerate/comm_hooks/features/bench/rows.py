@@ -9,7 +9,7 @@ from ...config.table import HOOKS
 
 
 FLOOR_NAME = "floor"
-# Ends the name of a row that also has `weights=int8`.
+# Ends the name of a row that also compresses the weights.
 WITH_WEIGHTS = "+weights"
 FEWEST_STEPS = 3
 # So that PowerSGD compresses within the warm-up, at a rank that is worth using.

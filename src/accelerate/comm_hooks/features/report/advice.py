@@ -1,11 +1,13 @@
 """All advice on hooks: the report's, from the waits of one run, and `comm-bench`'s, from the timings of each hook."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from ...config.schema import Hook
 from ...config.settings import Settings
 from ...config.table import HOOKS, NO_HOOK
+from ...handle import Handle
 from ..auto.optimizers import FINE_HOOKS
 from ..auto.policy import NEGLIGIBLE_WAIT, TOLERANCE
 
@@ -15,6 +17,12 @@ LEAST_GAIN = NEGLIGIBLE_WAIT
 # The share of a step from which a wait is worth a change. The mildest hook wins back half of it.
 LEAST_WAIT = 2 * LEAST_GAIN
 _NEXT_HOOK = {"fp16": "int8", "bf16": "int8", "int8": "int4", "int4": "int2"}
+# The bytes of `int4` over those of other hooks.
+_INT4_OVER = {"no": 1 / 7.5, "fp16": 1 / 3.8, "bf16": 1 / 3.8, "int8": 1 / 1.9}
+LOCAL_STEPS = (
+    "Even int4 waits for this link. `--ddp_comm_hook int4 --ddp_sync_every 16` sends a sixteenth as much, but can "
+    "cost loss."
+)
 
 
 def _flags(hook: str | None, options: Mapping[str, object]) -> str:
@@ -22,28 +30,56 @@ def _flags(hook: str | None, options: Mapping[str, object]) -> str:
     return " ".join([f"--ddp_comm_hook {hook}"] * bool(hook) + [f"--ddp_comm_state_option {pairs}"] * bool(pairs))
 
 
-def for_a_slow_link(
-    settings: Settings,
-    traffic: Sequence[str],
-    runs_own_hook: bool,
-    tolerates_noise: bool,
-    first_step: int,
-    gain: float,
-) -> str:
+@dataclass(frozen=True)
+class Setup:
+    """What advice needs to know of a model, as its `Handle` has it. The model may be gone when that is printed."""
+
+    settings: Settings
+    parallelism: str = "DDP"
+    traffic: tuple[str, ...] = ("gradients",)
+    runs_own_hook: bool = False
+    overlaps_waits: bool = False
+    can_round_weights: bool = False
+    obstacle: str | None = None
+    period: int = 1
+
+    @classmethod
+    def of(cls, handle: Handle) -> "Setup":
+        return cls(*(getattr(handle, field.name) for field in fields(cls)))
+
+    @property
+    def could_step_locally(self) -> bool:
+        return self.parallelism == "DDP" and self.period == 1 and not self.can_round_weights
+
+
+def for_a_slow_link(setup: Setup, tolerates_noise: bool, first_step: int, gain: float) -> str:
     """What to try next. `gain` is how much faster a step would be without the wait, from `first_step` on."""
-    hook, without = settings.built_in, f"Without that wait, a step would be {gain:.1f}x as fast."
+    settings, without = setup.settings, f"Without that wait, a step would be {gain:.1f}x as fast."
+    hook, first_hook = settings.built_in, "int4" if tolerates_noise else "int8"
+    if setup.obstacle:
+        return f"The link is slow. {without}\nNo hook can mend that here: {setup.obstacle}."
     if hook and hook.start_option and first_step <= (start := settings.all_options[hook.start_option]):
         return f"{hook.name} compresses only from step {start}. To start sooner, lower `{hook.start_option}`."
-    if "weights" in traffic and not settings.compressing_options:
-        first_hook = "int4" if tolerates_noise else "int8"
+    if setup.period > 1:
+        longer = f"`--ddp_sync_every {2 * setup.period}`, which can cost loss"
+        remedy = longer if settings.has_hook else f"`{_flags(first_hook, {})}`"
+        return f"The link is still slow. {without}\nTry {remedy}."
+    # Backward hides a transfer of about two thirds of a step's compute.
+    int4_waits = (gain - 1) * _INT4_OVER.get(settings.name, 1) > 2 / 3 or settings.name in ("int4", "int2", "int1")
+    further = f"\n{LOCAL_STEPS}" * (int4_waits and tolerates_noise and setup.could_step_locally)
+    if setup.can_round_weights and not settings.compressing_options:
         remedy = f"Try `{_flags(None if settings.has_hook else first_hook, {'weights': 'int8'})}`"
-    elif not settings.has_hook or runs_own_hook:
+    elif not settings.has_hook or setup.runs_own_hook:
         remedy = f"Try `{_flags('auto', {})}`"
     elif (following := _NEXT_HOOK.get(settings.name)) and (tolerates_noise or following in FINE_HOOKS):
         remedy = f"Try `{_flags(following, {})}`{', which can cost a little loss' * HOOKS[following].costs_loss}"
     else:
-        return f"The link is still slow. {without} Accumulate gradients over more batches, or use larger ones."
-    return f"The link is slow. {without}\n{remedy}, or compare all hooks: put `comm-bench` in place of `launch`."
+        return (
+            f"The link is still slow. {without} Accumulate gradients over more batches, or use larger ones.{further}"
+        )
+    return (
+        f"The link is slow. {without}\n{remedy}, or compare all hooks: put `comm-bench` in place of `launch`.{further}"
+    )
 
 
 def for_repeated_syncs(syncs: int) -> str:
@@ -72,11 +108,11 @@ class Candidate(NamedTuple):
 
 
 def recommend(
-    candidates: Sequence[Candidate], plain_name: str, tolerates_noise: bool = True
+    candidates: Sequence[Candidate], plain_name: str, tolerates_noise: bool = True, period: int = 1
 ) -> tuple[str | None, str]:
     """
     Returns the most exact of the fastest candidates that keep the loss, if any pays, and the advice in words. One of
-    `candidates` must have no hook, and `plain_name` says what that is.
+    `candidates` must have no hook, and `plain_name` says what that is. The others ran under `sync_every=period`.
     """
     plain = next(each for each in candidates if each.name == NO_HOOK.name)
     keeps_loss = [
@@ -100,10 +136,15 @@ def recommend(
     if best is plain:
         return None, f"{caveat}No hook pays on this link and workload. Keep {plain_name}."
     options = "".join(f"\n    {name}: {value}" for name, value in best.options.items())
+    section = f"ddp_config:\n  ddp_comm_hook: {best.hook.name}" + f"\n  ddp_comm_state_option:{options}" * bool(
+        options
+    )
+    is_local = period > 1
     return best.name, (
         f"{caveat}Recommendation: {best.name}, {plain.step / best.step:.2f}x as fast as {plain_name}.\n"
-        f"As a flag:\n  accelerate launch {_flags(best.hook.name, best.options)} ...\n"
-        f"In the config file:\nddp_config:\n  ddp_comm_hook: {best.hook.name}"
-        + f"\n  ddp_comm_state_option:{options}"
-        * bool(options)
+        + "That is with local steps, which can cost loss, so compare a full run first.\n" * is_local
+        + f"As a flag:\n  accelerate launch {_flags(best.hook.name, best.options)}"
+        + f" --ddp_sync_every {period}" * is_local
+        + f" ...\nIn the config file:\n{section}"
+        + f"\n  ddp_sync_every: {period}" * is_local
     )

@@ -4,29 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from ...config.settings import Settings
-from ...handle import Handle
-from .advice import LEAST_WAIT, for_a_slow_link, for_a_slow_rank, for_repeated_syncs
+from .advice import LEAST_WAIT, Setup, for_a_slow_link, for_a_slow_rank, for_repeated_syncs
 from .recorder import Step
 
 
 # A step that takes this many times the median has held an evaluation, a save or a compilation.
 _INTERRUPTED = 5
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What the report says of a model, as its `Handle` has it. The model may be gone when the report is printed."""
-
-    settings: Settings
-    parallelism: str = "DDP"
-    traffic: tuple[str, ...] = ("gradients",)
-    runs_own_hook: bool = False
-    overlaps_waits: bool = False
-
-    @classmethod
-    def of(cls, handle: Handle) -> "Setup":
-        return cls(handle.settings, handle.parallelism, handle.traffic, handle.runs_own_hook, handle.overlaps_waits)
 
 
 @dataclass(frozen=True)
@@ -51,14 +34,19 @@ class Diagnosis:
     syncs: int
 
 
-def diagnose(steps: Sequence[Step], waits: Mapping[int, Mapping[int, float]]) -> Diagnosis | None:
-    """`waits` is by rank, and then by the step's number. Only steps that all ranks have are used."""
+def diagnose(steps: Sequence[Step], waits: Mapping[int, Mapping[int, float]], period: int = 1) -> Diagnosis | None:
+    """`waits` is by rank, and then by the step's number. It uses the last whole periods that all ranks have."""
     steps = [step for step in steps if all(step.number in own for own in waits.values())]
-    if not steps:
+    periods = [steps[start : start + period] for start in range(len(steps) % period, len(steps), period)]
+    if not periods:
         return None
-    usual = median(step.seconds for step in steps)
-    steps = [step for step in steps if step.seconds <= _INTERRUPTED * usual]
-    by_step = [[min(own[step.number], step.seconds) for own in waits.values()] for step in steps]
+    lengths = [sum(step.seconds for step in each) for each in periods]
+    usual = median(lengths)
+    periods = [each for each, length in zip(periods, lengths) if length <= _INTERRUPTED * usual]
+    steps = [step for each in periods for step in each]
+    by_step = [
+        [fmean(min(own[step.number], step.seconds) for step in each) for own in waits.values()] for each in periods
+    ]
     link, most = (fmean(map(extreme, by_step)) for extreme in (min, max))
     least, rank = min((fmean(own), rank) for rank, own in zip(waits, zip(*by_step)))
     return Diagnosis(
@@ -82,6 +70,7 @@ def describe(found: Diagnosis, setup: Setup, tolerates_noise: bool = True) -> st
     settings, has_own_hook, overlaps = setup.settings, setup.runs_own_hook, setup.overlaps_waits
     plain = f"plain {setup.parallelism}"
     under = "your own hook" if has_own_hook else settings.describe() if settings.compresses else plain
+    under += f" with sync_every={setup.period}" * (setup.period > 1)
     sent = "Its bytes are not counted" if has_own_hook else f"This rank sends {_size(found.bytes_sent)} a step"
     link, lag = found.link / found.seconds, found.lag / found.seconds
     lines = [
@@ -90,9 +79,7 @@ def describe(found: Diagnosis, setup: Setup, tolerates_noise: bool = True) -> st
         f"{'at most ' * overlaps}{link + lag:.0%} of it: {link:.0%} for the link, {lag:.0%} for a slower rank.",
         f"{sent}.",
     ]
-    for_the_link = for_a_slow_link(
-        settings, setup.traffic, has_own_hook, tolerates_noise, found.first, 1 / max(1 - link, 1e-9)
-    )
+    for_the_link = for_a_slow_link(setup, tolerates_noise, found.first, 1 / max(1 - link, 1e-9))
     advice = [(link, for_the_link), (lag, for_a_slow_rank(found.slow_rank))]
     needed = [text for share, text in sorted(advice, reverse=True) if share >= LEAST_WAIT]
     is_fine = f"The link is no bottleneck, so {'a stronger' if settings.compresses else 'a'} hook would gain little."

@@ -16,7 +16,8 @@ from ...runtime.optimizers import listen_to_steps
 from ...runtime.torch_internals import group_store
 from ..auto.optimizers import OptimizerWatch
 from . import COMM_REPORT
-from .diagnosis import Setup, describe, diagnose
+from .advice import Setup
+from .diagnosis import describe, diagnose
 from .recorder import WARM_UP_STEPS, Step, StepRecorder
 
 
@@ -64,7 +65,7 @@ class ReportPrinter:
         self._others = [str(rank) for rank in dist.get_process_group_ranks(group) if rank != self._rank]
         self._prints = prints
         self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()
-        self._steps: deque[Step] = deque(maxlen=_STEPS_KEPT)
+        self._steps: deque[Step] = deque(maxlen=max(_STEPS_KEPT, 3 * handle.period))
         self._shared_at, self._has_printed = 0.0, False
         self.recorder = StepRecorder(lambda: self.handles, self._on_step)
         listen_to_steps(self.recorder)
@@ -94,10 +95,11 @@ class ReportPrinter:
             self._note_setup(handle)
         if not self._steps:
             return
+        first_report = max(_FIRST_REPORT, self._setup.period)
         if self._prints:
-            if len(self._steps) > _FIRST_REPORT and not self._has_printed:
+            if len(self._steps) > first_report and not self._has_printed:
                 self._has_printed = self._print()
-        elif len(self._steps) <= _FIRST_REPORT or time.monotonic() > self._shared_at + len(self._others) / _WRITES:
+        elif len(self._steps) <= first_report or time.monotonic() > self._shared_at + len(self._others) / _WRITES:
             self._shared_at = time.monotonic()
             waits = array("d", [self._steps[0].number, *(step.wait for step in self._steps)])
             self._store.set(str(self._rank), waits.tobytes())  # type: ignore[arg-type]
@@ -110,7 +112,7 @@ class ReportPrinter:
         for rank, shared in zip(self._others, self._store.multi_get(self._others)):
             first, *values = array("d", shared)
             waits[int(rank)] = dict(enumerate(values, int(first)))
-        if found := diagnose(self._steps, waits):
+        if found := diagnose(self._steps, waits, self._setup.period):
             # A progress bar may have left its line open.
             print(f"\n{describe(found, self._setup, self._optimizers.tolerate_noise)}", flush=True)
         return found is not None
@@ -122,6 +124,8 @@ class ReportPrinter:
             if self._prints and not self._print():
                 print(
                     f"Communication report: {self.recorder.count} optimizer steps on averaged gradients were too few "
-                    f"to time. It leaves out the first {WARM_UP_STEPS}, and those in which `auto` searches.",
+                    f"to time. It leaves out the first {WARM_UP_STEPS}, and those in which `auto` searches."
+                    + f" It needs a whole period of {self._setup.period} more."
+                    * (self._setup.period > 1),
                     flush=True,
                 )

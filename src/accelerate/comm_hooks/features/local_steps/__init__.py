@@ -1,0 +1,92 @@
+"""
+Local steps: replicas train apart, and average their weights every few steps (Stich, 2019,
+https://arxiv.org/abs/1805.09767). The first steps may be ordinary DDP (Lin et al., 2020,
+https://arxiv.org/abs/1808.07217).
+"""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ....utils.value_parsers import number, show
+from ...config.engine_options import UNROUNDED
+from ...config.schema import Feature, Field, Option, Question, StateKey, load
+
+
+if TYPE_CHECKING:
+    from ...config.settings import Settings
+    from ...handle import Handle
+
+
+SYNC_EVERY = Field(
+    "sync_every",
+    number(1, whole=True),
+    1,
+    "Machines average their weights every this many optimizer steps, in place of their gradients at each",
+    Question(
+        "After how many steps should machines average their weights? 1 is ordinary DDP, and more can cost loss",
+        when=lambda interview: interview.parallelism == "DDP"
+        and interview.hook.scatters
+        and not interview.answers.get("shard_optimizer"),
+        yes=None,
+    ),
+    needs_ddp=True,
+)
+START = Option(
+    "start_localSGD_iter",
+    number(0, whole=True),
+    0,
+    "With `sync_every`, the steps of ordinary DDP that come first",
+    outlasts_hook=True,
+)
+RATE_SCALE = Option(
+    "inner_lr_scale",
+    number(1e-6),
+    None,
+    "With `sync_every`, a factor on the learning rate. By default it follows the optimizer and the replicas",
+    outlasts_hook=True,
+)
+
+
+def with_fixed_codec(settings: "Settings") -> "Settings":
+    """`auto` times exchanges of gradients. For those of weights it stands for its `pin`, or else for `int8`."""
+    return replace(settings, hook=settings.option("pin") or "int8") if settings.hook == "auto" else settings
+
+
+def review(settings: "Settings") -> "Settings":
+    if SYNC_EVERY.name not in settings.fields:
+        for name in (option.name for option in (START, RATE_SCALE) if option.name in settings.options):
+            settings = settings.with_notice(f"`{name}` has no effect without `sync_every`.", drop=name)
+        return settings
+    if not (settings.built_in and settings.built_in.scatters):
+        raise ValueError(
+            f"`sync_every` sends changes in the weights, and the hook {settings.name} takes only gradients. "
+            "Use `int4` or `int8`, or leave `sync_every` out."
+        )
+    for name in settings.acts_on_optimizer:
+        raise ValueError(f"`sync_every` needs every rank to step the whole model. Turn `{name}` or `sync_every` off.")
+    if (within_node := settings.option("within_node")) not in UNROUNDED:
+        notice = f"`within_node={within_node}` has no effect on local steps, where a machine's own traffic is exact."
+        settings = settings.with_notice(notice)
+    if (fixed := with_fixed_codec(settings)) is not settings:
+        return fixed.with_notice(f"`auto` has nothing to time under `sync_every`, so the hook is {fixed.name}.")
+    return settings
+
+
+def on_attach(handle: "Handle") -> None:
+    if SYNC_EVERY.name in handle.settings.fields:
+        load("features.local_steps.replicas:start_local_steps")(handle)
+
+
+def _count_fault(value: object) -> str | None:
+    return None if type(value) is int and value >= 0 else f"is {show(value)}"
+
+
+COUNT = StateKey("local_steps", 0, _count_fault, is_optional=True)
+
+FEATURE = Feature(
+    fields=(SYNC_EVERY,),
+    options=((START, lambda hook: hook.scatters), (RATE_SCALE, lambda hook: hook.scatters)),
+    state=(COUNT,),
+    review=review,
+    on_attach="features.local_steps:on_attach",
+)
