@@ -34,6 +34,10 @@ $(VENV)/.clients: $(VENV)/.dev requirements-clients.txt
 	$(BIN)/pip install --requirement requirements-dev.txt --requirement requirements-clients.txt
 	touch $@
 
+$(VENV)/.benchmarks: $(VENV)/.dev requirements-benchmarks.txt
+	$(BIN)/pip install --requirement requirements-dev.txt --requirement requirements-benchmarks.txt
+	touch $@
+
 # The editable install reads build/tree, which must follow changed patches and new files.
 tree: $(VENV)/.installed
 	@$(FORK) tree
@@ -84,13 +88,10 @@ style: tree $(VENV)/.dev
 soak: tree $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 tests/comm_hooks/soak.py $(ARGS)
 
-# The section `triton` also compiles with the newest torch's Triton.
-benchmark: tree $(VENV)/.dev
-	$(if $(filter triton,$(or $(ARGS),triton)),$(MAKE) .venv-newest/.dev $(NEWEST))
-	PYTHONPATH=utils $(BIN)/python benchmarks/run.py $(ARGS)
-
-benchmark-loss: tree $(VENV)/.dev
-	PYTHONPATH=utils $(BIN)/python benchmarks/run.py --loss $(ARGS)
+# HSDP's ranks run on the newest torch, and the section `triton` also compiles with its Triton.
+benchmark benchmark-loss: tree $(VENV)/.benchmarks
+	$(if $(filter triton hsdp%,$(or $(ARGS),triton)),$(MAKE) .venv-newest/.dev $(NEWEST))
+	PYTHONPATH=utils $(BIN)/python benchmarks/run.py $(if $(filter benchmark-loss,$@),--loss) $(ARGS)
 
 wheel: $(VENV)/.created
 	$(BIN)/pip wheel --no-deps --wheel-dir dist .

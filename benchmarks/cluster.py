@@ -16,6 +16,9 @@ from network import INTERFACE, Hosts
 from accelerate import Accelerator, PartialState
 
 
+NEWEST_PYTHON = Path(__file__).resolve().parents[1] / ".venv-newest/bin/python"
+
+
 def make_accelerator(fields: dict) -> Accelerator:
     return Accelerator(cpu=True, comm_hook=fields)
 
@@ -27,6 +30,7 @@ def run_ranks(
     ranks: int = 2,
     nodes: int = 2,
     environment: Mapping[str, str] | None = None,
+    python: str | Path = sys.executable,
 ) -> dict:
     """Rank 0's result. The ranks are spread evenly over `nodes` of the two hosts, and each has one thread."""
     each = ranks // nodes
@@ -49,7 +53,7 @@ def run_ranks(
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         command = [
-            sys.executable,
+            python,
             __file__,
             f"{function.__module__}:{function.__name__}",
             json.dumps(arguments),

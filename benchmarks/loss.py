@@ -29,11 +29,17 @@ HOOKS = ("no", "fp16", *INT_HOOKS, "power_sgd")
 GPT_STEPS, LONGER_GPT_STEPS = 600, 750
 SLOW_LINK_MBIT = 100
 PRETRAINED = "distilbert/distilgpt2"
+SHARDED_WEIGHTS = {
+    f"{field}+{weights}": {field: True, "comm_hook": "int4", "comm_state_option": {"weights": weights}}
+    for field, weights in (("shard_optimizer", "int8"), ("shard_gradients", "int4"))
+}
 _LOW_RANK = "matrix_approximation_rank=4,start_powerSGD_iter=10"
 
 
 def _fields(name: str) -> dict:
     """`hook/value` sets the option `within_node`."""
+    if name in SHARDED_WEIGHTS:
+        return SHARDED_WEIGHTS[name]
     hook, _, within_node = name.partition("/")
     options = _LOW_RANK if hook == "power_sgd" else within_node and f"within_node={within_node}"
     return {"comm_hook": hook, "comm_state_option": options or None}
@@ -138,7 +144,19 @@ def train_on_table(hook: str, seed: int, steps: int = 400) -> dict:
     return _score(module, features[cut:], labels[cut:])
 
 
-def fine_tune(hook: str, seed: int, steps: int = 40, lora: bool = False) -> dict:
+def download_pretrained() -> None:
+    """The ranks' namespaces reach no hub."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    AutoTokenizer.from_pretrained(PRETRAINED)
+    AutoModelForCausalLM.from_pretrained(PRETRAINED)
+
+
+def fine_tune(hook: str, seed: int, lora: bool = False) -> dict:
+    return {"loss": fine_tune_under(_fields(hook), seed, 40, 2e-3 if lora else 1e-4, lora)}
+
+
+def fine_tune_under(fields: dict, seed: int, steps: int, rate: float, lora: bool) -> float:
     import peft
     import transformers
     from corpus import read_text, split_tokens
@@ -150,14 +168,14 @@ def fine_tune(hook: str, seed: int, steps: int = 40, lora: bool = False) -> dict
     ]
     windows = split_tokens(torch.tensor(tokens), 64)
     train, held_out = ([{"input_ids": row, "labels": row} for row in rows] for rows in (windows[0][::64], windows[1]))
-    variables = {f"accelerate_ddp_{name}": value for name, value in _fields(hook).items() if value}
+    variables = {f"accelerate_ddp_{name}": value for name, value in fields.items() if value}
     with tempfile.TemporaryDirectory() as folder, patch_environment(**variables):
         arguments = transformers.TrainingArguments(
             folder,
             use_cpu=True,
             max_steps=steps,
             per_device_train_batch_size=2,
-            learning_rate=2e-3 if lora else 1e-4,
+            learning_rate=rate,
             seed=seed,
             save_strategy="no",
             disable_tqdm=True,
@@ -171,8 +189,8 @@ def fine_tune(hook: str, seed: int, steps: int = 40, lora: bool = False) -> dict
         trainer = transformers.Trainer(model, arguments, train_dataset=train, eval_dataset=held_out[:64])
         trainer.train()
         assert trainer.accelerator.num_processes == 2
-        assert hook == "no" or trainer.accelerator.comm_stats()["steps"] == steps
-        return {"loss": trainer.evaluate()["eval_loss"]}
+        assert fields.get("comm_hook", "no") == "no" or trainer.accelerator.comm_stats()["steps"] == steps
+        return trainer.evaluate()["eval_loss"]
 
 
 class Workload(NamedTuple):
@@ -189,6 +207,7 @@ WORKLOADS = {
     "gpt_4_ranks": Workload(train_gpt, ("no", *INT_HOOKS), seeds=3, ranks=4, nodes=1),
     "gpt_2_by_2": Workload(train_gpt, (*INT_HOOKS[1:], "int4/int8"), seeds=3, ranks=4),
     "gpt_longer": Workload(partial(train_gpt, steps=LONGER_GPT_STEPS), INT_HOOKS, seeds=1),
+    "gpt_sharded": Workload(train_gpt, ("no", *SHARDED_WEIGHTS), seeds=3),
     "gpt_muon": Workload(partial(train_gpt, muon=True), ("no", *INT_HOOKS), seeds=2),
     "convnet": Workload(train_convnet, HOOKS, seeds=10),
     "table": Workload(train_on_table, HOOKS, seeds=20),
@@ -219,11 +238,7 @@ def measure_curves(hosts: Hosts) -> dict:
 
 def measure_loss(name: str, hosts: Hosts) -> dict:
     if name in ("distilgpt2", "lora"):
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-
-        # The ranks' namespaces reach no hub.
-        AutoTokenizer.from_pretrained(PRETRAINED)
-        AutoModelForCausalLM.from_pretrained(PRETRAINED)
+        download_pretrained()
     hosts.shape(None)
     _, hooks, seeds, ranks, nodes = WORKLOADS[name]
     results = run_ranks(hosts, train_each_hook, name, hooks, list(range(seeds)), ranks=ranks, nodes=nodes)
@@ -234,7 +249,7 @@ def excess_loss(results: dict, hook: str, baseline: dict | None = None) -> tuple
     """The hook's loss over plain DDP's, or `baseline`'s, in percent, and its standard error. Seeds are paired."""
     plain = (baseline or results["no"])["loss"]
     excesses = [100 * (ours - theirs) / mean(plain) for ours, theirs in zip(results[hook]["loss"], plain)]
-    return mean(excesses), stdev(excesses) / math.sqrt(len(excesses))
+    return mean(excesses), stdev(excesses) / math.sqrt(len(excesses)) if len(excesses) > 1 else math.nan
 
 
 def steps_to_plain_loss(results: dict, hook: str) -> float:

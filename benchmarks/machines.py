@@ -46,7 +46,7 @@ def measure_machine_speed(hosts: Hosts) -> dict:
     results = {}
     for mbit, names in LINKS.items():
         hosts.shape(None)
-        rows = run_ranks(hosts, time_cases, names, 9, 40, _SIZES, mbit, ranks=RANKS, nodes=NODES)
+        rows = run_ranks(hosts, time_cases, names, 5, 15, _SIZES, mbit, ranks=RANKS, nodes=NODES)
         results[str(mbit)] = {name: row["step_ms"] for name, row in rows.items()}
     return results
 

@@ -40,7 +40,7 @@ def peak_resident_bytes() -> int:
 def peak_of(name: str, width: int) -> dict[str, float]:
     """That of the largest rank. Every case has numba loaded, whose size does not depend on the model."""
     run = TrainingLoop(make_case(name), gpt_workload(width), make_accelerator)
-    for _ in range(5):
+    for _ in range(4):
         run.step()
     gradients = sum(parameter.nbytes for parameter in run.model.parameters())
     peak = torch.tensor(peak_resident_bytes())
@@ -54,7 +54,7 @@ def codec_time(name: str) -> dict[str, float]:
         size: TrainingLoop(make_case(name), gpt_workload(width), make_accelerator) for size, width in WIDTHS.items()
     }
     times: dict[str, list[float]] = {size: [] for size in runs}
-    for _ in range(11):
+    for _ in range(7):
         for size, run in runs.items():
             run.step()
             stats = run.accelerator.comm_stats(reset=True)

@@ -5,9 +5,11 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from delay import MTU, delayed_pair
 
 
 INTERFACE = "wire0"
@@ -42,7 +44,8 @@ class Hosts:
 
 
 @contextmanager
-def two_hosts() -> Iterator[Hosts]:
+def two_hosts(round_trip_ms: float = 0) -> Iterator[Hosts]:
+    """They start at 100 Mbit/s."""
     lacking = ["root"] * (os.geteuid() != 0) + ["iproute2 (`ip` and `tc`)"] * (
         not all(map(shutil.which, ("ip", "tc")))
     )
@@ -50,13 +53,19 @@ def two_hosts() -> Iterator[Hosts]:
         sys.exit(
             f"The benchmark shapes a link between network namespaces, for which it lacks {' and '.join(lacking)}."
         )
-    hosts = Hosts((f"commhooks-{os.getpid()}-a", f"commhooks-{os.getpid()}-b"))
+    hosts = Hosts((f"commhooks-{os.getpid()}-{round_trip_ms}-a", f"commhooks-{os.getpid()}-{round_trip_ms}-b"))
     first, second = hosts.namespaces
-    try:
+    with ExitStack() as stack:
         try:
             for namespace in hosts.namespaces:
                 _ip("netns", "add", namespace)
-            _ip("link", "add", INTERFACE, "netns", first, "type", "veth", "peer", INTERFACE, "netns", second)
+                stack.callback(_ip, "netns", "delete", namespace)
+            if round_trip_ms:
+                stack.enter_context(delayed_pair(names := [f"late{os.getpid()}{end}" for end in "ab"], round_trip_ms))
+                for name, namespace in zip(names, hosts.namespaces):
+                    _ip("link", "set", name, "netns", namespace, "name", INTERFACE, "mtu", str(MTU))
+            else:
+                _ip("link", "add", INTERFACE, "netns", first, "type", "veth", "peer", INTERFACE, "netns", second)
             for number, namespace in enumerate(hosts.namespaces, start=1):
                 _ip("-n", namespace, "address", "add", f"10.77.0.{number}/24", "dev", INTERFACE)
                 _ip("-n", namespace, "link", "set", INTERFACE, "up")
@@ -65,6 +74,3 @@ def two_hosts() -> Iterator[Hosts]:
         except subprocess.CalledProcessError as error:
             sys.exit(f"The benchmark needs network namespaces, veth and tbf. `{' '.join(error.cmd)}`: {error.stderr}")
         yield hosts
-    finally:
-        for namespace in hosts.namespaces:
-            subprocess.run(["ip", "netns", "delete", namespace], capture_output=True)

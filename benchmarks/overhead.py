@@ -24,7 +24,7 @@ from fork.assemble import assemble
 from fork.base import Base
 
 
-_REPORT_PAIRS = 7
+_REPORT_PAIRS = 3
 
 
 def stats_share() -> float:
@@ -40,7 +40,7 @@ def stats_share() -> float:
 
         return call
 
-    counting = "count_bytes count_plain end_step add_wait add_error_sample totals"
+    counting = "count_bytes count_plain end_step add_wait take_waits add_error_sample totals"
     for owner, names in ((Stats, counting), (ErrorSample, "__init__ compare")):
         for name in names.split():
             setattr(owner, name, timed(getattr(owner, name)))
@@ -92,7 +92,7 @@ for folder in sys.argv[1:]:
         os._exit(not report("accelerate").__file__.startswith(folder))
     assert os.wait()[1] == 0
 """
-_IMPORT_PAIRS = 200
+_IMPORT_PAIRS = 60
 
 
 def import_times() -> dict[str, float]:

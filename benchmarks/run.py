@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
@@ -9,8 +10,15 @@ from pathlib import Path
 
 import torch
 from codec_speed import measure_codecs
-from cpu_time import measure_cpu_time
+from fewer_bytes import measure_latency, measure_local_steps, measure_sharded_weights, measure_start_up
 from host import measure_host
+from hsdp import measure_hsdp, measure_hsdp_loss
+from local_loss import (
+    measure_local_lora,
+    measure_local_peers,
+    measure_local_scratch,
+    measure_local_tuning,
+)
 from loss import WORKLOADS, measure_curves, measure_loss
 from machines import measure_machine_bytes, measure_machine_memory, measure_machine_speed
 from memory import measure_memory
@@ -19,7 +27,6 @@ from overhead import measure_overhead
 from plots import plot_loss_against_time, plot_step_against_link
 from sharded_model import measure_fsdp2_loss, measure_fsdp2_memory, measure_fsdp2_speed
 from speed import (
-    measure_buckets,
     measure_fast_link,
     measure_recovery,
     measure_scaling,
@@ -38,24 +45,35 @@ TIMED = {
     "sharding": measure_sharding,
     "fast_link": measure_fast_link,
     "codecs": measure_codecs,
-    "cpu_time": measure_cpu_time,
     "small_gpt": measure_small_gpt,
     "recovery": measure_recovery,
-    "curves": measure_curves,
     "scaling": measure_scaling,
     "memory": measure_memory,
     "overhead": measure_overhead,
-    "buckets": measure_buckets,
     "machine_bytes": measure_machine_bytes,
     "machine_speed": measure_machine_speed,
     "machine_memory": measure_machine_memory,
     "fsdp2_speed": measure_fsdp2_speed,
     "fsdp2_memory": measure_fsdp2_memory,
+    "hsdp": measure_hsdp,
+    "sharded_weights": measure_sharded_weights,
+    "start_up": measure_start_up,
+    "local_steps": measure_local_steps,
+    "latency": lambda hosts: measure_latency(),
+    "local_peers": measure_local_peers,
+}
+LOSS: dict[str, Callable[[Hosts], dict]] = {
+    **{name: partial(measure_loss, name) for name in WORKLOADS},
+    "curves": measure_curves,
     "fsdp2_loss": measure_fsdp2_loss,
+    "hsdp_loss": measure_hsdp_loss,
+    "local_tuning": measure_local_tuning,
+    "local_lora": measure_local_lora,
+    "local_scratch": measure_local_scratch,
 }
 # These need neither a network nor root.
 WITHOUT_HOSTS = {"triton": measure_triton, "host": measure_host}
-SECTIONS: dict[str, Callable[[Hosts], dict]] = {**TIMED, **{name: partial(measure_loss, name) for name in WORKLOADS}}
+SECTIONS: dict[str, Callable[[Hosts], dict]] = {**TIMED, **LOSS}
 
 
 def main() -> None:
@@ -64,14 +82,15 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(known)}; by default all that are timed")
     parser.add_argument("--loss", action="store_true", help="by default, run the training workloads instead")
     arguments = parser.parse_args()
-    names = arguments.sections or list(WORKLOADS if arguments.loss else [*TIMED, *WITHOUT_HOSTS])
+    names = arguments.sections or list(LOSS if arguments.loss else [*TIMED, *WITHOUT_HOSTS])
     if unknown := set(names) - set(known):
         parser.error(f"unknown section {', '.join(unknown)}; choose from {', '.join(known)}")
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    start = time.monotonic()
     with ExitStack() as stack:
         hosts = cache(lambda: stack.enter_context(two_hosts()))
         for name in names:
-            print(f"Measuring {name}...", flush=True)
+            print(f"Measuring {name}, {(time.monotonic() - start) / 60:.1f} minutes in...", flush=True)
             measured = WITHOUT_HOSTS[name]() if name in WITHOUT_HOSTS else SECTIONS[name](hosts())
             results.update({"torch": torch.__version__, name: measured})
             rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.6g}"))
@@ -82,8 +101,7 @@ def main() -> None:
     if "speed" in names:
         plot_step_against_link(results["speed"], PLOTS / "step_against_link.png")
     print_targets(results, names)
-    if {"gpt", "gpt_longer", "small_gpt"} <= set(results):
-        print_times_to_loss(results)
+    print_times_to_loss(results)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from cluster import run_ranks
 from loss import train_gpt_under
 from memory import EAGER_MALLOC, peak_resident_bytes
-from network import Hosts, sent_bytes
+from network import Hosts, sent_bytes, shape
 from timing import Case, Measurement, TrainingLoop, take_turns
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
@@ -25,7 +25,6 @@ CASES: dict[str, tuple[dict, torch.dtype | None]] = {
     "bfloat16": ({}, torch.bfloat16),
     "int4": ({"comm_hook": "int4"}, None),
     BOTH: ({"comm_hook": "int4", "comm_state_option": {"weights": "int8"}}, None),
-    f"{BOTH}+bfloat16": ({"comm_hook": "int4", "comm_state_option": {"weights": "int8"}}, torch.bfloat16),
 }
 _SEEDS = 3
 _MEMORY_WIDTH, _MEMORY_LAYERS = 768, (3, 12)
@@ -45,12 +44,14 @@ def make_sharding_accelerator(dtype: torch.dtype | None, fields: dict) -> Accele
     return accelerator
 
 
-def time_cases() -> dict:
+def time_cases(mbit: int) -> dict:
+    """The link is shaped only after the warm-up."""
     measurements = [
         Measurement(Case(name, fields), gpt_workload(), partial(make_sharding_accelerator, dtype), sent_bytes)
         for name, (fields, dtype) in CASES.items()
     ]
-    rows = take_turns(measurements, 15, 25)
+    shape(mbit)
+    rows = take_turns(measurements, 10, 8)
     assert not any(row["error"] for row in rows), rows
     return {row["hook"]: {key: row[key] for key in ("step_ms", "spread_ms", "bytes_per_step")} for row in rows}  # type: ignore[literal-required]
 
@@ -58,8 +59,8 @@ def time_cases() -> dict:
 def measure_fsdp2_speed(hosts: Hosts) -> dict:
     results = {}
     for mbit in (100, 1000):
-        hosts.shape(mbit)
-        results[str(mbit)] = run_ranks(hosts, time_cases)
+        hosts.shape(None)
+        results[str(mbit)] = run_ranks(hosts, time_cases, mbit)
     return results
 
 
@@ -94,7 +95,7 @@ def train_cases() -> dict:
         with contextlib.redirect_stdout(io.StringIO()):
             return train_gpt_under(make_sharding_accelerator(dtype, fields), seed)["loss"]
 
-    return {name: {"loss": [loss_of(name, seed) for seed in range(_SEEDS)]} for name in list(CASES)[:4]}
+    return {name: {"loss": [loss_of(name, seed) for seed in range(_SEEDS)]} for name in CASES}
 
 
 def measure_fsdp2_loss(hosts: Hosts) -> dict:

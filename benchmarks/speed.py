@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from cluster import make_accelerator, run_ranks
 from codec_speed import CODECS, encoded_bytes
+from loss import SHARDED_WEIGHTS
 from network import Hosts, sent_bytes, shape
 from timing import (
     FLOOR,
@@ -32,19 +33,19 @@ PEERS = ["floor", "no", "torch_fp16", "torch_power_sgd"]
 SHARDED = ["torch_zero", "shard_optimizer", "shard_gradients", "shard_gradients+int8"]
 # Mbit/s, with what is measured there.
 LINKS = {100: PEERS + OURS, 1000: PEERS[:3] + OURS, None: [*PEERS[:3], *OURS[:5], "power_sgd"]}
-BUCKET_SIZES = {"int4": (1, 4, 8, 25), "power_sgd": (4, 12, 25)}
 
 
 def make_case(name: str) -> Case:
-    """`hook@size` sets the bucket size, and `hook/value` the option `within_node`."""
+    """`hook/value` sets the option `within_node`, and `hook every N` the field `sync_every`."""
+    if name in SHARDED_WEIGHTS:
+        return Case(name, SHARDED_WEIGHTS[name])
+    if " every " in name:
+        return Case(name, dict(zip(("comm_hook", "sync_every"), name.split(" every "))))
     if "/" in name:
         hook, within_node = name.split("/")
         case = make_case(hook)
         options = {**case.fields.get("comm_state_option", {}), "within_node": within_node}
         return replace(case, name=name, fields={**case.fields, "comm_state_option": options})
-    if "@" in name:
-        hook, size = name.split("@")
-        return replace(make_case(hook), name=name, fields={**make_case(hook).fields, "bucket_cap_mb": float(size)})
     if name == "torch_power_sgd":
         state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
         # With more than one bucket it deadlocks.
@@ -79,7 +80,7 @@ def measure_speed(hosts: Hosts) -> dict:
     results = {}
     for mbit, names in LINKS.items():
         hosts.shape(mbit)
-        results[str(mbit or "unshaped")] = run_ranks(hosts, time_cases, names, 30)
+        results[str(mbit or "unshaped")] = run_ranks(hosts, time_cases, names, 20, 8)
     return results
 
 
@@ -91,7 +92,7 @@ def measure_sharding(hosts: Hosts) -> dict:
 def measure_fast_link(hosts: Hosts) -> dict:
     """`auto` must be within 3% of plain DDP, which takes more steps to tell."""
     hosts.shape(None)
-    return run_ranks(hosts, time_cases, ["no", "auto"], 150, math.inf)
+    return run_ranks(hosts, time_cases, ["no", "auto"], 100, math.inf)
 
 
 def measure_small_gpt(hosts: Hosts) -> dict:
@@ -99,16 +100,8 @@ def measure_small_gpt(hosts: Hosts) -> dict:
     results = {}
     for mbit in (10, 100, 1000):
         hosts.shape(mbit)
-        rows = run_ranks(hosts, time_cases, ["no", *CODECS], 100, 6, (128, 3, 8))
+        rows = run_ranks(hosts, time_cases, ["no", *CODECS], 50, 3, (128, 3, 8))
         results[str(mbit)] = {name: row["step_ms"] for name, row in rows.items()}
-    return results
-
-
-def measure_buckets(hosts: Hosts) -> dict:
-    names, results = ["int4", *(f"{hook}@{size}" for hook, sizes in BUCKET_SIZES.items() for size in sizes)], {}
-    for mbit in (100, 1000):
-        hosts.shape(mbit)
-        results[str(mbit)] = {name: row["step_ms"] for name, row in run_ranks(hosts, time_cases, names, 11).items()}
     return results
 
 

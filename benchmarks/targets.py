@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from estimate import BITS, copies_in_a_ring
-from loss import INT_HOOKS, WORKLOADS, excess_loss, steps_to_plain_loss
+from loss import INT_HOOKS, SHARDED_WEIGHTS, WORKLOADS, excess_loss, steps_to_plain_loss
 from machines import NODES, RANKS
 from sharded_model import BOTH
 
@@ -73,7 +73,10 @@ def _memory(memory: dict) -> Iterator[Target]:
 def _loss(workload: str, results: dict) -> Iterator[Target]:
     hooks = results[workload]
     bounds = (0.3, 0.5, 1, 2) if WORKLOADS[workload].ranks == 2 else (0.3, 0.5, 1.5, 3)
-    for hook, bound in zip(INT_HOOKS, bounds) if "no" in hooks and workload != "gpt_muon" else ():
+    limits = dict(zip(INT_HOOKS, bounds)) | dict(zip(SHARDED_WEIGHTS, (0.5, 1)))
+    for hook, bound in limits.items() if "no" in hooks and workload != "gpt_muon" else ():
+        if hook not in hooks:
+            continue
         excess, error = excess_loss(hooks, hook)
         yield f"{workload}: {hook}'s loss over no hook, % +- {error:.2f}", excess, "<=", bound
     for hook in INT_HOOKS[1:] if workload == "gpt_2_by_2" else ():
@@ -115,6 +118,58 @@ def _fsdp2_loss(cases: dict) -> Iterator[Target]:
     for name, bound in (("int4", 0.5), (BOTH, 1)):
         excess, error = excess_loss(cases, name)
         yield f"FSDP2: {name}'s loss over plain, % +- {error:.2f}", excess, "<=", bound
+
+
+def _hsdp(found: dict) -> Iterator[Target]:
+    plain, ours = (row["bytes_per_step"] for row in found["speed"].values())
+    yield "HSDP: int4's bytes between machines over plain", ours / plain, "<=", 0.16
+    yield "HSDP: extra memory over the gradients", found["extra_memory"], "<=", 0.4
+
+
+def _hsdp_loss(cases: dict) -> Iterator[Target]:
+    excess, error = excess_loss(cases, "int4")
+    yield f"HSDP: int4's loss over plain, % +- {error:.2f}", excess, "<=", 0.5
+
+
+def _sharded_weights(found: dict) -> Iterator[Target]:
+    rows = found["speed"]
+    for name, share, faster in zip(SHARDED_WEIGHTS, (0.29, 0.16), (3, 4.5)):
+        yield (
+            f"{name}: bytes over plain DDP's",
+            rows[name]["bytes_per_step"] / rows["no"]["bytes_per_step"],
+            "<=",
+            share,
+        )
+        yield f"{name}: speed at 100 Mbit/s", rows["no"]["step_ms"] / rows[name]["step_ms"], ">=", faster
+        yield f"{name}: extra memory over the gradients", found["extra_memory"][name], "<=", 0.4
+
+
+def _start_up(links: dict) -> Iterator[Target]:
+    yield "bytes of prepare over plain DDP's", links["100"]["int4"]["bytes"] / links["100"]["no"]["bytes"], "<=", 0.01
+
+
+def _local_steps(found: dict) -> Iterator[Target]:
+    plain, floor, *rows = found["speed"].values()
+    for row, period, bound in zip(rows, (16, 32), (1.15, 1.1)):
+        yield f"sync_every={period}: mean step over the floor", row["step_ms"] / floor["step_ms"], "<=", bound
+    yield (
+        "sync_every=16: plain DDP's bytes over its own",
+        plain["bytes_per_step"] / rows[0]["bytes_per_step"],
+        ">=",
+        100,
+    )
+    yield "local steps: extra memory over the weights", found["extra_memory"], "<=", 1.4
+
+
+def _local_tuning(by_replicas: dict) -> Iterator[Target]:
+    for replicas, rates in by_replicas.items():
+        for rate, bound in (("best", 2), ("quarter", 0.5)):
+            excess, error = excess_loss(rates[rate], "local", by_replicas["2"][rate]["no"])
+            yield f"local steps, {replicas} replicas, {rate} rate: loss, % +- {error:.2f}", excess, "<=", bound
+
+
+def _local_lora(cases: dict) -> Iterator[Target]:
+    yield "local steps, LoRA: loss over plain DDP's, %", excess_loss(cases, "local")[0], "<=", 0.5
 
 
 def _scaling(scaling: dict) -> Iterator[Target]:
@@ -161,6 +216,13 @@ def print_targets(results: dict, names: Iterable[str]) -> None:
         _fsdp2_speed,
         _fsdp2_memory,
         _fsdp2_loss,
+        _hsdp,
+        _hsdp_loss,
+        _sharded_weights,
+        _start_up,
+        _local_steps,
+        _local_tuning,
+        _local_lora,
         _triton,
     )
     sections = {check.__name__[1:]: check for check in checks}
@@ -174,7 +236,7 @@ def print_targets(results: dict, names: Iterable[str]) -> None:
 
 
 def print_times_to_loss(results: dict) -> None:
-    for hook in ("no", *INT_HOOKS):
+    for hook in ("no", *INT_HOOKS) if {"gpt", "gpt_longer", "small_gpt"} <= set(results) else ():
         steps = steps_to_plain_loss(results, hook)
         times = [f"{steps * row[hook] / 1000:.1f} s at {mbit} Mbit/s" for mbit, row in results["small_gpt"].items()]
         print(f"{hook} reaches plain DDP's final loss in {steps:.0f} steps: {', '.join(times)}")

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import FrameType
 
 import torch
+from cluster import NEWEST_PYTHON
 
 from accelerate.comm_hooks.collectives.encoded import DEVICE_JOB
 from accelerate.comm_hooks.collectives.message import Message, Shard
@@ -115,7 +116,7 @@ def measure_triton() -> dict:
     interpreted = subprocess.check_output([sys.executable, __file__], env={**os.environ, "TRITON_INTERPRET": "1"})
     lines = json.loads(interpreted)
     binaries: dict[str, dict] = {}
-    for python in (sys.executable, _ROOT / ".venv-newest/bin/python"):
+    for python in (sys.executable, NEWEST_PYTHON):
         for architecture in ("80", "90"):
             cases = [f"{hook}:float32:{half}" for hook in _HOOKS for half in _HALVES]
             for case, binary in json.loads(subprocess.check_output([python, _COMPILER, architecture, *cases])).items():

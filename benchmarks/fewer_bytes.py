@@ -1,0 +1,96 @@
+"""What saves bytes beyond a step's gradients: a sharded optimizer's updates, start-up, and local steps."""
+
+import contextlib
+import io
+from statistics import median
+
+import torch
+import torch.distributed as dist
+from cluster import make_accelerator, run_ranks
+from codec_speed import WIDTHS
+from loss import SHARDED_WEIGHTS
+from memory import EAGER_MALLOC, peak_of
+from network import Hosts, sent_bytes, two_hosts
+from speed import make_case, time_cases
+from timing import TrainingLoop
+
+from accelerate.comm_hooks.features.bench.link import largest, seconds_of
+from accelerate.comm_hooks.features.bench.workload import gpt_workload
+
+
+ROUND_TRIP_MS = 20
+_CPU = torch.device("cpu")
+
+
+def _extra_memory(hosts: Hosts, names: list[str]) -> dict[str, float]:
+    """The peak of each case over that of the first, in gradients."""
+    hosts.shape(None)
+    plain, *runs = (run_ranks(hosts, peak_of, n, WIDTHS["reference"], environment=EAGER_MALLOC) for n in names)
+    return {name: (run["peak"] - plain["peak"]) / run["gradients"] for name, run in zip(names[1:], runs)}
+
+
+def measure_sharded_weights(hosts: Hosts) -> dict:
+    """Memory is over that of the same sharding with no hook."""
+    memory = {name: _extra_memory(hosts, [name.partition("+")[0], name])[name] for name in SHARDED_WEIGHTS}
+    hosts.shape(100)
+    return {"speed": run_ranks(hosts, time_cases, ["no", *SHARDED_WEIGHTS], 12), "extra_memory": memory}
+
+
+def time_prepare(rounds: int) -> dict:
+    """Of the reference model, which every rank holds. A first `prepare` has loaded the kernels."""
+
+    def once(fields: dict) -> tuple[float, int]:
+        torch.manual_seed(0)
+        module, accelerator = gpt_workload()(_CPU)[0], make_accelerator(fields)
+        before = torch.cat([parameter.flatten() for parameter in module.parameters()])
+        dist.barrier()
+        sent = sent_bytes()
+        seconds = largest([seconds_of(lambda: accelerator.prepare(module), _CPU)], _CPU)[0]
+        assert torch.equal(before, torch.cat([parameter.flatten() for parameter in module.parameters()]))
+        return 1000 * seconds, sent_bytes() - sent
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        once({"comm_hook": "int4"})
+        runs = [{name: once({"comm_hook": name}) for name in ("no", "int4")} for _ in range(rounds)]
+    return {name: dict(zip(("ms", "bytes"), map(median, zip(*(run[name] for run in runs))))) for name in runs[0]}
+
+
+def measure_start_up(hosts: Hosts) -> dict:
+    results = {}
+    for mbit, rounds in ((100, 1), (None, 5)):
+        hosts.shape(mbit)
+        results[str(mbit or "unshaped")] = run_ranks(hosts, time_prepare, rounds)
+    return results
+
+
+def time_periods(steps: dict[str, int], rounds: int) -> dict:
+    """By case, the mean time and bytes of so many steps, as the median of `rounds`. Cases take a step each in turn."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        loops = {name: TrainingLoop(make_case(name), gpt_workload(), make_accelerator) for name in steps}
+    runs: dict[str, list] = {name: [] for name in steps}
+    for loop in loops.values():
+        for _ in range(2):
+            loop.step()
+        loop.accelerator.wait_for_everyone()
+    for _ in range(rounds):
+        totals = {name: torch.zeros(2, dtype=torch.float64) for name in steps}
+        for name in (name for step in range(max(steps.values())) for name in steps if step < steps[name]):
+            dist.barrier()
+            sent = sent_bytes()
+            totals[name] += torch.tensor([1000 * loops[name].step(), sent_bytes() - sent])
+        for name, total in totals.items():
+            runs[name].append(largest((total / steps[name]).tolist(), _CPU))
+    return {name: dict(zip(("step_ms", "bytes_per_step"), map(median, zip(*own)))) for name, own in runs.items()}
+
+
+def measure_local_steps(hosts: Hosts) -> dict:
+    memory = _extra_memory(hosts, ["no", "int4 every 2"])["int4 every 2"]
+    hosts.shape(100)
+    steps = {"no": 1, "floor": 32, "int4 every 16": 32, "int4 every 32": 32}
+    return {"speed": run_ranks(hosts, time_periods, steps, 3), "extra_memory": memory}
+
+
+def measure_latency() -> dict:
+    steps = {"no": 1, "torch_fp16": 1, "int4": 8, "floor": 16, "int4 every 16": 16}
+    with two_hosts(ROUND_TRIP_MS) as hosts:
+        return run_ranks(hosts, time_periods, steps, 3)
