@@ -25,7 +25,9 @@
   - local: comm_hooks/sharded_optimizer
     title: The sharded optimizer
   - local: comm_hooks/fsdp2
-    title: FSDP2
+    title: FSDP2 and HSDP
+  - local: comm_hooks/local_steps
+    title: Local steps
   - local: comm_hooks/checkpoints
     title: Checkpoints
   - local: comm_hooks/reference
