@@ -29,7 +29,7 @@ def soak(fields, folder):
     def prepare():
         return prepared_mlp(fields, scaler=torch.amp.GradScaler("cpu", init_scale=256.0, growth_interval=50))
 
-    chance = random.Random(0)
+    chance, period = random.Random(0), fields.get("sync_every", 1)
     accelerator, model, optimizer = prepare()
     # torch records its last 2,000 collectives, in 1.5 MB. Filled during the run, that would look like growth.
     for _ in range(2000):
@@ -41,8 +41,9 @@ def soak(fields, folder):
         accelerator.backward(loss * (math.inf if overflows and dist.get_rank() == culprit else 1))
         optimizer.step()
         optimizer.zero_grad()
-        assert optimizer.step_was_skipped == overflows
-        the_same_everywhere(accelerator.gather(weights_of(model)[None]))
+        assert optimizer.step_was_skipped == (overflows and (period == 1 or dist.get_rank() == culprit))
+        if (step + 1) % period == 0:
+            the_same_everywhere(accelerator.gather(weights_of(model)[None]))
         if chance.random() < 0.01:
             accelerator.save_state(folder)
             accelerator.wait_for_everyone()
@@ -57,4 +58,17 @@ def soak(fields, folder):
 @pytest.mark.parametrize("hook", ALL_HOOKS)
 def test_ranks_stay_identical_and_memory_flat(hook, shard, tmp_path):
     for loss, growth_mb in on_ranks(soak, fields_for(hook, pinned=False, **shard), tmp_path, deadline=900):
+        assert loss < 0.2 and growth_mb < 2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"shard_optimizer": True, "comm_state_option": {"weights": "int8"}},
+        {"shard_gradients": True, "comm_state_option": {"weights": "int4"}},
+        {"sync_every": 8},
+    ],
+)
+def test_so_they_do_when_weights_are_rounded(fields, tmp_path):
+    for loss, growth_mb in on_ranks(soak, {"comm_hook": "int4", **fields}, tmp_path, deadline=900):
         assert loss < 0.2 and growth_mb < 2
