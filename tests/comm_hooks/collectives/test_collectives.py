@@ -126,3 +126,18 @@ def test_all_gather_gives_all_ranks_the_same_copy_of_each_shard(name, size):
 @pytest.mark.parametrize("within_node", ["exact", "bf16"])
 def test_two_levels_round_within_a_node_only_as_asked(within_node, method):
     check_rounding_within_a_node("no", within_node, "abba", method)
+
+
+def many_jobs_of_tiny_values(name):
+    """The number of jobs, which bounds the memory in flight, and the error."""
+    flat = noise((2**21,), dist.get_rank()) * 1e-9
+    dist.all_reduce(exact := flat / dist.get_world_size())
+    transport = Transport(dist.group.WORLD, Topology.discover(dist.group.WORLD, flat.device))
+    jobs = list(make_collective(transport, HOOKS[name].load()()).all_reduce(flat, (Segment(0, (2048, 1024), 0),)))
+    run_overlapped(jobs)
+    return len(jobs), relative_error(flat, exact)
+
+
+def test_scaling_leaves_a_large_tensor_in_as_many_jobs():
+    (scaled, error), (plain, _) = (on_ranks(many_jobs_of_tiny_values, n, size=TWO_BY_TWO)[0] for n in ("fp16", "bf16"))
+    assert scaled == plain > 1 and ERROR["fp16"] / 100 < error < ERROR["fp16"]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..codecs.base import Codec
 from ..runtime.batched import multiply_each, peaks
-from ..runtime.executor import Job, Work, as_one_job
+from ..runtime.executor import Job, Work, Works, as_one_job
 from ..runtime.transport import Transport
 from .base import Collective, Timer
 from .segment import Segment
@@ -58,14 +58,28 @@ class ScaledCollective(Collective):
         if all(codec.has_range_of(flat.dtype) for codec in self._codecs):
             return operation(flat, segments)
         views = [_values_of(segment, flat) for segment in segments if segment.size and not segment.exact]
-        return iter([self._scaled(views, operation(flat, segments))]) if views else operation(flat, segments)
+        return self._scaled(views, list(operation(flat, segments))) if views else operation(flat, segments)
 
-    def _scaled(self, views: list[Tensor], jobs: Iterator[Job]) -> Job:
-        with self._timer("encode"):
-            work, largest = gather_peaks(views, self._transport)
-        yield work
-        with self._timer("encode"):
-            multiply_each(views, scales := scales_for(largest))
-        yield from as_one_job(jobs)
-        with self._timer("decode"):
-            multiply_each(views, scales.reciprocal())
+    def _scaled(self, views: list[Tensor], jobs: list[Job]) -> Iterator[Job]:
+        """The first job scales, and the last to end undoes that. As one long job, many buckets' would be in flight."""
+        scales, left = [], len(jobs)
+
+        def run(job: Job) -> Job:
+            nonlocal left
+            if job is jobs[0]:
+                with self._timer("encode"):
+                    work, largest = gather_peaks(views, self._transport)
+                yield work
+                with self._timer("encode"):
+                    scales.append(scales_for(largest))
+                    multiply_each(views, scales[0])
+                yield from as_one_job([job])
+            else:
+                # The first job scales in this round.
+                yield Works()
+                yield from job
+            if not (left := left - 1):
+                with self._timer("decode"):
+                    multiply_each(views, scales[0].reciprocal())
+
+        return map(run, jobs)
