@@ -1,5 +1,5 @@
 .PHONY: demo test test-newest test-clients test-series test-gpu gpu-check test-upstream test-upstream-quick quality \
-	style soak benchmark benchmark-loss wheel series patches-open patches-save rebase tree clean
+	style soak benchmark benchmark-memory benchmark-loss wheel series patches-open patches-save rebase tree clean
 
 PYTHON ?= python3
 TORCH ?= 2.13.0
@@ -89,9 +89,9 @@ soak: tree $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 tests/comm_hooks/soak.py $(ARGS)
 
 # HSDP's ranks run on the newest torch, and the section `triton` also compiles with its Triton.
-benchmark benchmark-loss: tree $(VENV)/.benchmarks
+benchmark benchmark-memory benchmark-loss: tree $(VENV)/.benchmarks
 	$(if $(filter triton hsdp%,$(or $(ARGS),triton)),$(MAKE) .venv-newest/.dev $(NEWEST))
-	PYTHONPATH=utils $(BIN)/python benchmarks/run.py $(if $(filter benchmark-loss,$@),--loss) $(ARGS)
+	PYTHONPATH=utils $(BIN)/python benchmarks/run.py --suite $@ $(ARGS)
 
 wheel: $(VENV)/.created
 	$(BIN)/pip wheel --no-deps --wheel-dir dist .

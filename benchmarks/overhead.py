@@ -24,7 +24,7 @@ from fork.assemble import assemble
 from fork.base import Base
 
 
-_REPORT_PAIRS = 3
+_REPORT_PAIRS = 7
 
 
 def stats_share() -> float:

@@ -48,13 +48,10 @@ TIMED = {
     "small_gpt": measure_small_gpt,
     "recovery": measure_recovery,
     "scaling": measure_scaling,
-    "memory": measure_memory,
     "overhead": measure_overhead,
     "machine_bytes": measure_machine_bytes,
     "machine_speed": measure_machine_speed,
-    "machine_memory": measure_machine_memory,
     "fsdp2_speed": measure_fsdp2_speed,
-    "fsdp2_memory": measure_fsdp2_memory,
     "hsdp": measure_hsdp,
     "sharded_weights": measure_sharded_weights,
     "start_up": measure_start_up,
@@ -62,6 +59,7 @@ TIMED = {
     "latency": lambda hosts: measure_latency(),
     "local_peers": measure_local_peers,
 }
+MEMORY = {"memory": measure_memory, "machine_memory": measure_machine_memory, "fsdp2_memory": measure_fsdp2_memory}
 LOSS: dict[str, Callable[[Hosts], dict]] = {
     **{name: partial(measure_loss, name) for name in WORKLOADS},
     "curves": measure_curves,
@@ -73,16 +71,18 @@ LOSS: dict[str, Callable[[Hosts], dict]] = {
 }
 # These need neither a network nor root.
 WITHOUT_HOSTS = {"triton": measure_triton, "host": measure_host}
-SECTIONS: dict[str, Callable[[Hosts], dict]] = {**TIMED, **LOSS}
+SECTIONS: dict[str, Callable[[Hosts], dict]] = {**TIMED, **MEMORY, **LOSS}
+# The sections of each target of make.
+SUITES = {"benchmark": [*TIMED, *WITHOUT_HOSTS], "benchmark-memory": [*MEMORY], "benchmark-loss": [*LOSS]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     known = [*SECTIONS, *WITHOUT_HOSTS]
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(known)}; by default all that are timed")
-    parser.add_argument("--loss", action="store_true", help="by default, run the training workloads instead")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(known)}; by default the suite's")
+    parser.add_argument("--suite", choices=SUITES, default="benchmark")
     arguments = parser.parse_args()
-    names = arguments.sections or list(LOSS if arguments.loss else [*TIMED, *WITHOUT_HOSTS])
+    names = arguments.sections or SUITES[arguments.suite]
     if unknown := set(names) - set(known):
         parser.error(f"unknown section {', '.join(unknown)}; choose from {', '.join(known)}")
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
