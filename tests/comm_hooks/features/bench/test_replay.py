@@ -211,6 +211,8 @@ def recorded_and_replayed(loop):
     for each in handles:
         each.close()
     hook.remove()
+    # Leaving a scaler's step puts the wrappers back. comm-bench never returns from there.
+    probe._recording.stop()
     return steps
 
 
