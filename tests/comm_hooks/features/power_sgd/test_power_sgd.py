@@ -66,12 +66,10 @@ def test_power_sgd_is_as_close_as_torchs(hook, rank):
 
 def test_power_sgd_has_every_option_of_torchs_with_its_default():
     torchs = {name: p.default for name, p in inspect.signature(powerSGD_hook.PowerSGDState).parameters.items()}
-    assert HOOKS["power_sgd"].with_defaults({}) == {
-        **torchs,
-        "process_group": None,
-        "exclude": (),
-        "within_node": "auto",
-    }
+    ours = HOOKS["power_sgd"].with_defaults({})
+    assert {name: ours[name] for name in torchs} == {**torchs, "process_group": None}
+    # Later features add options to every hook.
+    assert ours.keys() - torchs.keys() <= HOOKS["fp16"].with_defaults({}).keys()
 
 
 OPTIONS = [
