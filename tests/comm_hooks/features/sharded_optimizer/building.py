@@ -1,5 +1,6 @@
 """Prepares a model and an optimizer in each of the ways that shard."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import optim
@@ -7,8 +8,11 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from ...models import Branching
 from ...training import accelerator_for, fields_for, mlp
+from ..power_sgd.saving import WARMING_UP
 
 
+STATE, GRADIENTS = "shard_optimizer", "shard_gradients"
+both_fields = pytest.mark.parametrize("field", [STATE, GRADIENTS])
 WHOLE, SCATTERED = ["zero", "shard_optimizer"], ["overlapped", "shard_gradients"]
 WAYS = WHOLE + SCATTERED
 OPTIMIZERS = {
@@ -20,6 +24,15 @@ OPTIMIZERS = {
 OTHERS = ["ASGD", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adafactor"]
 OPTIMIZERS.update({name: (getattr(optim, name), {"lr": 0.01}) for name in OTHERS})
 UNUSED = {"model": Branching, "ddp": {"find_unused_parameters": True}}
+
+
+def sharded(field, hook="no", **options):
+    return fields_for(hook, options=options, **{field: True})
+
+
+# Both the optimizer's state and the hook's are spread over the ranks.
+def with_power_sgd(field):
+    return {**WARMING_UP, field: True}
 
 
 def fields_of(way):
