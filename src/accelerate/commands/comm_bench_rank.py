@@ -18,7 +18,7 @@ from ..comm_hooks.config.table import FEATURE_FIELDS, HOOKS, NO_HOOK
 from ..comm_hooks.features.bench import table, workload
 from ..comm_hooks.features.bench.rows import Plan
 from ..comm_hooks.features.bench.runner import run_script
-from ..comm_hooks.features.report.advice import LOCAL_STEPS, recommend
+from ..comm_hooks.features.report.advice import LOCAL_STEPS, recommend, still_waits
 from ..utils import get_cpu_distributed_information, parse_flag_from_env
 
 
@@ -108,7 +108,9 @@ def _publish(args: argparse.Namespace, results: dict, findings: dict) -> None:
         results["period"] > 1
     )
     print(f"\n{table.format_table(rows, plain)}{local}\n\n{advice}")
-    if results["could_step_locally"] and results["tolerates_noise"] and table.still_waits(rows):
+    timed = (row for row in rows if row["hook"] == "int4" and "over_floor" in row)
+    int4_waits = any(still_waits(row["over_floor"], row["speedup"]) for row in timed)
+    if int4_waits and results["could_step_locally"] and results["tolerates_noise"]:
         print(LOCAL_STEPS)
     if results["sets_hook"]:
         print("The script sets its own hook in Python, which beats any flag. Change or remove it there.")

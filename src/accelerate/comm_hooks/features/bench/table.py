@@ -25,11 +25,6 @@ def add_ratios(rows: list[Row]) -> None:
             row["over_floor"] = row["step_ms"] / floor["step_ms"]
 
 
-def still_waits(rows: list[Row], hook: str = "int4") -> bool:
-    """Whether the hook's step is far from the floor, and plain training's is further still, as on a slow link."""
-    return any(row["hook"] == hook and row.get("over_floor", 0) > 1.5 and row["speedup"] > 2 for row in rows)
-
-
 def candidates_of(rows: list[Row]) -> list[Candidate]:
     """The rows of plain training and of the built-in hooks, as the adviser takes them."""
     return [

@@ -16,6 +16,8 @@ from ..auto.policy import NEGLIGIBLE_WAIT, TOLERANCE
 LEAST_GAIN = NEGLIGIBLE_WAIT
 # The share of a step from which a wait is worth a change. The mildest hook wins back half of it.
 LEAST_WAIT = 2 * LEAST_GAIN
+# The share of a step's compute for which backward hides a transfer.
+_HIDDEN = 2 / 3
 _NEXT_HOOK = {"fp16": "int8", "bf16": "int8", "int8": "int4", "int4": "int2"}
 # The bytes of `int4` over those of other hooks.
 _INT4_OVER = {"no": 1 / 7.5, "fp16": 1 / 3.8, "bf16": 1 / 3.8, "int8": 1 / 1.9}
@@ -64,8 +66,7 @@ def for_a_slow_link(setup: Setup, tolerates_noise: bool, first_step: int, gain: 
         longer = f"`--ddp_sync_every {2 * setup.period}`, which can cost loss"
         remedy = longer if settings.has_hook else f"`{_flags(first_hook, {})}`"
         return f"The link is still slow. {without}\nTry {remedy}."
-    # Backward hides a transfer of about two thirds of a step's compute.
-    int4_waits = (gain - 1) * _INT4_OVER.get(settings.name, 1) > 2 / 3 or settings.name in ("int4", "int2", "int1")
+    int4_waits = (gain - 1) * _INT4_OVER.get(settings.name, 1) > _HIDDEN or settings.name in ("int4", "int2", "int1")
     further = f"\n{LOCAL_STEPS}" * (int4_waits and tolerates_noise and setup.could_step_locally)
     if setup.can_round_weights and not settings.compressing_options:
         remedy = f"Try `{_flags(None if settings.has_hook else first_hook, {'weights': 'int8'})}`"
@@ -80,6 +81,11 @@ def for_a_slow_link(setup: Setup, tolerates_noise: bool, first_step: int, gain: 
     return (
         f"The link is slow. {without}\n{remedy}, or compare all hooks: put `comm-bench` in place of `launch`.{further}"
     )
+
+
+def still_waits(over_floor: float, speedup: float) -> bool:
+    """Whether a hook's timed step is far from the floor, and plain training's is further still, as on a slow link."""
+    return over_floor > 1.5 and speedup > 2
 
 
 def for_repeated_syncs(syncs: int) -> str:
