@@ -20,7 +20,8 @@ from accelerate.comm_hooks.runtime.torch_internals import default_group, group_s
 from accelerate.commands.comm_bench import comm_bench_command_parser
 
 from ...commands import ACCELERATE, finish, run, start
-from ...ranks import free_port, on_new_ranks, on_ranks
+from ...ranks import TWO_BY_TWO, free_port, on_new_ranks, on_ranks
+from ..fsdp2.sharding import needs_2_16
 from .folders import contents_of
 
 
@@ -45,7 +46,9 @@ def on_shared_ranks(folder, hooks, command):
     home, store = os.getcwd(), dist.PrefixStore(str(folder), group_store(default_group()))
     os.chdir(folder)
     try:
-        return run_script(command, Plan(hooks, "auto", 2, 5), store, dist.get_rank(), 2, lambda *_: None)
+        return run_script(
+            command, Plan(hooks, "auto", 2, 5), store, dist.get_rank(), dist.get_world_size(), lambda *_: None
+        )
     except ValueError as error:
         return str(error)
     finally:
@@ -78,13 +81,14 @@ def test_accumulation_and_a_script_that_sets_its_own_hook(project):
 
 
 def with_local_steps(*arguments):
-    os.environ["ACCELERATE_DDP_SYNC_EVERY"] = "10"
+    os.environ["ACCELERATE_DDP_SYNC_EVERY"] = "2"
     return on_shared_ranks(*arguments)
 
 
 def test_under_local_steps_a_row_is_the_mean_of_a_period(project):
+    """One of the two timed steps ends a period."""
     _, plain, fp16, low_rank = on_ranks(with_local_steps, project, ["fp16", "power_sgd"], [SCRIPT])[0]["rows"]
-    assert plain["bytes_per_step"] == BYTES and fp16["bytes_per_step"] == pytest.approx(BYTES / 20, rel=0.02)
+    assert plain["bytes_per_step"] == BYTES and fp16["bytes_per_step"] == pytest.approx(BYTES / 4, rel=0.02)
     assert "takes only gradients" in low_rank["error"]
 
 
@@ -98,6 +102,16 @@ def test_a_module_under_fsdp2(project):
     sent = [rows[name]["bytes_per_step"] for name in ("floor", "int8+weights", "int8", "no")]
     assert sent == sorted(set(sent)) and "leaves out loading data" in output and "own hook" not in output
     assert rows["int8"]["speedup"] == rows["no"]["step_ms"] / rows["int8"]["step_ms"]
+
+
+@needs_2_16
+def test_under_hsdp_a_hook_saves_bytes_between_the_machines_only(project):
+    results = on_ranks(on_shared_ranks, project, ["int4"], [str(SCRIPTS / "hsdp.py")], size=TWO_BY_TWO)[0]
+    assert not isinstance(results, str) and not results["could_step_locally"], results
+    _, plain, int4 = results["rows"]
+    assert plain["bytes_between_nodes"] == 4 * 401 * 200 > 7 * int4["bytes_between_nodes"] > 0
+    assert int4["bytes_within_node"] == pytest.approx(plain["bytes_within_node"], rel=0.01)
+    assert 0.05 < int4["gradient_error"] < 0.3
 
 
 @pytest.mark.parametrize(

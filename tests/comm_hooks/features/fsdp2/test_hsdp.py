@@ -15,7 +15,7 @@ from accelerate.test_utils.scripts.check_fsdp2_hooks import check_hook
 
 from ...ranks import TWO_BY_TWO, messages, on_ranks
 from ...training import flat, noise, relative_error, the_same_everywhere
-from .sharding import fields_of, needs_2_16, needs_hooks, prepared_by_hand, under_fsdp2, whole_gradients
+from .sharding import fields_of, needs_2_16, needs_hooks, prepared_by_hand, under_fsdp2, whole_gradients, whole_weights
 
 
 def prepared(fields, replicas=2, **settings):
@@ -95,6 +95,28 @@ def test_exclude_keeps_a_gradient_exact():
 def test_rounded_weights_are_idle_within_a_machine():
     said, error, _, _ = compared(fields_of("no", weights="int8"))
     assert error < 1e-6 and len(said) == 1 and "no weights are gathered between machines" in said[0]
+
+
+@under_fsdp2
+def after_the_second_step(folder, resumes):
+    accelerator, model = prepared("int4")
+    optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters()))
+    if resumes:
+        accelerator.load_state(folder)
+    for step in range(resumes, 2):
+        backward(model, step)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 0:
+            accelerator.save_state(folder)
+    assert accelerator.comm_stats()["compression_ratio_between_nodes"] > 6
+    return whole_weights(model)
+
+
+@needs_2_16
+def test_a_resume_is_exact(tmp_path):
+    runs = (on_ranks(after_the_second_step, tmp_path, resumes, size=TWO_BY_TWO) for resumes in (False, True))
+    assert torch.equal(*map(the_same_everywhere, runs))
 
 
 @under_fsdp2

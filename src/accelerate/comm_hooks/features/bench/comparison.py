@@ -162,9 +162,9 @@ class Comparison:
         seconds = [seconds_of(self._recording.prepare_replay(), self._device)]
         for handle in self._handles:
             if isinstance(steps := handle.averager, LocalSteps):
-                steps.step()
                 sent = summarize([handle.meter])
-                seconds.append(seconds_of(steps.meet, self._device) / self._period)
+                # At the end of a period, it is `step` that exchanges.
+                seconds.append(sum(seconds_of(each, self._device) for each in (steps.step, steps.meet)) / self._period)
                 self._exchanged.update({key: summarize([handle.meter])[key] - sent[key] for key in _BYTES})
         return sum(largest(seconds, self._device))
 
