@@ -84,10 +84,11 @@ def time_periods(steps: dict[str, int], rounds: int) -> dict:
 
 
 def measure_local_steps(hosts: Hosts) -> dict:
-    memory = _extra_memory(hosts, ["no", "int4 every 2"])["int4 every 2"]
+    memory, without = _extra_memory(hosts, ["no", "int4 every 2", "int4 every 2 without momentum"]).values()
     hosts.shape(100)
     steps = {"no": 1, "floor": 32, "int4 every 16": 32, "int4 every 32": 32}
-    return {"speed": run_ranks(hosts, time_periods, steps, 3), "extra_memory": memory}
+    speed = run_ranks(hosts, time_periods, steps, 3)
+    return {"speed": speed, "extra_memory": memory, "extra_memory_without_momentum": without}
 
 
 def measure_latency() -> dict:

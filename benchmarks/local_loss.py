@@ -24,7 +24,7 @@ from accelerate.comm_hooks.features.bench.workload import ByteGPT
 
 
 PERIOD, TUNING_STEPS, SCRATCH_STEPS, WARM_UP = 16, 320, 600, 300
-RATES = (5e-4, 1e-3, 2e-3, 4e-3)
+RATES = (1e-3, 2e-3, 4e-3, 8e-3)
 PEERS = ("post_local_sgd", "diloco", "accumulate")
 _LOCAL = {"comm_hook": "int4", "sync_every": PERIOD}
 _FIELDS: dict[str, dict] = {
@@ -33,6 +33,7 @@ _FIELDS: dict[str, dict] = {
     "int4": {"comm_hook": "int4"},
     "accumulate": {"comm_hook": "int4"},
     "local": _LOCAL,
+    "averaging": {**_LOCAL, "comm_state_option": {"outer_momentum": 0}},
     "local_after_ddp": {**_LOCAL, "comm_state_option": {"start_localSGD_iter": WARM_UP}},
 }
 _QUIET = {"RUST_LOG": "warn"}
@@ -138,10 +139,10 @@ def _steps_to(
 ) -> float | None:
     """The length of schedule that ends at `goal`, read between longer runs of one seed, up to twice."""
     length, loss = steps, mean(losses)
-    for longer in (steps * 3 // 2, steps * 2):
+    for longer in (steps * halves // 2 // PERIOD * PERIOD for halves in (3, 4)):
         if loss <= goal:
             break
-        lower = loss_of(method, rate, longer // PERIOD * PERIOD, 0, path) + mean(losses) - losses[0]
+        lower = loss_of(method, rate, longer, 0, path) + mean(losses) - losses[0]
         if lower <= goal:
             return length + (longer - length) * (loss - goal) / (loss - lower)
         length, loss = longer, lower
@@ -190,7 +191,7 @@ def measure_local_tuning(hosts: Hosts) -> dict:
 def from_scratch() -> dict:
     results: dict = {
         method: {"loss": [loss_of(method, 2e-3, SCRATCH_STEPS, seed, None) for seed in range(2)]}
-        for method in ("no", "alone", "local", "local_after_ddp")
+        for method in ("no", "alone", "local", "averaging", "local_after_ddp")
     }
     for method in ("no", "local", "local_after_ddp"):
         goal, own = mean(results["no"]["loss"]), results[method]

@@ -39,6 +39,10 @@ def make_case(name: str) -> Case:
     """`hook/value` sets the option `within_node`, and `hook every N` the field `sync_every`."""
     if name in SHARDED_WEIGHTS:
         return Case(name, SHARDED_WEIGHTS[name])
+    if name.endswith(" without momentum"):
+        return Case(
+            name, {**make_case(name.rpartition(" without")[0]).fields, "comm_state_option": {"outer_momentum": 0}}
+        )
     if " every " in name:
         return Case(name, dict(zip(("comm_hook", "sync_every"), name.split(" every "))))
     if "/" in name:

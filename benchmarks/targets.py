@@ -158,7 +158,8 @@ def _local_steps(found: dict) -> Iterator[Target]:
         ">=",
         100,
     )
-    yield "local steps: extra memory over the weights", found["extra_memory"], "<=", 1.4
+    yield "local steps: extra memory over the weights, with momentum", found["extra_memory"], "<=", 2.4
+    yield "local steps: the same without", found["extra_memory_without_momentum"], "<=", 1.4
 
 
 def _local_tuning(by_replicas: dict) -> Iterator[Target]:

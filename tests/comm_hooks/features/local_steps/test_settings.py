@@ -35,7 +35,7 @@ def test_one_line_names_the_replicas(size, words):
     [
         (local("auto"), "so the hook is int8"),
         (local(within_node="int8"), "no effect on local steps"),
-        (local(period=1, inner_lr_scale=2), "no effect without `sync_every`"),
+        (local(period=1, outer_momentum=0.5), "no effect without `sync_every`"),
     ]
 )
 def test_what_cannot_take_effect_says_so(fields, words):

@@ -19,25 +19,28 @@ from ...training import flat, loss_on_batch, mlp, noise, relative_error, the_sam
 from .replicas import distinct, local, prepared, versions_of
 
 
-def by_hand(replicas, steps, period, start, scale):
+def by_hand(replicas, steps, period, start, decay):
     """The recipe, for all replicas in one process. Returns how far the average has moved."""
     models = [mlp() for _ in replicas]
     optimizers = [torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-5) for model in models]
     everyone, before = sum(replicas, []), weights_of(models[0])
-    for step in range(steps):
+    anchor, velocity, gain = before, torch.zeros_like(before), {2: 0.4, 3: 0.6, 4: 0.8}[len(replicas)]
+    for step in range(1, steps + 1):
         for ranks, model, optimizer in zip(replicas, models, optimizers):
-            factor = 1 if step < start else scale
-            optimizer.param_groups[0].update(lr=0.01 * factor, weight_decay=0.01 / factor)
-            for rank in (ranks := everyone if step < start else ranks):
-                inputs = noise((16, 24), step, rank)
+            for rank in (ranks := everyone if step <= start else ranks):
+                inputs = noise((16, 24), step - 1, rank)
                 ((model(inputs) - inputs.flip(1)).square().mean() / len(ranks)).backward()
             optimizer.step()
             optimizer.zero_grad()
-        for copies in zip(*(model.parameters() for model in models)) if (step + 1 - start) % period == 0 else ():
-            mean = sum(len(ranks) * each.data for ranks, each in zip(replicas, copies)) / len(everyone)
-            for each in copies:
-                each.data.copy_(mean)
-    return weights_of(models[0]) - before
+        if step <= start:
+            anchor = weights_of(models[0])
+        elif (step - start) % period == 0:
+            change = sum(len(r) * weights_of(model) for r, model in zip(replicas, models)) / len(everyone) - anchor
+            push = (gain * decay * velocity).clamp(-change.abs(), change.abs())
+            anchor, velocity = anchor + change + push, decay * velocity + change
+            for model in models:
+                nn.utils.vector_to_parameters(anchor.float(), model.parameters())
+    return anchor - before
 
 
 def trained(fields, steps):
@@ -47,27 +50,29 @@ def trained(fields, steps):
     for step in range(steps):
         train(accelerator, model, optimizer, [step])
         versions.append(versions_of(model))
-        assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["weight_decay"]) == (0.01, 0.01)
     return weights_of(model) - before, versions, accelerator.comm_stats()
 
 
 @parameterized.expand(
     [
-        ("ranks", local("no"), 2, [[0], [1]], math.sqrt(2), (0, 1e-4)),
-        ("machines", local("no"), TWO_BY_TWO, [[0, 1], [2, 3]], math.sqrt(2), (0, 1e-4)),
-        ("unequal", local("no", inner_lr_scale=0.5), UNEQUAL, [[0, 2], [1]], 0.5, (0, 1e-4)),
-        ("flat", local("no", within_node="flat"), TWO_BY_TWO, [[0], [1], [2], [3]], 2, (0, 1e-4)),
-        ("ddp_first", local("no", start_localSGD_iter=3), TWO_BY_TWO, [[0, 1], [2, 3]], math.sqrt(2), (0, 1e-4)),
-        ("int8", local("int8"), THREE_BY_TWO, [[0, 5], [1, 4], [2, 3]], math.sqrt(3), (1e-3, 0.03)),
-        ("int4", local("int4"), 2, [[0], [1]], math.sqrt(2), (0.02, 0.25)),
-        ("fp16", local("fp16"), 3, [[0], [1], [2]], math.sqrt(3), (1e-5, 2e-3)),
+        ("ranks", local("no"), 2, [[0], [1]], (0, 1e-3)),
+        ("plain_averaging", local("no", outer_momentum=0), 2, [[0], [1]], (0, 1e-4)),
+        ("machines", local("no"), TWO_BY_TWO, [[0, 1], [2, 3]], (0, 1e-3)),
+        ("unequal", local("no", outer_momentum=0.5), UNEQUAL, [[0, 2], [1]], (0, 1e-3)),
+        ("flat", local("no", within_node="flat"), TWO_BY_TWO, [[0], [1], [2], [3]], (0, 1e-3)),
+        ("ddp_first", local("no", start_localSGD_iter=3), TWO_BY_TWO, [[0, 1], [2, 3]], (0, 1e-3)),
+        ("int8", local("int8"), THREE_BY_TWO, [[0, 5], [1, 4], [2, 3]], (1e-3, 0.03)),
+        ("int4", local("int4"), 2, [[0], [1]], (0.02, 0.25)),
+        ("fp16", local("fp16"), 3, [[0], [1], [2]], (1e-5, 2e-3)),
     ]
 )
-def test_replicas_follow_the_recipe_and_have_the_same_bits_at_each_exchange(_, fields, size, replicas, scale, bounds):
-    start = fields["comm_state_option"].get("start_localSGD_iter", 0)
-    moved, versions, stats = on_ranks(trained, fields, start + 8, size=size)[0]
-    assert versions == [1] * start + ([len(replicas)] * 3 + [1]) * 2 and stats["steps"] == start + 8
-    assert bounds[0] <= relative_error(moved, by_hand(replicas, start + 8, 4, start, scale)) < bounds[1]
+def test_replicas_follow_the_recipe_and_have_the_same_bits_at_each_exchange(_, fields, size, replicas, bounds):
+    """The bounds without a hook allow for the momentum's 8 bits of precision."""
+    options = fields["comm_state_option"]
+    start, decay = options.get("start_localSGD_iter", 0), options.get("outer_momentum", 0.7)
+    moved, versions, stats = on_ranks(trained, fields, start + 12, size=size)[0]
+    assert versions == [1] * start + ([len(replicas)] * 3 + [1]) * 3 and stats["steps"] == start + 12
+    assert bounds[0] <= relative_error(moved, by_hand(replicas, start + 12, 4, start, decay)) < bounds[1]
 
 
 def under_sgd(fields):
@@ -77,7 +82,7 @@ def under_sgd(fields):
     return weights_of(model) - before
 
 
-def test_sgd_keeps_its_rate_and_so_moves_as_under_ddp():
+def test_a_period_of_sgd_moves_as_far_as_under_ddp():
     assert 1e-4 < relative_error(on_ranks(under_sgd, local("no"))[0], on_ranks(under_sgd, {})[0]) < 0.05
 
 
@@ -207,7 +212,7 @@ def resting_weights(hook):
     accelerator, model, optimizer = prepared(local(hook), module, torch.optim.SGD)
     mask, before = torch.rand(90, 24, generator=torch.Generator().manual_seed(0)) < 0.5, copy.deepcopy(module)
     module[0].weight.register_hook(lambda gradient: gradient * mask)
-    train(accelerator, model, optimizer, range(4))
+    train(accelerator, model, optimizer, range(8))
     moved = module[0].weight != before[0].weight
     return torch.equal(module[1].weight, before[1].weight) and moved.any() and not (moved & ~mask).any()
 

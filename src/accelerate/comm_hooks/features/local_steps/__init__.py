@@ -5,7 +5,9 @@ https://arxiv.org/abs/1808.07217).
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
+
+from torch import Tensor
 
 from ....utils.value_parsers import number, show
 from ...config.engine_options import UNROUNDED
@@ -38,11 +40,11 @@ START = Option(
     "With `sync_every`, the steps of ordinary DDP that come first",
     outlasts_hook=True,
 )
-RATE_SCALE = Option(
-    "inner_lr_scale",
-    number(1e-6),
-    None,
-    "With `sync_every`, a factor on the learning rate. By default it follows the optimizer and the replicas",
+MOMENTUM = Option(
+    "outer_momentum",
+    number(0, 0.99),
+    0.7,
+    "With `sync_every`, the decay of the momentum on the replicas' mean change. 0 is plain averaging",
     outlasts_hook=True,
 )
 
@@ -54,7 +56,7 @@ def with_fixed_codec(settings: "Settings") -> "Settings":
 
 def review(settings: "Settings") -> "Settings":
     if SYNC_EVERY.name not in settings.fields:
-        for name in (option.name for option in (START, RATE_SCALE) if option.name in settings.options):
+        for name in (option.name for option in (START, MOMENTUM) if option.name in settings.options):
             settings = settings.with_notice(f"`{name}` has no effect without `sync_every`.", drop=name)
         return settings
     if not (settings.built_in and settings.built_in.scatters):
@@ -81,12 +83,19 @@ def _count_fault(value: object) -> str | None:
     return None if type(value) is int and value >= 0 else f"is {show(value)}"
 
 
+def _velocity_fault(value: object, parameter: Tensor) -> str | None:
+    shape = (*parameter.shape, 2) if parameter.is_complex() else tuple(parameter.shape) or (1,)
+    fits = isinstance(value, Tensor) and value.is_floating_point() and not value.is_sparse and value.shape == shape
+    return None if fits and cast(Tensor, value).isfinite().all() else f"is no finite tensor of the shape {shape}"
+
+
 COUNT = StateKey("local_steps", 0, _count_fault, is_optional=True)
+VELOCITIES = StateKey("outer_velocities", {}, _velocity_fault, by_parameter=True, is_optional=True)
 
 FEATURE = Feature(
     fields=(SYNC_EVERY,),
-    options=((START, lambda hook: hook.scatters), (RATE_SCALE, lambda hook: hook.scatters)),
-    state=(COUNT,),
+    options=((START, lambda hook: hook.scatters), (MOMENTUM, lambda hook: hook.scatters)),
+    state=(COUNT, VELOCITIES),
     review=review,
     on_attach="features.local_steps:on_attach",
 )

@@ -27,9 +27,9 @@ from ...runtime.subgroups import open_subgroup
 from ...runtime.torch_internals import after_backward, broadcast_from_first, is_in_join
 from ...runtime.transport import all_reduce_bytes
 from ..sharded_optimizer.entry import is_zero
-from . import COUNT, RATE_SCALE, START, SYNC_EVERY, review
+from . import COUNT, MOMENTUM, START, SYNC_EVERY, VELOCITIES, review
 from .ddp_internals import read_reducer_names, reduce_over
-from .rates import default_scale, scale_rates
+from .momentum import OuterMomentum
 from .weight_average import WeightAverage
 
 
@@ -48,14 +48,6 @@ running: set["LocalSteps"] = set()
 def local_steps_of(parameters: Iterable[Tensor]) -> list["LocalSteps"]:
     handles = process_registry().owners(parameters) if running else ()
     return [handle.averager for handle in handles if isinstance(handle.averager, LocalSteps)]
-
-
-def _rate_scale(group: dict) -> float:
-    """The factor on the learning rate of an optimizer's parameter group."""
-    for steps in local_steps_of(group["params"]):
-        if steps.is_local:
-            return steps.rate_scale or default_scale(group, len(steps.replicas))
-    return 1
 
 
 def start_local_steps(handle: Handle) -> None:
@@ -92,13 +84,14 @@ class LocalSteps(Stateful):
         self._slot, self._ordinary = slot_of(model), slot_of(model).callback
         self._between = hook.averager.transport.all_reduce_fraction
         self._start, handle.period = settings.option(START.name), settings.fields[SYNC_EVERY.name]
-        self.rate_scale = settings.option(RATE_SCALE.name)
         by_machine = len(handle.topology.nodes) > 1 and settings.option("within_node") != "flat"
-        self.replicas = handle.topology.nodes if by_machine else [[rank] for rank in range(handle.group.size())]
-        members = next(ranks for ranks in self.replicas if handle.group.rank() in ranks)
+        replicas = handle.topology.nodes if by_machine else [[rank] for rank in range(handle.group.size())]
+        members = next(ranks for ranks in replicas if handle.group.rank() in ranks)
         self._replica = open_subgroup(handle.group, members, handle.device)
         names = {p: own for p, own in names_of(model).items() if p in handle.parameters}
         self._weights = WeightAverage(handle, settings, names)
+        decay = settings.option(MOMENTUM.name)
+        self._momentum = OuterMomentum(decay, len(replicas)) if decay else None
         # The optimizers that have taken the present step, and those that took the one before.
         self._stepped: set[int] = set()
         self._expected: set[int] = set()
@@ -106,14 +99,13 @@ class LocalSteps(Stateful):
         self._go_to(0)
         watch_forward(model, "local_steps", self._before_forward)
         listen_to_steps(self)
-        scale_rates(_rate_scale)
         running.add(self)
         handle.on_step = self.step
         handle.expect_local_steps()
         handle.on_close(close_with(model, self._close))
         handle.on_close(lambda: self.meet() if self.is_pending else None)
         handle.notices.say(
-            f"Local steps: from step {self._start}, {len(self.replicas)} replicas, each a "
+            f"Local steps: from step {self._start}, {len(replicas)} replicas, each a "
             f"{'machine' if by_machine else 'rank'}, average their weights every {handle.period} steps."
         )
 
@@ -180,16 +172,20 @@ class LocalSteps(Stateful):
         if not self._stepped or id(optimizer) in self._stepped:
             self.count, self._expected, self._stepped = self.count + 1, self._stepped, set()
         self._stepped.add(id(optimizer))
-        self._uncounted, period = 0, self._handle.period
+        self._uncounted = 0
         self._weights.after_training()
-        periods, beyond = divmod(self.count - self._start, period)
         if self.count <= self._start:
             if self.count < self._start or self.has_all_steps:
                 self._go_to(self.count)
         elif not self.is_local:
             self._go_to(self.count)
-        elif self._start + periods * period > self._met_at and (beyond or self.has_all_steps):
+        elif self._period_end > self._met_at and (self.count > self._period_end or self.has_all_steps):
             self.meet()
+
+    @property
+    def _period_end(self) -> int:
+        """The count at which the latest whole period ended."""
+        return self.count - (self.count - self._start) % self._handle.period
 
     @property
     def has_all_steps(self) -> bool:
@@ -208,7 +204,8 @@ class LocalSteps(Stateful):
             steps = f"{self.count}, of which {self.count - self._met_at} since they met"
             require_agreement(lambda: steps, lambda *_: steps, transport.group, device, message)
         if is_due:
-            self._weights.average()
+            # Any other meeting is for an evaluation or a save, which gets the plain average.
+            self._weights.average(self._momentum if self._period_end > self._met_at else None)
             self._met_at = self.count
             if model is not None and model.broadcast_buffers and (buffers := shared_buffers(model)):
                 send_differing({name: buffer.data for name, buffer in buffers.items()}, transport)
@@ -218,11 +215,19 @@ class LocalSteps(Stateful):
             self._plain_bytes = 0.0
 
     def save(self, parameters: list[Tensor]) -> SavedValues:
-        return {COUNT.name: self.count}
+        velocities = self._momentum.velocities if self._momentum else {}
+        return {COUNT.name: self.count, VELOCITIES.name: {p: velocities[p] for p in parameters if p in velocities}}
 
     def load(self, state: HookState, parameters: list[Tensor]) -> list[str]:
         self._stepped = set()
         self._go_to(state.values[COUNT.name])
+        saved = state.values[VELOCITIES.name]
+        if self._momentum is None:
+            return [f"its outer momentum is dropped, as `{MOMENTUM.name}` is now 0"] if saved else []
+        for parameter in parameters:
+            self._momentum.velocities.pop(parameter, None)
+            if parameter in saved:
+                self._momentum.velocities[parameter] = saved[parameter].to(parameter.device, torch.bfloat16, copy=True)
         return []
 
     def _close(self) -> None:

@@ -1,7 +1,7 @@
 """Averages the ranks' weights by sending how each has changed since they were last the same."""
 
-from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate, repeat
 from typing import NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from ...runtime.executor import Job, run_overlapped
 from ...runtime.optimizers import listen_to_steps
 from ...runtime.torch_internals import has_gradient_hook, version_of
 from ...runtime.transport import Transport
+from .momentum import OuterMomentum
 
 
 _CPU_CHUNK_BYTES = 2**20
@@ -33,6 +34,7 @@ _CPU_PIECE, _DEVICE_PIECE = 2**19, 2**23
 class _Piece(NamedTuple):
     weights: Tensor
     anchor: Tensor
+    velocity: Tensor | None
     key: int
     exact: bool
 
@@ -100,7 +102,7 @@ class WeightAverage:
         self._anchors, self._stamps = {}, {}
 
     @torch.no_grad()
-    def average(self) -> None:
+    def average(self, momentum: OuterMomentum | None = None) -> None:
         """Leaves all ranks with the same bits in every trained parameter. All must call it."""
         self.before_training()
         anchors, device, count = self._anchors, self.transport.device, len(self._parameters)
@@ -115,21 +117,27 @@ class WeightAverage:
         self._sampler.begin()
         with torch.autocast(device.type, enabled=False):
             run_overlapped(self._sampler.first_jobs())
-            chunks = in_chunks(self._pieces(anchors, differs), lambda piece: piece.weights, _CPU_CHUNK_BYTES)
-            run_overlapped(map(self._average_chunk, chunks))
+            pieces = self._pieces(anchors, differs, momentum)
+            chunks = in_chunks(pieces, lambda piece: piece.weights, _CPU_CHUNK_BYTES)
+            run_overlapped(self._average_chunk(chunk, momentum) for chunk in chunks)
             self._sampler.finish()
 
-    def _pieces(self, anchors: dict[int, Tensor], differs: list[bool]) -> Iterator[_Piece]:
+    def _pieces(
+        self, anchors: dict[int, Tensor], differs: list[bool], momentum: OuterMomentum | None
+    ) -> Iterator[_Piece]:
         for key, parameter in enumerate(self._parameters):
             if (key in anchors or differs[key]) and parameter.numel():
                 # Through `data`, as a graph that is still to be run backward may hold the parameter.
                 weights = _real(parameter.data)
                 anchor = weights.new_zeros(()).expand_as(weights) if differs[key] else _real(anchors.pop(key))
                 runs = -(-weights.numel() // (_CPU_PIECE if weights.is_cpu else _DEVICE_PIECE))
-                for pair in zip(weights.chunk(runs), anchor.chunk(runs)):
-                    yield _Piece(*pair, key, differs[key] or self._excluded[key])
+                velocities: Iterable[Tensor | None] = repeat(None)
+                if momentum and not differs[key]:
+                    velocities = momentum.velocity_of(parameter, weights).chunk(runs)
+                for tensors in zip(weights.chunk(runs), anchor.chunk(runs), velocities):
+                    yield _Piece(*tensors, key, differs[key] or self._excluded[key])
 
-    def _average_chunk(self, pieces: list[_Piece]) -> Job:
+    def _average_chunk(self, pieces: list[_Piece], momentum: OuterMomentum | None) -> Job:
         sizes, first = [piece.weights.numel() for piece in pieces], pieces[0].weights
         flat = first.new_empty(sum(sizes), dtype=torch.promote_types(first.dtype, torch.float32))
         changes = [
@@ -140,4 +148,6 @@ class WeightAverage:
         segments = tuple(Segment(offset, tuple(each.weights.shape), each.key, each.exact) for offset, each in places)
         yield from self._sampler.checking(self._collective.all_reduce(flat, segments), self.transport, flat, segments)
         for change, piece in zip(changes, pieces):
+            if momentum and piece.velocity is not None:
+                momentum.extend(change, piece.velocity)
             torch.add(change, piece.anchor, out=piece.weights)
