@@ -80,14 +80,15 @@ def test_accumulation_and_a_script_that_sets_its_own_hook(project):
     assert results["sets_hook"]
 
 
-def with_local_steps(*arguments):
+def with_local_steps(start, *arguments):
     os.environ["ACCELERATE_DDP_SYNC_EVERY"] = "2"
+    os.environ["ACCELERATE_DDP_COMM_STATE_OPTION"] = f"start_localSGD_iter={start}"
     return on_shared_ranks(*arguments)
 
 
-def test_under_local_steps_a_row_is_the_mean_of_a_period(project):
-    """One of the two timed steps ends a period."""
-    _, plain, fp16, low_rank = on_ranks(with_local_steps, project, ["fp16", "power_sgd"], [SCRIPT])[0]["rows"]
+@pytest.mark.parametrize("start", [0, 100])
+def test_under_local_steps_a_row_is_the_mean_of_a_period(project, start):
+    _, plain, fp16, low_rank = on_ranks(with_local_steps, start, project, ["fp16", "power_sgd"], [SCRIPT])[0]["rows"]
     assert plain["bytes_per_step"] == BYTES and fp16["bytes_per_step"] == pytest.approx(BYTES / 4, rel=0.02)
     assert "takes only gradients" in low_rank["error"]
 

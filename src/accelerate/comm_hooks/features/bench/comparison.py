@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -30,6 +31,7 @@ from ..auto.optimizers import tolerates_noise
 from ..fsdp2 import WEIGHTS
 from ..fsdp2.comms import AllGather, AllReduce, ReduceScatter, Replacement
 from ..fsdp2.fsdp_internals import parameter_groups_of
+from ..local_steps import START
 from ..local_steps.replicas import LocalSteps
 from ..report.advice import Setup
 from ..report.recorder import WARM_UP_STEPS
@@ -65,6 +67,11 @@ def _silence_collectives(model: nn.Module) -> None:
     for comm in (comm for group in parameter_groups_of(model) for comm in group.comms):
         if isinstance(comm, Replacement):
             comm.send_exact = silent[type(comm)]
+
+
+def _count_steps(steps: LocalSteps, count: int) -> None:
+    for _ in range(count):
+        steps.step()
 
 
 class Comparison:
@@ -155,6 +162,9 @@ class Comparison:
         handle = attach(model, hook, comm_state_option=options, sync_every=1 if hook == NO_HOOK.name else self._period)
         if is_floor:
             _silence_collectives(model)
+        if isinstance(handle.averager, LocalSteps):
+            # The row is that of local steps, so it skips the ordinary ones that come first.
+            _count_steps(handle.averager, handle.settings.option(START.name))
         return handle
 
     def _step(self) -> float:
@@ -163,8 +173,7 @@ class Comparison:
         for handle in self._handles:
             if isinstance(steps := handle.averager, LocalSteps):
                 sent = summarize([handle.meter])
-                # At the end of a period, it is `step` that exchanges.
-                seconds.append(sum(seconds_of(each, self._device) for each in (steps.step, steps.meet)) / self._period)
+                seconds.append(seconds_of(partial(_count_steps, steps, self._period), self._device) / self._period)
                 self._exchanged.update({key: summarize([handle.meter])[key] - sent[key] for key in _BYTES})
         return sum(largest(seconds, self._device))
 

@@ -35,6 +35,6 @@ class OuterMomentum:
     def extend(self, change: Tensor, velocity: Tensor) -> None:
         """Updates both in place. No operation sums or fuses, so ranks on any hardware get the same bits."""
         earlier, limit = velocity.to(change.dtype).mul_(self.decay), change.abs()
-        # A script may go on from a diverged run by loading only its weights.
+        # Otherwise one overflow would spoil any weights that the script loads later.
         velocity.copy_(earlier + change).nan_to_num_(0, 0, 0)
         change.add_(earlier.mul_(self._gain).clamp_(max=limit).clamp_(min=limit.neg_()))

@@ -216,7 +216,8 @@ class LocalSteps(Stateful):
 
     def save(self, parameters: list[Tensor]) -> SavedValues:
         velocities = self._momentum.velocities if self._momentum else {}
-        return {COUNT.name: self.count, VELOCITIES.name: {p: velocities[p] for p in parameters if p in velocities}}
+        copies = {p: velocities[p].to("cpu", copy=True) for p in parameters if p in velocities}
+        return {COUNT.name: self.count, VELOCITIES.name: copies}
 
     def load(self, state: HookState, parameters: list[Tensor]) -> list[str]:
         self._stepped = set()
