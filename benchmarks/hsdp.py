@@ -56,8 +56,11 @@ def peak_of(name: str) -> dict[str, float]:
 
 def measure_hsdp(hosts: Hosts) -> dict:
     hosts.shape(None)
+    # First, to warm the page cache. A rank that reads torch's libraries from disk keeps 18 MB less resident.
+    speed = _run(hosts, time_cases)
+    hosts.shape(None)
     plain, ours = (_run(hosts, peak_of, name, environment=EAGER_MALLOC) for name in _CASES)
-    return {"speed": _run(hosts, time_cases), "extra_memory": (ours["peak"] - plain["peak"]) / ours["gradients"]}
+    return {"speed": speed, "extra_memory": (ours["peak"] - plain["peak"]) / ours["gradients"]}
 
 
 def train_cases() -> dict:
