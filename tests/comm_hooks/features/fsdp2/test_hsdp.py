@@ -7,23 +7,26 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from accelerate.comm_hooks.features.fsdp2 import fsdp_internals
 from accelerate.comm_hooks.registry import process_registry
-from accelerate.test_utils.scripts.check_fsdp2_hooks import check_hook
+from accelerate.test_utils.scripts.check_fsdp2_hooks import check_hook, sharding_accelerator
 
 from ...ranks import TWO_BY_TWO, messages, on_ranks
 from ...training import flat, noise, relative_error, the_same_everywhere
 from .sharding import fields_of, needs_2_16, needs_hooks, prepared_by_hand, under_fsdp2, whole_gradients, whole_weights
 
 
-def prepared(fields, replicas=2, **settings):
+def module_and_mesh(replicas=2):
     torch.manual_seed(0)
     mesh = dist.init_device_mesh("cpu", (replicas, 4 // replicas), mesh_dim_names=("replicate", "shard"))
-    return prepared_by_hand(
-        nn.Sequential(nn.Linear(200, 301), nn.Tanh(), nn.Linear(301, 200)), fields, mesh, **settings
-    )
+    return nn.Sequential(nn.Linear(200, 301), nn.Tanh(), nn.Linear(301, 200)), mesh
+
+
+def prepared(fields, replicas=2, **settings):
+    module, mesh = module_and_mesh(replicas)
+    return prepared_by_hand(module, fields, mesh, **settings)
 
 
 def backward(model, step=0, factor=1):
@@ -99,8 +102,8 @@ def test_rounded_weights_are_idle_within_a_machine():
 
 @under_fsdp2
 def after_the_second_step(folder, resumes):
-    accelerator, model = prepared("int4")
-    optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters()))
+    accelerator, (module, mesh) = sharding_accelerator("int4"), module_and_mesh()
+    model, optimizer = accelerator.prepare(fully_shard(module, mesh=mesh), torch.optim.AdamW(module.parameters()))
     if resumes:
         accelerator.load_state(folder)
     for step in range(resumes, 2):
