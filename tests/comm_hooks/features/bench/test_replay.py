@@ -149,6 +149,26 @@ def an_evaluation_first_and_a_teacher():
     optimizer.step()
 
 
+def an_evaluation_in_training_mode_first():
+    model, optimizer, handle = replicated()
+    yield [handle]
+    with torch.no_grad():
+        model.module(torch.randn(512, 8))
+    yield
+    model(batch())["loss"].backward()
+    optimizer.step()
+
+
+def a_reference_pass_over_the_batch():
+    model, optimizer, handle = replicated()
+    yield [handle]
+    inputs = batch()
+    with torch.no_grad():
+        reference = model.module(inputs)["logits"]
+    (model(inputs)["logits"] * reference).sum().backward()
+    optimizer.step()
+
+
 def a_model_that_no_optimizer_steps():
     (model, optimizer, handle), idle = replicated(), replicated()
     yield [handle, idle[2]]
@@ -229,6 +249,8 @@ def recorded_and_replayed(loop):
         a_scaler_and_a_fused_optimizer,
         a_gan,
         an_evaluation_first_and_a_teacher,
+        an_evaluation_in_training_mode_first,
+        a_reference_pass_over_the_batch,
         a_model_that_no_optimizer_steps,
         pytest.param(
             accumulation_under_fsdp2,

@@ -58,6 +58,7 @@ class _Forward:
         self.module, self.has_grad, self.is_training = module, torch.is_grad_enabled(), module.training
         self._inputs = dict(enumerate(arguments)) | keywords
         self._inputs = self.copy_inputs()
+        self.shapes = {tensor.shape for tensor in _tensors(self._inputs) if not tensor.is_nested}
         self._trained = {parameter: parameter.requires_grad for parameter in module.parameters()}
         replicas = (each for each in module.modules() if isinstance(each, DistributedDataParallel))
         self._syncs = {replica: replica.require_backward_grad_sync for replica in replicas}
@@ -176,12 +177,16 @@ class Recording:
         return output
 
     def _drop_inference(self, new: _Forward) -> None:
-        """Drops an evaluation before training, and all but the last call of a run such as generation makes."""
+        """
+        Drops an evaluation before training, and all but the last call of a run such as generation makes. A reference
+        pass stays: that is one without gradients, in the mode and on the shapes of the training pass that follows.
+        """
         for event in reversed(self.events):
             if not isinstance(event, _Forward) or event.has_grad:
                 return
             is_same = not set(event.module.modules()).isdisjoint(new.module.modules())
-            if is_same and (not new.has_grad or event.is_training != new.is_training):
+            is_reference = new.has_grad and event.is_training == new.is_training and event.shapes <= new.shapes
+            if is_same and not is_reference:
                 return self.events.remove(event)
 
     def _backward(
