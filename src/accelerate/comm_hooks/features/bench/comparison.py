@@ -208,4 +208,8 @@ class Comparison:
         stats = summarize(meters) if is_counted else {}
         for key, amount in self._exchanged.items():
             stats[key] -= amount * (1 - 1 / self._period)
+        if any(handle.period > 1 for handle in handles):
+            # Local steps send changes of the weights, and at the replay's learning rate of zero there are none.
+            stats.pop("relative_error", None)
+            stats.pop("worst_tensor_error", None)
         return timed_row(name, options, times, stats, len(times))

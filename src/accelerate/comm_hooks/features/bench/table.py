@@ -1,5 +1,6 @@
 """Turns measured rows into a table and a plot."""
 
+from ...config.schema import Hook
 from ...config.table import HOOKS, NO_HOOK
 from ..auto import CANDIDATES
 from ..report.advice import LEAST_GAIN, Candidate
@@ -25,10 +26,15 @@ def add_ratios(rows: list[Row]) -> None:
             row["over_floor"] = row["step_ms"] / floor["step_ms"]
 
 
+def _error_of(row: Row, hook: Hook) -> float:
+    """The measured gradient error. Rows under local steps have none, and are ranked by their hooks' bounds."""
+    return hook.load().average_error_bound if row["gradient_error"] is None else row["gradient_error"]
+
+
 def candidates_of(rows: list[Row]) -> list[Candidate]:
     """The rows of plain training and of the built-in hooks, as the adviser takes them."""
     return [
-        Candidate(row["hook"], hook, row["options"], row["step_ms"], row["spread_ms"], row["gradient_error"] or 0)
+        Candidate(row["hook"], hook, row["options"], row["step_ms"], row["spread_ms"], _error_of(row, hook))
         for row in rows
         if not row["error"] and (hook := HOOKS.get(row["hook"].removesuffix(WITH_WEIGHTS)))
     ]
