@@ -137,7 +137,10 @@ class SimulatedGPU(Device):
             self.allocate(tensor, self.current)
         if name not in NO_LAUNCH:
             longest = max((len(value) for value in args if isinstance(value, list)), default=1)
-            self._launch(name, math.ceil(longest / TENSORS_A_LAUNCH) if name != "split_with_sizes_copy" else 1)
+            # A list that is multiplied by a tensor of another type takes CUDA's slow path.
+            is_slow = operator is torch.ops.aten._foreach_mul_.Tensor and args[1].dtype != args[0][0].dtype
+            count = longest if is_slow else math.ceil(longest / TENSORS_A_LAUNCH)
+            self._launch(name, count if name != "split_with_sizes_copy" else 1)
             self.run(name, self.current, with_bytes(reads), with_bytes(writes + new))
         if name in NEEDS_VALUES:
             self._read_on_host(reads[0], name)

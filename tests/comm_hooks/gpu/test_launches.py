@@ -45,7 +45,7 @@ class Chain(Dictated):
         return sum(weight.sum() for weight in self.weights)
 
 
-def launches_in_a_step(shapes, fields):
+def launches_in_a_step(shapes, fields, dtype=torch.float32):
     """The third step, which samples no error. By then DDP has rebuilt its buckets."""
     with ExitStack() as stack:
         stack.enter_context(patch.object(encoded, "DEVICE_JOB", encoded.DEVICE_JOB // SHRINKAGE))
@@ -54,7 +54,7 @@ def launches_in_a_step(shapes, fields):
         stack.enter_context(patch.object(triton_gpu, "MANY_TILES", triton_gpu.MANY_TILES // 16))
         gpu = stack.enter_context(SimulatedGPU().running())
         accelerator = accelerator_for({**fields, "bucket_cap_mb": 25 / SHRINKAGE})
-        model = Chain([torch.zeros(shape) for shape in shapes])
+        model = Chain([torch.zeros(shape, dtype=dtype) for shape in shapes])
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), foreach=True))
         for _ in range(3):
             gpu.launches.clear()
@@ -87,6 +87,14 @@ def test_more_ranks_and_more_tensors_take_no_more_launches():
         for shapes, size in ((whole, 3), (whole, 8), (cut, 8))
     ]
     assert counts[0] == counts[1] >= counts[2]
+
+
+def test_sharded_gradients_of_16_bits_are_scaled_in_as_few_launches_as_those_of_32():
+    shapes, fields = [(WIDTH, WIDTH)] * 32, {"shard_gradients": True}
+    wide, narrow = (
+        on_ranks(launches_in_a_step, shapes, fields, dtype)[0] for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert 0 < narrow["_foreach_mul_"] <= wide["_foreach_mul_"]
 
 
 def power_sgd_results(on_gpu, fields):

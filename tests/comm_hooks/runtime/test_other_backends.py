@@ -48,7 +48,10 @@ def test_two_levels_need_no_direct_sends():
 
 
 class Collectives(TorchDispatchMode):
-    """Lists each collective with the size of its group, and checks where its buffers and their shards start."""
+    """
+    Lists each collective with the size of its group, and checks where its buffers and their shards start. As
+    `TORCH_NCCL_NAN_CHECK` does, it looks for NaN in what is summed, after filling each new buffer with NaN.
+    """
 
     def __init__(self):
         super().__init__()
@@ -61,8 +64,10 @@ class Collectives(TorchDispatchMode):
             tensors = [each for each in tree_leaves(args[:2]) if isinstance(each, torch.Tensor)]
             assert all(tensor.data_ptr() % 16 == 0 for tensor in tensors), name
             assert name == "allreduce" or min(each.nbytes for each in tensors) % (16 * size ** ("toall" in name)) == 0
+            assert "reduce" not in name or not tensors[-1].isnan().any(), name
             self.seen.add((name, size))
-        return operator(*args, **(kwargs or {}))
+        result = operator(*args, **(kwargs or {}))
+        return result.fill_(255) if "new_empty" in str(operator) and result.dtype == torch.uint8 else result
 
 
 def collectives_of(hook, within_node, parameters):

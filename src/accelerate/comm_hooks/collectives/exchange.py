@@ -52,6 +52,9 @@ class Exchange:
             sent = self._buffers.take("whole", part._whole.bytes, flat)
             received = self._buffers.take("own", senders * part._own.bytes, flat)
             with self._timer("encode"):
+                # The backend reads the padding as numbers too, and `TORCH_NCCL_NAN_CHECK` would find NaN in it.
+                if cast and part._whole.has_padding:
+                    sent.zero_()
                 part._whole.tables.encode(flat, sent, self._sender)
             if cast:
                 works.append(

@@ -43,6 +43,9 @@ class Message:
     Args:
         sizes: The bytes that each shard takes, if more than `room_for` gives. The rest may hold anything.
         is_one_shard: As for `CodecTables`.
+
+    Attributes:
+        has_padding: Whether some of its bytes belong to no tile, so that encoding leaves them as they were.
     """
 
     def __init__(self, shards: Sequence[Shard], sizes: list[int] | None = None, is_one_shard: bool = False) -> None:
@@ -54,4 +57,5 @@ class Message:
                 tiles[codec].append(tile)
                 starts[codec].append(self.bytes + start)
             self.bytes += size
+        self.has_padding = self.bytes > sum(codec.encoded_bytes(tile) for shard in shards for codec, tile in shard)
         self.tables = _tables_class()({codec: TileTable(tiles[codec], starts[codec]) for codec in tiles}, is_one_shard)

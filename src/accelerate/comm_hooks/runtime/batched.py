@@ -60,8 +60,10 @@ def zero_each(tensors: Sequence[Tensor]) -> None:
 
 
 def scale_each(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    """Multiplies each tensor in place by `factor`, a tensor of one value."""
     for (group,) in _alike(tensors):
-        torch._foreach_mul_(group, factor.to(group[0].device))
+        # With a factor of another type, CUDA takes a launch for each tensor.
+        torch._foreach_mul_(group, factor.to(group[0].device, group[0].dtype))
 
 
 def multiply_each(tensors: Sequence[Tensor], factors: Tensor) -> None:
