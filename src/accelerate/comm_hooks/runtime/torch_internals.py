@@ -1,7 +1,8 @@
 """The private parts of torch that the core relies on, and the check that they exist."""
 
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from operator import attrgetter
@@ -14,6 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 _NEWEST_TESTED = "2.16"
+# The NCCL backends that connect in their constructor, which therefore takes the GPU. From torch 2.15 on, asking for
+# "nccl" gives the first.
+_CONNECTS_AT_ONCE = ("nccl2", "nccl-lazy")
 # A test holds these two lists to the code of this file and of `batched.py`.
 _read_torch_names = attrgetter(
     "_C._current_graph_task_id",
@@ -21,13 +25,17 @@ _read_torch_names = attrgetter(
     "autograd._profiler_enabled",
     "autograd.Variable._execution_engine.queue_callback",
     "distributed._broadcast_coalesced",
+    "distributed.distributed_c10d._abort_process_group",
     "distributed.distributed_c10d._get_process_group_store",
     "distributed.distributed_c10d._world.pg_map",
+    "distributed.distributed_c10d._world.pg_names",
     "distributed.ProcessGroup._allgather_base",
     "distributed.ProcessGroup._device_types",
     "distributed.ProcessGroup._get_backend",
     "distributed.ProcessGroup._reduce_scatter_base",
     "distributed.ProcessGroup._register_backend",
+    "distributed.ProcessGroup._set_default_backend",
+    "distributed.ProcessGroup._set_group_name",
     "distributed.ProcessGroupGloo._Options._timeout",
     "Tensor._backward_hooks",
     "Tensor._post_accumulate_grad_hooks",
@@ -104,10 +112,11 @@ def open_group_like(
     parent: dist.ProcessGroup, members: list[int], name: str, device: torch.device
 ) -> dist.ProcessGroup:
     """
-    A group of some `members` of `parent`, with its backends and timeouts, which torch does not list. CPU tensors
-    always go by gloo.
+    Opens a process group of some `members` of `parent`, with the same backends and timeouts. CPU tensors always go by
+    gloo. Only the members take part, and torch does not list the group, so `destroy_process_group` leaves it open.
     """
     store, rank, size = dist.PrefixStore(name, group_store(parent)), members.index(parent.rank()), len(members)
+    global_ranks = [dist.get_global_rank(parent, member) for member in members]
     group, opened = dist.ProcessGroup(store, rank, size), {}
     for its_device, model in backends_of(parent).items():
         kind: type = dist.ProcessGroupGloo if its_device.type == "cpu" else type(model)
@@ -117,19 +126,40 @@ def open_group_like(
                 if not hasattr(model, "options"):
                     raise ValueError(f"{kind.__name__} cannot open a group for each machine. Set `within_node=flat`.")
                 settings = [options := type(model.options)()]
-                options._timeout, options.group_name = timeout, name
-                options.global_ranks_in_group = [dist.get_global_rank(parent, member) for member in members]
-                # The NCCL backend that torch 2.16 uses connects at once, and must be told on which GPU.
-                if hasattr(options, "lazy_init"):
-                    index = device.index if device.type == "cuda" else None
-                    group.bound_device_id = torch.device(
-                        "cuda", torch.cuda.current_device() if index is None else index
-                    )
+                options._timeout, options.group_name, options.global_ranks_in_group = timeout, name, global_ranks
+                if model.name() in _CONNECTS_AT_ONCE:
+                    has_index = device.type == "cuda" and device.index is not None
+                    group.bound_device_id = device if has_index else torch.device("cuda", torch.cuda.current_device())
                     settings.append(group.bound_device_id)
             opened[kind] = kind(dist.PrefixStore(its_device.type, store), rank, size, *settings)
         label = dist.Backend.backend_type_map.get(opened[kind].name(), dist.ProcessGroup.BackendType.CUSTOM)
         group._register_backend(its_device, label, opened[kind])
+        if its_device.type == device.type:
+            group._set_default_backend(label)
+    group._set_group_name(cast("dist.distributed_c10d.GroupName", name))
+    _attach_diagnostics(group, global_ranks)
     return group
+
+
+def _attach_diagnostics(group: dist.ProcessGroup, global_ranks: list[int]) -> None:
+    """
+    Attaches the health check and the flight recorder, as newer versions of torch do for their own groups. In older
+    versions each backend records its collectives itself.
+    """
+    if health_check := getattr(dist.distributed_c10d, "HealthCheckHook", None):
+        health_check.attach(group)
+    if flight_recorder := getattr(dist.distributed_c10d, "FlightRecorderHook", None):
+        # The recorder stops when its handle is dropped, so the finalizer holds the handle while the group lives.
+        weakref.finalize(group, flight_recorder.attach(group, global_ranks).remove)
+
+
+def abort_with_all_groups(groups: Sequence[dist.ProcessGroup]) -> None:
+    """
+    Aborts `groups`, which torch does not list, together with every group that torch does list. Aborting one NCCL
+    communicator can wait for a kernel that is stuck in another, and torch's own function knows how to avoid that.
+    """
+    dist.distributed_c10d._world.pg_names.update({group: group.group_name for group in groups})
+    dist.distributed_c10d._abort_process_group()
 
 
 def is_profiling() -> bool:
