@@ -44,6 +44,12 @@ def comm_bench_command_parser(subparsers: argparse._SubParsersAction | None = No
     )
     parser.add_argument("--json", help="A file to write the results to.")
     parser.add_argument("--plot", help="An image file to draw the results in. Needs matplotlib.")
+    parser.add_argument(
+        "--allow_writes",
+        action="store_true",
+        help="Lets the script change your files as `accelerate launch` would, until its first step. By default the "
+        "kernel prevents that, and a script is refused where the kernel cannot.",
+    )
     parser.set_defaults(func=comm_bench_command)
     vars(parser)["parse_known_args"] = partial(_keep_launcher_flags, parser.parse_known_args)
     return parser
@@ -54,6 +60,7 @@ def _script_start(words: list[str]) -> int:
     parser, end = launch_command_parser(), ["no script"] * 2
     for name in _OWN_FLAGS:
         parser.add_argument(f"--{name}")
+    parser.add_argument("--allow_writes", action="store_true")
     script = parser.parse_known_args([w for w in words if w not in ("-h", "--help")] + end)[0].training_script
     return next((index for index, word in enumerate(words) if word is script), len(words))
 
@@ -83,6 +90,8 @@ def _check(args: argparse.Namespace) -> None:
             raise ValueError(f"`--{name}` cannot go with a script. If it is the script's, put it after the script.")
         if getattr(args, name) is not None and args.workload and name in SIZES:
             raise ValueError(f"`--{name}` sizes the built-in transformer, so it cannot go with `--workload`.")
+    if args.allow_writes and not (args.script or args.workload):
+        raise ValueError("`--allow_writes` needs a script or `--workload`. The built-in transformer writes no file.")
     if args.width and args.width % HEAD_WIDTH:
         raise ValueError(f"`--width` must be a multiple of {HEAD_WIDTH}, the width of a head, not {args.width}.")
     for path in map(Path, filter(None, (args.json, args.plot))):
@@ -129,7 +138,8 @@ def _launch(args: argparse.Namespace) -> None:
     if resolved.num_processes < 2:
         raise ValueError(ALONE)
     own = [f"--{name}={getattr(args, name)}" for name in _OWN_FLAGS if getattr(args, name) is not None]
-    launch.training_script_args = [*own, *["--module"] * bool(launch.module), *args.script]
+    switches = {"--allow_writes": args.allow_writes, "--module": launch.module}
+    launch.training_script_args = [*own, *(flag for flag, is_on in switches.items() if is_on), *args.script]
     launch.module, launch.training_script = True, "accelerate.commands.comm_bench"
     try:
         # Without it, a rank that a launcher failed to mark as one would launch ranks of its own.

@@ -71,10 +71,11 @@ def run_rank(args: argparse.Namespace, hooks: list[str] | None) -> None:
     # A store is all that these ranks need, and takes no memory from the script's devices.
     store = dist.PrefixStore("comm_bench", next(dist.rendezvous("env://", rank, size))[0])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # The built-in transformer runs none of the user's code, so it needs nothing of the kernel.
+    is_confined = bool(args.script or args.workload) and not args.allow_writes
     if speaks and args.script:
-        print(
-            f"Starting `{description}`, to replay its first step. What it writes goes to a scratch folder.", flush=True
-        )
+        writes = "What it writes goes to a scratch folder." if is_confined else "It may change your files."
+        print(f"Starting `{description}`, to replay its first step. {writes}", flush=True)
     results, failure = {}, None
     with tqdm(desc="starting", unit="row", disable=not speaks) as progress:
 
@@ -84,7 +85,7 @@ def run_rank(args: argparse.Namespace, hooks: list[str] | None) -> None:
                 progress.refresh()
 
         try:
-            results = run_script(command, plan, store, rank, size, show)
+            results = run_script(command, plan, store, rank, size, show, is_confined)
             show("done", len(results["rows"]), len(results["rows"]))
         except ValueError as error:
             failure = error

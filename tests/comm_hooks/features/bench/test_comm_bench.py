@@ -82,6 +82,7 @@ def test_a_users_workload_with_sharded_gradients_and_a_failing_hook_under_torchr
         (["--workload", "a:b", "--layers", "2"], "cannot go with"),
         (["--json", "/no/such/folder/report.json"], "Cannot write"),
         (["--plot", "report.png"], "pip install matplotlib"),
+        (["--allow_writes"], "needs a script"),
         (["--cpu", "train.py"], "no script 'train.py'"),
         (["--cpu", "--no_python", "ls"], "needs a Python one"),
         (["--batch_size", "2", __file__], "put it after the script"),

@@ -1,13 +1,15 @@
 """What a script does to files under the overlay, it sees as it would without, and nobody else sees it."""
 
+import importlib.util
 import os
-import posix
 import shutil
 import sqlite3
+import sys
 import tempfile
 import warnings
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy
 import pytest
@@ -40,7 +42,7 @@ def inside(project, action, scratch=None):
     os.chdir(project)
     if scratch:
         scratch.mkdir()
-        Overlay(scratch, scratch, [project], refuse).install()
+        Overlay(scratch, scratch, refuse).install()
     return action(), sorted(os.path.join(top, name) for top, *names in os.walk(".") for name in sum(names, []))
 
 
@@ -111,13 +113,23 @@ def saving_natively():
     numpy.arange(3).tofile("log")
     safetensors.serialize_file({}, "run/model.safetensors", {"step": "1"})
     with safetensors.safe_open("run/model.safetensors", "pt") as saved:
-        return torch.load("model.pt"), saved.metadata(), numpy.fromfile("log", int).tolist()
+        return torch.load("model.pt", mmap=True), saved.metadata(), numpy.fromfile("log", int).tolist()
 
 
 def tracking_in_sqlite():
     with closing(sqlite3.connect("runs.db")) as database:
         database.executescript("pragma journal_mode=wal; insert into runs values ('new');")
         return database.execute("select * from runs").fetchall()
+
+
+def importing_what_it_wrote():
+    os.makedirs("code/written_package")
+    Path("code/written_package/part.py").write_text("VALUE = 7")
+    with patch.object(sys, "path", [*sys.path, "code"]), patch.dict(sys.modules):
+        with patch.object(sys, "dont_write_bytecode", True):
+            spec = importlib.util.spec_from_file_location("by_path", "code/written_package/part.py")
+            spec.loader.exec_module(by_path := importlib.util.module_from_spec(spec))
+            return importlib.import_module("written_package.part").VALUE, by_path.VALUE
 
 
 @pytest.mark.parametrize(
@@ -133,6 +145,7 @@ def tracking_in_sqlite():
         replacing_atomically,
         saving_natively,
         tracking_in_sqlite,
+        importing_what_it_wrote,
     ],
 )
 def test_only_the_script_sees_its_changes(action, tmp_path, monkeypatch):
@@ -143,49 +156,13 @@ def test_only_the_script_sees_its_changes(action, tmp_path, monkeypatch):
     assert contents_of(project) == before and contents_of(control) != control_before
 
 
-def past_the_wrappers():
-    posix.remove("log")
-
-
-def by_a_descriptor():
-    os.unlink("weights", dir_fd=os.open("run/checkpoint-1", os.O_RDONLY))
-
-
-def by_a_uri():
-    sqlite3.connect("file:runs.db?mode=rw", uri=True)
-
-
 def too_large_to_copy():
     open("data.bin", "r+").close()
 
 
-@pytest.mark.parametrize(
-    "action, name",
-    [
-        (past_the_wrappers, "log"),
-        (by_a_descriptor, "run/checkpoint-1/weights"),
-        (by_a_uri, "runs.db"),
-        (too_large_to_copy, "data.bin"),
-    ],
-)
-def test_any_other_write_is_stopped_and_named(action, name, tmp_path):
-    before = contents_of(project := make_project(tmp_path / "project"))
+def test_a_change_to_a_file_too_large_to_copy_is_stopped_and_named(tmp_path):
+    project = make_project(tmp_path / "project")
     with open(project / "data.bin", "w") as sparse:
         sparse.truncate(2**31)
-    [(_, error)] = on_new_ranks(inside, project, action, tmp_path / "scratch", size=1)
-    (project / "data.bin").unlink()
-    assert f"about to change {project / name}," in error and contents_of(project) == before
-
-
-def downloading():
-    os.environ["HF_HOME"] = os.path.abspath("new/home")
-    os.environ["TRITON_CACHE_DIR"] = os.path.abspath("..")
-    for folder in ("new/home/hub", "own cache/models--gpt2", "new/home/trackio", "run"):
-        os.makedirs(folder, exist_ok=True)
-        Path(folder, "file").touch()
-
-
-def test_caches_grow_but_a_project_inside_one_does_not(tmp_path):
-    project = make_project(tmp_path / "project")
-    assert on_new_ranks(inside, project, downloading, tmp_path / "scratch", size=1)[0][0] == 0
-    assert set(project.rglob("file")) == {project / "new/home/hub/file", project / "own cache/models--gpt2/file"}
+    [(_, error)] = on_new_ranks(inside, project, too_large_to_copy, tmp_path / "scratch", size=1)
+    assert f"tried to change {project / 'data.bin'}," in error

@@ -1,9 +1,13 @@
 """`accelerate comm-bench train.py`."""
 
+import ctypes
+import errno
 import json
 import os
 import runpy
+import shutil
 import signal
+import struct
 import sys
 import time
 from importlib.util import find_spec
@@ -14,6 +18,7 @@ import pytest
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
+from accelerate import PartialState
 from accelerate.comm_hooks.features.bench.rows import Plan
 from accelerate.comm_hooks.features.bench.runner import run_script
 from accelerate.comm_hooks.runtime.torch_internals import default_group, group_store
@@ -41,13 +46,19 @@ def project(tmp_path):
     assert contents_of(folder) == before
 
 
-def on_shared_ranks(folder, hooks, command):
+def on_shared_ranks(folder, hooks, command, is_confined=True):
     """The results or the error of a rank of `comm-bench`."""
     home, store = os.getcwd(), dist.PrefixStore(str(folder), group_store(default_group()))
     os.chdir(folder)
     try:
         return run_script(
-            command, Plan(hooks, "auto", 2, 5), store, dist.get_rank(), dist.get_world_size(), lambda *_: None
+            command,
+            Plan(hooks, "auto", 2, 5),
+            store,
+            dist.get_rank(),
+            dist.get_world_size(),
+            lambda *_: None,
+            is_confined,
         )
     except ValueError as error:
         return str(error)
@@ -125,6 +136,47 @@ def test_every_rank_learns_why_a_script_cannot_be_timed(fault, words, project):
     assert words in first and first == second and ("failed on rank 1" in first) == (fault == "crash")
 
 
+def test_workers_compilers_and_downloads_work_without_a_write_to_the_users_folders(project):
+    if not shutil.which("g++"):
+        pytest.skip("torch.compile needs a compiler")
+    results = on_ranks(on_shared_ranks, project, [], [str(SCRIPTS / "busy.py")], deadline=300)[0]
+    assert not isinstance(results, str) and results["rows"][1]["bytes_per_step"] == BYTES, results
+
+
+def test_a_program_that_deletes_on_one_rank_stops_every_rank(project):
+    (script := project.with_name("tidy.py")).write_text(
+        "import os, shutil, time\n"
+        "shutil.copy('weights.pt', 'backup.pt')\n"
+        "os.system('rm -f weights.pt 2>/dev/null') if os.environ['RANK'] == '1' else time.sleep(600)\n"
+    )
+    first, second = on_ranks(on_shared_ranks, project, [], [str(script)])
+    assert first == second and f"rank 1, because `rm` tried to delete {project / 'weights.pt'}." in first
+
+
+def without_landlock(*arguments):
+    """A seccomp filter makes Landlock's first system call fail as on an older kernel, here and in every child."""
+    program = [(0x20, 0, 0, 0), (0x15, 0, 1, 444), (6, 0, 0, 0x50000 | errno.ENOSYS), (6, 0, 0, 0x7FFF0000)]
+    packed = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *each) for each in program))
+    prctl, zero = ctypes.CDLL(None).prctl, ctypes.c_long(0)
+    PartialState(cpu=True)
+    if dist.get_rank() == 1:
+        assert prctl(38, ctypes.c_long(1), zero, zero, zero) == 0
+        assert prctl(22, ctypes.c_long(2), struct.pack("@HP", len(program), ctypes.addressof(packed))) == 0
+    return on_shared_ranks(*arguments)
+
+
+def test_a_kernel_that_cannot_protect_the_files_refuses_unless_writes_are_allowed(tmp_path):
+    (script := tmp_path / "writes.py").write_text("open('written', 'w').close()\nimport time\ntime.sleep(600)")
+    for _, refusal in on_new_ranks(without_landlock, tmp_path, [], [str(script)]):
+        assert "rank 1 cannot protect your files from it: Landlock is not available" in refusal
+        assert "built-in" in refusal and "--allow_writes" in refusal
+    assert not (tmp_path / "written").exists()
+    script.write_text("open('written', 'w').close()")
+    for _, ending in on_new_ranks(without_landlock, tmp_path, [], [str(script)], False):
+        assert "without a whole optimizer step" in ending
+    assert (tmp_path / "written").exists()
+
+
 def test_ctrl_c_leaves_no_process_and_no_file(project):
     (temporary := project.with_name("temporary")).mkdir()
     command = [*ON_CPUS, "--main_process_port", free_port(), SCRIPT, "--json", "hang"]
@@ -147,6 +199,7 @@ def test_ctrl_c_leaves_no_process_and_no_file(project):
             ["a.py", "--help", "--steps", "9"],
         ),
         ("--config_file a.py --steps=2 a.py -- x", ["--config_file", "a.py"], ["a.py", "--", "x"]),
+        ("--steps 2 --allow_writes a.py x", [], ["a.py", "x"]),
         ("--mixed_precision bf16 --steps 2", ["--mixed_precision", "bf16"], []),
     ],
 )

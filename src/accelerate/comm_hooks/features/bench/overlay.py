@@ -1,8 +1,8 @@
 """
-Keeps a script's writes away from the user's files. `bootstrap.py` loads this module without accelerate.
+Lets an ordinary script run although it may not write. `bootstrap.py` loads this module without accelerate.
 
-The functions that take a path are wrapped, so that changes go to a scratch folder and the script reads them back from
-there. An audit hook checks each write again as it is made, and stops any that got round the wrappers.
+The Python functions that take a path are wrapped, so that changes go to a scratch folder and the script reads them
+back from there. This is a convenience, and no protection: `sandbox.py` stops every write that gets round the wrappers.
 """
 
 import errno
@@ -13,8 +13,9 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import partial, wraps
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import NoReturn
@@ -22,24 +23,6 @@ from typing import NoReturn
 
 _LARGEST_COPY, _MOST_LINKS = 2**30, 40
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-# By audit event, which of its arguments are paths that it changes, and which holds each one's `dir_fd`.
-_EVENTS: dict[str, dict[int, int | None]] = {
-    **{name: {0: None} for name in ("open", "os.truncate", "os.setxattr", "os.removexattr", "sqlite3.connect")},
-    **{"os.remove": {0: 1}, "os.rmdir": {0: 1}, "os.mkdir": {0: 2}, "os.chmod": {0: 2}, "os.symlink": {1: 2}},
-    **{"os.chown": {0: 3}, "os.utime": {0: 3}, "os.rename": {0: 2, 1: 3}, "os.link": {0: 2, 1: 3}},
-}
-_ON_LINKS = ("os.remove", "os.rename", "os.symlink")
-_CACHE_VARIABLES = "HF_HUB_CACHE HF_DATASETS_CACHE TORCH_EXTENSIONS_DIR TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR"
-
-
-def _caches() -> Iterator[Path]:
-    """Not all of `~/.cache`, where some projects keep their checkpoints. The script may set these variables."""
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    hugging_face = os.environ.get("HF_HOME") or f"{home}/huggingface"
-    paths = [f"{hugging_face}/{name}" for name in ("hub", "datasets", "modules", "xet")]
-    paths += [f"{os.environ.get('TORCH_HOME') or f'{home}/torch'}/hub", f"{home}/torch_extensions", "~/.triton"]
-    paths += filter(None, map(os.environ.get, _CACHE_VARIABLES.split()))
-    return (Path(os.path.realpath(os.path.expanduser(path))) for path in paths)
 
 
 class _Entries:
@@ -66,12 +49,11 @@ class Overlay:
 
     Args:
         own: Another folder that may be written.
-        projects: Folders that count as no cache, even if they lie in one.
-        refuse: Called with the reason, in place of a write that would do harm.
+        refuse: Called with the reason, in place of a write for which no copy can be made.
     """
 
-    def __init__(self, scratch: Path, own: Path, projects: list[Path], refuse: Callable[[str], NoReturn]) -> None:
-        self._scratch, self._own, self._projects, self._refuse = scratch, own, projects, refuse
+    def __init__(self, scratch: Path, own: Path, refuse: Callable[[str], NoReturn]) -> None:
+        self._scratch, self._own, self._refuse = scratch, own, refuse
         self._changed, self._marks = scratch / "changed", scratch / "hidden"
         # While its `is_inside` is set, this class is at work, and paths mean the real files.
         self._thread = threading.local()
@@ -79,17 +61,10 @@ class Overlay:
             folder.mkdir(exist_ok=True)
 
     def _is_free(self, path: Path) -> bool:
-        """Whether it may really be written, as scratch, a device or a cache."""
+        """Whether `path` needs no copy, because it lies in the scratch folder or is a device."""
         if path.is_relative_to(self._scratch) or path.is_relative_to(self._own):
             return True
-        if path.parts[1:2] in (("dev",), ("proc",), ("sys",)):
-            return path.parts[2:3] != ("shm",)
-        projects = [project for project in self._projects if path.is_relative_to(project)]
-        caches = [cache for cache in _caches() if path.is_relative_to(cache)]
-        # Hugging Face's `cache_dir` may be anywhere.
-        caches += [each for each in (path, *path.parents) if each.name.startswith("models--")]
-        caches += [each for each in (path, path.parent) if each.name == "__pycache__" and not projects]
-        return any(not any(project.is_relative_to(cache) for project in projects) for cache in caches)
+        return path.parts[1:2] in (("dev",), ("proc",), ("sys",)) and path.parts[2:3] != ("shm",)
 
     def _mark(self, path: Path) -> Path:
         return self._marks / hashlib.sha256(bytes(path)).hexdigest()
@@ -121,8 +96,6 @@ class Overlay:
         """Where to make a change. `keeps` says that the file's content matters, and `moves` that a folder's does."""
         path, copy = self._locate(name, follows)
         if not name or self._is_free(path):
-            if not os.path.isdir(path.parent) and os.path.isdir(copy.parent):
-                os.makedirs(path.parent, exist_ok=True)
             return name and str(path)
         with open(self._scratch / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -143,7 +116,7 @@ class Overlay:
         elif not keeps:
             copy.touch()
         elif path.lstat().st_size > _LARGEST_COPY:
-            self._refuse(f"it is about to change {path}, which is too large to give it a copy of")
+            self._refuse(f"it tried to change {path}, which is too large to copy to the scratch folder")
         else:
             shutil.copy2(path, copy, follow_symlinks=False)
         self._mark(path).touch()
@@ -197,7 +170,7 @@ class Overlay:
             given: dict = {**dict(enumerate(arguments)), **keywords}
             how = [given.get(1, given.get("mode", given.get("flags", "r")))] * (attribute == "open")
             how += [given.get("follow_symlinks", True)] * (attribute == "stat")
-            # The audit hook sees to paths that are relative to a descriptor.
+            # A path that is relative to a descriptor is left as it is, for the sandbox to judge.
             if not any(key.endswith("dir_fd") and value is not None for key, value in keywords.items()):
                 for position, (keyword, route) in enumerate(routes.items()):
                     name = given.get(key := position if position in given else keyword)
@@ -216,30 +189,13 @@ class Overlay:
 
         setattr(os, attribute, listing)
 
-    def _audit(self, event: str, arguments: tuple) -> None:
-        if event not in _EVENTS or (event == "open" and not arguments[2] & _WRITE_FLAGS):
-            return
-        was_inside = getattr(self._thread, "is_inside", False)
-        # `_write` makes the folders that lead to a cache.
-        if was_inside and event == "os.mkdir":
-            return
-        self._thread.is_inside = True
-        try:
-            for position, base in _EVENTS[event].items():
-                if isinstance(arguments[position], str | bytes | os.PathLike):
-                    self._check(event, os.fsdecode(arguments[position]), arguments[base] if base else -1)
-        finally:
-            self._thread.is_inside = was_inside
-
-    def _check(self, event: str, name: str, dir_fd: int) -> None:
-        if event == "sqlite3.connect":
-            if name in ("", ":memory:") or name.startswith("file::memory:") or "mode=memory" in name:
-                return
-            name = name.removeprefix("file:").partition("?")[0]
-        folder, last = os.path.split(os.path.join(f"/dev/fd/{dir_fd}" * (dir_fd >= 0), name))
-        path = Path(os.path.realpath(folder), last)
-        if name and not self._is_free(path := path if event in _ON_LINKS else Path(os.path.realpath(path))):
-            self._refuse(f"it is about to change {path}, in a way that cannot be led to a scratch folder")
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        """
+        Python's last resort for an import: finds a module that the script has written, such as a model's own code.
+        """
+        copies = [self._inside(lambda folder: str(self._locate(folder, True)[1]), each) for each in path or sys.path]
+        folders = [each for each in copies if isinstance(each, str) and os.path.isdir(each)]
+        return PathFinder.find_spec(name, folders) if folders else None
 
     def install(self) -> None:
         """Takes effect for good. It must come before other imports, which may keep the functions that they find."""
@@ -267,15 +223,21 @@ class Overlay:
         os.supports_follow_symlinks.add(os.stat)
         # `rmtree` then goes by paths, not descriptors.
         importlib.reload(shutil)
-        sys.addaudithook(self._audit)
-        # Native code, which the audit hook does not see, and which knows nothing of the scratch folder.
+        sys.meta_path.append(self)
+        wrap("importlib.util.spec_from_file_location", name=None, location=read)
+        # Native code, which knows nothing of the scratch folder.
         for owner in ("sqlite3", "sqlite3.dbapi2"):
             wrap(f"{owner}.connect", database=self._database)
         wrap("safetensors.serialize_file", tensor_dict=None, filename=replace)
         wrap("safetensors.safe_open", filename=read)
         wrap("tokenizers.Tokenizer.save", self_=None, path=replace)
         wrap("tokenizers.Tokenizer.from_file", path=read)
+        for model, names in {"BPE": ("vocab", "merges"), "WordPiece": ("vocab",), "WordLevel": ("vocab",)}.items():
+            wrap(f"tokenizers.models.{model}.read_file", **dict.fromkeys(names, read))
+        wrap("sentencepiece.SentencePieceProcessor.LoadFromFile", self_=None, arg=read)
         wrap("pyarrow.memory_map", path=read)
+        wrap("pyarrow.input_stream", source=read)
+        wrap("torch.load", f=read)
         wrap("torch._C.PyTorchFileWriter.__init__", self_=None, name=replace)
         for name in ("save", "_save_for_mobile"):
             wrap(f"torch._C.ScriptModule.{name}", self_=None, filename=replace)

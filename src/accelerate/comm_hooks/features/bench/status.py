@@ -8,7 +8,7 @@ from typing import NoReturn
 
 
 def read_status(folder: Path) -> dict:
-    """It may hold `progress`, and in the end one of `results`, `refusal` and `has_crashed`."""
+    """It may hold `progress`, and in the end one of `results`, `refusal`, `denial`, `unconfined` and `has_crashed`."""
     return json.loads((folder / "status").read_text())
 
 
