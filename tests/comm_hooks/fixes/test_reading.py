@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import pytest
 
@@ -72,3 +73,21 @@ def test_a_placeholder_is_refused_unless_a_flag_replaces_it(text, flag, key, tmp
 def test_a_placeholder_that_nothing_reads_is_ignored(tmp_path):
     arguments = launch_arguments("num_processes: 1\nmachine_rank: $RANK\nmain_process_port: None", "", tmp_path)
     assert (arguments.machine_rank, arguments.main_process_port) == (0, None)
+
+
+@pytest.mark.parametrize("name", ["old.yaml", "old.json"])
+@pytest.mark.parametrize(
+    "old, kind, words",
+    [
+        ({"distributed_type": "MULTI_CPU", "ipex_config": {"ipex": False}}, "MULTI_CPU", "`ipex_config` is ignored"),
+        ({"distributed_type": "MULTI_GPU", "tp_config": {}}, "MULTI_GPU", "`tp_config` is ignored"),
+        ({"distributed_type": "TPU"}, "XLA", "`distributed_type: TPU` is read as `XLA`"),
+        ({"distributed_type": "MPS"}, "NO", "is read as `NO`"),
+    ],
+)
+def test_a_file_of_an_earlier_release_loads_and_says_what_is_ignored(name, old, kind, words, tmp_path):
+    (tmp_path / name).write_text(json.dumps({**old, "num_processes": 3}))
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        config = load_config_from_file(str(tmp_path / name))
+    assert (config.distributed_type, config.num_processes) == (kind, 3)
+    assert [words in str(warning.message) for warning in caught] == [True]

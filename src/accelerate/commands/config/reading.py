@@ -1,6 +1,7 @@
 """Reads a config file as people type and save it."""
 
 import json
+import warnings
 from collections import Counter
 from contextlib import suppress
 from itertools import chain
@@ -17,6 +18,12 @@ _BOOLEANS = {"use_cpu", "debug", "same_network", "enable_cpu_affinity", "tpu_use
 _UPPER_CASE = {"compute_environment", "distributed_type", "dynamo_backend"}
 _LOWER_CASE = {"mixed_precision", "rdzv_backend"}
 _MAX_ALIASED_CHARACTERS = 100_000
+# What `accelerate config` wrote in earlier releases, and this one no longer knows.
+_DROPPED_KEYS = {
+    "ipex_config": "accelerate no longer uses Intel Extension for PyTorch",
+    "tp_config": "tensor parallelism is now set in `parallelism_config`",
+}
+_RENAMED_TYPES = {"TPU": "XLA", "MPS": "NO", "TP": "MULTI_GPU"}
 
 
 def read_value(key: str, value: Any) -> Any:
@@ -83,6 +90,23 @@ def _read_yaml(data: bytes) -> Any:
     return yaml.safe_load(data)
 
 
+def _without_dropped_settings(config: dict[str, Any], path: str | Path) -> dict[str, Any]:
+    """Makes the settings of an earlier release fit this one, and warns of each change."""
+    changes = [f"`{key}` is ignored, because {reason}" for key, reason in _DROPPED_KEYS.items() if key in config]
+    config = {key: value for key, value in config.items() if key not in _DROPPED_KEYS}
+    if (kind := config.get("distributed_type")) in _RENAMED_TYPES:
+        config["distributed_type"] = _RENAMED_TYPES[kind]
+        changes.append(f"`distributed_type: {kind}` is read as `{_RENAMED_TYPES[kind]}`")
+    for change in changes:
+        # The file is read twice, and Python shows a warning from the same line only once.
+        warnings.warn(
+            f"The config file at {path} is from an earlier accelerate: {change}. To bring the file up to date, run "
+            "`accelerate config update`, with `--config_file` unless it is the default one.",
+            stacklevel=1,
+        )
+    return config
+
+
 def read_config_file(path: str | Path, as_json: bool) -> dict[str, Any]:
     """The file's settings, with the usual values in the types and letter case that the rest of accelerate expects."""
     data = Path(path).read_bytes()
@@ -92,7 +116,7 @@ def read_config_file(path: str | Path, as_json: bool) -> dict[str, Any]:
         config = json.loads(data) if as_json else _read_yaml(data)
         if not isinstance(config, dict):
             raise ValueError("it must hold `key: value` lines, as `accelerate config` writes them")
-        return {key: _normalize(key, value) for key, value in config.items()}
+        return _without_dropped_settings({key: _normalize(key, value) for key, value in config.items()}, path)
     except RecursionError:
         raise ValueError(f"{cannot_read}: its values or aliases are nested too deeply.") from None
     except (ValueError, yaml.YAMLError) as error:
