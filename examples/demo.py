@@ -9,13 +9,35 @@ import sys
 
 import torch
 from corpus import byte_windows
+from torch import Tensor, nn
 
 from accelerate import Accelerator
-from accelerate.comm_hooks.features.bench.workload import ByteGPT
 from accelerate.utils import tqdm
 
 
-CONTEXT, BATCH_SIZE = 64, 16
+CONTEXT, BATCH_SIZE, WIDTH, LAYERS = 64, 16, 128, 3
+
+
+class GPT(nn.Module):
+    """Takes `[batch, CONTEXT + 1]` bytes, and returns the loss of predicting each from those before it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(256, WIDTH)
+        self.positions = nn.Parameter(0.02 * torch.randn(CONTEXT, WIDTH))
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, nn.GELU(), batch_first=True, norm_first=True)
+            for _ in range(LAYERS)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256, bias=False))
+        nn.init.normal_(self.tokens.weight, std=0.02)
+
+    def forward(self, text: Tensor) -> Tensor:
+        hidden = self.tokens(text[:, :-1]) + self.positions
+        future = nn.Transformer.generate_square_subsequent_mask(CONTEXT, text.device)
+        for block in self.blocks:
+            hidden = block(hidden, future, is_causal=True)
+        return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1).float(), text[:, 1:].flatten())
 
 
 def main() -> None:
@@ -39,7 +61,7 @@ def main() -> None:
             "One process sends nothing. Run `accelerate launch --config_file examples/demo.yaml examples/demo.py`."
         )
     torch.manual_seed(0)
-    model = ByteGPT(width=128, layers=3, context=CONTEXT)
+    model = GPT()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / 30, 1 - n / arguments.steps))
     model, optimizer = accelerator.prepare(model, optimizer)

@@ -1,7 +1,10 @@
 """The programs that try every hook, or several features at once."""
 
+import ast
+
 import pytest
 
+from accelerate import comm_hooks
 from accelerate.test_utils.scripts import check_comm_hooks
 
 from .commands import ACCELERATE, HARDWARE, HAS_GPUS, ROOT, both_passed, launch, run
@@ -24,3 +27,18 @@ def test_the_demo(tmp_path):
     output = run([*ACCELERATE, "launch", *demo, "--steps", 20, "--text", tmp_path / "my text.txt"])
     last, first = (float(word) for word in output.split("Held-out loss: ")[1].split(".\n")[0].split()[::6])
     assert "Training on 2 ranks: 100%" in output and last < first / 2 and "7.2x fewer" in output
+
+
+def test_the_examples_use_only_public_names():
+    """A user's copy of an example must outlast any move of our modules."""
+    trees = [ast.parse(file.read_text()) for file in (ROOT / "examples").glob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    imported = {
+        f"{node.module}.{name.name}" for node in nodes if isinstance(node, ast.ImportFrom) for name in node.names
+    }
+    imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
+    ours = {name for name in imported if name.startswith("accelerate.")}
+    public = {f"accelerate.comm_hooks.{name}" for name in comm_hooks.__all__}
+    assert ours & public and not [
+        n for n in ours - public if n.rpartition(".")[0] not in ("accelerate", "accelerate.utils")
+    ]
