@@ -40,10 +40,12 @@ def test_all_ranks_get_the_same_mean_within_the_hooks_error(hook, size):
 
 def written(hook):
     tensor, before = noise((512, 512), dist.get_rank()), bytes_written()
+    all_reduce([tensor], hook)
+    share = (bytes_written() - before) / tensor.nbytes
     tensor[0, 0] = math.inf if dist.get_rank() else 0
     all_reduce([tensor], hook)
     assert not tensor.isfinite().all()
-    return (bytes_written() - before) / tensor.nbytes
+    return share
 
 
 @counts_bytes
@@ -51,6 +53,25 @@ def written(hook):
 def test_it_sends_fewer_bytes_and_hides_no_overflow(hook):
     share = on_ranks(written, hook)[0]
     assert 1 <= share < 1.05 if hook == "no" else share < 0.52
+
+
+def errors_at_the_end_of_the_range(hook):
+    errors = []
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        largest, signs = (
+            torch.finfo(dtype).max,
+            [noise(shape, 0).sign().double() for shape in [(64, 64), (2000,), (5,)]],
+        )
+        all_reduce(tensors := [(each * largest).to(dtype) for each in signs], hook)
+        errors.append(relative_error(flat(tensors) / largest, flat(signs)))
+    return errors
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("hook", STATELESS)
+def test_the_largest_finite_values_have_a_finite_mean(hook, size):
+    errors = the_same_everywhere(on_ranks(errors_at_the_end_of_the_range, hook, size=size))
+    assert all(error < max(HOOKS[hook].load().average_error_bound, 0.01) for error in errors), errors
 
 
 def in_a_subgroup():

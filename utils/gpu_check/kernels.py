@@ -45,6 +45,8 @@ def _gradients(shapes: list, dtype: torch.dtype, sender: int) -> Tensor:
             values *= torch.logspace(0, -2, shape[0])[:, None] * torch.logspace(-1, 1, shape[1])
             values[-1, :] = values[:, 1] = 0
         parts.append(values.flatten())
+    # The codec's error carries some of these past the range of float16.
+    parts[3] = parts[3].sign() * 65000
     parts[-1][5] = math.inf if sender == 1 else 1
     return torch.cat(parts).to(dtype)
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from .agreement import require_agreement
 from .codecs.base import Codec
+from .collectives.base import Collective
 from .collectives.segment import Segment
 from .collectives.selection import make_collective
 from .config.parsing import parse_python_fields
 from .config.table import HOOKS
-from .runtime.batched import copy_each
+from .runtime.batched import copy_each, peaks
 from .runtime.executor import run_overlapped
 from .runtime.gloo import is_gloo
 from .runtime.lifetime import let_gloo_finish_at_exit
@@ -23,11 +24,16 @@ from .runtime.torch_internals import check_torch, default_group
 from .runtime.transport import Transport
 
 
+# A power of two that exceeds the factor by which any codec can enlarge a value.
+_HEADROOM = 256
+
+
 @torch.no_grad()
 def all_reduce(tensors: Iterable[Tensor], comm_hook: object, group: "dist.ProcessGroup | None" = None) -> None:
     """
     Replaces each tensor with its mean over the ranks, sent as `comm_hook` sends gradients. All ranks end with the same
-    bits. Every rank of `group` must call it, with tensors of the same shapes and types.
+    bits, and finite tensors have a finite mean. Every rank of `group` must call it, with tensors of the same
+    shapes and types.
 
     Args:
         tensors (`Iterable[torch.Tensor]`):
@@ -65,12 +71,27 @@ def all_reduce(tensors: Iterable[Tensor], comm_hook: object, group: "dist.Proces
     with torch.autocast(device.type, enabled=False):
         for alike in by_kind.values():
             sizes = [tensor.numel() for tensor in alike.values()]
-            flat = torch.cat([tensor.reshape(-1) for tensor in alike.values()])
             places = zip(accumulate(sizes, initial=0), alike.items())
             segments = tuple(Segment(offset, tuple(t.shape), key) for offset, (key, t) in places if t.numel())
-            run_overlapped(collective.all_reduce(flat, segments))
+            flat = _average(collective, [tensor.reshape(-1) for tensor in alike.values()], segments)
             means = [mean.view(tensor.shape) for mean, tensor in zip(flat.split(sizes), alike.values())]
             copy_each(list(alike.values()), means)
+
+
+def _average(collective: Collective, vectors: list[Tensor], segments: tuple[Segment, ...]) -> Tensor:
+    """
+    Returns the ranks' mean of `vectors`, end to end.
+
+    Rounding can carry a value that lies near the largest of its type past that limit. So if any mean is not finite,
+    which all ranks see alike, the vectors are averaged again at a smaller scale. What is still not finite then comes
+    from an input that is not finite.
+    """
+    run_overlapped(collective.all_reduce(mean := torch.cat(vectors), segments))
+    if not segments or peaks([mean]).isfinite().item():
+        return mean
+    run_overlapped(collective.all_reduce(smaller := torch.cat(vectors).div_(_HEADROOM), segments))
+    limit = torch.finfo(mean.dtype).max / _HEADROOM
+    return torch.where(mean.isfinite() | ~smaller.isfinite(), mean, smaller.clamp(-limit, limit).mul_(_HEADROOM))
 
 
 def _device_for(group: dist.ProcessGroup, tensors: list[Tensor]) -> torch.device:

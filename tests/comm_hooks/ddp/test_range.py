@@ -5,6 +5,8 @@ import torch.distributed as dist
 from parameterized import parameterized
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
+from accelerate.comm_hooks.config.table import HOOKS
+
 from ..ranks import TWO_BY_TWO, on_ranks
 from ..training import (
     ALL_HOOKS,
@@ -14,6 +16,7 @@ from ..training import (
     accelerator_for,
     exchange,
     fields_for,
+    noise,
     own_gradients,
     relative_error,
     the_same_everywhere,
@@ -50,3 +53,14 @@ def test_tiny_and_huge_gradients_arrive(hook, dtype, magnitudes, size):
 def test_so_they_do_through_the_fp16_wrapper_of_a_users_hook(dtype, magnitudes):
     found = on_ranks(errors, {"comm_hook": allreduce_hook, "comm_wrapper": "fp16"}, dtype, magnitudes)[0]
     assert 1e-5 < min(found) < max(found) < ERROR["fp16"]
+
+
+def near_the_end_of_float16(hook):
+    model = accelerator_for(fields_for(hook, lossless=True)).prepare(Dictated([torch.zeros(64, 64).half()]))
+    (average,) = exchange(model, [gradient := noise((64, 64), 0).sign() * 6e4])
+    return relative_error(average.double(), gradient.double())
+
+
+@parameterized.expand([(hook, size) for hook in ALL_HOOKS if HOOKS[hook].scatters for size in (2, 3)])
+def test_a_codecs_error_does_not_make_float16_overflow(hook, size):
+    assert on_ranks(near_the_end_of_float16, hook, size=size)[0] < ERROR[hook]

@@ -17,6 +17,8 @@ ROTATED_NORM = 2000.0
 DEVIATION_BITS = 11
 # A block of few values rotates onto a coarse lattice, which would bias the rounding. A dither this wide smooths it.
 DITHER_BITS = 8
+# A codec's error can carry a float16 value past the type's range, so decoding stops there. A true overflow is NaN.
+FLOAT16_MAX = 65504.0
 # Of the hash: 2**32 over the golden ratio, and the multipliers of MurmurHash3's finalizer.
 GOLDEN, MIX_FIRST, MIX_SECOND = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35
 

@@ -363,4 +363,6 @@ def decode(format: wire.Format, payloads: Tensor, table: TileTable, out: Tensor,
     for tile, alone in zip(table.tiles, _alone(table)):
         values = out.new_empty(tile.size, dtype=torch.float32)
         _decode(*format, payloads.numpy(), alone, values.numpy(), factor)
+        if out.dtype == torch.float16:
+            values.clamp_(-wire.FLOAT16_MAX, wire.FLOAT16_MAX)
         tile.of(out).copy_(values.view(tile.rows, tile.columns))

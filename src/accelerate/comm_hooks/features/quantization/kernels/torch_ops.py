@@ -179,4 +179,6 @@ def decode(format: wire.Format, payloads: Tensor, table: TileTable, out: Tensor,
         total = next(terms)
         for term in terms:
             total.add_(term)
+        if out.dtype == torch.float16:
+            total.clamp_(-wire.FLOAT16_MAX, wire.FLOAT16_MAX)
         torch.unbind_copy(total.to(out.dtype), out=[tile.of(out) for tile, _ in batch])

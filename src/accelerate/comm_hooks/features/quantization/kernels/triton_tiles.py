@@ -8,11 +8,12 @@ import triton
 import triton.language as tl
 
 from .. import wire_format as wire
-from .triton_values import BFLOAT16, FLOAT32, TINY, WINDOW, draw, inverse, load, scales_of, store, typed
+from .triton_values import BFLOAT16, FLOAT16, FLOAT32, TINY, WINDOW, draw, inverse, load, scales_of, store, typed
 
 
 _FRACTION_BITS, _DITHER_BITS = map(tl.constexpr, (wire.FRACTION_BITS, wire.DITHER_BITS))
 _ROTATED_NORM, _DEVIATION_BITS = map(tl.constexpr, (wire.ROTATED_NORM, wire.DEVIATION_BITS))
+_FLOAT16_MAX = tl.constexpr(wire.FLOAT16_MAX)
 _FRACTION_ONE, _HALF_A_DITHER = map(tl.constexpr, (1 << wire.FRACTION_BITS, 1 << wire.DITHER_BITS - 1))
 
 
@@ -221,6 +222,9 @@ def decode_quantized(
             scales = tl.minimum(scales, (by_row * by_column).to(tl.float32))
             total += levels.to(tl.float32) * gains[None, :] * scales
             sender += 1
+        if DTYPE == FLOAT16:
+            # NaN fails both comparisons, and so stays. Triton's `minimum` would drop it.
+            total = tl.where(total > _FLOAT16_MAX, _FLOAT16_MAX, tl.where(total < -_FLOAT16_MAX, -_FLOAT16_MAX, total))
         store(tile - 1, offsets, total, inside, DTYPE)
         first += tl.num_programs(1) * GROUP
 
