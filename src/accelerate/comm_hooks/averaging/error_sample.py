@@ -10,10 +10,10 @@ from ..codecs.transfer import to_device
 from ..collectives.segment import Segment
 from ..runtime.batched import zero_each
 from ..runtime.clock import is_capturing
-from ..runtime.executor import Job, as_one_job
+from ..runtime.executor import Job, Works, as_one_job
 from ..runtime.transport import Transport
 from ..stats import Stats, is_sampled
-from .starvation import DROWNED, StarvationWatch
+from .starvation import StarvationWatch
 
 
 # A prime far from any power of two, so that the sample runs down no column or diagonal of a matrix.
@@ -25,25 +25,43 @@ _FEWEST_VALUES = 16
 
 
 class ErrorSample:
-    """Copies some values of a flat tensor before the hook replaces them."""
+    """
+    Copies some values of a flat tensor before the hook replaces them.
 
-    def __init__(self, transport: Transport, flat: Tensor, segments: Sequence[Segment], sync: int) -> None:
+    Args:
+        starvation: If given, it takes a sample of its own from the same tensor.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        flat: Tensor,
+        segments: Sequence[Segment],
+        sync: int,
+        starvation: StarvationWatch | None,
+    ) -> None:
         self._transport = transport
         self._flat = flat
-        self._segments = segments
         self._slices = [segment.kept_by(transport.rank) for segment in segments]
         self._first = sync * _SHIFT % min(_STRIDE, len(flat))
-        self._own = flat[self._first :: _STRIDE].float() / transport.size
-        self._exact = self._own.clone()
+        self._exact = flat[self._first :: _STRIDE].float() / transport.size
+        self._starvation = starvation
+        self._places = starvation.sample(transport, flat, segments) if starvation else None
 
     def average(self) -> Job:
-        yield self._transport.all_reduce(self._exact)
+        """The job that averages the copied values exactly."""
+        works = Works([self._transport.all_reduce(self._exact)])
+        if self._places is not None:
+            works.append(self._places.agree())
+        yield works
 
     def _sampled_before(self, index: int) -> int:
         return -((self._first - index) // _STRIDE)
 
-    def compare(self, starvation: StarvationWatch | None) -> Tensor:
+    def compare(self) -> Tensor:
         """The squared norms of the error and of the exact average, and `_worst`. The tensor must hold its result."""
+        if self._starvation is not None and self._places is not None:
+            self._starvation.judge(self._places)
         error = self._flat[self._first :: _STRIDE].float() - self._exact
         kept = [self._sampled_before(index) for where in self._slices for index in (where.start, where.stop)]
         edges = [0, *kept, len(error)]
@@ -51,25 +69,13 @@ class ErrorSample:
         zero_each([values[where] for values in (error, self._exact) for where in foreign])
         judged = self._exact != 0
         shares = torch.where(judged, (error / self._exact).abs_(), 0)
-        # The owner of a shard adds its own part unrounded.
-        from_others = self._exact - self._own
-        is_only_own = (error + from_others).abs_() < from_others.abs_() / 1000
-        starved = judged & ((error == -self._exact) | is_only_own | (shares > DROWNED))
-        by_tensor = self._sum_by_tensor(torch.stack([shares.clamp_(max=1), starved, judged]))
-        if starvation is not None:
-            self._count(by_tensor[1:], starvation.counts)
-        return torch.stack([error.square().sum(), self._exact.square().sum(), _worst(by_tensor[::2])])
+        by_tensor = self._sum_by_tensor(torch.stack([shares.clamp_(max=1), judged]))
+        return torch.stack([error.square().sum(), self._exact.square().sum(), _worst(by_tensor)])
 
     def _sum_by_tensor(self, rows: Tensor) -> Tensor:
         edges = [self._sampled_before(where.start) for where in self._slices] + [rows.shape[1]]
         running = torch.nn.functional.pad(rows.cumsum(1), (1, 0))
         return running[:, to_device(torch.tensor(edges, device="cpu"), rows.device)].diff()
-
-    def _count(self, by_tensor: Tensor, counts: Tensor) -> None:
-        # Every rank samples the same values of a whole tensor, so the first counts those for all.
-        table = [(segment.key, bool(segment.bounds) or self._transport.rank == 0) for segment in self._segments]
-        keys, is_counted = to_device(torch.tensor(table, device="cpu"), counts.device).T
-        counts.index_add_(1, keys, by_tensor.to(counts.device) * is_counted)
 
 
 def _worst(by_tensor: Tensor) -> Tensor:
@@ -99,35 +105,43 @@ class ErrorSampler:
 
     def first_jobs(self) -> Iterator[Job]:
         """To be run before the first tensor of a sync is reduced."""
-        if self.active and self._starvation is not None:
-            yield self._starvation.share()
+        if self._starvation is not None and not is_capturing(self._device):
+            yield from self._starvation.begin(self.active)
 
     def sample(self, transport: Transport, flat: Tensor, segments: Sequence[Segment]) -> Iterator[Job]:
         """The job that averages a sample exactly, if one is due. Call it before `flat` is reduced."""
         if self.active:
-            self._samples.append(ErrorSample(transport, flat, segments, self._syncs))
+            self._samples.append(ErrorSample(transport, flat, segments, self._syncs, self._starvation))
             yield self._samples[-1].average()
 
     def checking(
-        self, jobs: Iterable[Job], transport: Transport, flat: Tensor, segments: Sequence[Segment], replicas: int = 0
+        self,
+        jobs: Iterable[Job],
+        transport: Transport,
+        flat: Tensor,
+        segments: Sequence[Segment],
+        replicas: int = 0,
+        finds_starvation: bool = True,
     ) -> Job:
         """
         One job that runs `jobs`, which average `flat`, and compares a sample with their result if one is due.
 
         Args:
             replicas: If a second lossy average follows, over how many. This one then only adds its part of the error.
+            finds_starvation: Whether to look for starved values. Of two lossy averages in a row, only one should.
         """
-        samples = [ErrorSample(transport, flat, segments, self._syncs)] if self.active else []
+        starvation = self._starvation if finds_starvation else None
+        samples = [ErrorSample(transport, flat, segments, self._syncs, starvation)] if self.active else []
         yield from as_one_job(chain([sample.average() for sample in samples], jobs))
         for sample in samples:
-            self._figures.append(figures := sample.compare(None if replicas else self._starvation).to(self._device))
+            self._figures.append(figures := sample.compare().to(self._device))
             if replicas:
                 figures[0].div_(replicas)
                 figures[1].zero_()
 
     def finish(self, reports: bool = True) -> None:
         """Ends a sync. The tensors that `sample` was given must hold their results."""
-        self._figures += [sample.compare(self._starvation).to(self._device) for sample in self._samples]
+        self._figures += [sample.compare().to(self._device) for sample in self._samples]
         self._samples = []
         if self._figures and reports:
             each = torch.stack(self._figures)

@@ -1,4 +1,4 @@
-"""Sends each tensor in the hook's codec, unless that would lose its zeros or most of its values."""
+"""Sends each tensor in the hook's codec, unless that would lose its zeros or its small values."""
 
 from collections.abc import Iterator, Mapping, Set
 from functools import cache
@@ -22,7 +22,7 @@ class Routes:
 
     Attributes:
         masked: Those whose zeros must stay zero.
-        starved: Those of which most values got no gradient, and which travel in 16 bits for the rest of the run.
+        starved: Those in which many small values got no gradient, and which travel in 16 bits for the rest of the run.
         loses_zeros, can_starve: Whether any codec in use makes it worth looking for either.
     """
 
@@ -45,8 +45,9 @@ class Routes:
     def add_starved(self, keys: Set[int]) -> None:
         for key in sorted(keys - self.starved):
             self._notices.say(
-                f"DDP communication hook: most values of {self.names[key]} are too small beside their neighbours to "
-                "get a gradient, so it is sent in 16 bits from now on."
+                f"DDP communication hook: many values of {self.names[key]} are too small beside their neighbours to "
+                "get a gradient, so it is sent in 16 bits from now on. To spare it the first steps too, name it in "
+                "the option `exclude`."
             )
         self.starved = self.starved | keys
 

@@ -44,6 +44,22 @@ def starve():
     check_only_the_first_was_moved(said, *whole_gradients(model))
 
 
+@under_fsdp2
+def small_tenth_after_ten_steps(shape):
+    mesh = dist.init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    _, model = prepared_by_hand(Dictated([torch.zeros(130, 128)]), fields_of("int4"), mesh)
+    is_small = noise((130, 128), 0) > 1.28
+    for step in range(10):
+        model.zero_grad()
+        model([(1 + noise((130, 128), step, dist.get_rank()) / 4) * torch.where(is_small, 1e-4, 1)]).backward()
+    return (whole_gradients(model)[0][is_small] / 1e-4 - 1).abs().max().item()
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 2)], ids=["uneven shards", "two lossy averages"])
+def test_a_tenth_of_small_values_is_found_across_the_shards(shape):
+    assert max(on_ranks(small_tenth_after_ten_steps, shape, size=math.prod(shape))) < 0.8
+
+
 def test_a_starved_tensor_moves_to_16_bits():
     on_ranks(starve)
 

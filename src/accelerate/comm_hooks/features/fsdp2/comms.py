@@ -81,7 +81,10 @@ class _Reduction(Replacement):
             params.replicate_group if not self.between_replicas and compression.may_round(params, True) else None
         )
         transport, replicas = compression.mesh.transport(group), 0 if following is None else following.size()
-        run_overlapped([compression.sampler.checking(jobs, transport, flat, segments, replicas)])
+        # The first quantizer turns starved values into zeros, and a second one would take those for true zeros.
+        earlier = compression.codec_for(params, hook) if self.between_replicas else None
+        is_first = codec.can_starve and not (earlier and earlier.can_starve)
+        run_overlapped([compression.sampler.checking(jobs, transport, flat, segments, replicas, is_first)])
         return True
 
 
