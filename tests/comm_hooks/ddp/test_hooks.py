@@ -1,8 +1,11 @@
 """The casts, the option `exclude`, and hooks that the user wrote."""
 
+import pytest
+import torch
 import torch.distributed as dist
 from parameterized import parameterized
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.optim import _apply_optimizer_in_backward
 
 from ..models import Tied
 from ..ranks import messages, on_ranks
@@ -13,6 +16,7 @@ from ..training import (
     fields_for,
     loss_on_batch,
     mean_gradient,
+    mlp,
     outputs,
     relative_error,
     the_same_everywhere,
@@ -68,3 +72,17 @@ def own_hook_error(fields, factor):
 )
 def test_a_users_own_hook_runs(fields, factor, rounding):
     assert rounding / 100 <= on_ranks(own_hook_error, fields, factor)[0] < rounding + 1e-6
+
+
+def with_an_optimizer_in_backward(hook):
+    module = mlp()
+    _apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), {"lr": 0.1})
+    if hook == "no":
+        return loss_on_batch(accelerator_for(hook).prepare(module), 0).backward()
+    with pytest.raises(ValueError, match="`_apply_optimizer_in_backward` takes the one communication hook"):
+        accelerator_for(hook).prepare(module)
+
+
+@pytest.mark.parametrize("hook", ["no", "bf16", default_hooks.allreduce_hook])
+def test_an_optimizer_in_backward_is_refused_at_prepare_if_there_is_a_hook(hook):
+    on_ranks(with_an_optimizer_in_backward, hook)

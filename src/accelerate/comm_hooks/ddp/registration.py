@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ..runtime.torch_internals import comm_hooks, forward_pre_hooks, uses_python_reducer
+from ..runtime.torch_internals import comm_hooks, forward_pre_hooks, has_optimizer_in_backward, uses_python_reducer
 
 
 BucketCallback = Callable[[dist.GradBucket], torch.futures.Future]
@@ -51,6 +51,12 @@ def slot_of(model: DistributedDataParallel) -> HookSlot:
         raise ValueError(
             "Communication hooks and sharded gradients do not work in Dynamo's `python_reducer` mode, which drops "
             "their result. Leave `torch._dynamo.config.optimize_ddp` at its default, or set no hook."
+        )
+    if has_optimizer_in_backward(model):
+        raise ValueError(
+            "torch's `_apply_optimizer_in_backward` takes the one communication hook that DDP has, so it cannot go "
+            "with another hook, local steps or a sharded optimizer. Step an ordinary optimizer after the backward "
+            "pass, or turn those settings off."
         )
     if has_foreign_hook(model):
         raise ValueError(

@@ -205,6 +205,12 @@ def has_gradient_hook(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
+def has_optimizer_in_backward(model: DistributedDataParallel) -> bool:
+    """Whether `_apply_optimizer_in_backward` has marked a parameter. DDP then registers a hook of its own."""
+    named = model.module.named_parameters()
+    return any(hasattr(p, "_in_backward_optimizers") for name, p in named if name not in model.parameters_to_ignore)
+
+
 def backward_pass() -> int:
     """A number for the backward pass that is running, or -1."""
     return torch._C._current_graph_task_id()
