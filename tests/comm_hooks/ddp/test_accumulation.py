@@ -8,13 +8,16 @@ from ..ranks import TWO_BY_TWO, on_ranks
 from ..training import (
     ALL_HOOKS,
     DISTINCT_HOOKS,
+    ERROR,
     accumulation_error,
     dictated,
     exchange,
     fields_for,
     flat,
     gradients_of,
+    mean_gradient,
     own_gradients,
+    relative_error,
     the_same_everywhere,
 )
 
@@ -63,6 +66,26 @@ def test_an_edit_on_one_rank_is_averaged_as_under_plain_ddp(hook, edit):
     assert the_same_everywhere(on_ranks(after_an_edit_on_one_rank, hook, edit))[1] < 0.05
 
 
+def when_one_rank_steps_for_all(hook, keeps_gradients):
+    """Plain DDP trains in this way too. The last gradient is returned, with what plain DDP would give."""
+    _, model, optimizer = dictated(fields_for(hook, lossless=True))
+    for step in range(4):
+        before = flat(gradients_of(model))
+        dist.all_reduce(before)
+        model(own_gradients(step)).backward()
+        result = flat(gradients_of(model))
+        if dist.get_rank() == 0:
+            optimizer.step()
+        if dist.get_rank() == 0 or not keeps_gradients:
+            model.zero_grad()
+    return result, relative_error(result, before / 2 + mean_gradient(3))
+
+
+@parameterized.expand([(hook, keeps) for hook in DISTINCT_HOOKS for keeps in (False, True)])
+def test_one_rank_alone_may_step_the_optimizer(hook, keeps_gradients):
+    assert the_same_everywhere(on_ranks(when_one_rank_steps_for_all, hook, keeps_gradients))[1] < ERROR[hook]
+
+
 def copies_and_bytes(set_to_none, backwards):
     accelerator, model, optimizer = dictated(fields_for("bf16"))
     for step in range(3):
@@ -75,7 +98,7 @@ def copies_and_bytes(set_to_none, backwards):
     return sum(event.name == "aten::clone" for event in profile.events()), accelerator.comm_stats()["bytes_sent"]
 
 
-def test_a_loop_with_one_backward_a_step_pays_nothing():
+def test_a_loop_with_one_backward_a_step_copies_nothing_and_sends_no_checksums():
     for set_to_none in (True, False):
         (copies, sent), (more_copies, _) = (on_ranks(copies_and_bytes, set_to_none, count)[0] for count in (1, 2))
         assert copies == 0 and more_copies == 4 and sent == 2 * len(flat(own_gradients(0, 0)))

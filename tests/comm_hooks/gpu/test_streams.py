@@ -158,7 +158,7 @@ def host_work(fields, planted=None):
     return gpu.waits, gpu.pageable
 
 
-# Of four steps, the second and the fourth read the counts of starved values that the sampled step before shared.
+# Of four steps, the third and the fourth read the counts of starved values that the step before shared.
 EARLIER_SAMPLE = ["an event in clock"] * 2
 
 
@@ -173,7 +173,7 @@ def test_the_sharded_optimizer_waits_only_in_its_first_step_and_power_sgd_once_i
         [],
     )
     waits, pageable = on_ranks(host_work, fields_for("power_sgd"))[0]
-    assert waits == ["tolist in averager"] * 4
+    assert waits == ["_local_scalar_dense in bucket_hook", *["tolist in averager"] * 4]
     assert not pageable
 
 

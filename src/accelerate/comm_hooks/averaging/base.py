@@ -127,6 +127,11 @@ class Averager(Stateful, ABC):
         self.transport = context.transport
         self.stats = context.stats
 
+    @property
+    def stage(self) -> str:
+        """In words, the part of a checkpoint's state that decides which collectives start. Ranks must agree on it."""
+        return ""
+
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
         """As for any `BucketListener`."""
         return

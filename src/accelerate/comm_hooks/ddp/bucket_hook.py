@@ -1,6 +1,7 @@
 """Takes DDP's buckets to an averager."""
 
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ..agreement import require_agreement
 from ..averaging.base import BucketListener, Context, GradientSync
 from ..averaging.bucket import Bucket, Layout
 from ..averaging.codec import make_averager
@@ -21,6 +23,7 @@ from ..config.engine_options import UNROUNDED
 from ..config.settings import Settings
 from ..notices import Notices
 from ..runtime.clock import Timestamp, refuse_capture
+from ..runtime.digests import differ
 from ..runtime.executor import Job, Works
 from ..runtime.topology import Topology
 from ..runtime.torch_internals import averages_over_active_ranks, has_joined, has_rebuilt_buckets, is_in_join
@@ -115,7 +118,7 @@ class BucketHook:
         if self._sync.taken_out:
             self.pipeline.hold_buckets()
         if is_first:
-            is_busy = self._sampler.active or self._earlier.may_accumulate or self._shards_gradients()
+            is_busy = self._sampler.active or self._shards_gradients()
             self._goes_directly = self._sync.is_plain and self.pipeline.threaded and not is_busy
         ready = Timestamp(self._device)
         plain = all_reduce_bytes(bucket.buffer, self.group.size())
@@ -151,6 +154,8 @@ class BucketHook:
         # Sharded gradients are guarded when the backward pass ends, where DDP would not have written them yet.
         if getattr(model, "require_manual_backward_finalization", False) and self._shards_gradients():
             raise RuntimeError("With `shard_gradients`, turn `require_manual_backward_finalization` off.")
+        if not self.syncs and self.averager.has_state:
+            self._require_same_stage()
         if has_rebuilt_buckets(model) and not self._has_rebuilt:
             self._has_rebuilt = True
             self._follow_layouts()
@@ -161,6 +166,16 @@ class BucketHook:
         accumulates = self._earlier.begin(self._sync, self.is_lossy)
         if accumulates or self.averager.defers_results or self._sampler.active:
             self.pipeline.hold_buckets()
+
+    def _require_same_stage(self) -> None:
+        """Raises on every rank if they have loaded different checkpoints, and so would start different collectives."""
+        stage = self.averager.stage
+        code = torch.full((1,), zlib.crc32(stage.encode()), dtype=torch.int64, device=self._device)
+        if differ(code, Transport(self.group, device=self._device)).item():
+            message = (
+                f"The ranks have resumed the {self._name} hook differently. {{}}. Load the same checkpoint on each."
+            )
+            require_agreement(lambda: stage, lambda *_: f"it {stage}", self.group, self._device, message)
 
     def _follow_layouts(self) -> None:
         """DDP lays out its rebuilt buckets as the parameters are now. A gradient whose order changes stays whole."""
@@ -189,6 +204,8 @@ class BucketHook:
         elif bucket.layout.slices:
             yield from self._sampler.sample(self.averager.transport, bucket.buffer, bucket.layout.segments)
             yield from self.averager.reduce(bucket)
+        if bucket.is_last:
+            yield from self._earlier.last_jobs()
         if bucket.is_last and self._direct:
             yield iter([self._direct])
 

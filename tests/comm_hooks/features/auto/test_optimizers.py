@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from accelerate.comm_hooks.features.auto.optimizers import tolerates_noise
 
 from ...ranks import messages, on_ranks
-from ...training import accelerator_for, fields_for, mlp, train
+from ...training import accelerator_for, fields_for, mlp, prepared_mlp, the_same_everywhere, train, weights_of
 
 
 @pytest.mark.parametrize(
@@ -33,3 +34,35 @@ def tried_under_muon():
 def test_it_never_tries_fewer_than_eight_bits_under_muon():
     line = on_ranks(tried_under_muon)[0][0]
     assert "int8" in line and "int4" not in line and "int2" not in line
+
+
+def with_a_probe_on_one_rank(probe_step):
+    accelerator, model, optimizer = prepared_mlp(fields_for("auto", pinned=False))
+    probe, ratios = torch.optim.Adafactor([torch.ones(2)]), []
+    for step in range(probe_step + 36):
+        accelerator.comm_stats(reset=True)
+        train(accelerator, model, optimizer, [step])
+        ratios.append(accelerator.comm_stats()["compression_ratio"])
+        if step == probe_step and dist.get_rank() == 1:
+            probe.step()
+    return weights_of(model), max(ratios[probe_step + 3 :]), accelerator.comm_stats()["auto_bits"]
+
+
+def test_all_ranks_stop_at_eight_bits_if_one_alone_steps_such_an_optimizer():
+    weights, ratios, bits = zip(*on_ranks(with_a_probe_on_one_rank, 7))
+    the_same_everywhere(weights)
+    assert max(ratios) < 4 and bits[0] == bits[1] >= 8
+
+
+def resumed_on_one_rank():
+    accelerator, model, optimizer = prepared_mlp(fields_for("auto", pinned=False))
+    saved = optimizer.state_dict()
+    saved["ddp_comm_state"]["models"][0]["choice"] = "int4"
+    if dist.get_rank() == 1:
+        optimizer.load_state_dict(saved)
+    with pytest.raises(ValueError, match="rank 0: it has not chosen yet; rank 1: it has chosen int4"):
+        train(accelerator, model, optimizer, [0])
+
+
+def test_every_rank_raises_if_one_alone_has_resumed():
+    on_ranks(resumed_on_one_rank)

@@ -41,6 +41,10 @@ class AutoAverager(Averager):
         self._averagers = {name: _make_candidate(name, context) for name in self._tuner.candidates}
         self.remark = self._averagers[self._tuner.candidates[-1]].remark
 
+    @property
+    def stage(self) -> str:
+        return f"has chosen {choice}" if (choice := self._tuner.policy.choice) else "has not chosen yet"
+
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
         if bucket.is_first:
             self._first_jobs = list(self._tuner.begin(sync))

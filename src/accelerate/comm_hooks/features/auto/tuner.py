@@ -56,13 +56,13 @@ class AutoTuner:
 
     def begin(self, sync: GradientSync) -> Iterator[Job]:
         """The job that shares the last timing, if there is one. `current` is set once this has been iterated."""
-        if not (self._pin or self._optimizers.tolerate_noise or self.candidates[-1] in FINE_HOOKS):
-            self.candidates = [name for name in self.candidates if name in FINE_HOOKS]
-            self.restart(self.policy.choice if self.policy.choice in FINE_HOOKS else None, self.policy.wait)
         if self._shared is not None:
             (candidate, copy), self._shared = self._shared, None
-            timing = Timing(candidate, *copy.get().tolist())
-            if math.isfinite(timing.span) and self.policy.record(timing):
+            span, wait, rest, all_tolerate_noise = copy.get().tolist()
+            if not all_tolerate_noise and self.candidates[-1] not in FINE_HOOKS:
+                self.candidates = [name for name in self.candidates if name in FINE_HOOKS]
+                self.restart(self.policy.choice if self.policy.choice in FINE_HOOKS else None, self.policy.wait)
+            elif math.isfinite(span) and self.policy.record(Timing(candidate, span, wait, rest)):
                 self._announce()
             self._report()
         self.current, counts = self.policy.next_candidate()
@@ -73,12 +73,16 @@ class AutoTuner:
         self._previous = sync
 
     def _share(self, candidate: str, sync: GradientSync, earlier_end: Timestamp | None) -> Job:
-        """Agrees on a sync's timing: that of the rank that waited least."""
+        """
+        Agrees on a sync's timing, which is that of the rank that waited least, and on whether the optimizers of all
+        ranks tolerate noise. One rank alone may step an optimizer, so no rank may act on what only it has seen.
+        """
         seconds = [math.inf] * 3
         if not sync.joined and sync.end and earlier_end:
             wait = sum(end.seconds_since(start) for start, end in sync.waits)
             seconds = [sync.end.seconds_since(sync.start), wait, sync.start.seconds_since(earlier_end)]
-        shared = to_device(torch.tensor(seconds, dtype=torch.float32, device="cpu"), self._device)
+        own = [*seconds, self._optimizers.tolerate_noise]
+        shared = to_device(torch.tensor(own, dtype=torch.float32, device="cpu"), self._device)
         yield self._transport.all_reduce(shared, dist.ReduceOp.MIN)
         self._shared = (candidate, HostCopy(shared))
 

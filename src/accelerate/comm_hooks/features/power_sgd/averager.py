@@ -87,6 +87,10 @@ class PowerSGDAverager(Averager):
         self._starts: dict[MatrixKey, Tensor] = {}
         self._randoms: dict[tuple[MatrixKey, ...], Tensor] = {}
 
+    @property
+    def stage(self) -> str:
+        return f"has taken {self._steps} steps"
+
     def _rank(self, rows: int, columns: int) -> int:
         return min(self._options["matrix_approximation_rank"], rows, columns)
 
