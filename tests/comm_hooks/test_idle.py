@@ -6,12 +6,14 @@ import pickle
 import pytest
 import torch
 from parameterized import parameterized
+from torch.nn.parallel import DistributedDataParallel
 
 from accelerate import Accelerator
 from accelerate.utils import DistributedType
 
 from .config.setups import posing_as, said_by_prepare
-from .ranks import messages, on_new_ranks
+from .ranks import messages, on_new_ranks, on_ranks
+from .training import accelerator_for, mlp, train
 
 
 pytestmark = pytest.mark.usefixtures("fresh_state")
@@ -61,3 +63,32 @@ def test_deepspeed_takes_a_cast_unless_its_config_has_a_type(hook, options, befo
     said = said_by_prepare(posing_as(DistributedType.DEEPSPEED, fields, config))
     assert config.get("communication_data_type") == after
     assert len(said) == len(lines) and all(words in line for words, line in zip(lines, said))
+
+
+def said_in_training(how):
+    with messages() as said:
+        accelerator, module = accelerator_for("bf16"), mlp()
+        model, teacher = module, accelerator.prepare(mlp()) if how == "beside a teacher" else None
+        if how == "in evaluation mode":
+            model = accelerator.prepare_model(module, evaluation_mode=True)
+        elif how == "by another accelerator":
+            model = accelerator_for("no").prepare(module)
+        elif how == "prepared":
+            model = accelerator.prepare(module)
+        else:
+            model = DistributedDataParallel(module)
+        # As `torch.distributed.checkpoint` does when it loads.
+        module[0].bias.grad = torch.zeros(70)
+        torch.optim.SGD(module.parameters(), lr=0).step()
+        train(accelerator, model, torch.optim.SGD(module.parameters()), range(3))
+    del teacher
+    return [line for line in said if "has stepped" in line]
+
+
+@parameterized.expand(
+    ["never prepared", "in evaluation mode", "beside a teacher", "by another accelerator", "prepared"]
+)
+def test_a_step_that_the_hook_has_not_acted_on_is_reported_once(how):
+    first, second = on_ranks(said_in_training, how)
+    assert not second and len(first) == (how != "prepared")
+    assert all("nothing has acted on the DDP communication hook bf16" in line for line in first)

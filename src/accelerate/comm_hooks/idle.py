@@ -1,12 +1,23 @@
-"""Says which of an `Accelerator`'s settings cannot take effect: with one process, or where no hook can run."""
+"""
+Says which of an `Accelerator`'s settings take no effect. `prepare` can tell that with one process, and where no hook
+can run. Every other cause shows when an optimizer steps.
+"""
 
 import os
+import weakref
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.optim import Optimizer
 
 from . import deepspeed
 from .config.settings import Settings
-from .config.table import HANDLES
+from .config.table import FEATURE_FIELDS, HANDLES
+from .handle import Handle
 from .notices import Notices
+from .registry import process_registry
+from .runtime.optimizers import listen_to_steps
 
 
 if TYPE_CHECKING:
@@ -20,10 +31,20 @@ def settings_of(accelerator: "Accelerator") -> Settings:
 def parallelism_of(accelerator: "Accelerator") -> str:
     """Names what averages the gradients. A lone process counts as DDP."""
     kind = accelerator.distributed_type.value
-    if accelerator.parallelism_config and accelerator.parallelism_config.tp_enabled and not accelerator.is_fsdp2:
-        return "tensor parallelism"
+    if (config := accelerator.parallelism_config) and config.tp_enabled and not accelerator.is_fsdp2:
+        # Trainer describes in this way a model that has sharded itself, as `distributed_config` makes it.
+        return "FSDP2" if config.dp_shard_enabled and "FSDP2" in HANDLES else "tensor parallelism"
     names = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "FSDP": f"FSDP{1 + accelerator.is_fsdp2}"}
     return "DDP" if kind == "NO" or kind.startswith("MULTI_") else names.get(kind, kind)
+
+
+def refuse_ddp_fields(settings: Settings, parallelism: str) -> None:
+    """Raises if a field is set that works only under DDP. `parallelism` names what is used in place of DDP."""
+    for name in settings.needs_ddp:
+        raise ValueError(
+            f"`{name}` works with DDP only, and {parallelism} manages gradients and optimizer state itself. Turn "
+            f"`{name}` off."
+        )
 
 
 def report_idle_settings(accelerator: "Accelerator", notices: Notices) -> None:
@@ -34,11 +55,7 @@ def report_idle_settings(accelerator: "Accelerator", notices: Notices) -> None:
     settings = settings_of(accelerator)
     if parallelism == "DDP":
         return _report_one_process(settings, notices)
-    for name in settings.needs_ddp:
-        raise ValueError(
-            f"`{name}` works with DDP only, and {parallelism} manages gradients and optimizer state itself. Turn "
-            f"`{name}` off."
-        )
+    refuse_ddp_fields(settings, parallelism)
     if parallelism in HANDLES:
         return
     notices.warn(*settings.notices)
@@ -62,3 +79,65 @@ def _report_one_process(settings: Settings, notices: Notices) -> None:
         notices.say(f"DDP communication hook: {settings.name} is idle, as {reason}")
     for name in settings.fields:
         notices.say(f"`ddp_{name}` is idle, as {reason}")
+
+
+def _trains(optimizer: Optimizer, parameters: list[Tensor]) -> bool:
+    """Whether a step is real. `torch.distributed.checkpoint` takes one at a rate of zero, to create the state."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    is_still = all(type(rate) in (int, float) and rate == 0 for rate in rates)
+    return not is_still and any(parameter.grad is not None for parameter in parameters)
+
+
+class IdleWatch:
+    """
+    Warns once if an optimizer steps while nothing has acted on a setting.
+
+    It goes by the outcome, so it needs no list of the ways in which a script can train around `prepare`. The first
+    real step of any optimizer decides, and the watch does nothing after that.
+
+    Args:
+        handles: Those that the accelerator has made so far. The collection may grow.
+
+    Attributes:
+        is_over: Whether the watch has decided, or `prepare` has said already why the settings are idle.
+    """
+
+    def __init__(self, accelerator: "Accelerator", handles: Collection[Handle], notices: Notices) -> None:
+        self._accelerator, self._handles, self._notices = weakref.ref(accelerator), handles, notices
+        self.is_over = False
+        listen_to_steps(self)
+
+    def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        return
+
+    def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        if self.is_over or (accelerator := self._accelerator()) is None or not _trains(optimizer, parameters):
+            return
+        self.is_over = True
+        if idle := list(self._idle_settings(settings_of(accelerator), parameters)):
+            self._notices.warn(
+                f"An optimizer has stepped, but nothing has acted on {' or '.join(idle)}. Pass the model and its "
+                "optimizer to `Accelerator.prepare`, and train the ones that it returns. The settings act only on "
+                f"the gradients that {' or '.join(HANDLES)} averages, not on those that the script averages itself."
+            )
+
+    def _idle_settings(self, settings: Settings, parameters: list[Tensor]) -> Iterator[str]:
+        registry = process_registry()
+        # DDP's handles have a more exact warning for a step on gradients that have gone around them.
+        owners = [handle for handle in registry.owners(parameters) if handle.parallelism == "DDP"]
+        acting = [handle for handle in registry.handles() if handle.has_run or handle in owners]
+        # If `prepare` has made a handle and has not given it the hook, it has said why.
+        is_explained = any(not handle.has_hook for handle in self._handles)
+        if settings.has_hook and not is_explained and not any(handle.has_hook for handle in acting):
+            yield f"the DDP communication hook {settings.name}"
+        if not (self._handles or acting):
+            yield from (f"`{name}={value}`" for name, value in settings.compressing_options.items())
+        if settings.bucket_cap_mb is not None and not self._handles:
+            yield "`bucket_cap_mb`"
+        for name in settings.fields:
+            if (field := FEATURE_FIELDS[name]).acts_on_optimizer:
+                has_acted = bool(registry.spread_states)
+            else:
+                has_acted = any(name in handle.settings.fields for handle in acting)
+            if not has_acted and (field.needs_ddp or field.needs_model):
+                yield f"`ddp_{name}`"

@@ -1,6 +1,7 @@
 """The handles of one `Accelerator`. Pickled accelerators name this module, so it must not move."""
 
 import weakref
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,7 @@ from .ddp.arguments import ddp_arguments, unmet_arguments
 from .ddp.handle import DDPHandle
 from .ddp.start_up import wrap_sparingly
 from .handle import Handle
-from .idle import parallelism_of, report_idle_settings, settings_of
+from .idle import IdleWatch, parallelism_of, refuse_ddp_fields, report_idle_settings, settings_of
 from .notices import Notices
 from .registry import process_registry
 from .runtime.lifetime import let_gloo_finish_at_exit
@@ -54,9 +55,22 @@ class CommSession:
         # Until `free_memory`, so that a save after `model = unwrap_model(model)` still has the hook's state.
         self._kept: dict[nn.Module, nn.Module] = {}
         self._bare_saves = BareSaveWatch()
+        self._idle_watch: IdleWatch | None = None
 
     def __reduce__(self) -> tuple:
         return CommSession, ()
+
+    def watch_for_idle_settings(self, accelerator: "Accelerator") -> None:
+        """
+        Called when the accelerator is made, since a script may never call `prepare`, and again by each `prepare`.
+        """
+        if self._idle_watch is None and accelerator.ddp_handler is not None and parallelism_of(accelerator) in HANDLES:
+            self.notices.is_main = accelerator.is_main_process
+            # A bad value that one rank has assigned is left for `prepare` to raise on every rank.
+            with suppress(ValueError):
+                settings = settings_of(accelerator)
+                if settings.compresses or settings.fields or settings.bucket_cap_mb is not None:
+                    self._idle_watch = IdleWatch(accelerator, self._handles, self.notices)
 
     def check(self, accelerator: "Accelerator") -> None:
         """Refuses or reports the settings that have nothing to act on."""
@@ -64,6 +78,9 @@ class CommSession:
         if accelerator.num_processes > 1:
             let_gloo_finish_at_exit()
         report_idle_settings(accelerator, self.notices)
+        self.watch_for_idle_settings(accelerator)
+        if self._idle_watch is not None and accelerator.num_processes == 1:
+            self._idle_watch.is_over = True
 
     def wrap_model(self, accelerator: "Accelerator", model: nn.Module, **placement: object) -> nn.Module:
         """Wraps `model` in DDP, unless it is one, and hooks that. `placement` holds DDP's arguments about devices."""
@@ -96,10 +113,22 @@ class CommSession:
             restore_pending(optimizer)
         return model
 
-    def attach(self, accelerator: "Accelerator", model: nn.Module) -> None:
-        """Hooks a model that the accelerator has made parallel in another way than by DDP."""
-        handle_class, model = load(HANDLES[parallelism_of(accelerator)]), without_compilation(model)
+    def attach_if_sharded(self, accelerator: "Accelerator", model: nn.Module) -> None:
+        """
+        Hooks a model that has come to `prepare_model` sharded already, as one from transformers'
+        `from_pretrained(distributed_config=...)` does. Trainer prepares such a model in evaluation mode, and trains
+        it.
+        """
+        model = without_compilation(model)
+        if accelerator.num_processes > 1 and process_registry().handle_of(model) not in self._handles:
+            for parallelism in (name for name, path in HANDLES.items() if name != "DDP" and load(path).accepts(model)):
+                self.attach(accelerator, model, parallelism)
+
+    def attach(self, accelerator: "Accelerator", model: nn.Module, parallelism: str | None = None) -> None:
+        """Hooks a model that is parallel in another way than by DDP. By default, that is the accelerator's way."""
+        handle_class, model = load(HANDLES[parallelism or parallelism_of(accelerator)]), without_compilation(model)
         settings = agreed_settings(lambda: settings_of(accelerator), *handle_class.peers_of(model))
+        refuse_ddp_fields(settings, handle_class.parallelism)
         if (handle := self._adopt(model, settings)) is None:
             handle = new = handle_class(model, settings, self.notices)
             start(new, model, lambda: new.install_hook(settings))

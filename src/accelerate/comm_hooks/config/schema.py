@@ -65,6 +65,7 @@ class Field:
     Args:
         needs_ddp: Whether any other kind of parallel training refuses it.
         acts_on_optimizer: Whether it changes how the optimizer steps, so that only `prepare` can follow it.
+        needs_model: Whether it does nothing unless a prepared model is trained. `needs_ddp` implies that.
     """
 
     name: str
@@ -74,6 +75,7 @@ class Field:
     question: Question | None = None
     needs_ddp: bool = False
     acts_on_optimizer: bool = False
+    needs_model: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,11 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from accelerate import Accelerator
 from accelerate.comm_hooks.features.fsdp2 import handle
 from accelerate.comm_hooks.features.fsdp2.fsdp_internals import parameter_groups_of
-from accelerate.test_utils.scripts.check_fsdp2_hooks import batch, sharding_accelerator
+from accelerate.comm_hooks.registry import process_registry
+from accelerate.test_utils.scripts.check_fsdp2_hooks import Net, batch, sharding_accelerator
 
 from ...ranks import LAYOUTS, bytes_written, counts_bytes, messages, on_ranks
 from ...training import flat, mlp, noise, relative_error
@@ -207,3 +209,20 @@ def test_auto_tries_its_candidates_and_all_ranks_settle_together():
     (bits, said, ratio), (other_bits, _, _) = on_ranks(searched)
     assert bits == other_bits and bits[0] == 0 and bits[-1] in (32, 16, 8, 4) and ratio > 1
     assert len(said) == 1 and all(f"{name} " in said[0] for name in ("chose", "no", "bf16", "int8", "int4"))
+
+
+@under_fsdp2
+def sharded_before_evaluation_mode():
+    accelerator, mesh = Accelerator(cpu=True, comm_hook="int4"), dist.init_device_mesh("cpu", (2,))
+    with messages() as said:
+        model = accelerator.prepare_model(fully_shard(Net(), mesh=mesh), evaluation_mode=True)
+        first = process_registry().handle_of(model)
+        train(accelerator, model, torch.optim.SGD(model.parameters()), range(2))
+        accelerator.prepare_model(model, evaluation_mode=True)
+    assert process_registry().handle_of(model) is first
+    return accelerator.comm_stats(), said
+
+
+def test_a_model_that_comes_sharded_is_hooked_once_even_in_evaluation_mode():
+    stats, (line,) = on_ranks(sharded_before_evaluation_mode)[0]
+    assert stats["steps"] == 2 and stats["relative_error"] > 0.01 and "It acts on FSDP2's gradients" in line
