@@ -46,7 +46,7 @@ class EarlierAverages:
         self._loop, self._transport, self._device, self._count = loop, transport, device, count
         # The statistics count payload, and the vote is smaller than any message's header.
         self._voters = Transport(transport.group, device=device)
-        self._open_vote = Works()
+        self._has_none, self._open_vote = torch.zeros(1, dtype=torch.uint8, device=device), Works()
         self._copies: dict[ParameterSpec, Tensor] = {}
         loop.observers.append(self._copy)
 
@@ -83,14 +83,13 @@ class EarlierAverages:
             yield iter([vote])
 
     def _all_ranks_have_some(self) -> bool:
-        has_none = torch.full((1,), not self._due, dtype=torch.uint8, device=self._device)
-        vote = self._voters.all_reduce(has_none, dist.ReduceOp.MAX)
+        vote = self._voters.all_reduce(self._has_none.fill_(not self._due), dist.ReduceOp.MAX)
         if not self._due:
             self._open_vote.append(vote)
             return False
         vote.wait()
         # The host cannot read during a capture, in which all ranks record the same loop.
-        return is_capturing(self._device) or not has_none.item()
+        return is_capturing(self._device) or not self._has_none.item()
 
     def _zero_those_that_differ(self) -> None:
         """A gradient that the script has changed on only some ranks must be averaged whole, as plain DDP would."""
