@@ -36,6 +36,7 @@ from speed import (
 )
 from targets import print_targets, print_times_to_loss
 from triton_kernels import measure_triton
+from watchdog_cost import measure_watchdog
 
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -49,6 +50,7 @@ TIMED = {
     "recovery": measure_recovery,
     "scaling": measure_scaling,
     "overhead": measure_overhead,
+    "watchdog": measure_watchdog,
     "machine_bytes": measure_machine_bytes,
     "machine_speed": measure_machine_speed,
     "fsdp2_speed": measure_fsdp2_speed,

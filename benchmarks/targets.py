@@ -188,6 +188,18 @@ def _overhead(overhead: dict) -> Iterator[Target]:
     yield "the report's share of a step, %", 100 * report["adds"] / report["reference_step"], "<=", 1
 
 
+def _watchdog(found: dict) -> Iterator[Target]:
+    shares, (few, many) = found["shares"], found["store_bytes"].values()
+    yield (
+        "the watchdog's share of a step, %",
+        100 * (shares["threads"] + shares["hooks"] + shares["hashing"]),
+        "<=",
+        0.5,
+    )
+    for state in few:
+        yield f"the store's bytes a rank at 64 ranks over those at 8, {state}", many[state] / few[state], "<=", 1.1
+
+
 def _triton(found: dict) -> Iterator[Target]:
     builds = found["binaries"].values()
     kernels = [kernel for build in builds for halves in build.values() for kernel in halves.values()]
@@ -211,6 +223,7 @@ def print_targets(results: dict, names: Iterable[str]) -> None:
         _scaling,
         _recovery,
         _overhead,
+        _watchdog,
         _machine_bytes,
         _machine_speed,
         _machine_memory,

@@ -18,6 +18,8 @@
     title: The hook auto
   - local: comm_hooks/power_sgd
     title: PowerSGD
+  - local: comm_hooks/two_machines
+    title: A first run on two machines
   - local: comm_hooks/machines
     title: Several machines
   - local: comm_hooks/gpus

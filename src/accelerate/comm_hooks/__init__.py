@@ -17,6 +17,7 @@ FEATURES: dict[str, dict[str, str]] = {
     "fsdp2": {},
     "sharded_optimizer": {},
     "local_steps": {},
+    "watchdog": {},
     "report": {},
     "bench": {},
 }

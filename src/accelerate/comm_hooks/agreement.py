@@ -1,7 +1,8 @@
 """Makes every rank raise if the ranks were given different settings, before a mismatched collective can abort."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from pkgutil import resolve_name
 from typing import TypeVar
 
 import torch
@@ -14,7 +15,11 @@ from .runtime.torch_internals import check_torch
 
 
 _DIGEST_BYTES = 16
-_TEXT_BYTES = 1008
+# Together they take 1,024 bytes in every release, or the all-gather that is to compare releases would abort.
+_TEXT_BYTES, _RELEASE_BYTES = 944, 64
+_RELEASE_MARK = "accelerate "
+# Found by name, since importing the top package would make this layer depend on all others.
+RELEASE: str = resolve_name("accelerate:__version__")
 _Value = TypeVar("_Value")
 
 
@@ -71,22 +76,42 @@ def require_agreement(
         identity, text = describe(value, True), describe(value, False)
     except Exception as error:
         failure, identity, text = error, f"an error: {error}", f"an error: {error}"
-    record = hashlib.blake2b(identity.encode(errors="replace"), digest_size=_DIGEST_BYTES).digest()
+    record = hashlib.blake2b(f"{RELEASE} {identity}".encode(errors="replace"), digest_size=_DIGEST_BYTES).digest()
     record += text.encode(errors="replace")[:_TEXT_BYTES].ljust(_TEXT_BYTES)
+    record += f"{_RELEASE_MARK}{RELEASE}".encode()[:_RELEASE_BYTES].ljust(_RELEASE_BYTES)
     sent = torch.tensor(list(record), dtype=torch.uint8, device=device)
-    received = sent.new_empty(dist.get_world_size(group), len(record))
+    received = sent.new_zeros(dist.get_world_size(group), len(record))
     dist.all_gather(list(received), sent, group=group)
     if failure is not None:
         raise failure
-    ranks: dict[bytes, list[int]] = {}
     records = [row.tobytes() for row in received.cpu().numpy()]
-    for rank, record in enumerate(records):
-        ranks.setdefault(record[:_DIGEST_BYTES], []).append(rank)
-    if len(ranks) > 1:
-        who = "; ".join(
-            f"{', '.join(f'rank {rank}' for rank in alike[:8])}{' and more' * (len(alike) > 8)}: "
-            + records[alike[0]][_DIGEST_BYTES:].decode(errors="replace").strip()
-            for alike in ranks.values()
+    if len(set(releases := list(map(_release_in, records)))) > 1:
+        raise ValueError(
+            f"The ranks run different releases of accelerate. {_who_has_what(releases, releases)}. Install the same "
+            "release of this fork on every machine."
         )
-        raise ValueError(message.format(who))
+    if len(set(digests := [record[:_DIGEST_BYTES] for record in records])) > 1:
+        texts = [record[_DIGEST_BYTES:-_RELEASE_BYTES].decode(errors="replace").strip() for record in records]
+        raise ValueError(message.format(_who_has_what(digests, texts)))
     return value
+
+
+def _release_in(record: bytes) -> str:
+    """Names the accelerate that has sent `record`."""
+    ending = record[-_RELEASE_BYTES:].decode(errors="replace")
+    if ending.startswith(_RELEASE_MARK):
+        return ending.strip()
+    # Earlier releases pad their text with spaces. Stock sends no record: its DDP is counting parameters by now.
+    return "an earlier release of this fork" if ending.isspace() else "stock accelerate, or DDP without accelerate"
+
+
+def _who_has_what(identities: Sequence[Hashable], texts: Sequence[str]) -> str:
+    """As in "rank 0, rank 1: int4; rank 2: int8". Both arguments are by rank, and equal identities share a text."""
+    ranks: dict[Hashable, list[int]] = {}
+    for rank, identity in enumerate(identities):
+        ranks.setdefault(identity, []).append(rank)
+    parts = []
+    for alike in ranks.values():
+        more = " and more" if len(alike) > 8 else ""
+        parts.append(f"{', '.join(f'rank {rank}' for rank in alike[:8])}{more}: {texts[alike[0]]}")
+    return "; ".join(parts)

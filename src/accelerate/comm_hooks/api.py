@@ -87,6 +87,9 @@ def start(handle: Handle, model: nn.Module, install: Callable[[], None]) -> None
     let_gloo_finish_at_exit()
     process_registry().add(model, handle)
     handle.notices.warn(*handle.settings.notices)
+    for feature in FEATURES:
+        if feature.before_hook:
+            load(feature.before_hook)(handle)
     install()
     tell_features(handle)
 

@@ -17,6 +17,7 @@ from .collectives.selection import describe_route
 from .config.engine_options import UNROUNDED
 from .config.settings import Settings
 from .notices import Notices
+from .runtime.gloo import describe_interface
 from .runtime.topology import Topology
 from .stats import Stats, summarize
 
@@ -133,8 +134,8 @@ class Handle(ABC):
 
     def _announce(self, *sentences: str) -> None:
         """Prints the start-up line of a built-in hook, with `sentences` after the first, and the hook's caveat."""
-        settings = self.settings
-        self.notices.say(" ".join(filter(None, [settings.announcement(), *sentences])))
+        settings, interface = self.settings, describe_interface(self.peers, self.device)
+        self.notices.say(" ".join(filter(None, [settings.announcement(), *sentences, interface])))
         if settings.built_in and settings.built_in.caveat:
             if caveat := settings.built_in.caveat(settings, self.device, self._gradient_types()):
                 self.notices.warn(caveat)

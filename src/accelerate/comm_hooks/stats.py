@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -25,6 +26,14 @@ def is_sampled(step: int) -> bool:
     return step % _SAMPLED_EVERY == 0 or step.bit_count() == 1
 
 
+class Wait(NamedTuple):
+    """A time in which training waited for an exchange, which has been under way since `sending_since`."""
+
+    start: Timestamp
+    end: Timestamp
+    sending_since: Timestamp
+
+
 class Stats:
     """
     One model's totals. A time or a sample counts once the device has got there, so reading never waits for it.
@@ -43,7 +52,7 @@ class Stats:
         self._last_timed: defaultdict[str, float] = defaultdict(float)
         self._samples: deque[HostCopy] = deque()
         self._at_reset: WeakKeyDictionary[object, dict[str, float]] = WeakKeyDictionary()
-        self._waits: WeakKeyDictionary[object, list[tuple[Timestamp, Timestamp]]] = WeakKeyDictionary()
+        self._waits: WeakKeyDictionary[object, list[Wait]] = WeakKeyDictionary()
         self.squared_error = self.squared_gradient = self.worst_tensor_error = 0.0
         self.auto_bits: int | None = None
 
@@ -58,18 +67,18 @@ class Stats:
             self._totals["bytes_plain_ddp"] += amount
             self._totals["plain_between_nodes"] += amount * share_between_nodes
 
-    def add_wait(self, start: Timestamp, end: Timestamp) -> None:
-        """Counts a time in which training waited for other ranks."""
+    def add_wait(self, start: Timestamp, end: Timestamp, sending_since: Timestamp | None = None) -> None:
+        """Counts a time in which training waited for other ranks. The exchange may have begun earlier."""
         if start.is_captured or end.is_captured:
             return
         with self._lock:
             self._pending_waits.append((start, end))
             for waits in self._waits.values():
-                waits.append((start, end))
+                waits.append(Wait(start, end, sending_since or start))
             # They would otherwise pile up until someone asks.
             self._take_in()
 
-    def take_waits(self, reader: object) -> list[tuple[Timestamp, Timestamp]]:
+    def take_waits(self, reader: object) -> list[Wait]:
         """The waits since `reader` last asked, whether or not the device has got there."""
         with self._lock:
             waits, self._waits[reader] = self._waits.get(reader, []), []

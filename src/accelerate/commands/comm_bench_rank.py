@@ -19,6 +19,7 @@ from ..comm_hooks.features.bench import table, workload
 from ..comm_hooks.features.bench.rows import Plan
 from ..comm_hooks.features.bench.runner import run_script
 from ..comm_hooks.features.report.advice import LOCAL_STEPS, recommend, still_waits
+from ..comm_hooks.features.watchdog.interface import choose_gloo_interface
 from ..utils import get_cpu_distributed_information, parse_flag_from_env
 
 
@@ -70,6 +71,7 @@ def run_rank(args: argparse.Namespace, hooks: list[str] | None) -> None:
     os.environ.setdefault("MASTER_PORT", "29500")
     # A store is all that these ranks need, and takes no memory from the script's devices.
     store = dist.PrefixStore("comm_bench", next(dist.rendezvous("env://", rank, size))[0])
+    choose_gloo_interface(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # The built-in transformer runs none of the user's code, so it needs nothing of the kernel.
     is_confined = bool(args.script or args.workload) and not args.allow_writes

@@ -57,8 +57,10 @@ def launches_in_a_step(shapes, fields, dtype=torch.float32):
         model = Chain([torch.zeros(shape, dtype=dtype) for shape in shapes])
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), foreach=True))
         for _ in range(3):
+            # After the forward pass, in which the watchdog hashes the weights of steps 1, 2, 4, 8 and so on.
+            loss = model()
             gpu.launches.clear()
-            model().backward()
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
     assert not gpu.races

@@ -175,7 +175,8 @@ class Feature:
         state: What it keeps in a checkpoint, under any hook.
         review: Returns the settings with its own rules applied, such as a notice for an option that is idle.
         handles: By kind of parallel training, the subclass of `Handle` that hooks such a model.
-        on_attach: A function that is called with each new handle, on every rank.
+        before_hook: A function that is called with each new handle, on every rank, before its hook is installed.
+        on_attach: The same, once the hook is installed.
         codec_tables: A subclass of `CodecTables` to use in its place, such as one with fused kernels.
     """
 
@@ -185,5 +186,6 @@ class Feature:
     state: tuple[StateKey, ...] = ()
     review: Callable[["Settings"], "Settings"] | None = None
     handles: Mapping[str, str] = field(default_factory=dict)
+    before_hook: str | None = None
     on_attach: str | None = None
     codec_tables: str | None = None

@@ -215,7 +215,7 @@ class BucketHook:
         self._sync.add_back()
         self._sync.end = Timestamp(self._device)
         self._sync.waits.append((self._last_bucket, self._sync.end))
-        self._stats.add_wait(self._last_bucket, self._sync.end)
+        self._stats.add_wait(self._last_bucket, self._sync.end, self._sync.start)
         self._stats.end_step()
 
     def close(self) -> None:

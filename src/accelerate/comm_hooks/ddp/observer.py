@@ -57,15 +57,16 @@ class DDPObserver:
     def _on_gradient(self) -> None:
         if self._synchronises and (current := backward_pass()) not in self._passes:
             self._passes.add(current)
-            at_end_of_backward(self._before_ddp)
+            first_gradient = Timestamp(self._device)
+            at_end_of_backward(lambda: self._before_ddp(first_gradient))
 
-    def _before_ddp(self) -> None:
+    def _before_ddp(self, first_gradient: Timestamp) -> None:
         self._passes.discard(backward_pass())
         start = Timestamp(self._device)
-        at_end_of_backward(lambda: self._after_ddp(start))
+        at_end_of_backward(lambda: self._after_ddp(start, first_gradient))
 
-    def _after_ddp(self, start: Timestamp) -> None:
-        self._stats.add_wait(start, Timestamp(self._device))
+    def _after_ddp(self, start: Timestamp, first_gradient: Timestamp) -> None:
+        self._stats.add_wait(start, Timestamp(self._device), first_gradient)
         if not self._is_counted:
             self._is_counted = True
             # Of sparse gradients only the average is left to count, which has every rank's rows.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..runtime.clock import Timestamp, has_streams
 from ..runtime.executor import Executor, Job, Schedule
+from ..runtime.peer_failures import describe_failure
 from ..runtime.torch_internals import is_profiling
 from ..runtime.transport import Transport
 
@@ -42,7 +43,8 @@ class BucketPipeline:
         self._schedule = Schedule()
         self._in_flight: deque[_InFlight] = deque()
         self._error: BaseException | None = None
-        self._holds_buckets = False
+        self._message = ""
+        self._holds_buckets = self._is_closed = False
         self._on_this_thread = False
 
     def begin(self) -> None:
@@ -100,9 +102,7 @@ class BucketPipeline:
 
     def _raise_if_failed(self) -> None:
         if self._error is not None:
-            raise RuntimeError(
-                f"The {self._name} communication hook failed on rank {self._transport.rank}: {self._error!r}"
-            ) from self._error
+            raise RuntimeError(self._message) from self._error
 
     def _deliver(self, future: torch.futures.Future) -> Tensor:
         # DDP sees an error only if a callback raises it.
@@ -111,12 +111,15 @@ class BucketPipeline:
 
     def _fail(self, error: BaseException) -> None:
         if self._error is None:
-            self._error = error
             self._transport.hang_up()
+            what = f"The {self._name} communication hook"
+            self._message = describe_failure(what, self._transport.rank, error, asks_peers=not self._is_closed)
+            self._error = error
         while self._in_flight:
             self._release()
 
     def close(self) -> None:
+        self._is_closed = True
         # This process may linger for a save, and a rank that still expects its gradients must not wait that long.
         self._transport.hang_up()
         self._executor.close()

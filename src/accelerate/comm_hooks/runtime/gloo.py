@@ -15,6 +15,7 @@ from .torch_internals import backends_of, group_store, group_timeout
 
 # A tag that nothing is ever sent under.
 SILENT_TAG = 2**30
+INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 def is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
@@ -22,6 +23,21 @@ def is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
     return not isinstance(group, dist.ProcessGroup) or f"{device.type}:gloo" in dist.get_backend_config(group).split(
         ","
     )
+
+
+def gloo_interface() -> str | None:
+    """The network interface that gloo has been given, unless that is loopback, which joins no machines."""
+    name = os.environ.get(INTERFACE_VARIABLE, "")
+    return None if name in ("", "lo", "lo0") else name
+
+
+def describe_interface(group: dist.ProcessGroup, device: torch.device) -> str:
+    """A sentence for the start-up line, or no text if there is no interface to name."""
+    if (name := gloo_interface()) is None:
+        return ""
+    if is_gloo(group, device):
+        return f"The ranks connect through the network interface {name}."
+    return f"gloo connects through the network interface {name}, and the GPUs' backend chooses its own."
 
 
 def shared_name(group: dist.ProcessGroup, device: torch.device) -> str:

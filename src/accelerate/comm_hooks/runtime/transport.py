@@ -65,7 +65,13 @@ class Channel:
     Args:
         topology: That of the group's ranks.
         sends_cpu_tensors: Whether gloo carries CPU tensors.
+
+    Attributes:
+        swaps_started: Counts the exchanges by gloo's sends on all channels, as torch keeps no record of them. Another
+            thread reads it to tell one long wait from many short ones.
     """
+
+    swaps_started = 0
 
     def __init__(
         self, group: dist.ProcessGroup, topology: Topology, count: ByteCounter, sends_cpu_tensors: bool
@@ -139,6 +145,7 @@ class Channel:
         gloo sends only once the receiver has said that it is ready, and its own collectives say so behind their data,
         which leaves one direction of the link idle. Asking to receive first keeps both busy.
         """
+        Channel.swaps_started += 1
         group, peers = self.group, [(self.rank + offset) % self.size for offset in range(1, self.size)]
         works = Works(group.recv([received[r]], r, _EXCHANGE_TAG) for r in peers[::-1] if received[r].numel())
         works += [group.send([sent[r]], r, _EXCHANGE_TAG) for r in peers if sent[r].numel()]

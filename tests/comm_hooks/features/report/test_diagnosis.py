@@ -6,6 +6,7 @@ from accelerate.comm_hooks.config.settings import PYTHON, Settings
 from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.comm_hooks.features.report.advice import Candidate, Setup, recommend
 from accelerate.comm_hooks.features.report.diagnosis import describe, diagnose
+from accelerate.comm_hooks.features.report.network import Network
 from accelerate.comm_hooks.features.report.recorder import Step
 
 
@@ -101,3 +102,48 @@ def test_pauses_and_steps_that_a_rank_has_not_shared_are_left_out():
     found = found_for([0.5], [0.5], steps=steps)
     assert (found.seconds, found.link, found.last) == (1, 0.5, 8)
     assert diagnose(STEPS, {0: {4: 0.1}, 1: {5: 0.1}}) is None
+
+
+@pytest.mark.parametrize("setup", [{"hook": "int4"}, {"hook": "int2"}, {"hook": "int4", "period": 2}], ids=str)
+def test_no_setting_that_costs_loss_is_advised_for_a_small_gain(setup):
+    """Without a wait of 22%, a step would be 1.28 times as fast."""
+    assert "cost" not in report_for([0.22], [0.22], **setup) and "cost" in report_for([0.45], [0.45], **setup)
+
+
+@pytest.mark.parametrize("step, is_named", [(80, False), (75, True)])
+def test_nor_does_comm_bench_name_such_a_hook(step, is_named):
+    timings = [("no", 400), ("int4", 100), ("int2", step)]
+    candidates = [Candidate(name, HOOKS[name], {}, step, 1, 0) for name, step in timings]
+    assert ("int2" in recommend(candidates, "plain DDP")[1]) == is_named
+
+
+@pytest.mark.parametrize(
+    "network, words",
+    [
+        (Network("eno1", "eno2", {"eno1": 100}), "`GLOO_SOCKET_IFNAME` names eno1, but eno2 reaches"),
+        (Network("eno1", "eno1", {"eno1": 100, "docker0": 10000, "ib0": 5000}), "ib0 is rated at 5,000 Mbit/s"),
+        (Network("eno1", "eno1", {"eno1": 1000}), "eno1 carries less than half of its rating"),
+        (Network("eno1", "eno1", {"eno1": 100}), "eno1 is near its limit"),
+        (Network("wlan0", "wlan0"), "is wlan0 the fastest"),
+        (Network("eno1", "eno1", is_gloo=False), "NCCL_SOCKET_IFNAME"),
+    ],
+)
+def test_the_interface_comes_before_any_setting(network, words):
+    steps = [step._replace(link_bytes=9e6, overlap=0.3) for step in STEPS]
+    report = describe(found_for([0.5], [0.5], steps=steps), Setup(Settings(hook="int4")), network=network)
+    assert "reach at least 90 Mbit/s" in report and report.index(words) < report.index("int2")
+
+
+@pytest.mark.parametrize(
+    "tokens, other_rank, words",
+    [(0.35, 0.4, "Set `average_tokens_across_devices=False`"), (0.1, 0.4, "less often"), (0.1, 0.02, "for rank 1")],
+)
+def test_the_scripts_own_collectives_are_shown_apart(tokens, other_rank, words):
+    steps = [step._replace(script_wait=0.4, token_wait=tokens) for step in STEPS]
+    by_rank = [
+        {rank: dict.fromkeys(range(4, 10), wait) for rank, wait in enumerate(each)}
+        for each in ((0.11, 0.11), (0.4, other_rank))
+    ]
+    report = describe(diagnose(steps, by_rank[0], script_waits=by_rank[1]), Setup(Settings()))
+    assert "11% for the link" in report and f"collectives take {(0.4 + other_rank) / 2:.0%}" in report
+    assert words in report and ("average_tokens" in report) == (tokens > 0.2)

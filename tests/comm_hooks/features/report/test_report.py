@@ -16,6 +16,8 @@ from accelerate.comm_hooks import attach
 from ...commands import launch, run
 from ...ranks import messages, on_ranks
 from ...training import accelerator_for, loss_on_batch, mlp, prepared_mlp, train, weights_of
+from ..watchdog import scripts
+from ..watchdog.cluster import Cluster
 from .reports import PAUSE, REPORT, last_report, reports_in
 
 
@@ -177,3 +179,35 @@ def test_the_bare_flag_on_a_script_that_just_ends(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     output = run(launch("--cpu", "--num_processes", 2, "--ddp_comm_report", tmp_path / "train.py"))
     assert len(re.findall(r"steps 4 to \d+, under plain DDP:\n.*% for the link.*\n.* 1.0 MB", output)) == 2
+
+
+def _get_num_items_in_batch(accelerator):
+    """Has the name of Trainer's method."""
+    time.sleep(PAUSE * dist.get_rank())
+    accelerator.gather(torch.ones(1))
+
+
+def gathering():
+    accelerator, model, optimizer = prepared_mlp(REPORT)
+    with messages() as said:
+        for step in range(8):
+            _get_num_items_in_batch(accelerator)
+            # It calls `gather`, whose time must not count twice.
+            accelerator.pad_across_processes(torch.ones(1))
+            train(accelerator, model, optimizer, [step])
+        last_report(accelerator)
+    return reports_in(said)
+
+
+def test_it_times_the_scripts_collectives_and_knows_trainers():
+    (report,) = on_ranks(gathering)[0]
+    assert re.search(r"own collectives take \d+% of it, of which \d+% is Trainer's count of tokens", report)
+
+
+def test_it_names_the_interface_with_its_rating_and_the_rate_reached(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.slow_down(20)
+        cluster.start_ranks(scripts.train, REPORT, {}, "DDP", None, 256)
+        cluster.assert_healthy()
+        rate = re.search(r"at least (\S+) Mbit/s on the interface wire, which is rated at 10,000", cluster.log(0))
+    assert 0 < float(rate[1]) < 30

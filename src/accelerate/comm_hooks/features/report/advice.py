@@ -16,11 +16,14 @@ from ..auto.policy import NEGLIGIBLE_WAIT, TOLERANCE
 LEAST_GAIN = NEGLIGIBLE_WAIT
 # The share of a step from which a wait is worth a change. The mildest hook wins back half of it.
 LEAST_WAIT = 2 * LEAST_GAIN
+# How many times as fast a setting that costs loss must make a step, to be advised.
+LEAST_LOSSY_GAIN = 1.3
 # The share of a step's compute for which backward hides a transfer.
 _HIDDEN = 2 / 3
 _NEXT_HOOK = {"fp16": "int8", "bf16": "int8", "int8": "int4", "int4": "int2"}
 # The bytes of `int4` over those of other hooks.
 _INT4_OVER = {"no": 1 / 7.5, "fp16": 1 / 3.8, "bf16": 1 / 3.8, "int8": 1 / 1.9}
+_STRONG = ("int4", "int2", "int1")
 LOCAL_STEPS = (
     "Even int4 waits for this link. `--ddp_comm_hook int4 --ddp_sync_every 16` sends a sixteenth as much, but can "
     "cost loss."
@@ -54,32 +57,79 @@ class Setup:
         return self.parallelism == "DDP" and self.period == 1 and not self.can_round_weights
 
 
-def for_a_slow_link(setup: Setup, tolerates_noise: bool, first_step: int, gain: float) -> str:
-    """What to try next. `gain` is how much faster a step would be without the wait, from `first_step` on."""
-    settings, without = setup.settings, f"Without that wait, a step would be {gain:.1f}x as fast."
-    hook, first_hook = settings.built_in, "int4" if tolerates_noise else "int8"
-    if setup.obstacle:
-        return f"The link is slow. {without}\nNo hook can mend that here: {setup.obstacle}."
+def for_a_slow_link(setup: Setup, tolerates_noise: bool, first_step: int, gain: float, on_interface: str = "") -> str:
+    """
+    What to try next.
+
+    Args:
+        gain: How much faster a step would be without the wait, from `first_step` on.
+        on_interface: What to check in the network, which costs no loss and so comes before any setting.
+    """
+    settings = setup.settings
+    hook = settings.built_in
     if hook and hook.start_option and first_step <= (start := settings.all_options[hook.start_option]):
         return f"{hook.name} compresses only from step {start}. To start sooner, lower `{hook.start_option}`."
-    if setup.period > 1:
-        longer = f"`--ddp_sync_every {2 * setup.period}`, which can cost loss"
-        remedy = longer if settings.has_hook else f"`{_flags(first_hook, {})}`"
-        return f"The link is still slow. {without}\nTry {remedy}."
-    int4_waits = (gain - 1) * _INT4_OVER.get(settings.name, 1) > _HIDDEN or settings.name in ("int4", "int2", "int1")
-    further = f"\n{LOCAL_STEPS}" * (int4_waits and tolerates_noise and setup.could_step_locally)
-    if setup.can_round_weights and not settings.compressing_options:
-        remedy = f"Try `{_flags(None if settings.has_hook else first_hook, {'weights': 'int8'})}`"
-    elif not settings.has_hook or setup.runs_own_hook:
-        remedy = f"Try `{_flags('auto', {})}`"
-    elif (following := _NEXT_HOOK.get(settings.name)) and (tolerates_noise or following in FINE_HOOKS):
-        remedy = f"Try `{_flags(following, {})}`{', which can cost a little loss' * HOOKS[following].costs_loss}"
+    still = "still " if settings.has_hook or setup.period > 1 else ""
+    lines = [f"The link is {still}slow. Without that wait, a step would be {gain:.1f}x as fast.", on_interface]
+    if setup.obstacle:
+        lines.append(f"No hook can mend that here: {setup.obstacle}.")
     else:
+        lines.append(_next_setting(setup, tolerates_noise, gain))
+        if tolerates_noise and setup.could_step_locally and _gain_over_int4(settings.name, gain) >= LEAST_LOSSY_GAIN:
+            lines.append(LOCAL_STEPS)
+    return "\n".join(filter(None, lines))
+
+
+def _gain_of_half_the_bytes(gain: float) -> float:
+    """`gain` is that of sending nothing. Times are in units of a step's compute, a part of which hides a transfer."""
+    transfer = gain - 1 + _HIDDEN
+    return gain / (1 + max(transfer / 2 - _HIDDEN, 0))
+
+
+def _gain_over_int4(hook: str, gain: float) -> float:
+    """The most that local steps could gain once the hook is `int4` or stronger. `gain` is the most under `hook`."""
+    return gain if hook in _STRONG else 1 + (gain - 1) * _INT4_OVER.get(hook, 1) - _HIDDEN
+
+
+def _next_setting(setup: Setup, tolerates_noise: bool, gain: float) -> str:
+    """The setting that goes one step further than those in force. One that costs loss must be worth that."""
+    settings, first_hook = setup.settings, "int4" if tolerates_noise else "int8"
+    is_worth_loss = _gain_of_half_the_bytes(gain) >= LEAST_LOSSY_GAIN
+    larger_steps = "Accumulate gradients over more batches, or use larger ones."
+    if setup.period > 1:
+        if not settings.has_hook:
+            return f"Try `{_flags(first_hook, {})}`."
+        return f"Try `--ddp_sync_every {2 * setup.period}`, which can cost loss." if is_worth_loss else larger_steps
+    following = _NEXT_HOOK.get(settings.name)
+    if setup.can_round_weights and not settings.compressing_options:
+        remedy = f"`{_flags(None if settings.has_hook else first_hook, {'weights': 'int8'})}`"
+    elif not settings.has_hook or setup.runs_own_hook:
+        remedy = f"`{_flags('auto', {})}`"
+    elif following is None or not (tolerates_noise or following in FINE_HOOKS):
+        return larger_steps
+    elif not HOOKS[following].costs_loss:
+        remedy = f"`{_flags(following, {})}`"
+    elif is_worth_loss:
+        remedy = f"`{_flags(following, {})}`, which can cost a little loss"
+    else:
+        return larger_steps
+    return f"Try {remedy}, or compare all hooks: put `comm-bench` in place of `launch`."
+
+
+def for_script_collectives(token_share: float, late_rank: int | None) -> str:
+    """`token_share` is the part of their time that is Trainer's count of tokens. `late_rank` makes the others wait."""
+    if late_rank is not None:
+        return f"In the script's own collectives, the others wait for rank {late_rank}. Look at its data loading."
+    if token_share > 0.5:
         return (
-            f"The link is still slow. {without} Accumulate gradients over more batches, or use larger ones.{further}"
+            "Trainer waits for a round trip in each step to count the tokens of all ranks. Set "
+            "`average_tokens_across_devices=False` to save that. Each rank then divides its loss by its own number of "
+            "tokens, so a token in a short batch weighs more than one in a long batch. If all batches have equally "
+            "many tokens, nothing changes."
         )
     return (
-        f"The link is slow. {without}\n{remedy}, or compare all hooks: put `comm-bench` in place of `launch`.{further}"
+        "No hook can shorten the script's own collectives. Call `gather`, `reduce` and `wait_for_everyone` less "
+        "often, as by adding metrics up on each rank until they are logged."
     )
 
 
@@ -135,7 +185,7 @@ def recommend(
     lossy = [
         each.name
         for each in candidates
-        if each not in keeps_loss and each.name != "auto" and (1 + LEAST_GAIN) * each.step < best.step
+        if each not in keeps_loss and each.name != "auto" and LEAST_LOSSY_GAIN * each.step <= best.step
     ]
     costs = "known to cost loss" if tolerates_noise else "likely to cost loss under this optimizer"
     caveat = f"Faster a step but {costs}, so compare a full run first: {', '.join(lossy)}.\n" * bool(lossy)

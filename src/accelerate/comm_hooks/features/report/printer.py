@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ...handle import Handle
 from ...notices import Notices
-from ...runtime.gloo import shared_name
+from ...runtime.gloo import is_gloo, shared_name
 from ...runtime.lifetime import at_exit
 from ...runtime.optimizers import listen_to_steps
 from ...runtime.torch_internals import group_store
@@ -18,6 +18,7 @@ from ..auto.optimizers import OptimizerWatch
 from . import COMM_REPORT
 from .advice import Setup
 from .diagnosis import describe, diagnose
+from .network import Network
 from .recorder import WARM_UP_STEPS, Step, StepRecorder
 
 
@@ -63,11 +64,11 @@ class ReportPrinter:
         self._store = dist.PrefixStore(shared_name(group, handle.device), group_store(group))
         self._rank = dist.get_rank()
         self._others = [str(rank) for rank in dist.get_process_group_ranks(group) if rank != self._rank]
-        self._prints = prints
+        self._prints, self._is_gloo = prints, is_gloo(group, handle.device)
         self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._steps: deque[Step] = deque(maxlen=max(_STEPS_KEPT, 3 * handle.period))
         self._shared_at, self._has_printed = 0.0, False
-        self.recorder = StepRecorder(lambda: self.handles, self._on_step)
+        self.recorder = StepRecorder(lambda: self.handles, handle.device, self._on_step)
         listen_to_steps(self.recorder)
         self._optimizers = OptimizerWatch()
         # It prints once, whether this or the exit calls it.
@@ -101,7 +102,8 @@ class ReportPrinter:
                 self._has_printed = self._print()
         elif len(self._steps) <= first_report or time.monotonic() > self._shared_at + len(self._others) / _WRITES:
             self._shared_at = time.monotonic()
-            waits = array("d", [self._steps[0].number, *(step.wait for step in self._steps)])
+            pairs = (seconds for step in self._steps for seconds in (step.wait, step.script_wait))
+            waits = array("d", [self._steps[0].number, *pairs])
             self._store.set(str(self._rank), waits.tobytes())  # type: ignore[arg-type]
 
     def _print(self) -> bool:
@@ -109,12 +111,15 @@ class ReportPrinter:
         if not self._store.check(self._others):
             return False
         waits = {self._rank: {step.number: step.wait for step in self._steps}}
+        script_waits = {self._rank: {step.number: step.script_wait for step in self._steps}}
         for rank, shared in zip(self._others, self._store.multi_get(self._others)):
             first, *values = array("d", shared)
-            waits[int(rank)] = dict(enumerate(values, int(first)))
-        if found := diagnose(self._steps, waits, self._setup.period):
+            waits[int(rank)] = dict(enumerate(values[::2], int(first)))
+            script_waits[int(rank)] = dict(enumerate(values[1::2], int(first)))
+        if found := diagnose(self._steps, waits, self._setup.period, script_waits):
+            text = describe(found, self._setup, self._optimizers.tolerate_noise, Network.find(self._is_gloo))
             # A progress bar may have left its line open.
-            print(f"\n{describe(found, self._setup, self._optimizers.tolerate_noise)}", flush=True)
+            print(f"\n{text}", flush=True)
         return found is not None
 
     def _print_last(self) -> None:

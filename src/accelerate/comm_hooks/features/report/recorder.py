@@ -5,11 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ...handle import Handle
 from ...runtime.clock import Timestamp, is_capturing
+from ...stats import Wait
+from .script_waits import Call, ScriptWaits
 
 
 # A script's first steps allocate, compile, and rebuild DDP's buckets.
@@ -17,21 +20,37 @@ WARM_UP_STEPS = 3
 
 
 class Step(NamedTuple):
-    """From one optimizer step to the next, with all the backward passes between. `number` counts from 1."""
+    """
+    From one optimizer step to the next, with all the backward passes between.
+
+    Args:
+        number: Counts from 1.
+        wait: The seconds in which training waited for exchanges.
+        overlap: The seconds before those waits in which the exchanges were under way already.
+        link_bytes: What crossed the slowest link: from this machine to others, or else from this rank.
+        script_wait: The seconds in the script's own collectives.
+        token_wait: The part of that in which Trainer counted tokens.
+    """
 
     number: int
     seconds: float
     wait: float
     bytes_sent: float
     syncs: float = 1
+    overlap: float = 0
+    link_bytes: float = 0
+    script_wait: float = 0
+    token_wait: float = 0
 
 
 class _Pending(NamedTuple):
     number: int
     start: Timestamp
     end: Timestamp
-    waits: list[tuple[Timestamp, Timestamp]]
+    waits: list[Wait]
+    calls: list[Call]
     bytes_sent: float
+    link_bytes: float
     syncs: float
 
 
@@ -41,14 +60,18 @@ class StepRecorder:
 
     Args:
         handles: Gives those of the models to measure.
+        device: The one that they train on.
         on_step: Called at the end of each step, with those steps that the device has newly got through.
 
     Attributes:
         count: The steps so far. The first has no start, and so is never recorded.
     """
 
-    def __init__(self, handles: Callable[[], Iterable[Handle]], on_step: Callable[[list[Step]], None]) -> None:
+    def __init__(
+        self, handles: Callable[[], Iterable[Handle]], device: torch.device, on_step: Callable[[list[Step]], None]
+    ) -> None:
         self.count = 0
+        self._script_waits = ScriptWaits(device)
         self._handles = handles
         self._on_step = on_step
         self._followed: Callable[[], Optimizer | None] = lambda: None
@@ -76,18 +99,30 @@ class StepRecorder:
         start, self._start = self._start, Timestamp(handles[0].device)
         totals = [handle.meter.totals(reset=True, reader=self) for handle in handles]
         waits = [wait for handle in handles for wait in handle.meter.take_waits(self)]
+        calls = self._script_waits.take()
         if start is not None:
             sent = sum(total["bytes_within_node"] + total["bytes_between_nodes"] for total in totals)
-            self._pending.append(
-                _Pending(self.count, start, self._start, waits, sent, max(each["steps"] for each in totals))
-            )
+            between = sum(total["bytes_between_nodes"] * _ranks_here(each) for total, each in zip(totals, handles))
+            syncs = max(each["steps"] for each in totals)
+            self._pending.append(_Pending(self.count, start, self._start, waits, calls, sent, between or sent, syncs))
         self._on_step(self.finished())
 
     def finished(self) -> list[Step]:
         """The steps that the device has got through since the last call. It never waits for the device."""
         steps = []
         while self._pending and self._pending[0].end.has_passed():
-            number, start, end, waits, sent, syncs = self._pending.popleft()
-            wait = sum(after.seconds_since(before) for before, after in waits)
-            steps.append(Step(number, end.seconds_since(start), wait, sent, syncs))
+            number, start, end, waits, calls, sent, link_bytes, syncs = self._pending.popleft()
+            wait = sum(each.end.seconds_since(each.start) for each in waits)
+            overlap = sum(each.start.seconds_since(each.sending_since) for each in waits)
+            in_calls = [(each.end.seconds_since(each.start), each.counts_tokens) for each in calls]
+            script = sum(seconds for seconds, _ in in_calls)
+            tokens = sum(seconds for seconds, counts_tokens in in_calls if counts_tokens)
+            steps.append(
+                Step(number, end.seconds_since(start), wait, sent, syncs, overlap, link_bytes, script, tokens)
+            )
         return steps
+
+
+def _ranks_here(handle: Handle) -> int:
+    """The ranks that share the first machine's link, which is that of the rank that prints."""
+    return len(handle.topology.nodes[0])

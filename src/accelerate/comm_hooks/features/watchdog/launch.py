@@ -1,0 +1,75 @@
+"""What the launcher and each rank call before a process group exists. Without a `ddp_*` setting, nothing happens."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch.distributed as dist
+
+from ....utils.environment import get_cpu_distributed_information
+from ...config.environment import read_environment
+from ...config.settings import PYTHON, Settings
+from ...runtime.lifetime import at_exit
+from .interface import choose_gloo_interface, has_one_machine
+from .start import Member, StartWatch, end_frozen_workers, workers
+
+
+_start_watch: StartWatch | None = None
+
+
+def is_chosen(settings: Settings | None = None) -> bool:
+    """
+    Whether `settings`, or else the environment's, ask for more than stock accelerate does. Stock takes
+    `bucket_cap_mb` from Python too.
+    """
+    try:
+        settings = settings or Settings.from_layers(read_environment(os.environ))
+    except ValueError:
+        # `Accelerator` and `attach` report bad settings, on every rank.
+        return False
+    return settings.compresses or bool(settings.fields) or settings.sources.get("bucket_cap_mb", PYTHON) != PYTHON
+
+
+def _main_address() -> tuple[str, int] | None:
+    with suppress(KeyError, ValueError):
+        return os.environ["MASTER_ADDR"], int(os.environ.get("MASTER_PORT") or 29500)
+    return None
+
+
+def choose_interface(settings: Settings | None = None) -> None:
+    """`import accelerate` calls this in a launched process, since the script may open the process group itself."""
+    if is_chosen(settings) and (address := _main_address()):
+        choose_gloo_interface(*address)
+
+
+def before_process_group(settings: Settings | None = None) -> None:
+    """Chooses the interface, and watches the start of the default process group, which is about to be opened."""
+    global _start_watch
+    if not dist.is_available() or dist.is_initialized() or not is_chosen(settings):
+        return
+    choose_interface(settings)
+    own, address = get_cpu_distributed_information(), _main_address()
+    if address and own.world_size > 1 and not has_one_machine() and _start_watch is None:
+        # torchrun numbers the ranks itself, and may do so differently after a restart.
+        is_numbered_by_user = "TORCHELASTIC_RUN_ID" not in os.environ
+        member = Member("rank", own.rank, own.world_size, *address, is_numbered_by_user)
+        _start_watch = StartWatch(member, dist.is_initialized)
+        at_exit(_start_watch.stop, priority=3)
+
+
+@contextmanager
+def watching_launch(args: argparse.Namespace) -> Iterator[None]:
+    """The block in which `accelerate launch` runs torchrun, with the ranks' variables in the environment."""
+    backend = args.rdzv_backend or "static"
+    # torch's other rendezvous backends have no store at the main address.
+    if args.num_machines < 2 or not args.main_process_ip or backend not in ("static", "c10d") or not is_chosen():
+        yield
+        return
+    address = str(args.main_process_ip), int(args.main_process_port)
+    member = Member("machine_rank", int(args.machine_rank), args.num_machines, *address, backend == "static")
+    watch = StartWatch(member, lambda: bool(workers()), end_frozen_workers)
+    try:
+        yield
+    finally:
+        watch.stop()
