@@ -196,8 +196,9 @@ def _watchdog(found: dict) -> Iterator[Target]:
         "<=",
         0.5,
     )
+    # A window of ten seconds may hold ten beats or eleven. If every rank read every beat, this would be near 8.
     for state in few:
-        yield f"the store's bytes a rank at 64 ranks over those at 8, {state}", many[state] / few[state], "<=", 1.1
+        yield f"the store's bytes a rank at 64 ranks over those at 8, {state}", many[state] / few[state], "<=", 1.25
 
 
 def _triton(found: dict) -> Iterator[Target]:
