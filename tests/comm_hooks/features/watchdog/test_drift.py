@@ -3,7 +3,6 @@
 import copy
 import io
 import time
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader
 from accelerate.comm_hooks import attach
 from accelerate.comm_hooks.features.watchdog.entry import _watchdog
 from accelerate.comm_hooks.registry import process_registry
+from accelerate.local_sgd import LocalSGD
 
 from ...ranks import messages, on_ranks
 from ...training import accelerator_for, loss_on_batch, mlp, prepared_mlp, train, trained_weights
@@ -176,11 +176,15 @@ def with_torchs_zero(fields):
     return model
 
 
-def stepping_alone(fields):
-    accelerator, model, optimizer = prepared_mlp(fields)
-    for step in range(9):
-        with model.no_sync() if step >= 3 and "comm_hook" in fields else nullcontext():
-            train(accelerator, model, optimizer, [step])
+def under_local_sgd(fields):
+    """Its averages fall between the optimizer's steps, after which each rank steps alone again."""
+    accelerator, model, optimizer = prepared_mlp(fields, gradient_accumulation_steps=2)
+    train(accelerator, model, optimizer, range(3))
+    with LocalSGD(accelerator, model, local_sgd_steps=3) as local_sgd:
+        for step in range(12):
+            with accelerator.accumulate(model):
+                train(accelerator, model, optimizer, [step])
+                local_sgd.step()
     return model
 
 
@@ -193,7 +197,7 @@ def stepping_alone(fields):
         (accumulating, {"shard_optimizer": True}),
         (accumulating, {"shard_gradients": True}),
         (with_torchs_zero, FP16),
-        (stepping_alone, FP16),
+        (under_local_sgd, FP16),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )

@@ -111,7 +111,7 @@ class Comparer:
         self._rates: list[float] = []
         self._has_optimizer = self._has_stepped = self._is_loaded = self._was_loaded = False
         self._updates = self._last_step = self._loads = 0
-        self._due = 1
+        self._due, self._last_pass_synced = 1, True
         self._on_device: deque[_Taken] = deque()
         # Filled by the training thread, and emptied by the heartbeat's.
         self._ready: deque[tuple[_Taken, Fingerprint]] = deque(maxlen=_MOST_PENDING)
@@ -150,14 +150,16 @@ class Comparer:
             self._has_stepped = False
             # Synchronised backward passes are the better clock: it stays the same on a rank that skips an update.
             step = round(handle.meter.totals(reader=self)["steps"]) if handle.is_measured else self._updates
-            # Without a new one, the update was made from this rank's own gradients, as `LocalSGD` means it to be.
-            if step > self._last_step and (self._has_optimizer or step >= _FIRST_STEP_BY_HAND):
+            # Under `no_sync`, the update was made from this rank's own gradients, as `LocalSGD` means it to be.
+            is_shared = self._last_pass_synced and step > self._last_step
+            if is_shared and (self._has_optimizer or step >= _FIRST_STEP_BY_HAND):
                 self._last_step = step
                 # A loop that loads weights at every step is compared only the first time.
                 if step >= self._due or (self._is_loaded and not self._was_loaded):
                     self._due = 2 ** step.bit_length()
                     self._take(handle, f"after step {step}", with_frozen=self._is_loaded)
                 self._is_loaded, self._was_loaded = False, self._is_loaded
+        self._last_pass_synced = getattr(handle.model(), "require_backward_grad_sync", True)
         self.warn()
 
     def _before_load(self) -> None:
