@@ -166,3 +166,24 @@ def test_a_change_to_a_file_too_large_to_copy_is_stopped_and_named(tmp_path):
         sparse.truncate(2**31)
     [(_, error)] = on_new_ranks(inside, project, too_large_to_copy, tmp_path / "scratch", size=1)
     assert f"tried to change {project / 'data.bin'}," in error
+
+
+def writing_again_after_a_fork():
+    """The child stands for a data loader's worker, which is forked while a logger's thread writes."""
+    reading, writing = os.pipe()
+
+    def fork(*_):
+        if not os.fork():
+            os.close(writing)
+            os._exit(len(os.read(reading, 1)))
+
+    with patch.object(Overlay, "_copy", fork):
+        Path("first").write_text("")
+    return Path("second").write_text("new")
+
+
+def test_a_fork_during_a_write_does_not_block_later_writes(tmp_path):
+    [(_, (written, _))] = on_new_ranks(
+        inside, make_project(tmp_path / "project"), writing_again_after_a_fork, tmp_path / "scratch", size=1
+    )
+    assert written == 3

@@ -14,6 +14,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial, wraps
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -97,8 +98,10 @@ class Overlay:
         path, copy = self._locate(name, follows)
         if not name or self._is_free(path):
             return name and str(path)
-        with open(self._scratch / "lock", "w") as lock:
+        with open(self._scratch / "lock", "w") as lock, ExitStack() as unlocking:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            # Closing would not unlock the file if another thread has forked meanwhile, as a data loader does.
+            unlocking.callback(fcntl.flock, lock, fcntl.LOCK_UN)
             if os.path.isdir(self._read(str(path.parent))):
                 copy.parent.mkdir(parents=True, exist_ok=True)
             self._copy(path, copy, keeps, moves)
