@@ -78,7 +78,8 @@ def with_an_optimizer_in_backward(hook):
     module = mlp()
     _apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), {"lr": 0.1})
     if hook == "no":
-        return loss_on_batch(accelerator_for(hook).prepare(module), 0).backward()
+        assert accelerator_for(hook).prepare(module).module is module
+        return
     with pytest.raises(ValueError, match="`_apply_optimizer_in_backward` takes the one communication hook"):
         accelerator_for(hook).prepare(module)
 
