@@ -76,9 +76,6 @@ def _serve(rank, size, port, pipe):
         del outcome
         AcceleratorState._reset_state()
         GradientState._reset_state()
-        # Replicas that have not met hold their models, and would meet at the next test's dataloader.
-        if meetings := sys.modules.get("accelerate.comm_hooks.features.local_steps.meetings"):
-            meetings._passes.__init__()
         os.environ.clear()
         os.environ.update(environment)
         gc.collect()

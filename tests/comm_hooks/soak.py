@@ -42,8 +42,7 @@ def soak(fields, folder):
         optimizer.step()
         optimizer.zero_grad()
         assert optimizer.step_was_skipped == (overflows and (period == 1 or dist.get_rank() == culprit))
-        if (step + 1) % period == 0:
-            the_same_everywhere(accelerator.gather(weights_of(model)[None]))
+        the_same_everywhere(accelerator.gather(weights_of(model)[None]))
         if chance.random() < 0.01:
             accelerator.save_state(folder)
             accelerator.wait_for_everyone()
@@ -66,7 +65,7 @@ def test_ranks_stay_identical_and_memory_flat(hook, shard, tmp_path):
     [
         {"shard_optimizer": True, "comm_state_option": {"weights": "int8"}},
         {"shard_gradients": True, "comm_state_option": {"weights": "int4"}},
-        {"sync_every": 8},
+        {"sync_every": 8, "comm_state_option": {"start_localSGD_iter": 0}},
     ],
 )
 def test_so_they_do_when_weights_are_rounded(fields, tmp_path):

@@ -45,7 +45,7 @@ class Handle(ABC):
     # For advice: whether the option `weights` would send less over the slow link, and why no hook can, if so.
     can_round_weights = False
     obstacle: str | None = None
-    # The steps after which its traffic repeats.
+    # The value of `sync_every`: the number of steps in which each weight is exchanged once.
     period = 1
     parameters: Collection[Tensor]
     topology: Topology
@@ -75,7 +75,10 @@ class Handle(ABC):
         return summarize([self.meter], reset)
 
     def step(self) -> None:
-        """Counts an optimizer step, for `sync_every`. Every rank must call it after each, even a skipped one."""
+        """
+        Ends a training step under `sync_every`, which puts the weights that all ranks share back into the model. The
+        step of a torch optimizer does the same, so only a loop that updates the weights by hand needs this call.
+        """
         self.on_step()
 
     def state_dict(self) -> dict[str, object]:

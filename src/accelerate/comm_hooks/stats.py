@@ -87,10 +87,11 @@ class Stats:
     def add_error_sample(self, figures: torch.Tensor) -> None:
         self._samples.append(HostCopy(figures))
 
-    def end_step(self) -> None:
+    def end_step(self, is_local: bool = False) -> None:
         """Counts a step. Events cost a device's host too much to time the codecs in any but sampled steps."""
         with self._lock:
             self._totals["steps"] += 1
+            self._totals["local_steps"] += is_local
             self._pending_steps.append(None if is_capturing(self._device) else self._intervals)
             is_timed = not has_streams(self._device) or is_sampled(int(self._totals["steps"]) + 1)
             self._intervals = deque(maxlen=_MOST_INTERVALS) if is_timed else None
@@ -148,6 +149,8 @@ def summarize(models: Iterable[Stats], reset: bool = False, reader: object = Non
     summary: dict[str, float] = {name: round(sum(total[name] for total in totals)) for name in _BYTES}
     summary["bytes_sent"] = summary["bytes_within_node"] + summary["bytes_between_nodes"]
     summary["steps"] = round(max((total["steps"] for total in totals), default=0))
+    all_steps = sum(total["steps"] for total in totals)
+    summary["local_step_share"] = sum(total["local_steps"] for total in totals) / max(all_steps, 1)
     summary["compression_ratio"] = _ratio(summary["bytes_plain_ddp"], summary["bytes_sent"])
     plain_between = sum(total["plain_between_nodes"] for total in totals)
     summary["compression_ratio_between_nodes"] = _ratio(plain_between, summary["bytes_between_nodes"])

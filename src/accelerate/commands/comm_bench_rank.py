@@ -107,9 +107,8 @@ def _publish(args: argparse.Namespace, results: dict, findings: dict) -> None:
     hook, advice = recommend(table.candidates_of(rows), plain, results["tolerates_noise"], results["period"])
     rate, latency = link["mbit_per_s"], link["latency_ms"]
     print(f"{results['machines']}. Link: {rate:,.0f} Mbit/s, {latency:.2f} ms for a small all-reduce.")
-    local = f"\nEach hook's row is the mean over a period of {results['period']} local steps." * (
-        results["period"] > 1
-    )
+    local = "\nEach hook's row is that of local steps. Steps that average gradients too take longer."
+    local = local if results["period"] > 1 else ""
     print(f"\n{table.format_table(rows, plain)}{local}\n\n{advice}")
     timed = (row for row in rows if row["hook"] == "int4" and "over_floor" in row)
     int4_waits = any(still_waits(row["over_floor"], row["speedup"]) for row in timed)

@@ -113,6 +113,24 @@ def test_nor_can_one_in_local_steps():
     assert on_ranks(races_in_local_steps) == [[]] * 2
 
 
+def within_a_period_of_local_steps():
+    """The fourth to seventh step of eight, with a gate that has opened and the host far ahead of the device."""
+    with SimulatedGPU().running() as gpu:
+        accelerator, model, optimizer = prepared_mlp({"comm_hook": "int4", "sync_every": 8})
+        optimizer.param_groups[0]["lr"] = 1e-4
+        train(accelerator, model, optimizer, range(43))
+        gpu.waits.clear(), gpu.pageable.clear(), gpu.launches.clear()
+        train(accelerator, model, optimizer, range(4))
+    assert accelerator.comm_stats()["local_step_share"] == 15 / 47 and not gpu.races
+    swapping = sum(count for name, count in gpu.launches.items() if name.startswith("_foreach") and "norm" not in name)
+    return gpu.waits, gpu.pageable, swapping / 4
+
+
+def test_a_local_step_waits_for_nothing_and_swaps_in_a_few_launches():
+    waits, pageable, launches = on_ranks(within_a_period_of_local_steps)[0]
+    assert not waits and not pageable and 8 <= launches <= 16
+
+
 @parameterized.expand(FAULTS)
 def test_a_planted_race_is_found(fault):
     fields = {"shard_optimizer": True, "comm_hook": "no"} if "peer" in fault else fields_for("int4")

@@ -39,14 +39,19 @@ def _warn(how: str, remedy: str) -> None:
         )
 
 
+def is_called_by_dcp() -> bool:
+    """Whether `torch.distributed.checkpoint` is on the call stack. It tells an optimizer nothing about who asks."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith("torch.distributed.checkpoint") for module in modules)
+
+
 def is_left_out_by_dcp() -> bool:
     """
     Whether `torch.distributed.checkpoint` is asking, in which case this warns.
 
     It keeps only the usual keys, or loads only those that the new run already has and fails on any that is missing.
     """
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    if asks := any(module.startswith("torch.distributed.checkpoint") for module in modules):
+    if asks := is_called_by_dcp():
         _warn("`torch.distributed.checkpoint`", "`accelerator.save_state` keeps it.")
     return asks
 

@@ -67,7 +67,7 @@ class BucketHook:
         self.topology = Topology.discover(self.group, self._device)
         self.exclusion = Exclusion(options["exclude"])
         self.specs = make_specs(names := names_of(model), averaged, self.exclusion)
-        self._routes = routes = Routes({spec.index: names[p][0] for p, spec in self.specs.items()}, notices)
+        self.routes = routes = Routes({spec.index: names[p][0] for p, spec in self.specs.items()}, notices)
         self.is_lossy = settings.has_hook or options["within_node"] not in UNROUNDED
         self._loop = LoopWatch(self.specs.values() if self.is_lossy else ())
         self.gradients_are_bucket_views: bool = model.gradient_as_bucket_view
@@ -195,7 +195,7 @@ class BucketHook:
     def _jobs(self, bucket: Bucket) -> Iterator[Job]:
         if bucket.is_first:
             if self._masks is not None:
-                self._routes.set_masked(self._masks.masked_keys())
+                self.routes.set_masked(self._masks.masked_keys())
             yield from self._sampler.first_jobs()
             yield from self.averager.begin(self._sync)
         self._earlier.take_out(bucket, self._sync)

@@ -81,25 +81,25 @@ def _refuse_unsynchronised_start(model: DistributedDataParallel) -> None:
         stop_watching_forward(model, "static_graph")
 
 
-class _ForwardWatch:
-    """A forward pre-hook that does nothing in a copy or a pickle of the model."""
+class TransientHook:
+    """A module's hook of any kind that calls `callback`, and does nothing in a copy or a pickle of the module."""
 
-    def __init__(self, callback: Callable[[DistributedDataParallel], None]) -> None:
+    def __init__(self, callback: Callable[..., None]) -> None:
         self._callback = torch.compiler.disable(callback)
 
-    def __call__(self, model: DistributedDataParallel, inputs: tuple) -> None:
-        self._callback(model)
+    def __call__(self, *arguments: object) -> None:
+        self._callback(*arguments)
 
     def __reduce__(self) -> tuple:
-        # Called as a hook, `{}.get(model, inputs)` returns the inputs. It loads without accelerate.
-        return getattr, ({}, "get")
+        # A tuple's `__init__` takes any arguments and returns `None`. A pickle of it loads without accelerate.
+        return getattr, ((), "__init__")
 
 
 def watch_forward(
     model: DistributedDataParallel, name: str, callback: Callable[[DistributedDataParallel], None]
 ) -> None:
     """Calls `callback` before each of the model's forward passes, in place of an earlier one of that `name`."""
-    forward_pre_hooks(model)[f"comm_hook_{name}"] = _ForwardWatch(callback)
+    forward_pre_hooks(model)[f"comm_hook_{name}"] = TransientHook(lambda model, inputs: callback(model))
 
 
 def stop_watching_forward(model: DistributedDataParallel, name: str) -> None:

@@ -54,6 +54,18 @@ def add_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_add_(group[0], group[1])
 
 
+def sums_of(firsts: Sequence[Tensor], seconds: Sequence[Tensor], factor: int = 1) -> Sequence[Tensor]:
+    """Returns `first + factor * second` for each pair. All tensors must have one type and device."""
+    return torch._foreach_add(list(firsts), list(seconds), alpha=factor)
+
+
+def without_infinities(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Returns copies that are clamped to the finite range. All tensors must have one type and device."""
+    largest = torch.finfo(tensors[0].dtype).max
+    torch._foreach_clamp_max_(copies := torch._foreach_clamp_min(list(tensors), -largest), largest)
+    return copies
+
+
 def zero_each(tensors: Sequence[Tensor]) -> None:
     for (group,) in _alike(tensors):
         torch._foreach_zero_(group)

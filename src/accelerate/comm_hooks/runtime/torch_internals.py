@@ -41,6 +41,7 @@ _read_torch_names = attrgetter(
     "Tensor._post_accumulate_grad_hooks",
     "Tensor._version",
     *("_foreach_add_", "_foreach_copy_", "_foreach_mul_", "_foreach_norm", "_foreach_zero_"),
+    *("_foreach_add", "_foreach_clamp_max_", "_foreach_clamp_min"),
 )
 read_ddp_names = attrgetter(
     "_comm_hooks", "_forward_pre_hooks", "_has_rebuilt_buckets", "_join_config.enable", "_use_python_reducer"

@@ -93,7 +93,7 @@ def check_repeatable(name: str, sharding: dict) -> None:
 
 
 def train_locally(name: str) -> torch.Tensor:
-    """Each rank's weights after a step of ordinary DDP and two periods of local steps."""
+    """Each rank's weights and buffers after a step of ordinary DDP and five local steps, which end a period."""
     options = {"start_localSGD_iter": 1}
     fields = {"comm_hook": name, "comm_state_option": options, "sync_every": 2, "find_unused_parameters": True}
     accelerator = Accelerator(comm_hook=fields)
@@ -101,12 +101,13 @@ def train_locally(name: str) -> torch.Tensor:
     (module := Demanding(300)).register_buffer("last_inputs", torch.zeros(16, 64))
     model, optimizer = accelerator.prepare(module, torch.optim.AdamW(module.parameters()))
     torch.manual_seed(accelerator.process_index)
-    for step in range(5):
-        accelerator.backward(model(inputs := torch.randn(16, 64).to(accelerator.device), branch=step == 3))
+    for step in range(6):
+        loss = model(inputs := torch.randn(16, 64).to(accelerator.device), branch=step == 3)
         module.get_buffer("last_inputs").copy_(inputs)
+        accelerator.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
-    assert accelerator.comm_stats()["steps"] == 5
+    assert accelerator.comm_stats()["local_step_share"] == 5 / 6
     state = torch.cat([tensor.float().flatten() for tensor in module.state_dict().values()])
     return accelerator.gather(state).view(accelerator.num_processes, -1)
 

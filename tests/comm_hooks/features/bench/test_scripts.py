@@ -98,7 +98,7 @@ def with_local_steps(start, *arguments):
 
 
 @pytest.mark.parametrize("start", [0, 100])
-def test_under_local_steps_a_row_is_the_mean_of_a_period(project, start):
+def test_under_local_steps_a_row_is_that_of_local_steps_alone(project, start):
     _, plain, fp16, low_rank = on_ranks(with_local_steps, start, project, ["fp16", "power_sgd"], [SCRIPT])[0]["rows"]
     assert plain["bytes_per_step"] == BYTES and fp16["bytes_per_step"] == pytest.approx(BYTES / 4, rel=0.02)
     assert plain["gradient_error"] == 0 and fp16["gradient_error"] is None

@@ -6,8 +6,8 @@ from torch import nn
 from accelerate.local_sgd import LocalSGD
 
 from ...ranks import bytes_written, counts_bytes, messages, on_ranks
-from ...training import relative_error, the_same_everywhere, train, weights_of
-from .replicas import prepared
+from ...training import noise, relative_error, the_same_everywhere, train, weights_of
+from .replicas import prepared, versions_of
 
 
 def trained(hook, as_stock=False):
@@ -35,3 +35,23 @@ def test_it_skips_frozen_weights_and_compresses_under_a_hook():
     results = on_ranks(trained, "int4")
     assert 0.02 < relative_error(the_same_everywhere([moved for moved, _ in results]), exact) < 0.25
     assert results[0][1] < fewer / 3
+
+
+def after_a_load(is_alike):
+    """The error of the average, as a share of what the steps since the load have changed."""
+    accelerator, model, optimizer = prepared("int4")
+    with LocalSGD(accelerator, model, 8) as local_sgd:
+        for step in range(4):
+            if step == 2:
+                key = 0 if is_alike else accelerator.process_index
+                model.load_state_dict({name: noise(each.shape, key) for name, each in model.state_dict().items()})
+                start = accelerator.reduce(weights_of(model), "mean")
+            train(accelerator, model, optimizer, [step])
+            local_sgd.step()
+        exact = accelerator.reduce(weights_of(model), "mean")
+    assert versions_of(model) == 1
+    return relative_error(weights_of(model) - start, exact - start)
+
+
+def test_what_the_script_loads_is_not_rounded_as_if_it_were_learned():
+    assert 0.02 < on_ranks(after_a_load, True)[0] < 0.25 and on_ranks(after_a_load, False)[0] < 1e-4

@@ -1,244 +1,244 @@
-"""What replicas compute, and when they are the same."""
+"""What replicas compute and send."""
 
 import copy
 import math
-import time
+import os
+from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from accelerate.comm_hooks import attach
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.comm_hooks.averaging.bucket import ParameterSpec
+from accelerate.comm_hooks.features.local_steps.fragments import cut_into_fragments
 
-from ...models import Awkward, Branching, Tied
-from ...ranks import THREE_BY_TWO, TWO_BY_TWO, UNEQUAL, count_of, on_ranks
-from ...training import flat, loss_on_batch, mlp, noise, relative_error, the_same_everywhere, train, weights_of
-from .replicas import distinct, local, prepared, versions_of
+from ...models import Awkward, Branching, Checkpointed, Tied
+from ...ranks import THREE_BY_TWO, TWO_BY_TWO, UNEQUAL, on_new_ranks, on_ranks
+from ...training import Dictated, flat, loss_on_batch, mlp, noise, relative_error, train, weights_of
+from .replicas import assert_has_learned_from_all, distinct, local, loss_on_own_outputs, prepared, versions_of
+
+
+def fragment_numbers(parameters, count):
+    """For each value of the parameters, the fragment that sends it, or -1."""
+    copies = [torch.full_like(parameter, -1) for parameter in parameters]
+    specs = [ParameterSpec(index, each, ()) for index, each in enumerate(copies)]
+    for number, chunks in enumerate(cut_into_fragments(specs, count)):
+        for piece in (piece for chunk in chunks for piece in chunk.pieces):
+            piece.weights.add_(number + 1)
+    return flat(copies).long()
+
+
+@pytest.mark.parametrize("shapes", [[(9000, 64), (64, 64), (64,)], [(1, 600_000)], [(2, 3, 99_999)], [(40, 30)] * 500])
+def test_fragments_are_equal_and_hold_each_value_once(shapes):
+    sizes = fragment_numbers(list(map(torch.zeros, shapes)), 16).bincount()
+    assert len(sizes) == 16 and sizes.max() < 1.1 * sizes.min()
 
 
 def by_hand(replicas, steps, period, start, decay):
-    """The recipe, for all replicas in one process. Returns how far the average has moved."""
+    """The recipe, for all replicas in one process. Returns how far the shared weights have moved."""
     models = [mlp() for _ in replicas]
     optimizers = [torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-5) for model in models]
-    everyone, before = sum(replicas, []), weights_of(models[0])
-    anchor, velocity, gain = before, torch.zeros_like(before), {2: 0.4, 3: 0.6, 4: 0.8}[len(replicas)]
-    for step in range(1, steps + 1):
-        for ranks, model, optimizer in zip(replicas, models, optimizers):
-            for rank in (ranks := everyone if step <= start else ranks):
-                inputs = noise((16, 24), step - 1, rank)
+    everyone, before, numbers = sum(replicas, []), weights_of(models[0]), fragment_numbers(mlp().parameters(), period)
+    shared, velocity, gain, pairs = before, torch.zeros_like(before), 0, torch.zeros(2, len(before))
+    for step in range(steps):
+        own, is_due = list(map(weights_of, models)), (numbers == step % period) & (step >= start)
+        change = sum(len(ranks) * weights for ranks, weights in zip(replicas, own)) / len(everyone) - shared
+        limit, pairs = len(replicas) / 2 * change.abs(), torch.where(is_due, torch.stack([change, velocity]), pairs)
+        push = (gain * decay * velocity).clamp(-limit, limit)
+        if (step + 1) % period == 0:
+            steadiness = torch.cosine_similarity(*pairs, dim=0) if pairs[1].any() else torch.ones(())
+            gain = len(replicas) / 4 * (5 * (steadiness - 0.1)).clamp(0, 1)
+        shared, velocity = shared + is_due * (change + push), torch.where(is_due, decay * velocity + change, velocity)
+        for ranks, model, optimizer, weights in zip(replicas, models, optimizers, own):
+            for rank in (ranks := everyone if step < start else ranks):
+                inputs = noise((16, 24), step, rank)
                 ((model(inputs) - inputs.flip(1)).square().mean() / len(ranks)).backward()
             optimizer.step()
             optimizer.zero_grad()
-        if step <= start:
-            anchor = weights_of(models[0])
-        elif (step - start) % period == 0:
-            change = sum(len(r) * weights_of(model) for r, model in zip(replicas, models)) / len(everyone) - anchor
-            push = (gain * decay * velocity).clamp(-change.abs(), change.abs())
-            anchor, velocity = anchor + change + push, decay * velocity + change
-            for model in models:
-                nn.utils.vector_to_parameters(anchor.float(), model.parameters())
-    return anchor - before
+            corrected = weights_of(model) + is_due * (shared - weights)
+            nn.utils.vector_to_parameters(corrected.float(), model.parameters())
+        shared = weights_of(models[0]) if step < start else shared
+    return shared - before
 
 
 def trained(fields, steps):
     adam = lambda parameters, lr: torch.optim.AdamW(parameters, lr, eps=1e-5)  # noqa: E731
     accelerator, model, optimizer = prepared(fields, optimizer_class=adam)
-    before, versions = weights_of(model), []
+    before = weights_of(model)
     for step in range(steps):
         train(accelerator, model, optimizer, [step])
-        versions.append(versions_of(model))
-    return weights_of(model) - before, versions, accelerator.comm_stats()
+        assert versions_of(model) == 1
+    return weights_of(model) - before, accelerator.comm_stats()
 
 
 @parameterized.expand(
     [
-        ("ranks", local("no"), 2, [[0], [1]], (0, 1e-3)),
+        ("ranks", local("no"), 2, [[0], [1]], (0, 2e-3)),
         ("plain_averaging", local("no", outer_momentum=0), 2, [[0], [1]], (0, 1e-4)),
-        ("machines", local("no"), TWO_BY_TWO, [[0, 1], [2, 3]], (0, 1e-3)),
-        ("unequal", local("no", outer_momentum=0.5), UNEQUAL, [[0, 2], [1]], (0, 1e-3)),
-        ("flat", local("no", within_node="flat"), TWO_BY_TWO, [[0], [1], [2], [3]], (0, 1e-3)),
-        ("ddp_first", local("no", start_localSGD_iter=3), TWO_BY_TWO, [[0, 1], [2, 3]], (0, 1e-3)),
-        ("int8", local("int8"), THREE_BY_TWO, [[0, 5], [1, 4], [2, 3]], (1e-3, 0.03)),
+        ("machines", local("no"), TWO_BY_TWO, [[0, 1], [2, 3]], (0, 2e-3)),
+        ("unequal", local("no", outer_momentum=0.5), UNEQUAL, [[0, 2], [1]], (0, 2e-3)),
+        ("flat", local("no", within_node="flat"), TWO_BY_TWO, [[0], [1], [2], [3]], (0, 2e-3)),
+        ("ddp_first", local("no", start_localSGD_iter=3), TWO_BY_TWO, [[0, 1], [2, 3]], (0, 2e-3)),
+        ("int8", local("int8"), THREE_BY_TWO, [[0, 5], [1, 4], [2, 3]], (2e-3, 0.03)),
         ("int4", local("int4"), 2, [[0], [1]], (0.02, 0.25)),
         ("fp16", local("fp16"), 3, [[0], [1], [2]], (1e-5, 2e-3)),
     ]
 )
-def test_replicas_follow_the_recipe_and_have_the_same_bits_at_each_exchange(_, fields, size, replicas, bounds):
+def test_the_shared_weights_follow_the_recipe(_, fields, size, replicas, bounds):
     """The bounds without a hook allow for the momentum's 8 bits of precision."""
     options = fields["comm_state_option"]
-    start, decay = options.get("start_localSGD_iter", 0), options.get("outer_momentum", 0.7)
-    moved, versions, stats = on_ranks(trained, fields, start + 12, size=size)[0]
-    assert versions == [1] * start + ([len(replicas)] * 3 + [1]) * 3 and stats["steps"] == start + 12
-    assert bounds[0] <= relative_error(moved, by_hand(replicas, start + 12, 4, start, decay)) < bounds[1]
+    start, decay = options["start_localSGD_iter"], options.get("outer_momentum", 0.7)
+    moved, stats = on_ranks(trained, fields, start + 14, size=size)[0]
+    assert stats["steps"] == start + 14 and stats["local_step_share"] == 14 / (start + 14)
+    assert bounds[0] <= relative_error(moved, by_hand(replicas, start + 14, 4, start, decay)) < bounds[1]
 
 
-def under_sgd(fields):
-    accelerator, model, optimizer = prepared(fields, optimizer_class=torch.optim.SGD)
-    before = weights_of(model)
-    train(accelerator, model, optimizer, range(4))
-    return weights_of(model) - before
+def bytes_of_each_step():
+    module = nn.Sequential(nn.Linear(24, 8000), nn.Linear(8000, 24))
+    accelerator, model, optimizer = prepared(local(period=8), module, rate=1e-4)
+    sent = [0]
+    for step in range(24):
+        train(accelerator, model, optimizer, [step])
+        sent.append((stats := accelerator.comm_stats())["bytes_between_nodes"])
+    return torch.tensor(sent).diff(), stats
 
 
-def test_a_period_of_sgd_moves_as_far_as_under_ddp():
-    assert 1e-4 < relative_error(on_ranks(under_sgd, local("no"))[0], on_ranks(under_sgd, {})[0]) < 0.05
+def test_every_step_sends_its_share_of_the_bytes():
+    sent, stats = on_ranks(bytes_of_each_step, size="ab")[0]
+    assert 50 < stats["compression_ratio_between_nodes"] < 64 and sent.max() < 1.5 * sent.min()
+    assert 0.05 < stats["relative_error"] < 0.25 and stats["wait_seconds"] > 0
 
 
-def ratios():
-    accelerator, model, optimizer = prepared(local(period=16), nn.Sequential(nn.Linear(24, 4000), nn.Linear(4000, 24)))
-    train(accelerator, model, optimizer, range(16))
-    whole = accelerator.comm_stats()
-    train(accelerator, model, optimizer, range(5))
-    return whole, accelerator.comm_stats()
-
-
-def test_the_ratio_is_that_of_whole_periods():
-    whole, later = on_ranks(ratios, size="ab")[0]
-    assert 90 < whole["compression_ratio_between_nodes"] == later["compression_ratio_between_nodes"] < 128
-    assert 0.05 < whole["relative_error"] < 0.25 and whole["wait_seconds"] > 0 and later["steps"] == 21
-
-
-def with_one_machine_asleep(flag, model, arguments):
-    """The second machine starts only once the first has taken all steps before the exchange."""
-    module = nn.Sequential(nn.BatchNorm1d(24), model())
-    accelerator, model, optimizer = prepared({**local(), **arguments}, module)
-    deadline = time.monotonic() + 20
-    while dist.get_rank() >= 2 and not flag.exists():
-        assert time.monotonic() < deadline, "the first machine waits for the second"
-        time.sleep(0.01)
-    train(accelerator, model, optimizer, range(3))
-    flag.touch()
-    assert versions_of(model) == 2
-    train(accelerator, model, optimizer, [3])
-    return flat(model.state_dict().values())
+def with_buffers(model, arguments):
+    accelerator, model, optimizer = prepared(
+        {**local(), **arguments}, nn.Sequential(nn.BatchNorm1d(24), model()), torch.optim.SGD
+    )
+    before, versions = weights_of(model), []
+    for step in range(8):
+        train(accelerator, model, optimizer, [step])
+        versions.append((versions_of(model), distinct(flat(model.buffers()))))
+    return versions, (weights_of(model) != before).double().mean()
 
 
 @pytest.mark.parametrize(
     "model, arguments",
-    [(mlp, {}), (Branching, {"find_unused_parameters": True}), (mlp, {"static_graph": True}), (Awkward, {})],
-    ids=["buffers", "unused", "static_graph", "awkward"],
+    [
+        (mlp, {"gradient_as_bucket_view": True}),
+        (Branching, {"find_unused_parameters": True}),
+        (mlp, {"static_graph": True}),
+        (Awkward, {}),
+        (partial(Tied, sparse=True), {}),
+        (partial(Checkpointed, reentrant=True), {}),
+    ],
+    ids=["bucket_views", "unused", "static_graph", "awkward", "sparse", "checkpointed"],
 )
-def test_nothing_crosses_between_machines_until_the_exchange(model, arguments, tmp_path):
-    the_same_everywhere(on_ranks(with_one_machine_asleep, tmp_path / "flag", model, arguments, size=TWO_BY_TWO))
+def test_hard_models_keep_one_set_of_weights_and_share_their_buffers_once_a_period(model, arguments):
+    versions, moved = on_ranks(with_buffers, model, arguments, size=TWO_BY_TWO)[0]
+    assert versions == [(1, 4), (1, 4), (1, 4), (1, 1)] * 2 and moved > 0.2
 
 
-def with_sparse_gradients():
-    accelerator, model, optimizer = prepared(local(), Tied(sparse=True), torch.optim.SGD)
-    train(accelerator, model, optimizer, range(4))
-    return versions_of(model)
+def in_bfloat16():
+    accelerator, model, optimizer = prepared(local(), mlp(torch.bfloat16), rate=0.02)
+    for step in range(60):
+        before = weights_of(model)
+        loss_on_own_outputs(lambda inputs: model(inputs.bfloat16()), step).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        is_due = fragment_numbers(model.parameters(), 4) == step % 4
+        assert torch.equal(weights_of(model)[~is_due], before[~is_due])
+    assert_has_learned_from_all(model.float())
 
 
-@pytest.mark.parametrize("size", [2, TWO_BY_TWO])
-def test_sparse_gradients(size):
-    assert on_ranks(with_sparse_gradients, size=size) == [1] * count_of(size)
+def test_the_shared_bits_come_back_exactly_in_bfloat16():
+    on_ranks(in_bfloat16)
 
 
 def with_an_overflow():
     scaler = torch.amp.GradScaler("cpu", init_scale=16.0)
     accelerator, model, optimizer = prepared(local(), scaler=scaler, gradient_accumulation_steps=2)
-    skipped = []
-    for batch in range(8):
+    skipped = 0
+    for batch in range(16):
         with accelerator.accumulate(model):
-            accelerator.backward(
-                loss_on_batch(model, batch) * (math.inf if batch == 7 and dist.get_rank() == 3 else 1)
-            )
+            accelerator.backward(loss_on_batch(model, batch) * (math.inf if (batch, dist.get_rank()) == (7, 3) else 1))
             optimizer.step()
+            assert versions_of(model) == 1 and weights_of(model).isfinite().all()
             optimizer.zero_grad()
-        skipped.append(optimizer.step_was_skipped)
-    assert versions_of(model) == 1 and weights_of(model).isfinite().all()
-    return sum(skipped)
+        skipped += accelerator.sync_gradients and optimizer.step_was_skipped
+    return skipped, accelerator.comm_stats()["steps"]
 
 
-def test_a_step_that_one_replica_skips_still_counts():
-    assert on_ranks(with_an_overflow, size=TWO_BY_TWO) == [0, 0, 1, 1]
+def test_accumulation_and_a_step_that_one_replica_skips():
+    assert on_ranks(with_an_overflow, size=TWO_BY_TWO) == [(0, 8), (0, 8), (1, 8), (1, 8)]
 
 
-def without_a_scaler():
-    accelerator, model, optimizer = prepared(local(period=2))
-    for step in range(2):
+def after_diverging():
+    accelerator, model, optimizer = prepared(local(), optimizer_class=torch.optim.SGD)
+    saved = copy.deepcopy(model.state_dict())
+    for step in range(5):
         accelerator.backward(loss_on_batch(model, step) * (math.inf if dist.get_rank() else 1))
         optimizer.step()
-    return not any(parameter.isfinite().all() for parameter in model.parameters())
+        optimizer.zero_grad()
+    assert not any(parameter.isfinite().all() for parameter in model.parameters())
+    model.load_state_dict(saved)
+    train(accelerator, model, optimizer, range(8))
+    return versions_of(model), bool(weights_of(model).isfinite().all())
 
 
-def test_weights_that_are_not_finite_on_one_replica_are_so_on_all():
-    assert on_ranks(without_a_scaler) == [True, True]
+def test_a_replica_that_diverges_shows_on_all_ranks_and_the_run_goes_on_from_saved_weights():
+    assert on_ranks(after_diverging) == [(1, True)] * 2
 
 
-def with_two_optimizers():
-    accelerator, model, first = prepared(
-        local(period=2), optimizer_class=lambda each, lr: torch.optim.SGD([next(each)], lr)
-    )
-    second, versions = accelerator.prepare(torch.optim.Adam(list(model.parameters())[1:])), []
-    for step in range(4):
-        accelerator.backward(loss_on_batch(model, step))
-        first.step()
-        second.step()
-        versions.append(versions_of(model))
-    return versions
+def with_an_infinite_weight(dtype):
+    module = Dictated([torch.tensor([-math.inf, 1, 2], dtype=dtype)])
+    accelerator, model, optimizer = prepared(local(period=2, outer_momentum=0), module, torch.optim.SGD, rate=1)
+    for _ in range(5):
+        model([torch.tensor([0.0, 1, 2 * dist.get_rank()])]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return module.weights[0].tolist()
 
 
-def test_two_optimizers_of_one_model_take_one_step():
-    assert on_ranks(with_two_optimizers)[0] == [2, 1, 2, 1]
-
-
-def after_an_edit(edit, when):
-    """The error of an exchange beside the exact average, as a share of what the last steps have changed."""
-    accelerator, model, optimizer = prepared(local(period=8))
-    train(accelerator, model, optimizer, range(when))
-    key = dist.get_rank() if edit == "each_its_own" else 0
-    state = {name: noise(value.shape, key, value.numel()) for name, value in model.state_dict().items()}
-    if edit == "through_data":
-        for name, parameter in model.named_parameters():
-            parameter.data.copy_(state[name])
-    else:
-        model.load_state_dict(state)
-    train(accelerator, model, optimizer, range(2))
-    exact, start = (accelerator.reduce(each, "mean") for each in (weights_of(model), flat(state.values())))
-    accelerator.wait_for_everyone()
-    assert versions_of(model) == 1
-    return relative_error(weights_of(model) - start, exact - start)
-
-
-@parameterized.expand([("load", 0, 0.02), ("load", 3, 0.02), ("through_data", 8, 0.02), ("each_its_own", 3, 0)])
-def test_what_the_script_loads_is_not_rounded_as_if_it_were_learned(edit, when, least):
-    assert least <= on_ranks(after_an_edit, edit, when)[0] < (0.25 if least else 1e-4)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["fused", "torch_operations"])
+def test_a_weight_of_minus_infinity_stays(dtype):
+    """The last exchange is in the fourth step, and carries three updates."""
+    assert on_ranks(with_an_infinite_weight, dtype) == [[-math.inf, 1 - 3, 2 - 3]] * 2
 
 
 def resting_weights(hook):
     module = nn.Sequential(nn.Linear(24, 90), nn.Linear(90, 90).requires_grad_(False), nn.Linear(90, 24))
-    accelerator, model, optimizer = prepared(local(hook), module, torch.optim.SGD)
+    accelerator, model, optimizer = prepared(local(hook, period=2), module, torch.optim.SGD)
     mask, before = torch.rand(90, 24, generator=torch.Generator().manual_seed(0)) < 0.5, copy.deepcopy(module)
     module[0].weight.register_hook(lambda gradient: gradient * mask)
     train(accelerator, model, optimizer, range(8))
     moved = module[0].weight != before[0].weight
-    return torch.equal(module[1].weight, before[1].weight) and moved.any() and not (moved & ~mask).any()
+    assert torch.equal(module[1].weight, before[1].weight) and moved.any() and not (moved & ~mask).any()
+    optimizer.param_groups[0]["lr"] = 0
+    train(accelerator, model, optimizer, range(2))
+    settled = weights_of(model)
+    train(accelerator, model, optimizer, range(4))
+    assert torch.equal(weights_of(model), settled)
 
 
 @pytest.mark.parametrize("hook", ["int4", "int1"])
-def test_frozen_and_masked_weights_keep_their_bits(hook):
-    assert all(on_ranks(resting_weights, hook))
+def test_frozen_and_masked_weights_keep_their_bits_and_so_do_all_at_a_rate_of_zero(hook):
+    on_ranks(resting_weights, hook)
 
 
-def attached():
-    model, versions = DistributedDataParallel(mlp()), []
-    handle = attach(model, "int4", sync_every=3)
-    for step in range(7):
-        if step == 5:
-            assert handle.stats()["compression_ratio"] > 10
-            handle.close()
-            assert versions_of(model) == 1
-        loss_on_batch(model, step).backward()
-        with torch.no_grad():
-            for parameter in model.parameters():
-                parameter -= 0.1 * parameter.grad
-        model.zero_grad()
-        handle.step()
-        versions.append(distinct(weights_of(copy.deepcopy(model))))
-    return versions
+def beside_a_dead_replica():
+    Accelerator(cpu=True, kwargs_handlers=[InitProcessGroupKwargs(backend="gloo", timeout=timedelta(seconds=20))])
+    accelerator, model, optimizer = prepared(local())
+    train(accelerator, model, optimizer, range(6))
+    shared = weights_of(model)
+    if dist.get_rank():
+        os._exit(1)
+    with pytest.raises(RuntimeError):
+        train(accelerator, model, optimizer, range(1))
+    return torch.equal(flat(model.state_dict().values()), shared)
 
 
-def test_a_plain_loop_counts_its_own_steps_and_is_ddp_again_after_close():
-    assert on_ranks(attached)[0] == [2, 2, 1, 2, 2, 1, 1]
+def test_a_dead_replica_makes_the_others_raise_and_leaves_them_the_shared_weights_to_save():
+    assert on_new_ranks(beside_a_dead_replica, awaited=[0])[0] == (0, True)

@@ -10,7 +10,7 @@ from accelerate.comm_hooks.features.report.network import Network
 from accelerate.comm_hooks.features.report.recorder import Step
 
 
-STEPS = [Step(number, 1.0, 0, 4e6) for number in range(4, 10)]
+STEPS = [Step(number, 1.0, 0, 4e6, local_share=1) for number in range(4, 10)]
 
 
 def found_for(*waits, steps=STEPS):
@@ -87,6 +87,12 @@ def test_the_advice_goes_on_from_the_hook_in_force(setup, words):
 def test_local_steps_are_advised_only_where_int4_would_wait_and_they_can_run():
     assert "sync_every" in report_for([0.9], [0.9]) and "sync_every" not in report_for([0.75], [0.75])
     assert "sync_every" not in report_for([0.9], [0.9], hook="int4", is_fsdp2=True)
+
+
+def test_a_longer_period_is_not_advised_before_steps_are_local():
+    found = found_for([0.9], [0.9], steps=[step._replace(local_share=step.number > 7) for step in STEPS])
+    report = describe(found, Setup(Settings(hook="int4"), period=2))
+    assert "33% of these steps were local" in report and "Try" not in report
 
 
 def test_local_steps_count_as_whole_periods():

@@ -50,7 +50,9 @@ def test_it_prints_twice_on_the_main_rank_and_changes_no_bit(fields, size, under
 
 
 def test_under_local_steps_it_covers_whole_periods():
-    (report,) = on_ranks(trained, {"sync_every": 16, **REPORT}, 19)[0][1][-1:]
+    fields = {"sync_every": 16, "comm_state_option": "start_localSGD_iter=0", **REPORT}
+    (report,) = on_ranks(trained, fields, 19)[0][1][-1:]
+    assert "100% of these steps were local" in report
     assert "steps 4 to 19, under plain DDP with sync_every=16" in report
     assert 1000 * float(re.findall(r"sends (\S+) kB", report)[0]) == pytest.approx(MLP_BYTES / 16, rel=0.1)
     assert "needs a whole period of 16" in on_ranks(trained, {"sync_every": 16, **REPORT}, 12)[0][1][0]

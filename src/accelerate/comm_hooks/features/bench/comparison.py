@@ -3,11 +3,9 @@
 import gc
 import json
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -48,7 +46,6 @@ NOT_PREPARED = (
     "FSDP2. Call `prepare` on the model, and train the one that it returns."
 )
 _WITH_WEIGHTS = ("int8", "int4")
-_BYTES = ("bytes_sent", "bytes_within_node", "bytes_between_nodes")
 # The most steps that `auto` may search for.
 _SEARCH_STEPS = 60
 _WAIT_FOR_FAILURES = timedelta(seconds=15)
@@ -69,11 +66,6 @@ def _silence_collectives(model: nn.Module) -> None:
             comm.send_exact = silent[type(comm)]
 
 
-def _count_steps(steps: LocalSteps, count: int) -> None:
-    for _ in range(count):
-        steps.step()
-
-
 class Comparison:
     """Times every row of the plan in `folder`, and reports there. All ranks must run it together."""
 
@@ -87,8 +79,6 @@ class Comparison:
         self._arguments = {m: arguments_of(m) for m in self._models if isinstance(m, DistributedDataParallel)}
         self._device, self._period = self._handles[0].device, max(handle.period for handle in self._handles)
         found = map(process_registry().spread_states.get, self._optimizers)
-        # The bytes of the exchanges of weights, of which each timed step has one.
-        self._exchanged = Counter[str]()
         self._shardings = [each for each in found if isinstance(each, OptimizerSharding)]
 
     def _cases(self) -> Iterator[tuple[str, str, dict]]:
@@ -159,26 +149,23 @@ class Comparison:
             if is_floor:
                 return attach(model, noop_hook, sync_every=1)
             options = {name: value for name, value in options.items() if name != WEIGHTS.name}
-        handle = attach(model, hook, comm_state_option=options, sync_every=1 if hook == NO_HOOK.name else self._period)
+        period = 1 if hook == NO_HOOK.name else self._period
+        # The row is that of local steps, so it skips the ordinary steps that would come first.
+        options = {**options, START.name: 0} if period > 1 else options
+        handle = attach(model, hook, comm_state_option=options, sync_every=period)
         if is_floor:
             _silence_collectives(model)
-        if isinstance(handle.averager, LocalSteps):
-            # The row is that of local steps, so it skips the ordinary ones that come first.
-            _count_steps(handle.averager, handle.settings.option(START.name))
         return handle
 
     def _step(self) -> float:
-        """The slowest rank's seconds. Under local steps, those of one step and of its share of an exchange."""
-        seconds = [seconds_of(self._recording.prepare_replay(), self._device)]
-        for handle in self._handles:
-            if isinstance(steps := handle.averager, LocalSteps):
-                sent = summarize([handle.meter])
-                seconds.append(seconds_of(partial(_count_steps, steps, self._period), self._device) / self._period)
-                self._exchanged.update({key: summarize([handle.meter])[key] - sent[key] for key in _BYTES})
-        return sum(largest(seconds, self._device))
+        """The slowest rank's seconds."""
+        return largest([seconds_of(self._recording.prepare_replay(), self._device)], self._device)[0]
 
     def _time(self, name: str, hook: str, options: dict) -> Row:
         for handle in self._handles:
+            if isinstance(handle.averager, LocalSteps):
+                # The replicas' work is thrown away, so closing need not send it over the slow link.
+                handle.averager.sends_at_close = False
             handle.close()
         for model in self._models:
             model.zero_grad()
@@ -199,15 +186,12 @@ class Comparison:
         if not summarize(meters, reset=True)["steps"] and name == NO_HOOK.name:
             stop(self._folder, refusal=NOT_PREPARED)
         times: list[float] = []
-        self._exchanged.clear()
         while len(times) < (
             min(FEWEST_STEPS, self._plan.steps) if sum(times) > self._plan.seconds else self._plan.steps
         ):
             times.append(self._step())
         is_counted = name != FLOOR_NAME and not any(handle.runs_own_hook for handle in handles)
         stats = summarize(meters) if is_counted else {}
-        for key, amount in self._exchanged.items():
-            stats[key] -= amount * (1 - 1 / self._period)
         if any(handle.period > 1 for handle in handles):
             # Local steps send changes of the weights, and at the replay's learning rate of zero there are none.
             stats.pop("relative_error", None)

@@ -1,7 +1,8 @@
 """
-Local steps: replicas train apart, and average their weights every few steps (Stich, 2019,
-https://arxiv.org/abs/1805.09767). The first steps may be ordinary DDP (Lin et al., 2020,
-https://arxiv.org/abs/1808.07217).
+Local steps: each machine trains a replica of the model by itself, and the replicas average their weights in place of
+their gradients (Stich, 2019, https://arxiv.org/abs/1805.09767).
+
+This file declares the settings. Start reading at `replicas.py`, which lists the stages of a step.
 """
 
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 
-from ....utils.value_parsers import number, show
+from ....utils.value_parsers import fold, number, show
 from ...config.engine_options import UNROUNDED
 from ...config.schema import Feature, Field, Option, Question, StateKey, load
 
@@ -19,11 +20,18 @@ if TYPE_CHECKING:
     from ...handle import Handle
 
 
+def _parse_start(value: object) -> int | str:
+    try:
+        return "auto" if fold(str(value)) == "auto" else number(0, whole=True)(value)
+    except ValueError:
+        raise ValueError(f"expected `auto` or a whole number of at least 0, got {show(value)}") from None
+
+
 SYNC_EVERY = Field(
     "sync_every",
     number(1, whole=True),
     1,
-    "Machines average their weights every this many optimizer steps, in place of their gradients at each",
+    "Machines average each weight once in this many steps, in place of its gradient at every step",
     Question(
         "After how many steps should machines average their weights? 1 is ordinary DDP, and more can cost loss",
         when=lambda interview: interview.parallelism == "DDP"
@@ -35,9 +43,9 @@ SYNC_EVERY = Field(
 )
 START = Option(
     "start_localSGD_iter",
-    number(0, whole=True),
-    0,
-    "With `sync_every`, the steps of ordinary DDP that come first",
+    _parse_start,
+    "auto",
+    "With `sync_every`, how many steps of ordinary DDP come first. `auto` takes them whenever the weights move fast",
     outlasts_hook=True,
 )
 MOMENTUM = Option(

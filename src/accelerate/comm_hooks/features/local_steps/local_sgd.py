@@ -1,18 +1,20 @@
-"""Decides what the base's `LocalSGD` averages, and how."""
+"""Decides which weights the base's `LocalSGD` averages, and sends their changes through the model's hook."""
 
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
-from ...ddp.parameters import names_of
+from ...ddp.handle import DDPHandle
 from ...registry import process_registry
+from ...runtime.batched import copy_each
 from ...runtime.clock import Timestamp
-from ...runtime.torch_internals import without_compilation
+from ...runtime.optimizers import listen_to_steps
+from ...runtime.torch_internals import version_of, without_compilation
 from ...runtime.transport import all_reduce_bytes
 from . import with_fixed_codec
+from .exchange import WeightExchange
 from .replicas import local_steps_of
-from .weight_average import WeightAverage
 
 
 if TYPE_CHECKING:
@@ -20,37 +22,58 @@ if TYPE_CHECKING:
 
 
 class LocalSGDWeights:
-    """The weights that have been trained, which go through the model's hook if it has one that can send them."""
+    """
+    The weights that one `LocalSGD` has trained.
+
+    Under `LocalSGD` the model always holds this rank's own weights. The exchange's buffers hold the weights as they
+    were before the steps since the last average. If the script loads or edits weights, the buffers are filled anew, so
+    that the codec does not round the edit as if it had been learned.
+    """
+
+    _exchange: WeightExchange | None = None
+    # Each parameter's version and address after the last step. Any edit changes them, except one through `data`.
+    _versions: list[tuple[int, int]] = []
 
     def __init__(self, accelerator: "Accelerator", model: nn.Module) -> None:
         if local_steps_of(model.parameters()):
             raise ValueError("`sync_every` takes local steps already. Remove `LocalSGD`, or turn `sync_every` off.")
-        self._model, self._trained, self._average = model, set[Tensor](), None
-        self._handle = handle = process_registry().handle_of(replica := without_compilation(model))
-        settings = None if handle is None or not handle.has_hook else handle.settings
-        if handle and settings and settings.built_in and settings.built_in.scatters:
-            assert isinstance(replica, DistributedDataParallel)
-            self._average = WeightAverage(handle, with_fixed_codec(settings), names_of(replica))
-            handle.expect_local_steps()
+        self._model, self._trained = model, set[Tensor]()
+        handle = process_registry().handle_of(without_compilation(model))
+        hook = handle.settings.built_in if handle is not None and handle.has_hook else None
+        if isinstance(handle, DDPHandle) and handle.bucket_hook and hook and hook.scatters:
+            self._handle = handle
+            self._exchange = WeightExchange(handle, with_fixed_codec(handle.settings), handle.bucket_hook, 1)
+            handle.expect_local_steps(), listen_to_steps(self)
         else:
             accelerator._comm.expect_local_steps(accelerator)
 
-    def after_step(self) -> None:
+    def _read_versions(self) -> list[tuple[int, int]]:
+        return [(version_of(parameter), parameter.data_ptr()) for parameter in self._model.parameters()]
+
+    def before_step(self, optimizer: Optimizer | None = None, parameters: object = None) -> None:
+        if self._exchange is not None and self._versions != self._read_versions():
+            pieces = [piece for chunk in self._exchange.chunks for piece in chunk.pieces]
+            copy_each([piece.buffer for piece in pieces], [piece.weights for piece in pieces])
+
+    def after_step(self, optimizer: Optimizer | None = None, parameters: object = None) -> None:
+        """Called after any optimizer's step, and by `LocalSGD.step`."""
         self._trained.update(parameter for parameter in self._model.parameters() if parameter.requires_grad)
-        if self._average is not None:
-            self._average.after_training()
+        self._versions = self._read_versions()
 
     def send_through_hook(self) -> list[Tensor]:
         """Averages the trained weights if there is a hook. Returns those that are left for the caller to average."""
         trained: list[Tensor] = [p for p in self._model.parameters() if p.requires_grad or p in self._trained]
-        if self._average is None or self._handle is None:
+        if self._exchange is None:
             return trained
-        meter, transport = self._handle.meter, self._average.transport
-        start = Timestamp(transport.device)
-        self._average.average()
+        meter, transport, start = self._handle.meter, self._exchange.transport, Timestamp(self._handle.device)
+        self.before_step()
+        self._exchange.average_everything()
+        # The next step fills the buffers anew, so an edit before it is noticed even through `data`.
+        self._versions = []
         meter.count_plain(
             sum(all_reduce_bytes(each, transport.size) for each in trained), transport.all_reduce_fraction
         )
         meter.add_wait(start, Timestamp(transport.device))
         meter.end_step()
-        return []
+        # The hook knows only the parameters that were trained when DDP wrapped the model.
+        return [parameter for parameter in trained if parameter not in self._handle.parameters]

@@ -1,40 +1,79 @@
-"""
-Momentum on the replicas' mean change, after SlowMo (Wang et al., 2020, https://arxiv.org/abs/1910.00643).
+"""Momentum on the replicas' mean change, after SlowMo (Wang et al., 2020, https://arxiv.org/abs/1910.00643)."""
 
-Adam divides a gradient by its size, which is mostly noise, so a replica moves less far on its batch than DDP would. A
-higher rate would make up for that, but also drives the replicas apart. Momentum adds only what their mean keeps doing.
-"""
+import math
+from collections.abc import Container, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from .fragments import Chunk, Piece, as_real
 
-# The gain grows with the replicas, and has not been measured with more.
-_MOST_REPLICAS = 4
+
+# Below this steadiness the changes are mostly noise and get no push. From the second figure on, they get all of it.
+_NOISY, _STEADY = 0.1, 0.3
 
 
 class OuterMomentum:
     """
-    Extends each change by a part of the earlier ones, but by no more than its own size. So a weight never moves
-    against its training or more than twice as far. One that has not changed stays, as under a mask or a rate of zero.
+    Lengthens each mean change by a part of the earlier ones. With `R` for the number of replicas, counted up to four:
+
+        push = clamp(gain * decay * velocity, -R / 2 * |change|, R / 2 * |change|)
+        change, velocity = change + push, change + decay * velocity
+
+    Adam divides a gradient by its size, which is mostly noise, so a replica moves less far on its own batch than DDP
+    would on all batches. A higher learning rate would make up for that, but would also drive the replicas apart.
+    Momentum adds only what the replicas' mean keeps doing. Because of the clamp, a masked or frozen weight stays put.
+
+    The gain goes from 0 to `R / 4` with the *steadiness* of the last period, which is the cosine between all changes
+    and all velocities. A run that only jitters, as at the end of a schedule with a high rate, would lose by a push.
+
+    Args:
+        decay: The option `outer_momentum`. With 0 nothing is kept, and nothing is lengthened.
 
     Attributes:
-        velocities: By parameter, the decayed sum of its changes. bfloat16 is fine enough for what only extends a step.
+        products: This period's sums of change times velocity, of change squared and of velocity squared.
     """
 
-    def __init__(self, decay: float, replicas: int) -> None:
-        self.decay, self._gain = decay, min(replicas, _MOST_REPLICAS) / 5
-        self.velocities: dict[Tensor, Tensor] = {}
+    gain = 0.0
 
-    def velocity_of(self, parameter: Tensor, weights: Tensor) -> Tensor:
-        """`weights` are the parameter's values as real numbers."""
-        if parameter not in self.velocities:
-            self.velocities[parameter] = torch.zeros(weights.shape, dtype=torch.bfloat16, device=weights.device)
-        return self.velocities[parameter]
+    def __init__(self, chunks: list[Chunk], decay: float, replicas: int, device: torch.device) -> None:
+        # No more than four replicas have been measured.
+        self.decay, self._replicas, self.products = decay, min(replicas, 4), torch.zeros(3, device=device)
+        # bfloat16 is fine enough for a value that only lengthens a step.
+        self._velocities = {chunk: torch.zeros_like(chunk.buffer, dtype=torch.bfloat16) for chunk in chunks if decay}
 
-    def extend(self, change: Tensor, velocity: Tensor) -> None:
-        """Updates both in place. No operation sums or fuses, so ranks on any hardware get the same bits."""
-        earlier, limit = velocity.to(change.dtype).mul_(self.decay), change.abs()
-        # Otherwise one overflow would spoil any weights that the script loads later.
-        velocity.copy_(earlier + change).nan_to_num_(0, 0, 0)
-        change.add_(earlier.mul_(self._gain).clamp_(max=limit).clamp_(min=limit.neg_()))
+    def lengthen(self, chunk: Chunk, change: Tensor) -> None:
+        """Updates `change` and the chunk's velocity in place, to the same bits on any hardware."""
+        if (velocity := self._velocities.get(chunk)) is not None:
+            earlier, limit = velocity.to(change.dtype).mul_(self.decay), change.abs().mul_(self._replicas / 2)
+            products = torch.stack([change.dot(earlier), change.dot(change), earlier.dot(earlier)])
+            self.products += products.to(self.products)
+            # Otherwise one overflow would spoil any weights that the script loads later.
+            velocity.copy_(earlier + change).nan_to_num_(0, 0, 0)
+            change.add_(earlier.mul_(self.gain).clamp_(max=limit).clamp_(min=limit.neg_()))
+
+    def end_period(self, agreed_products: list[float]) -> float:
+        """Sets the gain from `products`, as all ranks have agreed on them. Returns the steadiness, or 1 if unknown."""
+        both, changes, velocities = agreed_products
+        steadiness = both / math.sqrt(changes * velocities) if changes * velocities else 1.0
+        self.gain = self._replicas / 4 * min(max((steadiness - _NOISY) / (_STEADY - _NOISY), 0), 1)
+        self.products.zero_()
+        return steadiness
+
+    def save(self, parameters: list[Tensor]) -> dict[Tensor, Tensor]:
+        """Returns each parameter's velocity in the parameter's shape, so that a load may cut other fragments."""
+        shapes = {parameter: as_real(parameter).shape for parameter in parameters if self.decay}
+        saved = {key: torch.zeros(shape, dtype=torch.bfloat16, device="cpu") for key, shape in shapes.items()}
+        for piece, velocity in self._pieces_of(saved):
+            piece.within(saved[piece.spec.parameter]).copy_(velocity)
+        return saved
+
+    def load(self, saved: Mapping[Tensor, Tensor], parameters: list[Tensor]) -> None:
+        """Undoes `save`. A parameter that `saved` lacks starts at rest."""
+        for piece, velocity in self._pieces_of(set(parameters)):
+            whole = saved.get(piece.spec.parameter)
+            velocity[...] = 0 if whole is None else piece.within(whole).to(velocity.device)
+
+    def _pieces_of(self, parameters: Container[Tensor]) -> Iterator[tuple[Piece, Tensor]]:
+        for chunk, velocity in self._velocities.items():
+            yield from (pair for pair in chunk.split(velocity) if pair[0].spec.parameter in parameters)

@@ -57,13 +57,16 @@ class Setup:
         return self.parallelism == "DDP" and self.period == 1 and not self.can_round_weights
 
 
-def for_a_slow_link(setup: Setup, tolerates_noise: bool, first_step: int, gain: float, on_interface: str = "") -> str:
+def for_a_slow_link(
+    setup: Setup, tolerates_noise: bool, first_step: int, gain: float, on_interface: str, is_mostly_local: bool
+) -> str:
     """
     What to try next.
 
     Args:
         gain: How much faster a step would be without the wait, from `first_step` on.
         on_interface: What to check in the network, which costs no loss and so comes before any setting.
+        is_mostly_local: Whether most steps were local. If not, a longer `sync_every` would save little.
     """
     settings = setup.settings
     hook = settings.built_in
@@ -73,6 +76,8 @@ def for_a_slow_link(setup: Setup, tolerates_noise: bool, first_step: int, gain: 
     lines = [f"The link is {still}slow. Without that wait, a step would be {gain:.1f}x as fast.", on_interface]
     if setup.obstacle:
         lines.append(f"No hook can mend that here: {setup.obstacle}.")
+    elif setup.period > 1 and settings.has_hook and not is_mostly_local:
+        lines.append("Most steps still averaged their gradients. Read the report again once local steps have begun.")
     else:
         lines.append(_next_setting(setup, tolerates_noise, gain))
         if tolerates_noise and setup.could_step_locally and _gain_over_int4(settings.name, gain) >= LEAST_LOSSY_GAIN:

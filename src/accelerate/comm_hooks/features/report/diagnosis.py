@@ -29,6 +29,7 @@ class Diagnosis:
         script: The seconds in the script's own collectives, as a mean over the ranks.
         token_share: The share of this rank's time in them that went to Trainer's count of tokens.
         late_in_script: The rank that the others wait for in them, if that is what makes them slow.
+        local_share: The share of the steps that were local.
     """
 
     first: int
@@ -43,6 +44,7 @@ class Diagnosis:
     script: float
     token_share: float
     late_in_script: int | None
+    local_share: float
 
 
 def diagnose(
@@ -78,6 +80,7 @@ def diagnose(
         script=fmean(script.values()),
         token_share=sum(step.token_wait for step in steps) / (sum(step.script_wait for step in steps) or 1),
         late_in_script=last_in_script if script[last_in_script] < max(script.values()) / 4 else None,
+        local_share=fmean(step.local_share for step in steps),
     )
 
 
@@ -104,9 +107,14 @@ def describe(found: Diagnosis, setup: Setup, tolerates_noise: bool = True, netwo
         tokens += ", for `average_tokens_across_devices`" if found.token_share > 0.5 else ""
         lines.append(f"Apart from that, the script's own collectives take {script:.0%} of it{tokens}.")
     lines.append(f"{sent}. {network.describe_rate(found.mbit)}" if found.mbit and not has_own_hook else f"{sent}.")
-    gain = 1 / max(1 - link, 1e-9)
+    if setup.period > 1:
+        lines.append(f"{found.local_share:.0%} of these steps were local.")
+    gain, is_mostly_local = 1 / max(1 - link, 1e-9), found.local_share >= 0.5
+    for_the_link = for_a_slow_link(
+        setup, tolerates_noise, found.first, gain, network.advice(found.mbit), is_mostly_local
+    )
     advice = [
-        (link, for_a_slow_link(setup, tolerates_noise, found.first, gain, network.advice(found.mbit))),
+        (link, for_the_link),
         (lag, for_a_slow_rank(found.slow_rank)),
         (script, for_script_collectives(found.token_share, found.late_in_script)),
     ]

@@ -30,6 +30,7 @@ class Step(NamedTuple):
         link_bytes: What crossed the slowest link: from this machine to others, or else from this rank.
         script_wait: The seconds in the script's own collectives.
         token_wait: The part of that in which Trainer counted tokens.
+        local_share: The share of its backward passes that were local steps.
     """
 
     number: int
@@ -41,6 +42,7 @@ class Step(NamedTuple):
     link_bytes: float = 0
     script_wait: float = 0
     token_wait: float = 0
+    local_share: float = 0
 
 
 class _Pending(NamedTuple):
@@ -52,6 +54,7 @@ class _Pending(NamedTuple):
     bytes_sent: float
     link_bytes: float
     syncs: float
+    local_share: float
 
 
 class StepRecorder:
@@ -104,21 +107,24 @@ class StepRecorder:
             sent = sum(total["bytes_within_node"] + total["bytes_between_nodes"] for total in totals)
             between = sum(total["bytes_between_nodes"] * _ranks_here(each) for total, each in zip(totals, handles))
             syncs = max(each["steps"] for each in totals)
-            self._pending.append(_Pending(self.count, start, self._start, waits, calls, sent, between or sent, syncs))
+            local = sum(each["local_steps"] for each in totals) / sum(each["steps"] for each in totals)
+            self._pending.append(
+                _Pending(self.count, start, self._start, waits, calls, sent, between or sent, syncs, local)
+            )
         self._on_step(self.finished())
 
     def finished(self) -> list[Step]:
         """The steps that the device has got through since the last call. It never waits for the device."""
         steps = []
         while self._pending and self._pending[0].end.has_passed():
-            number, start, end, waits, calls, sent, link_bytes, syncs = self._pending.popleft()
+            number, start, end, waits, calls, sent, link_bytes, syncs, local = self._pending.popleft()
             wait = sum(each.end.seconds_since(each.start) for each in waits)
             overlap = sum(each.start.seconds_since(each.sending_since) for each in waits)
             in_calls = [(each.end.seconds_since(each.start), each.counts_tokens) for each in calls]
             script = sum(seconds for seconds, _ in in_calls)
             tokens = sum(seconds for seconds, counts_tokens in in_calls if counts_tokens)
             steps.append(
-                Step(number, end.seconds_since(start), wait, sent, syncs, overlap, link_bytes, script, tokens)
+                Step(number, end.seconds_since(start), wait, sent, syncs, overlap, link_bytes, script, tokens, local)
             )
         return steps
 

@@ -109,7 +109,7 @@ class Comparer:
         self._is_first, self._others = group.rank() == 0, group.size() - 1
         self._identities = set(map(id, handle.parameters))
         self._rates: list[float] = []
-        self._has_optimizer = self._has_stepped = self._is_loaded = self._was_loaded = False
+        self._has_optimizer = self._has_stepped = self._is_stepping = self._is_loaded = self._was_loaded = False
         self._updates = self._last_step = self._loads = 0
         self._due, self._last_pass_synced = 1, True
         self._on_device: deque[_Taken] = deque()
@@ -135,15 +135,19 @@ class Comparer:
 
     def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         if not self._identities.isdisjoint(map(id, parameters)):
-            self._has_optimizer = self._has_stepped = True
+            self._has_optimizer = self._is_stepping = True
             self._rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        return
+        if not self._identities.isdisjoint(map(id, parameters)):
+            self._has_stepped, self._is_stepping = True, False
 
     def _before_forward(self) -> None:
         handle = self._handle()
         if handle is None or not handle.is_open or not torch.is_grad_enabled() or is_capturing(handle.device):
+            return
+        # Under local steps, an optimizer's closure finds the replica's own weights in the model.
+        if self._is_stepping and handle.period > 1:
             return
         if self._has_stepped or (not self._has_optimizer and handle.period == 1):
             self._updates += self._has_stepped

@@ -29,7 +29,7 @@ _loop: Callable = partial(_njit, error_model="numpy", no_cpython_wrapper=True, n
 _sum: Callable = partial(_loop, fastmath={"reassoc", "nsz"})
 
 
-def _kernel(signature: str) -> Callable[[Callable], Callable]:
+def kernel(signature: str) -> Callable[[Callable], Callable]:
     def compile(function: Callable) -> Callable:
         try:
             return numba.njit(signature, nogil=True, error_model="numpy", cache=True)(function)
@@ -256,7 +256,7 @@ def _largest_tile(table: ndarray) -> int:
     return largest
 
 
-@_kernel("void(int64, int64, boolean, int32[::1], int64[:, ::1], uint8[::1], int64)")
+@kernel("void(int64, int64, boolean, int32[::1], int64[:, ::1], uint8[::1], int64)")
 def _encode(bits: int, block: int, rotates: bool, words: ndarray, table: ndarray, payload: ndarray, salt: int) -> None:
     room = _largest_tile(table) + block
     values, spare, codes = numpy.empty(room, float32), numpy.empty(room, int16), numpy.empty(room, uint8)
@@ -313,7 +313,7 @@ def _read_levels(packed: ndarray, bits: int, rotates: bool, seed: int, count: in
             _flip_signs(levels.reshape(-1, count), seed, bit)
 
 
-@_kernel("void(int64, int64, boolean, uint8[:, ::1], int64[:, ::1], float32[::1], float32)")
+@kernel("void(int64, int64, boolean, uint8[:, ::1], int64[:, ::1], float32[::1], float32)")
 def _decode(
     bits: int, block: int, rotates: bool, payloads: ndarray, table: ndarray, out: ndarray, factor: float32
 ) -> None:

@@ -1,0 +1,155 @@
+"""Optimizers and loops that cannot work with local steps are refused on every rank, within three steps."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from parameterized import parameterized
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+from accelerate.comm_hooks import attach
+from accelerate.local_sgd import LocalSGD
+
+from ...ranks import messages, on_ranks
+from ...training import accelerator_for, loss_on_batch, mlp, relative_error, train, weights_of
+from .replicas import local, prepared
+
+
+class InPlace(torch.optim.Optimizer):
+    """Plain SGD, in a class that is not torch's."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        self.copies, self.steps = {}, 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.steps += 1
+        for parameter in self.param_groups[0]["params"]:
+            self.update(parameter, -self.defaults["lr"] * parameter.grad)
+
+    def update(self, parameter, change):
+        parameter += change
+
+
+class MasterWeights(InPlace):
+    def update(self, parameter, change):
+        parameter.copy_(self.copies.setdefault(parameter, parameter.double()).add_(change))
+
+
+class ScheduleFree(InPlace):
+    def update(self, parameter, change):
+        parameter.lerp_(self.copies.setdefault(parameter, parameter.clone()).add_(change), 1 / self.steps)
+
+
+class WithModes(InPlace):
+    def eval(self):
+        """As a schedule-free optimizer has, which erases too little of a nudge late in a run."""
+
+
+def stepping(optimizer_class):
+    return lambda fields: train(*prepared(fields, optimizer_class=optimizer_class), range(3))
+
+
+def zero(parameters, lr):
+    return ZeroRedundancyOptimizer(parameters, torch.optim.Adam, lr=lr)
+
+
+def zero_unprepared(fields):
+    accelerator, model, _ = prepared(fields)
+    train(accelerator, model, zero(model.parameters(), 0.1), range(1))
+
+
+def by_hand(fields, first=0):
+    """The parameters before `first` have an optimizer."""
+    parameters = list((model := accelerator_for(fields).prepare(mlp())).parameters())
+    optimizer = torch.optim.SGD(parameters[:first] or mlp().parameters(), 0.1)
+    for step in range(3):
+        loss_on_batch(model, step).backward()
+        optimizer.step()
+        for parameter in parameters[first:]:
+            parameter.data -= 0.1 * parameter.grad
+        model.zero_grad()
+
+
+def with_masters_outside(fields):
+    handle = attach(model := DistributedDataParallel(mlp()), **fields)
+    optimizer = torch.optim.SGD(masters := list(mlp().parameters()), 0.1)
+    for step in range(3):
+        loss_on_batch(model, step).backward()
+        for master, parameter in zip(masters, model.parameters()):
+            master.grad, parameter.grad = parameter.grad, None
+        optimizer.step()
+        for master, parameter in zip(masters, model.parameters()):
+            parameter.data.copy_(master)
+        handle.step()
+
+
+def joining(fields):
+    accelerator, model, optimizer = prepared(fields)
+    with accelerator.join_uneven_inputs([model], even_batches=False):
+        train(accelerator, model, optimizer, range(1))
+
+
+def calling_forward(fields):
+    accelerator, model, optimizer = prepared(fields)
+    train(accelerator, model.forward, optimizer, range(1))
+
+
+def under_fsdp2(fields):
+    attach(fully_shard(mlp(), mesh=dist.init_device_mesh("cpu", (2,))), **fields)
+
+
+SCRIPTS = {
+    "master_weights": (stepping(MasterWeights), "its own copy of the weights"),
+    "schedule_free": (stepping(ScheduleFree), "its own copy of the weights"),
+    "with_modes": (stepping(WithModes), "its own copy of the weights"),
+    "zero": (stepping(zero), "Use a plain optimizer"),
+    "zero_unprepared": (zero_unprepared, "Use a plain optimizer"),
+    "lbfgs": (stepping(torch.optim.LBFGS), "Use a plain optimizer"),
+    "by_hand": (by_hand, "`handle.step()`"),
+    "partly_by_hand": (lambda fields: by_hand(fields, first=5), "updated by hand"),
+    "masters_outside": (with_masters_outside, "copied from master weights"),
+    "joining": (joining, "join_uneven_inputs"),
+    "forward": (calling_forward, "Call `model(...)`"),
+    "fsdp2": (under_fsdp2, "DDP only"),
+    "local_sgd": (lambda fields: LocalSGD(*prepared(fields)[:2], 4), "Remove `LocalSGD`"),
+}
+
+
+def error_of(name, start):
+    with pytest.raises(ValueError, match="sync_every") as caught:
+        SCRIPTS[name][0](local(start_localSGD_iter=start))
+    return str(caught.value)
+
+
+@parameterized.expand([(name, start) for name in SCRIPTS for start in (0, "auto")])
+def test_every_rank_refuses_the_script(name, start):
+    assert all(SCRIPTS[name][1] in error for error in on_ranks(error_of, name, start))
+
+
+def moved_under(optimizer_class):
+    accelerator, model, optimizer = prepared(local("no"), optimizer_class=optimizer_class, rate=0.1)
+    before = weights_of(model)
+    train(accelerator, model, optimizer, range(8))
+    return weights_of(model) - before
+
+
+def test_the_check_of_an_unknown_optimizer_leaves_no_trace():
+    assert relative_error(*(on_ranks(moved_under, each)[0] for each in (InPlace, torch.optim.SGD))) < 1e-4
+
+
+def around_the_wrapper():
+    accelerator, model, optimizer = prepared(local("no"))
+    with messages() as said:
+        train(accelerator, model, optimizer, range(3))
+    assert not said
+    with messages() as said:
+        train(accelerator, model.module, optimizer, range(2))
+    return said
+
+
+def test_training_the_unwrapped_model_is_warned_of():
+    (warning,) = on_ranks(around_the_wrapper)[0]
+    assert "not the unwrapped one" in warning

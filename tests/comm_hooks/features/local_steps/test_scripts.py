@@ -1,0 +1,303 @@
+"""Loops that are right under plain DDP: between steps they must find one model, and it must be theirs to change."""
+
+import copy
+import io
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from accelerate.comm_hooks import attach
+
+from ...ranks import messages, on_ranks
+from ...training import flat, loss_on_batch, mlp, names_accelerate, noise, the_same_everywhere, train, weights_of
+from .replicas import assert_has_learned_from_all, distinct, local, loss_on_own_outputs, prepared, versions_of
+
+
+INPUTS = noise((8, 24), 0)
+
+
+def validate(run):
+    with torch.no_grad():
+        for batch in run.loader:
+            run.model(batch)
+    return weights_of(run.model)
+
+
+def drop_the_output(run):
+    run.model(INPUTS).sum().item()
+    return weights_of(run.model)
+
+
+def keep_the_output_in_evaluation_mode(run):
+    run.kept = run.model.eval()(INPUTS)
+    run.model.train()
+    return weights_of(run.model)
+
+
+def keep_the_output_and_save_each_layer(run):
+    run.kept = run.model(INPUTS)
+    return flat(tensor for layer in run.model.module for tensor in layer.state_dict().values())
+
+
+def keep_the_output_and_evaluate(run):
+    run.kept = run.model(INPUTS)
+    with torch.no_grad():
+        run.model.eval()(INPUTS)
+    run.model.train()
+    return weights_of(run.model)
+
+
+def fail_in_forward(run):
+    with pytest.raises(RuntimeError):
+        run.model(INPUTS[:, :3])
+    return weights_of(run.model)
+
+
+def try_other_weights(run):
+    own = copy.deepcopy(run.model.state_dict())
+    run.model.load_state_dict({name: torch.zeros_like(tensor) for name, tensor in own.items()})
+    validate(run)
+    run.model.load_state_dict(own)
+    run.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
+    return weights_of(run.model)
+
+
+def pickle_the_model(run):
+    torch.save(run.model, file := io.BytesIO())
+    assert not names_accelerate(file.getvalue())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    loaded.load_state_dict(loaded.state_dict())
+    with torch.no_grad():
+        assert torch.equal(loaded(INPUTS), run.model(INPUTS))
+    return weights_of(loaded)
+
+
+LOOKS = [
+    validate,
+    drop_the_output,
+    keep_the_output_in_evaluation_mode,
+    keep_the_output_and_save_each_layer,
+    keep_the_output_and_evaluate,
+    fail_in_forward,
+    try_other_weights,
+    pickle_the_model,
+]
+
+
+class Run:
+    def __init__(self):
+        self.accelerator, self.model, self.optimizer = prepared(local())
+        self.loader = self.accelerator.prepare(DataLoader(INPUTS, 2))
+
+
+def with_looks(look, saves_within_steps=False):
+    """The first rank alone looks at the model after each step but the first, where DDP rebuilds its buckets."""
+    run, history = Run(), []
+    for step in range(10):
+        loss = loss_on_batch(run.model, step)
+        if saves_within_steps and dist.get_rank() == 0:
+            assert step == 0 or torch.equal(flat(run.model.state_dict().values()), history[-1])
+        run.accelerator.backward(loss)
+        if saves_within_steps and dist.get_rank() == 0:
+            run.model.state_dict()
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+        history.append(weights_of(run.model))
+        if look and step and dist.get_rank() == 0:
+            assert torch.equal(look(run), history[-1])
+    assert run.accelerator.comm_stats()["local_step_share"] == 1
+    return torch.stack(history)
+
+
+@pytest.mark.parametrize("look", LOOKS)
+def test_one_rank_sees_the_shared_weights_and_changes_no_bit_of_training(look):
+    the_same_everywhere(on_ranks(with_looks, look) + on_ranks(with_looks, None))
+
+
+def test_so_does_a_save_in_the_middle_of_a_step():
+    the_same_everywhere(on_ranks(with_looks, None, True) + on_ranks(with_looks, None))
+
+
+def skipping_and_pruning():
+    accelerator, model, optimizer = prepared(local())
+    weight, view = model.module[0].weight, model.state_dict()["module.0.weight"]
+    mask = noise(weight.shape, 1) > 0
+    for step in range(60):
+        accelerator.backward(loss_on_own_outputs(model, step))
+        if (step % 7, dist.get_rank()) != (3, 1):
+            optimizer.step()
+        model.zero_grad()
+        weight.data *= mask
+        assert versions_of(model) == 1 and torch.equal(view, weight) and not view[~mask].any()
+    assert_has_learned_from_all(model)
+    return accelerator.comm_stats()["compression_ratio"]
+
+
+def test_edits_are_kept_and_cost_no_bytes_while_one_rank_skips_steps():
+    assert on_ranks(skipping_and_pruning)[0] > 12
+
+
+def after_unlike_edits():
+    accelerator, model, optimizer = prepared(local(), optimizer_class=torch.optim.SGD, rate=0)
+    train(accelerator, model, optimizer, range(2))
+    nn.utils.vector_to_parameters(noise(weights_of(model).shape, dist.get_rank()), model.parameters())
+    mean = accelerator.reduce(weights_of(model), "mean")
+    with messages() as said:
+        train(accelerator, model, optimizer, range(6))
+    assert dist.get_rank() or any("replace those weights by their average" in each for each in said)
+    return versions_of(model), (weights_of(model) - mean).abs().max() < 1e-6
+
+
+def test_weights_that_ranks_have_edited_differently_return_to_their_exact_average():
+    assert on_ranks(after_unlike_edits) == [(1, True)] * 2
+
+
+class SharpnessAware(torch.optim.Optimizer):
+    """Takes the gradient at a point uphill, and restores a copy of the weights before it steps."""
+
+    def __init__(self, parameters, lr):
+        self.inner = torch.optim.Adam(parameters, lr)
+        super().__init__(self.inner.param_groups, {})
+
+    def step(self, closure):
+        copies = {parameter: parameter.data.clone() for parameter in self.param_groups[0]["params"]}
+        for parameter in copies:
+            parameter.data.add_(parameter.grad, alpha=0.01)
+        self.zero_grad()
+        closure()
+        for parameter, before in copies.items():
+            parameter.data = before
+        self.inner.step()
+
+
+class SignDecay(torch.optim.Adam):
+    """Goes on after its parent's step, with this replica's own gradients."""
+
+    def step(self, closure=None):
+        super().step(closure)
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.sub_(parameter.grad.sign(), alpha=1e-4)
+
+
+def under(optimizer_class):
+    torch.optim.Adam(mlp().parameters())
+    accelerator, model, optimizer = prepared(local(outer_momentum=0), optimizer_class=optimizer_class)
+    with messages() as said:
+        for step in range(60):
+            closure = lambda: loss_on_own_outputs(model, step).backward()  # noqa: B023, E731
+            with model.no_sync():
+                closure() if optimizer_class is SharpnessAware else None
+            optimizer.step(closure)
+            assert versions_of(model) == 1
+            optimizer.zero_grad()
+    assert not said
+    assert_has_learned_from_all(model)
+
+
+def averaged_sgd(parameters, lr):
+    """Its state holds a copy of the weights, which it never writes back."""
+    return torch.optim.ASGD(parameters, 10 * lr)
+
+
+@pytest.mark.parametrize("optimizer_class", [SharpnessAware, SignDecay, averaged_sgd])
+def test_unusual_optimizers_learn_from_all_ranks(optimizer_class):
+    on_ranks(under, optimizer_class)
+
+
+def with_two_models_and_three_optimizers():
+    accelerator, model, first = prepared(local(), optimizer_class=lambda each, lr: torch.optim.SGD([next(each)], lr))
+    second = torch.optim.Adam(list(model.parameters())[1:], 0.01)
+    other = accelerator.prepare(mlp())
+    third, before = accelerator.prepare(torch.optim.Adam(other.parameters(), 0.01)), model.module[0].weight.clone()
+    for step in range(60):
+        accelerator.backward(loss_on_own_outputs(model, step) + loss_on_own_outputs(other, step))
+        for optimizer in (first, second, third):
+            optimizer.step()
+            optimizer.zero_grad()
+        assert versions_of(model) == versions_of(other) == 1
+    assert not torch.equal(model.module[0].weight, before)
+    assert_has_learned_from_all(model), assert_has_learned_from_all(other)
+
+
+def test_several_models_and_optimizers():
+    on_ranks(with_two_models_and_three_optimizers)
+
+
+def by_hand_and_closed():
+    model = DistributedDataParallel(mlp())
+    handle, before = attach(model, "no", sync_every=8, comm_state_option="start_localSGD_iter=0"), weights_of(model)
+    sent = 0
+    for step in range(5):
+        loss_on_batch(model, step).backward()
+        sent += flat(parameter.grad for parameter in model.parameters())
+        for parameter in model.parameters():
+            parameter.data.sub_(parameter.grad, alpha=0.1)
+            parameter.grad.zero_()
+        handle.step()
+        assert versions_of(model) == 1
+    dist.all_reduce(sent)
+    lag = (weights_of(model) - before + 0.05 * sent).abs().max()
+    handle.close()
+    return lag > 1e-3, (weights_of(model) - before + 0.05 * sent).abs().max() < 1e-6, versions_of(model)
+
+
+def test_an_update_by_hand_ends_with_handle_step_and_close_sends_the_rest():
+    assert on_ranks(by_hand_and_closed) == [(True, True, 1)] * 2
+
+
+def on_after_close():
+    accelerator, model, optimizer = prepared(local())
+    train(accelerator, model, optimizer, range(6))
+    with messages() as said:
+        handle = attach(model, "no", sync_every=1)
+        train(accelerator, model, optimizer, range(3))
+    assert not said and handle.stats()["local_step_share"] == 0
+    return versions_of(model), distinct(flat(state["exp_avg_sq"] for state in optimizer.state.values()))
+
+
+def test_after_close_the_ranks_share_one_optimizer_state_and_train_as_plain_ddp():
+    assert on_ranks(on_after_close) == [(1, 1)] * 2
+
+
+def wrapped_again():
+    accelerator, old, optimizer = prepared(local())
+    train(accelerator, old, optimizer, range(6))
+    accelerator, model, optimizer = prepared(local(), accelerator.unwrap_model(old))
+    for step in range(60):
+        loss_on_own_outputs(model, step).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_has_learned_from_all(model)
+
+
+def test_a_module_that_is_prepared_again_follows_its_new_wrapper():
+    on_ranks(wrapped_again)
+
+
+def with_trainer(folder, resumes):
+    import transformers
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = mlp()
+
+        def forward(self, inputs):
+            return {"loss": (self.inner(inputs) - inputs).square().mean()}
+
+    os.environ.update(ACCELERATE_DDP_COMM_HOOK="int4", ACCELERATE_DDP_SYNC_EVERY="4")
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, max_steps=41, save_steps=38, disable_tqdm=True)
+    trainer = transformers.Trainer(Net(), arguments, train_dataset=[{"inputs": row} for row in noise((400, 24), 0)])
+    trainer.train(f"{folder}/checkpoint-38" if resumes else None)
+    (saved,) = trainer.optimizer.state_dict()["ddp_comm_state"]["models"]
+    return versions_of(trainer.model), saved["local_steps"], trainer.accelerator.comm_stats()["local_step_share"]
+
+
+def test_trainer_ends_with_one_model_and_resumes(tmp_path):
+    pytest.importorskip("transformers")
+    assert [on_ranks(with_trainer, str(tmp_path), each)[0] for each in (False, True)] == [(1, 41, 9 / 41), (1, 41, 0)]
