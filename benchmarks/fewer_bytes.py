@@ -10,7 +10,7 @@ from cluster import make_accelerator, run_ranks
 from codec_speed import WIDTHS
 from loss import SHARDED_WEIGHTS
 from memory import EAGER_MALLOC, peak_of
-from network import Hosts, sent_bytes, two_hosts
+from network import Hosts, sent_bytes, shape, two_hosts
 from speed import make_case, time_cases
 from timing import TrainingLoop
 
@@ -63,15 +63,16 @@ def measure_start_up(hosts: Hosts) -> dict:
     return results
 
 
-def time_periods(steps: dict[str, int], rounds: int) -> dict:
+def time_periods(steps: dict[str, int], rounds: int, mbit: int = 100) -> dict:
     """By case, the mean time and bytes of so many steps, as the median of `rounds`. Cases take a step each in turn."""
+    shape(None)
     with contextlib.redirect_stdout(io.StringIO()):
         loops = {name: TrainingLoop(make_case(name), gpt_workload(), make_accelerator) for name in steps}
     runs: dict[str, list] = {name: [] for name in steps}
     for loop in loops.values():
         for _ in range(2):
             loop.step()
-        loop.accelerator.wait_for_everyone()
+    shape(mbit)
     for _ in range(rounds):
         totals = {name: torch.zeros(2, dtype=torch.float64) for name in steps}
         for name in (name for step in range(max(steps.values())) for name in steps if step < steps[name]):
@@ -84,11 +85,11 @@ def time_periods(steps: dict[str, int], rounds: int) -> dict:
 
 
 def measure_local_steps(hosts: Hosts) -> dict:
-    memory, without = _extra_memory(hosts, ["no", "int4 every 2", "int4 every 2 without momentum"]).values()
-    hosts.shape(100)
-    steps = {"no": 1, "floor": 32, "int4 every 16": 32, "int4 every 32": 32}
-    speed = run_ranks(hosts, time_periods, steps, 3)
-    return {"speed": speed, "extra_memory": memory, "extra_memory_without_momentum": without}
+    cases = ["int4 every 16", "int4 every 16 start_localSGD_iter=auto", "int4 every 16 outer_momentum=0"]
+    results: dict = {"extra_memory": _extra_memory(hosts, ["no", *cases])}
+    for mbit, more in ((100, {"no": 1, "int4 every 4": 16}), (20, {})):
+        results[str(mbit)] = run_ranks(hosts, time_periods, {"floor": 16, "int4 every 16": 16, **more}, 3, mbit)
+    return results
 
 
 def measure_latency() -> dict:

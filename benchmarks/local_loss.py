@@ -5,25 +5,28 @@ import io
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean
 
 import torch
 import torch.distributed as dist
 from cluster import make_accelerator, run_ranks
-from loss import download_pretrained, fine_tune_under
+from loss import download_pretrained, fine_tune_under, trainer_under
 from network import Hosts, shape
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 
+from accelerate.comm_hooks import attach
 from accelerate.comm_hooks.features.bench.link import largest, seconds_of
 from accelerate.comm_hooks.features.bench.workload import ByteGPT
 
 
-PERIOD, TUNING_STEPS, SCRATCH_STEPS, WARM_UP = 16, 320, 600, 300
+PERIOD, LORA_STEPS, LORA_RATE = 16, 160, 2e-4
+# By workload: the rate, the steps, the seeds, and whether it starts from the pretrained model.
+WORKLOADS = {"cautious": (1e-3, 320, 3, True), "best": (4e-3, 320, 3, True), "scratch": (2e-3, 600, 2, False)}
 RATES = (1e-3, 2e-3, 4e-3, 8e-3)
 PEERS = ("post_local_sgd", "diloco", "accumulate")
 _LOCAL = {"comm_hook": "int4", "sync_every": PERIOD}
@@ -33,8 +36,7 @@ _FIELDS: dict[str, dict] = {
     "int4": {"comm_hook": "int4"},
     "accumulate": {"comm_hook": "int4"},
     "local": _LOCAL,
-    "averaging": {**_LOCAL, "comm_state_option": {"outer_momentum": 0}},
-    "local_after_ddp": {**_LOCAL, "comm_state_option": {"start_localSGD_iter": WARM_UP}},
+    "always_local": {**_LOCAL, "comm_state_option": {"start_localSGD_iter": 0}},
 }
 _QUIET = {"RUST_LOG": "warn"}
 _CPU = torch.device("cpu")
@@ -65,33 +67,49 @@ def _diloco(module: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[Non
         lighthouse.shutdown()
 
 
-@contextlib.contextmanager
-def stepping(method: str, module: nn.Module, rate: float) -> Iterator[Callable[[Tensor, int, float], None]]:
-    """Gives a function that trains on a batch, given its number from 1 and a factor on the rate."""
-    optimizer = torch.optim.AdamW(module.parameters(), lr=rate, fused=True)
-    fields, model = _FIELDS.get(method, {}), module
-    if method == "post_local_sgd":
-        fields = {"comm_hook": post_localSGD_hook, "comm_state": PostLocalSGDState(None, None, 0, False)}
-        averager = PeriodicModelAverager(PERIOD, warmup_steps=PERIOD - 1)
-    accelerator = make_accelerator(fields)
-    if method != "diloco":
-        model, optimizer = accelerator.prepare(module, optimizer)
+class Training:
+    """Trains `module` by one method, inside a `with` block."""
 
-    def step(batch: Tensor, number: int, factor: float) -> None:
-        if method == "accumulate" and number % PERIOD:
-            with accelerator.no_sync(model):
-                return (model(batch) / PERIOD).backward()
-        (model(batch) / (PERIOD if method == "accumulate" else 1)).backward()
-        nn.utils.clip_grad_norm_(module.parameters(), 1.0)
-        optimizer.param_groups[0]["lr"] = rate * factor
-        optimizer.step()
+    def __init__(self, method: str, module: nn.Module, rate: float) -> None:
+        self._method, self._module, self._rate = method, module, rate
+        self.model, self._optimizer = module, torch.optim.AdamW(module.parameters(), lr=rate, fused=True)
+        fields = _FIELDS.get(method, {})
         if method == "post_local_sgd":
-            averager.average_parameters(module.parameters())
-        optimizer.zero_grad()
+            fields = {"comm_hook": post_localSGD_hook, "comm_state": PostLocalSGDState(None, None, 0, False)}
+            self._averager = PeriodicModelAverager(PERIOD, warmup_steps=PERIOD - 1)
+        self.accelerator, self._stack = make_accelerator(fields), contextlib.ExitStack()
 
-    with _diloco(module, optimizer) if method == "diloco" else contextlib.nullcontext():
-        yield step
-    accelerator.wait_for_everyone()
+    def __enter__(self) -> "Training":
+        self._stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        if self._method == "diloco":
+            self._stack.enter_context(_diloco(self._module, self._optimizer))
+        else:
+            self.model, self._optimizer = self.accelerator.prepare(self._module, self._optimizer)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    def step(self, batch: Tensor, number: int, factor: float = 1) -> None:
+        """Trains on a batch, given its number from 1 and a factor on the rate."""
+        if self._method == "accumulate" and number % PERIOD:
+            with self.accelerator.no_sync(self.model):
+                return (self.model(batch) / PERIOD).backward()
+        (self.model(batch) / (PERIOD if self._method == "accumulate" else 1)).backward()
+        nn.utils.clip_grad_norm_(self._module.parameters(), 1.0)
+        self._optimizer.param_groups[0]["lr"] = self._rate * factor
+        self._optimizer.step()
+        if self._method == "post_local_sgd":
+            self._averager.average_parameters(self._module.parameters())
+        self._optimizer.zero_grad()
+
+    def run(self, windows: Tensor, steps: int, seed: int, decays: bool = True) -> None:
+        """Every number of ranks shares out the same batches of 16."""
+        generator = torch.Generator().manual_seed(seed)
+        for number in range(1, steps + 1):
+            batch = windows[torch.randint(len(windows), (16,), generator=generator)]
+            factor = min(number / 30, 1 - decays * (number - 1) / steps)
+            self.step(batch.chunk(dist.get_world_size())[dist.get_rank()], number, factor)
 
 
 def _small_gpt(seed: int) -> nn.Module:
@@ -99,136 +117,133 @@ def _small_gpt(seed: int) -> nn.Module:
     return ByteGPT(width=128, layers=3, context=64)
 
 
-def _train(method: str, module: nn.Module, windows: Tensor, rate: float, steps: int, seed: int) -> None:
-    """Every number of ranks shares out the same batches of 16."""
-    generator = torch.Generator().manual_seed(seed)
-    with contextlib.redirect_stdout(io.StringIO()), stepping(method, module, rate) as step:
-        for number in range(1, steps + 1):
-            batch = windows[torch.randint(len(windows), (16,), generator=generator)]
-            factor = min(number / 30, 1 - (number - 1) / steps)
-            step(batch.chunk(dist.get_world_size())[dist.get_rank()], number, factor)
-
-
 def pretrain(path: str) -> None:
     """On the first half of the training text. Tuning takes the second."""
     from corpus import byte_windows
 
-    train = byte_windows(65)[0]
-    _train("no", module := _small_gpt(0), train[: len(train) // 2 - 65], 2e-3, SCRATCH_STEPS, 0)
+    train, (rate, steps, *_) = byte_windows(65)[0], WORKLOADS["scratch"]
+    with Training("no", module := _small_gpt(0), rate) as training:
+        training.run(train[: len(train) // 2 - 65], steps, 0)
     if dist.get_rank() == 0:
         torch.save(module.state_dict(), path)
 
 
-def loss_of(method: str, rate: float, steps: int, seed: int, pretrained: str | None) -> float:
+@torch.no_grad()
+def _held_out_loss(module: nn.Module) -> float:
     from corpus import byte_windows
 
-    module, (train, held_out) = _small_gpt(seed), byte_windows(65)
-    if pretrained:
-        module.load_state_dict(torch.load(pretrained))
-    _train(method, module, train[len(train) // 2 :] if pretrained else train, rate, steps, seed)
-    with torch.no_grad():
-        own = module(held_out[dist.get_rank() :: dist.get_world_size()])
+    own = module(byte_windows(65)[1][dist.get_rank() :: dist.get_world_size()])
     dist.all_reduce(own.div_(dist.get_world_size()))
-    if dist.get_rank() == 0:
-        print(f"{method}, rate {rate}, {steps} steps, seed {seed}: {own.item():.4f}", file=sys.stderr)
     return own.item()
 
 
-def _steps_to(
-    goal: float, losses: list[float], method: str, rate: float, steps: int, path: str | None
-) -> float | None:
+def train_once(method: str, workload: str, seed: int, path: str, **changes: float) -> dict[str, float]:
+    """The loss of the weights that the script would save. For local steps, also the loss after `close`."""
+    from corpus import byte_windows
+
+    rate, steps, _, is_pretrained = WORKLOADS[workload]
+    module, train = _small_gpt(seed), byte_windows(65)[0]
+    if is_pretrained:
+        module.load_state_dict(torch.load(path))
+    with Training(method, module, changes.get("rate", rate)) as training:
+        windows = train[len(train) // 2 :] if is_pretrained else train
+        training.run(windows, int(changes.get("steps", steps)), seed, bool(changes.get("decays", True)))
+        results = {"loss": _held_out_loss(module)}
+        if method == "local":
+            results["share"] = training.accelerator.comm_stats()["local_step_share"]
+            attach(training.model, "no", sync_every=1)
+            results["after_close"] = _held_out_loss(module)
+    if dist.get_rank() == 0:
+        print(f"{method}, {workload} {changes}, seed {seed}: {results}", file=sys.stderr)
+    return results
+
+
+def _over_seeds(method: str, workload: str, path: str) -> dict:
+    runs = [train_once(method, workload, seed, path) for seed in range(WORKLOADS[workload][2])]
+    return {figure: [run[figure] for run in runs] for figure in runs[0]}
+
+
+def _steps_to(goal: float, losses: list[float], method: str, workload: str, path: str) -> float | None:
     """The length of schedule that ends at `goal`, read between longer runs of one seed, up to twice."""
+    steps = WORKLOADS[workload][1]
     length, loss = steps, mean(losses)
     for longer in (steps * halves // 2 // PERIOD * PERIOD for halves in (3, 4)):
         if loss <= goal:
             break
-        lower = loss_of(method, rate, longer, 0, path) + mean(losses) - losses[0]
+        lower = train_once(method, workload, 0, path, steps=longer)["loss"] + mean(losses) - losses[0]
         if lower <= goal:
             return length + (longer - length) * (loss - goal) / (loss - lower)
         length, loss = longer, lower
     return length if loss <= goal else None
 
 
-def tune_on_two(path: str) -> dict:
-    search = {rate: loss_of("no", rate, TUNING_STEPS, 0, path) for rate in RATES}
-    best = min(search, key=search.__getitem__)
-    results: dict = {"rate": best, "search": list(search.items())}
-    for name, rate, others in (("best", best, PEERS), ("quarter", best / 4, ())):
-        own = results[name] = {}
-        for method in ("no", "alone", "local", *others):
-            own[method] = {"loss": []}
-            for seed in range(1 if method == "alone" else 3):
-                is_known = method == "no" and seed == 0 and rate in search
-                own[method]["loss"].append(
-                    search[rate] if is_known else loss_of(method, rate, TUNING_STEPS, seed, path)
-                )
-    goal = mean(results["best"]["no"]["loss"])
-    for method in ("no", "local", *PEERS):
-        own = results["best"][method]
-        own["steps"] = _steps_to(goal, own["loss"], method, best, TUNING_STEPS, path)
-    return results
-
-
-def tune_on_four(path: str, best: float) -> dict:
-    return {
-        name: {
-            method: {"loss": [loss_of(method, rate, TUNING_STEPS, seed, path) for seed in range(seeds)]}
-            for method, seeds in (("alone", 1), ("local", 3))
-        }
-        for name, rate in (("best", best), ("quarter", best / 4))
-    }
-
-
-def measure_local_tuning(hosts: Hosts) -> dict:
+def train_baselines(path: str) -> dict:
     """Plain DDP takes the same batches on any number of ranks, so it runs on two alone."""
+    results: dict = {"search": [(rate, train_once("no", "best", 0, path, rate=rate)["loss"]) for rate in RATES]}
+    for workload in WORKLOADS:
+        alone = {"loss": [train_once("alone", workload, 0, path)["loss"]]}
+        results[workload] = {"no": _over_seeds("no", workload, path), "alone": alone}
+    for method in PEERS:
+        own = results["best"][method] = _over_seeds(method, "best", path)
+        own["steps"] = _steps_to(mean(results["best"]["no"]["loss"]), own["loss"], method, "best", path)
+    cases: dict[str, dict] = {"no": {}, "alone": {"comm_hook": f"{noop_hook.__module__}:{noop_hook.__name__}"}}
+    with contextlib.redirect_stdout(io.StringIO()):
+        losses = {name: fine_tune_under(fields, 0, LORA_STEPS, LORA_RATE, True) for name, fields in cases.items()}
+    return {**results, "lora": {name: {"loss": [loss]} for name, loss in losses.items()}}
+
+
+def train_locally(path: str, goal: float | None) -> dict:
+    """Trains each workload with the default options. With `goal`, the fine-tune at the best rate goes on to it."""
+    results = {workload: _over_seeds("local", workload, path) for workload in WORKLOADS}
+    if goal:
+        results["best"]["steps"] = _steps_to(goal, results["best"]["loss"], "local", "best", path)
+    with contextlib.redirect_stdout(io.StringIO()), trainer_under(_LOCAL, 0, LORA_STEPS, LORA_RATE, True) as trainer:
+        trainer.train()
+        share = trainer.accelerator.comm_stats()["local_step_share"]
+        return {**results, "lora": {"loss": [trainer.evaluate()["eval_loss"]], "share": [share]}}
+
+
+def at_a_constant_rate(path: str) -> dict:
+    """The weights lag most where the rate does not decay."""
+    return {method: train_once(method, "cautious", 0, path, decays=False) for method in ("no", "local")}
+
+
+@contextlib.contextmanager
+def _pretrained(hosts: Hosts) -> Iterator[str]:
+    download_pretrained()
     hosts.shape(None)
     with tempfile.TemporaryDirectory() as folder:
         run_ranks(hosts, pretrain, path := str(Path(folder, "pretrained.pt")))
-        two = run_ranks(hosts, tune_on_two, path, environment=_QUIET)
-        return {"2": two, "4": run_ranks(hosts, tune_on_four, path, two["rate"], ranks=4, nodes=1)}
+        yield path
 
 
-def from_scratch() -> dict:
-    results: dict = {
-        method: {"loss": [loss_of(method, 2e-3, SCRATCH_STEPS, seed, None) for seed in range(2)]}
-        for method in ("no", "alone", "local", "averaging", "local_after_ddp")
-    }
-    for method in ("no", "local", "local_after_ddp"):
-        goal, own = mean(results["no"]["loss"]), results[method]
-        own["steps"] = _steps_to(goal, own["loss"], method, 2e-3, SCRATCH_STEPS, None)
-    return results
+def measure_local_baselines(hosts: Hosts) -> dict:
+    with _pretrained(hosts) as path:
+        return run_ranks(hosts, train_baselines, path, environment=_QUIET)
 
 
-def measure_local_scratch(hosts: Hosts) -> dict:
-    hosts.shape(None)
-    return run_ranks(hosts, from_scratch)
-
-
-def with_lora() -> dict:
-    alone = {"comm_hook": f"{noop_hook.__module__}:{noop_hook.__name__}"}
-    cases: dict[str, dict] = {"no": {}, "alone": alone, "local": _LOCAL}
-    with contextlib.redirect_stdout(io.StringIO()):
-        return {name: {"loss": [fine_tune_under(each, 0, 160, 2e-4, lora=True)]} for name, each in cases.items()}
-
-
-def measure_local_lora(hosts: Hosts) -> dict:
-    download_pretrained()
-    hosts.shape(None)
-    return run_ranks(hosts, with_lora)
+def measure_local_loss(hosts: Hosts, baselines: dict) -> dict:
+    with _pretrained(hosts) as path:
+        return {
+            "2": run_ranks(hosts, train_locally, path, mean(baselines["best"]["no"]["loss"])),
+            "4": run_ranks(hosts, train_locally, path, None, ranks=4, nodes=1),
+            "constant_rate": run_ranks(hosts, at_a_constant_rate, path),
+        }
 
 
 def time_methods(mbit: int) -> dict:
     """Milliseconds a batch, as the mean over two periods that follow a first. A method without periods takes fewer."""
     results, batch = {}, torch.randint(256, (8, 65))
-    for method in ("no", "int4", "local", *PEERS):
+    for method in ("no", "int4", "always_local", *PEERS):
         period = 2 if method in ("no", "int4") else PERIOD
         shape(None)
-        with contextlib.redirect_stdout(io.StringIO()), stepping(method, _small_gpt(0), 1e-3) as step:
+        with Training(method, _small_gpt(0), 1e-3) as training:
             for number in range(1, period + 1):
-                step(batch, number, 1)
+                training.step(batch, number)
             dist.barrier()
             shape(mbit)
-            seconds = seconds_of(lambda: [step(batch, n, 1) for n in range(period + 1, 3 * period + 1)], _CPU)  # noqa: B023
+            numbers = range(period + 1, 3 * period + 1)
+            seconds = seconds_of(lambda: [training.step(batch, number) for number in numbers], _CPU)  # noqa: B023
             results[method] = 1000 * largest([seconds], _CPU)[0] / (2 * period)
     return results
 

@@ -7,11 +7,11 @@ import math
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from statistics import mean, stdev
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,10 @@ from torch import nn
 from accelerate import Accelerator, PartialState
 from accelerate.comm_hooks.features.bench.workload import ByteGPT
 from accelerate.utils import patch_environment
+
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 INT_HOOKS = ("int8", "int4", "int2", "int1")
@@ -157,6 +161,18 @@ def fine_tune(hook: str, seed: int, lora: bool = False) -> dict:
 
 
 def fine_tune_under(fields: dict, seed: int, steps: int, rate: float, lora: bool) -> float:
+    with trainer_under(fields, seed, steps, rate, lora) as trainer:
+        trainer.train()
+        assert trainer.accelerator.num_processes == 2
+        assert fields.get("comm_hook", "no") == "no" or trainer.accelerator.comm_stats()["steps"] == steps
+        return trainer.evaluate()["eval_loss"]
+
+
+@contextlib.contextmanager
+def trainer_under(
+    fields: dict, seed: int, steps: int, rate: float, lora: bool, **more_arguments: object
+) -> Iterator["Trainer"]:
+    """Gives a stock Trainer for distilgpt2. The settings reach it through variables, as they do from the launcher."""
     import peft
     import transformers
     from corpus import read_text, split_tokens
@@ -174,23 +190,20 @@ def fine_tune_under(fields: dict, seed: int, steps: int, rate: float, lora: bool
             folder,
             use_cpu=True,
             max_steps=steps,
-            per_device_train_batch_size=2,
+            per_device_train_batch_size=4 // dist.get_world_size(),
             learning_rate=rate,
             seed=seed,
             save_strategy="no",
             disable_tqdm=True,
             ddp_find_unused_parameters=False,
+            **more_arguments,
         )
         model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED)
         if lora:
             torch.manual_seed(seed)
             adapters = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear", fan_in_fan_out=True)
             model = peft.get_peft_model(model, adapters)
-        trainer = transformers.Trainer(model, arguments, train_dataset=train, eval_dataset=held_out[:64])
-        trainer.train()
-        assert trainer.accelerator.num_processes == 2
-        assert fields.get("comm_hook", "no") == "no" or trainer.accelerator.comm_stats()["steps"] == steps
-        return trainer.evaluate()["eval_loss"]
+        yield transformers.Trainer(model, arguments, train_dataset=train, eval_dataset=held_out[:64])
 
 
 class Workload(NamedTuple):

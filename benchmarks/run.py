@@ -13,12 +13,8 @@ from codec_speed import measure_codecs
 from fewer_bytes import measure_latency, measure_local_steps, measure_sharded_weights, measure_start_up
 from host import measure_host
 from hsdp import measure_hsdp, measure_hsdp_loss
-from local_loss import (
-    measure_local_lora,
-    measure_local_peers,
-    measure_local_scratch,
-    measure_local_tuning,
-)
+from local_loss import measure_local_baselines, measure_local_loss, measure_local_peers
+from local_trainer import measure_local_trainer_loss, measure_local_trainer_speed, print_times_to_plain_loss
 from loss import WORKLOADS, measure_curves, measure_loss
 from machines import measure_machine_bytes, measure_machine_memory, measure_machine_speed
 from memory import measure_memory
@@ -60,6 +56,7 @@ TIMED = {
     "local_steps": measure_local_steps,
     "latency": lambda hosts: measure_latency(),
     "local_peers": measure_local_peers,
+    "local_trainer_speed": measure_local_trainer_speed,
 }
 MEMORY = {"memory": measure_memory, "machine_memory": measure_machine_memory, "fsdp2_memory": measure_fsdp2_memory}
 LOSS: dict[str, Callable[[Hosts], dict]] = {
@@ -67,9 +64,9 @@ LOSS: dict[str, Callable[[Hosts], dict]] = {
     "curves": measure_curves,
     "fsdp2_loss": measure_fsdp2_loss,
     "hsdp_loss": measure_hsdp_loss,
-    "local_tuning": measure_local_tuning,
-    "local_lora": measure_local_lora,
-    "local_scratch": measure_local_scratch,
+    "local_baselines": measure_local_baselines,
+    "local_loss": lambda hosts: measure_local_loss(hosts, json.loads(RESULTS.read_text())["local_baselines"]),
+    "local_trainer_loss": measure_local_trainer_loss,
 }
 # These need neither a network nor root.
 WITHOUT_HOSTS = {"triton": measure_triton, "host": measure_host}
@@ -104,6 +101,8 @@ def main() -> None:
         plot_step_against_link(results["speed"], PLOTS / "step_against_link.png")
     print_targets(results, names)
     print_times_to_loss(results)
+    if {"local_trainer_loss", "local_trainer_speed"} <= results.keys():
+        print_times_to_plain_loss(results["local_trainer_loss"], results["local_trainer_speed"])
 
 
 if __name__ == "__main__":

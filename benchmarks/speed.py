@@ -36,15 +36,13 @@ LINKS = {100: PEERS + OURS, 1000: PEERS[:3] + OURS, None: [*PEERS[:3], *OURS[:5]
 
 
 def make_case(name: str) -> Case:
-    """`hook/value` sets the option `within_node`, and `hook every N` the field `sync_every`."""
+    """`hook/value` sets the option `within_node`, and `hook every N [option=value]` takes only local steps."""
     if name in SHARDED_WEIGHTS:
         return Case(name, SHARDED_WEIGHTS[name])
-    if name.endswith(" without momentum"):
-        return Case(
-            name, {**make_case(name.rpartition(" without")[0]).fields, "comm_state_option": {"outer_momentum": 0}}
-        )
     if " every " in name:
-        return Case(name, dict(zip(("comm_hook", "sync_every"), name.split(" every "))))
+        hook, _, period, *pairs = name.split()
+        given = {"start_localSGD_iter": "0"} | dict(pair.split("=") for pair in pairs)
+        return Case(name, {"comm_hook": hook, "sync_every": period, "comm_state_option": given})
     if "/" in name:
         hook, within_node = name.split("/")
         case = make_case(hook)

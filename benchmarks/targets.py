@@ -1,6 +1,7 @@
 """Holds the measured figures against the project's targets."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from statistics import mean
 
 from estimate import BITS, copies_in_a_ring
 from loss import INT_HOOKS, SHARDED_WEIGHTS, WORKLOADS, excess_loss, steps_to_plain_loss
@@ -148,29 +149,31 @@ def _start_up(links: dict) -> Iterator[Target]:
     yield "bytes of prepare over plain DDP's", links["100"]["int4"]["bytes"] / links["100"]["no"]["bytes"], "<=", 0.01
 
 
+def _over_floor(rows: dict, period: int) -> float:
+    return rows[f"int4 every {period}"]["step_ms"] / rows["floor"]["step_ms"]
+
+
 def _local_steps(found: dict) -> Iterator[Target]:
-    plain, floor, *rows = found["speed"].values()
-    for row, period, bound in zip(rows, (16, 32), (1.15, 1.1)):
-        yield f"sync_every={period}: mean step over the floor", row["step_ms"] / floor["step_ms"], "<=", bound
-    yield (
-        "sync_every=16: plain DDP's bytes over its own",
-        plain["bytes_per_step"] / rows[0]["bytes_per_step"],
-        ">=",
-        100,
-    )
-    yield "local steps: extra memory over the weights, with momentum", found["extra_memory"], "<=", 2.4
-    yield "local steps: the same without", found["extra_memory_without_momentum"], "<=", 1.4
+    for mbit, period, bound in ((100, 16, 1.1), (20, 16, 1.2), (100, 4, 1.2)):
+        what = f"{mbit} Mbit/s, sync_every={period}: mean step over the floor"
+        yield what, _over_floor(found[str(mbit)], period), "<=", bound
+    plain, own = (found["100"][name]["bytes_per_step"] for name in ("no", "int4 every 16"))
+    yield "sync_every=16: plain DDP's bytes over its own", plain / own, ">=", 100
+    for name, extra in found["extra_memory"].items():
+        yield f"{name}: extra memory", extra, "<=", 1.4 if "momentum" in name else 1.7
 
 
-def _local_tuning(by_replicas: dict) -> Iterator[Target]:
-    for replicas, rates in by_replicas.items():
-        for rate, bound in (("best", 2), ("quarter", 0.5)):
-            excess, error = excess_loss(rates[rate], "local", by_replicas["2"][rate]["no"])
-            yield f"local steps, {replicas} replicas, {rate} rate: loss, % +- {error:.2f}", excess, "<=", bound
+def _latency(rows: dict) -> Iterator[Target]:
+    yield "round trip of 20 ms, sync_every=16: mean step over the floor", _over_floor(rows, 16), "<=", 1.1
 
 
-def _local_lora(cases: dict) -> Iterator[Target]:
-    yield "local steps, LoRA: loss over plain DDP's, %", excess_loss(cases, "local")[0], "<=", 0.5
+def _local_loss(found: dict, baselines: dict) -> Iterator[Target]:
+    for replicas, bound in (("2", 0.5), ("4", 1)):
+        for workload, figures in found[replicas].items():
+            excess, error = excess_loss(found[replicas], workload, baselines[workload]["no"])
+            yield f"local steps, {replicas} replicas, {workload}: loss, % +- {error:.2f}", excess, "<=", bound
+            least = 80 if workload in ("cautious", "lora") else 30
+            yield "  their share, %", round(100 * mean(figures["share"]), 3), ">=", least
 
 
 def _scaling(scaling: dict) -> Iterator[Target]:
@@ -236,11 +239,11 @@ def print_targets(results: dict, names: Iterable[str]) -> None:
         _sharded_weights,
         _start_up,
         _local_steps,
-        _local_tuning,
-        _local_lora,
+        _latency,
         _triton,
     )
-    sections = {check.__name__[1:]: check for check in checks}
+    sections: dict[str, Callable[[dict], Iterator[Target]]] = {check.__name__[1:]: check for check in checks}
+    sections["local_loss"] = lambda found: _local_loss(found, results["local_baselines"])
     for name in names:
         targets = (
             _loss(name, results) if name in WORKLOADS else sections[name](results[name]) if name in sections else ()
