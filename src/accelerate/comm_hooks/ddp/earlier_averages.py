@@ -15,19 +15,10 @@ from ..averaging.bucket import Bucket, ParameterSpec
 from ..averaging.loop import LoopWatch
 from ..collectives.memory_order import flatten
 from ..runtime.clock import is_capturing
-from ..runtime.digests import differ
+from ..runtime.digests import checksum, differ
 from ..runtime.executor import Job, Works
 from ..runtime.torch_internals import after_backward
 from ..runtime.transport import Transport
-
-
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """The sum of the values' bits, which is the same on any hardware. It is never zero, which stands for no tensor."""
-    integer = _INTEGERS[tensor.element_size()]
-    return tensor.view(integer).sum(dtype=integer).long() * 2 + 1
 
 
 class EarlierAverages:
@@ -95,7 +86,7 @@ class EarlierAverages:
         """A gradient that the script has changed on only some ranks must be averaged whole, as plain DDP would."""
         checksums = torch.zeros(self._count, dtype=torch.int64, device=self._device)
         for spec, copy in self._due.items():
-            checksums[spec.index] = _checksum(copy)
+            checksums[spec.index] = checksum(copy)
         differs = differ(checksums, self._transport)
         for spec, copy in self._due.items():
             copy.masked_fill_(differs[spec.index].to(copy.device), 0)

@@ -14,6 +14,7 @@ from .transport import Peers
 _CPU_WORDS, _DEVICE_WORDS = 2**15, 2**22
 # Odd, so that multiplying by either loses no bit.
 _PLACE_FACTOR, _WORD_FACTOR = 0x61C8864680B583EB, 0x2545F4914F6CDD1D
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def has_digest(tensor: Tensor) -> bool:
@@ -50,6 +51,12 @@ def digests(tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
     nothing = torch.zeros((), dtype=torch.int64, device=device)
     found = [nothing if each is None or not each.numel() else of_tensor(each).to(device) for each in tensors]
     return torch.stack(found) if found else nothing.new_empty(0)
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """The sum of the values' bits, which is the same on any hardware. It is never zero, which stands for no tensor."""
+    integer = _INTEGERS[tensor.element_size()]
+    return tensor.view(integer).sum(dtype=integer).long() * 2 + 1
 
 
 def differ(integers: Tensor, peers: Peers) -> Tensor:

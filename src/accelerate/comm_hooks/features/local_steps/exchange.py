@@ -15,7 +15,7 @@ from ...ddp.bucket_hook import BucketHook
 from ...ddp.masks import MaskWatch
 from ...handle import Handle
 from ...runtime.batched import copy_each, write_change
-from ...runtime.digests import digests
+from ...runtime.digests import checksum
 from ...runtime.executor import Job, run_overlapped
 from ...runtime.transport import Transport
 from .fragments import Chunk, cut_into_fragments
@@ -77,7 +77,8 @@ class WeightExchange:
         if not chunk.has_drifted:
             on_mean(chunk, change)
         torch.add(change, shared, out=chunk.buffer)
-        chunk.correction, chunk.has_drifted = write_change(change, chunk.buffer, own), False
+        # A weight that is infinite needs no correction.
+        chunk.correction, chunk.has_drifted = torch.sub(chunk.buffer, own, out=change).nan_to_num_(0, 0, 0), False
 
     def end_period(self, has_shared_weights: bool, *figures: Tensor) -> list[float]:
         """
@@ -88,9 +89,9 @@ class WeightExchange:
         """
         self._sampler.finish()
         chunks = self.chunks if has_shared_weights else []
-        # 52 bits of a hash fit a float64 exactly. The maxima of a value and of its negative show whether ranks agree.
-        hashes = (digests([chunk.buffer for chunk in chunks], self.transport.device) >> 12).double()
-        maxima = torch.cat([hashes, -hashes, *figures]).nan_to_num_(0, 0, 0)
+        # The maxima of a checksum and of its negative show whether all ranks have the same.
+        sums = [checksum(chunk.buffer).to(self.transport.device, torch.float64).view(1) for chunk in chunks]
+        maxima = torch.cat([*sums, *(-each for each in sums), *figures]).nan_to_num_(0, 0, 0)
         self.transport.all_reduce(maxima, dist.ReduceOp.MAX).wait()
         values = maxima.tolist()
         for chunk, highest, negated_lowest in zip(chunks, values, values[len(chunks) :]):

@@ -23,6 +23,7 @@ from itertools import islice
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -165,8 +166,9 @@ class LocalSteps(Stateful):
             all_reduce_bytes(buffer, self._handle.group.size()), self._exchange.transport.all_reduce_fraction
         )
         meter.count_bytes(all_reduce_bytes(buffer, size), 0)
-        work = self._replica.allreduce([buffer.div_(size) if size > 1 else buffer])
-        return work.get_future().then(lambda future: future.value()[0])
+        if size == 1:
+            return noop_hook(None, bucket)
+        return self._replica.allreduce([buffer.div_(size)]).get_future().then(lambda future: future.value()[0])
 
     def _start_exchange(self, first_bucket: Tensor) -> None:
         device = self._handle.device
