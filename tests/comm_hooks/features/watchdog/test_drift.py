@@ -22,6 +22,7 @@ from ...training import accelerator_for, loss_on_batch, mlp, prepared_mlp, train
 
 
 TIMEOUT, FP16 = {"stall_timeout": 600}, {"comm_hook": "fp16"}
+LOCAL_STEPS = {"sync_every": 4, "comm_state_option": "start_localSGD_iter=0"}
 
 
 def outcome(scenario, *arguments):
@@ -198,6 +199,8 @@ def under_local_sgd(fields):
         (accumulating, {"shard_gradients": True}),
         (with_torchs_zero, FP16),
         (under_local_sgd, FP16),
+        (accumulating, LOCAL_STEPS),
+        (sam, LOCAL_STEPS),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
