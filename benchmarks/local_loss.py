@@ -5,6 +5,7 @@ import io
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean
@@ -20,7 +21,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostL
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 
 from accelerate.comm_hooks import attach
-from accelerate.comm_hooks.features.bench.link import largest, seconds_of
+from accelerate.comm_hooks.features.bench.link import largest
 from accelerate.comm_hooks.features.bench.workload import ByteGPT
 
 
@@ -242,8 +243,10 @@ def time_methods(mbit: int) -> dict:
                 training.step(batch, number)
             dist.barrier()
             shape(mbit)
-            numbers = range(period + 1, 3 * period + 1)
-            seconds = seconds_of(lambda: [training.step(batch, number) for number in numbers], _CPU)  # noqa: B023
+            start = time.perf_counter()
+            for number in range(period + 1, 3 * period + 1):
+                training.step(batch, number)
+            seconds = time.perf_counter() - start
             results[method] = 1000 * largest([seconds], _CPU)[0] / (2 * period)
     return results
 

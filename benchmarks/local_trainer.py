@@ -26,7 +26,7 @@ def _curve(fields: dict, steps: int, goal: float) -> list[tuple[int, float, floa
     """At each evaluation, the step, the held-out loss and the share of local steps so far. It stops at `goal`."""
     from transformers import TrainerCallback, TrainerControl, TrainerState
 
-    curve = []
+    curve: list[tuple[int, float, float]] = []
 
     class StopAtGoal(TrainerCallback):
         def on_evaluate(self, _: object, state: TrainerState, control: TrainerControl, **more: dict) -> None:

@@ -209,6 +209,37 @@ def test_unusual_optimizers_learn_from_all_ranks(optimizer_class):
     on_ranks(under, optimizer_class)
 
 
+class Recurrent(nn.Module):
+    """Keeps its own list of its weights, and returns its result inside containers."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.lstm, self.head = nn.LSTM(24, 32), nn.Linear(32, 24)
+
+    def forward(self, inputs):
+        return {"outputs": [self.head(self.lstm(inputs[None])[0][0])]}
+
+
+def recurrent_or_compiled(is_compiled):
+    accelerator, model, optimizer = prepared(local(), mlp() if is_compiled else Recurrent())
+    compiled = torch.compile(model, backend="eager")
+    forward = compiled if is_compiled else lambda inputs: model(inputs)["outputs"][0]
+    for step in range(60):
+        with torch.autocast("cpu", enabled=is_compiled):
+            loss = loss_on_own_outputs(forward, step)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert versions_of(model) == 1
+    assert (forward(INPUTS) - 1).square().mean() < 0.05
+
+
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["recurrent", "compiled_under_autocast"])
+def test_other_ways_to_run_a_model(is_compiled):
+    on_ranks(recurrent_or_compiled, is_compiled)
+
+
 def with_two_models_and_three_optimizers():
     accelerator, model, first = prepared(local(), optimizer_class=lambda each, lr: torch.optim.SGD([next(each)], lr))
     second = torch.optim.Adam(list(model.parameters())[1:], 0.01)

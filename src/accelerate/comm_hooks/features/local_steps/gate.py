@@ -29,7 +29,7 @@ class Gate:
 
     def __init__(self, module: nn.Module, device: torch.device, period: int) -> None:
         embeddings = {each.weight for each in module.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag))}
-        matrices = {each for each in module.parameters() if each.dim() > 1} - embeddings
+        matrices = {each for each in module.parameters() if each.dim() > 1 and each not in embeddings}
         self._counted = matrices or set(module.parameters())
         self._size = sum(each.numel() for each in self._counted)
         # The first period ends before every fragment has moved for a whole period, so it never opens the gate.

@@ -43,7 +43,8 @@ class LocalSGDWeights:
         if isinstance(handle, DDPHandle) and handle.bucket_hook and hook and hook.scatters:
             self._handle = handle
             self._exchange = WeightExchange(handle, with_fixed_codec(handle.settings), handle.bucket_hook, 1)
-            handle.expect_local_steps(), listen_to_steps(self)
+            handle.expect_local_steps()
+            listen_to_steps(self)
         else:
             accelerator._comm.expect_local_steps(accelerator)
 

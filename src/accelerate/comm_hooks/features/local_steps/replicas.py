@@ -176,7 +176,7 @@ class LocalSteps(Stateful):
         if not self._has_run_forward:
             refuse("`model.forward(...)`, which skips the model's hooks", "Call `model(...)`")
         if self._clock is None:
-            self._start_clock()
+            self._clock = self._start_clock()
         self._part_if_due()
         self.watch.swap_in()
         self._started = Timestamp(device)
@@ -185,14 +185,14 @@ class LocalSteps(Stateful):
             jobs = self._exchange.jobs(self._clock % self._handle.period, self._on_mean_change)
             self._in_flight = self._pipeline.submit(first_bucket, jobs, self._started, lambda: None)
 
-    def _start_clock(self) -> None:
-        """Called in the first backward pass, by when the script has resumed from any checkpoint."""
+    def _start_clock(self) -> int:
+        """Returns the count that all ranks go on from. By the first backward pass, the script has resumed."""
         count = to_device(torch.tensor([self.count], device="cpu"), self._handle.device)
         self._exchange.transport.all_reduce(count, dist.ReduceOp.MAX).wait()
-        self._clock = int(count)
-        self._is_local = self._gate is None and self._clock >= self._start
+        self._is_local = self._gate is None and int(count) >= self._start
         for chunk in self._exchange.chunks if self._gate else ():
             chunk.buffer.copy_(chunk.copy_weights())
+        return int(count)
 
     def _part_if_due(self) -> None:
         """Gives the replicas weights of their own. That is best done between steps, when no script perturbs them."""

@@ -10,6 +10,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -67,8 +68,10 @@ class StepWatch:
         The own weights do not move earlier in the step, because an optimizer such as SAM restores a copy of them.
         """
         self.put_back()
-        for chunk in (chunk for chunk in self._chunks if chunk.correction is not None and not self._holding_own):
-            chunk.buffer, chunk.correction = chunk.buffer.add_(chunk.correction), None
+        for chunk in self._chunks:
+            if chunk.correction is not None and not self._holding_own:
+                chunk.buffer += chunk.correction
+                chunk.correction = None
 
     def drop_pending(self) -> None:
         """Makes the replica's weights equal to the shared weights."""
@@ -99,7 +102,7 @@ class StepWatch:
         if not self._awaited and threading.current_thread() is threading.main_thread():
             self.put_back()
 
-    def after_forward(self, model: Module, inputs: tuple, output: object) -> None:
+    def after_forward(self, model: DistributedDataParallel, inputs: tuple, output: object) -> None:
         """Called after each forward pass, also one that has raised. A backward pass may or may not follow."""
         nodes = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn and self.has_parted]
         if torch.is_grad_enabled() and nodes:

@@ -43,8 +43,10 @@ def swap(pieces: Iterable[Piece], to_own: bool) -> None:
                 swap_on_cpu(own.numpy().ravel(), buffer.numpy().ravel(), to_own)
         elif to_own:
             sums = sums_of(weights, buffers)
-            copy_each(buffers, weights), copy_each(weights, sums)
+            copy_each(buffers, weights)
+            copy_each(weights, sums)
         else:
             # A weight of minus infinity, as in a learned mask, must not get a pending change of NaN.
             changes = sums_of(weights, without_infinities(buffers), -1)
-            copy_each(weights, buffers), copy_each(buffers, changes)
+            copy_each(weights, buffers)
+            copy_each(buffers, changes)
