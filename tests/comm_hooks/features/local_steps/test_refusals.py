@@ -94,6 +94,8 @@ def joining(fields):
 
 def calling_forward(fields):
     accelerator, model, optimizer = prepared(fields)
+    with torch.no_grad():
+        loss_on_batch(model, 0)
     train(accelerator, model.forward, optimizer, range(1))
 
 
@@ -101,7 +103,14 @@ def under_fsdp2(fields):
     attach(fully_shard(mlp(), mesh=dist.init_device_mesh("cpu", (2,))), **fields)
 
 
+def with_masters_that_start_at_zero(fields):
+    """As LoRA under a warm-up has, after a first step at a rate of zero."""
+    torch.nn.init.zeros_((module := mlp())[2].weight)
+    train(*prepared(fields, module, MasterWeights, rate=0), range(3))
+
+
 SCRIPTS = {
+    "masters_at_zero": (with_masters_that_start_at_zero, "its own copy of the weights"),
     "master_weights": (stepping(MasterWeights), "its own copy of the weights"),
     "schedule_free": (stepping(ScheduleFree), "its own copy of the weights"),
     "with_modes": (stepping(WithModes), "its own copy of the weights"),

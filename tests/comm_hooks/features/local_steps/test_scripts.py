@@ -240,6 +240,24 @@ def test_other_ways_to_run_a_model(is_compiled):
     on_ranks(recurrent_or_compiled, is_compiled)
 
 
+def after_a_step_that_raises():
+    accelerator, model, optimizer = prepared(local())
+    for step in range(60):
+        loss_on_own_outputs(model, step).backward()
+        if (step, dist.get_rank()) == (9, 1):
+            with pytest.raises(ZeroDivisionError):
+                optimizer.step(lambda: 1 / 0)
+        else:
+            optimizer.step()
+        assert distinct(flat(model.state_dict().values())) == 1
+        optimizer.zero_grad()
+    assert_has_learned_from_all(model)
+
+
+def test_training_goes_on_after_an_error_in_one_ranks_step():
+    on_ranks(after_a_step_that_raises)
+
+
 def with_two_models_and_three_optimizers():
     accelerator, model, first = prepared(local(), optimizer_class=lambda each, lr: torch.optim.SGD([next(each)], lr))
     second = torch.optim.Adam(list(model.parameters())[1:], 0.01)

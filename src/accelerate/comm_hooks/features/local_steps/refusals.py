@@ -15,6 +15,7 @@ from ..sharded_optimizer.entry import is_zero
 
 # Watching a parameter makes the host wait for the device, so it ends after this many steps.
 _WATCHED_STEPS = 8
+_NUDGED = 4096
 
 
 def refuse(cause: str, remedy: str) -> None:
@@ -43,7 +44,9 @@ class OptimizerCheck:
         self._steps += 1
         plain = [each for each in parameters if each.is_contiguous() and each.is_floating_point()]
         if self._steps == 2 and plain and not type(optimizer).__module__.startswith("torch.optim."):
-            values = max(plain, key=lambda each: (each.grad is not None, each.numel())).data.view(-1)[:4096]
+            # A nudge is a part of each weight, so a tensor that is still zero, as LoRA's can be, would get none.
+            chosen = max(plain, key=lambda each: (each.grad is not None, int(each.view(-1)[:_NUDGED].count_nonzero())))
+            values = chosen.data.view(-1)[:_NUDGED]
             signs = torch.randint(2, values.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
             self._nudged = values, values.clone(), values.nan_to_num(0, 0, 0) * signs.to(values) / 4
             values += self._nudged[2]

@@ -142,8 +142,9 @@ class LocalSteps(Stateful):
     def _before_forward(self, model: DistributedDataParallel, inputs: tuple) -> None:
         if is_in_join(model):
             refuse("uneven inputs", "Give every rank as many batches and leave out `join_uneven_inputs`")
-        self._has_run_forward = True
+        self.watch.forget_failed_steps()
         if torch.is_grad_enabled():
+            self._has_run_forward = True
             self.watch.swap_in()
             self._optimizers.updates.before_forward()
         elif not model.module.training:
@@ -229,8 +230,7 @@ class LocalSteps(Stateful):
             # gate how fast the weights move, and gives the momentum a running start.
             for chunk in fragment:
                 weights = chunk.copy_weights()
-                self._gate.add(chunk, change := write_change(torch.empty_like(weights), weights, chunk.buffer))
-                self._momentum.lengthen(chunk, change)
+                self._on_mean_change(chunk, write_change(torch.empty_like(weights), weights, chunk.buffer))
                 chunk.buffer.copy_(weights)
         self.count, self._clock = self.count + 1, self._clock + 1
         if self._clock % handle.period == 0:

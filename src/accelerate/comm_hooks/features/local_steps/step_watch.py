@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -54,8 +55,15 @@ class StepWatch:
 
     def put_back(self) -> None:
         """Gives all parameters the shared weights, unless an optimizer is at work on them."""
+        self.forget_failed_steps()
         if self._holding_own and not self.open_steps and self._may_put_back():
             self._swap(self._holding_own, to_own=False)
+
+    def forget_failed_steps(self) -> None:
+        """torch calls no hook after a step that raises. Only the call stack tells such a step from a running one."""
+        if self.open_steps:
+            running = {id(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(None)}
+            self.open_steps = [optimizer for optimizer in self.open_steps if id(optimizer) in running]
 
     def _swap(self, due: set[Tensor], to_own: bool) -> None:
         self._holding_own = self._holding_own ^ due
