@@ -14,8 +14,8 @@ from ...runtime.batched import in_chunks
 
 
 # These sizes bound the temporary memory of an exchange, and let one chunk be sent while the next is encoded.
-_CPU_CHUNK_BYTES = 2**20
-_CPU_PIECE_VALUES, _DEVICE_PIECE_VALUES = 2**19, 2**23
+_CPU_CHUNK_BYTES = 2**19
+_CPU_PIECE_VALUES, _DEVICE_PIECE_VALUES = 2**17, 2**23
 # A tensor is cut along its first dimension with this many rows, so that the cuts can fall where they are needed.
 _ENOUGH_ROWS = 256
 
