@@ -61,9 +61,9 @@ def before_process_group(settings: Settings | None = None) -> None:
 @contextmanager
 def watching_launch(args: argparse.Namespace) -> Iterator[None]:
     """The block in which `accelerate launch` runs torchrun, with the ranks' variables in the environment."""
-    backend = args.rdzv_backend or "static"
+    has_peers = is_chosen() and args.num_machines > 1 and args.main_process_ip
     # torch's other rendezvous backends have no store at the main address.
-    if args.num_machines < 2 or not args.main_process_ip or backend not in ("static", "c10d") or not is_chosen():
+    if not has_peers or (backend := args.rdzv_backend or "static") not in ("static", "c10d"):
         yield
         return
     address = str(args.main_process_ip), int(args.main_process_port)
