@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from accelerate.comm_hooks.runtime.transport import Channel
+from accelerate.utils import is_torch_version
 
 from ..ranks import bytes_written, messages, on_ranks
 from ..training import (
@@ -23,6 +24,9 @@ from ..training import (
     train,
     weights_of,
 )
+
+
+needs_2_16 = pytest.mark.skipif(is_torch_version("<", "2.16"), reason="uses what torch 2.16 has added")
 
 
 SHAPE = (1024, 640)

@@ -15,7 +15,7 @@ from accelerate.comm_hooks.runtime.subgroups import close_groups, open_subgroup
 from accelerate.comm_hooks.runtime.torch_internals import open_group_like
 
 from ..ranks import on_new_ranks, on_ranks
-from .test_torch_versions import needs_2_16
+from .checks import needs_2_16
 
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 3)

@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 from accelerate import Accelerator, comm_hooks
 from accelerate.comm_hooks import all_reduce, attach
 from accelerate.comm_hooks.runtime.torch_internals import all_groups
-from accelerate.utils import is_torch_version
 
 from ..ranks import on_ranks
 from ..training import (
@@ -28,9 +27,9 @@ from ..training import (
     weights_of,
 )
 from ..without_names import refusal_of, without
+from .checks import needs_2_16
 
 
-needs_2_16 = pytest.mark.skipif(is_torch_version("<", "2.16"), reason="uses what torch 2.16 has added")
 ENTRIES = {
     "prepare": lambda: prepared_mlp("bf16"),
     "own_hook": lambda: prepared_mlp({"comm_hook": allreduce_hook}),
