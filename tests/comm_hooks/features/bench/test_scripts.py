@@ -162,7 +162,10 @@ def without_landlock(*arguments):
     if dist.get_rank() == 1:
         assert prctl(38, ctypes.c_long(1), zero, zero, zero) == 0
         assert prctl(22, ctypes.c_long(2), struct.pack("@HP", len(program), ctypes.addressof(packed))) == 0
-    return on_shared_ranks(*arguments)
+    outcome = on_shared_ranks(*arguments)
+    # The first rank holds the store, and must outlast the other's use of it, as it does in the command.
+    dist.barrier()
+    return outcome
 
 
 def test_a_kernel_that_cannot_protect_the_files_refuses_unless_writes_are_allowed(tmp_path):

@@ -295,6 +295,8 @@ class LocalSteps(Stateful):
         """Called after `_send_the_rest`, or without it when the model is collected or the process ends."""
         self._pipeline.close()
         self._in_flight, self._bypass.is_silent, self._handle.on_step = None, True, lambda: None
+        # A hook of an optimizer's step may close the handle, and that step then ends unseen.
+        self.watch.open_steps.clear()
         self.watch.put_back()
         self._optimizers.close()
         for hook in self._module_hooks:
