@@ -36,12 +36,18 @@ def collectives_of(model):
     return [group.comms for group in parameter_groups_of(model)]
 
 
+def past_the_first_samples(model, handle):
+    """The first two steps also send samples of the error, which are 3% of so small a model's bytes."""
+    gradient_of(model), gradient_of(model), handle.stats(reset=True)
+    return handle
+
+
 def attach_twice_and_close():
     model = sharded()
     exact, own = gradient_of(model), collectives_of(model)
-    first = attach(model, "int4")
+    first = past_the_first_samples(model, attach(model, "int4"))
     assert ERROR["int8"] < relative_error(gradient_of(model), exact) < ERROR["int4"]
-    second = attach(model, "int8", comm_state_option={"weights": "int8"})
+    second = past_the_first_samples(model, attach(model, "int8", comm_state_option={"weights": "int8"}))
     assert 1e-3 < relative_error(gradient_of(model), exact) < 2 * ERROR["int8"]
     assert all(stats["steps"] == 1 and stats["compression_ratio"] > 2 for stats in (first.stats(), second.stats()))
     # The first is closed already, and must leave the second alone.
