@@ -13,7 +13,7 @@ from accelerate.utils import DistributedType
 
 from .config.setups import posing_as, said_by_prepare
 from .ranks import messages, on_new_ranks, on_ranks
-from .training import accelerator_for, mlp, train
+from .training import accelerator_for, mlp, prepared_mlp, train
 
 
 pytestmark = pytest.mark.usefixtures("fresh_state")
@@ -66,6 +66,8 @@ def test_deepspeed_takes_a_cast_unless_its_config_has_a_type(hook, options, befo
 
 
 def said_in_training(how):
+    # A model that an earlier accelerator has trained under the same hook must not hide the fault.
+    train(*(earlier := prepared_mlp("bf16")), range(1))
     with messages() as said:
         accelerator, module = accelerator_for("bf16"), mlp()
         model, teacher = module, accelerator.prepare(mlp()) if how == "beside a teacher" else None
@@ -81,7 +83,7 @@ def said_in_training(how):
         module[0].bias.grad = torch.zeros(70)
         torch.optim.SGD(module.parameters(), lr=0).step()
         train(accelerator, model, torch.optim.SGD(module.parameters()), range(3))
-    del teacher
+    del teacher, earlier
     return [line for line in said if "has stepped" in line]
 
 

@@ -105,6 +105,9 @@ class IdleWatch:
     def __init__(self, accelerator: "Accelerator", handles: Collection[Handle], notices: Notices) -> None:
         self._accelerator, self._handles, self._notices = weakref.ref(accelerator), handles, notices
         self.is_over = False
+        # What the hooks of earlier models have done until now says nothing about this accelerator's settings.
+        for handle in process_registry().handles():
+            handle.meter.totals(reset=True, reader=self)
         listen_to_steps(self)
 
     def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
@@ -125,7 +128,7 @@ class IdleWatch:
         registry = process_registry()
         # DDP's handles have a more exact warning for a step on gradients that have gone around them.
         owners = [handle for handle in registry.owners(parameters) if handle.parallelism == "DDP"]
-        acting = [handle for handle in registry.handles() if handle.has_run or handle in owners]
+        acting = [each for each in registry.handles() if each.meter.totals(reader=self)["steps"] or each in owners]
         # If `prepare` has made a handle and has not given it the hook, it has said why.
         is_explained = any(not handle.has_hook for handle in self._handles)
         if settings.has_hook and not is_explained and not any(handle.has_hook for handle in acting):
