@@ -98,7 +98,7 @@ def _pretend(stack: ExitStack, layout: tuple[int, ...]) -> None:
         (torch.futures.Future, "__init__", lambda self, devices=None: torch._C.Future.__init__(self, [])),
         (sys.modules["torch.optim.sgd"], "sgd", nothing),
         (dist, "all_reduce", _done),
-        (HOOKS["int4"].load(), "smallest_tensor", 100),
+        (HOOKS["int4"].implementation(), "smallest_tensor", 100),
         (Tensor, "is_cpu", False),
         (Topology, "discover", lambda *arguments: Topology(layout)),
     ):

@@ -19,7 +19,7 @@ from timing import Case, TrainingLoop
 
 from accelerate.comm_hooks.averaging.error_sample import ErrorSample
 from accelerate.comm_hooks.features.bench.workload import HEAD_WIDTH, SIZES, gpt_workload
-from accelerate.comm_hooks.stats import Stats
+from accelerate.comm_hooks.runtime.stats import Stats
 from fork.assemble import assemble
 from fork.base import Base
 

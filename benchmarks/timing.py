@@ -12,8 +12,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.optim import Optimizer
 
-from accelerate.comm_hooks.config.engine_options import WITHIN_NODE
-from accelerate.comm_hooks.config.table import HOOKS
+from accelerate.comm_hooks.config.table import HOOKS, WITHIN_NODE
 from accelerate.comm_hooks.features.bench.link import largest, seconds_of
 from accelerate.comm_hooks.features.bench.rows import FEWEST_STEPS, FLOOR_NAME, Row, options_for, timed_row
 from accelerate.comm_hooks.features.bench.workload import Workload

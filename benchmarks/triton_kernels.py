@@ -33,7 +33,7 @@ def _shards(hook: str, shapes: list[tuple[int, ...]], ranks: int) -> list[Shard]
     for shape in shapes:
         regions.append(Region(Segment(size, shape), 0, math.prod(shape)))
         size += math.prod(shape)
-    return partition(regions, HOOKS[hook].load()(), torch.float32, ranks)
+    return partition(regions, HOOKS[hook].implementation()(), torch.float32, ranks)
 
 
 def _table(shard: Shard, is_one_shard: bool = False) -> triton_gpu.Table:

@@ -34,7 +34,7 @@ def averaged(hook):
 @pytest.mark.parametrize("hook", STATELESS)
 def test_all_ranks_get_the_same_mean_within_the_hooks_error(hook, size):
     _, errors = the_same_everywhere(on_ranks(averaged, hook, size=size))
-    bound = HOOKS[hook].load().average_error_bound
+    bound = HOOKS[hook].implementation().average_error_bound
     assert max(errors) < bound and (hook == "no" or min(errors[:3]) > bound / 20)
 
 
@@ -71,7 +71,7 @@ def errors_at_the_end_of_the_range(hook):
 @pytest.mark.parametrize("hook", STATELESS)
 def test_the_largest_finite_values_have_a_finite_mean(hook, size):
     errors = the_same_everywhere(on_ranks(errors_at_the_end_of_the_range, hook, size=size))
-    assert all(error < max(HOOKS[hook].load().average_error_bound, 0.01) for error in errors), errors
+    assert all(error < max(HOOKS[hook].implementation().average_error_bound, 0.01) for error in errors), errors
 
 
 def in_a_subgroup():

@@ -51,19 +51,24 @@ def test_it_does_what_prepare_does(compiled):
 
 
 def errors_over_a_life():
-    model, threads = DistributedDataParallel(mlp()), threading.active_count()
+    model, earlier_threads = DistributedDataParallel(mlp()), set(threading.enumerate())
+
+    def new_workers():
+        """The ranks are shared, so threads of earlier tests may start or end meanwhile."""
+        return [each for each in set(threading.enumerate()) - earlier_threads if each.name == "comm-hook"]
+
     exact, errors = gradient(model), []
     first = attach(model, "bf16")
     errors.append(relative_error(gradient(model), exact))
     second = attach(model, "fp16")
     errors.append(relative_error(gradient(model), exact))
-    assert threading.active_count() == threads + 1
+    assert len(new_workers()) == 1
     for _ in range(2):
         second.close()
     with messages() as said:
         errors.append(relative_error(gradient(model), exact))
         torch.optim.SGD(model.parameters(), 0).step()
-    assert threading.active_count() == threads and not said
+    assert not new_workers() and not said
     assert first.stats()["steps"] == second.stats()["steps"] == 1
     attach(model, "bf16")
     gc.collect()

@@ -12,7 +12,7 @@ from accelerate.comm_hooks.averaging.hook_state import HookState
 from accelerate.comm_hooks.config.environment import VARIABLES
 from accelerate.comm_hooks.config.parsing import FIELDS, parse_config_section
 from accelerate.comm_hooks.config.table import HOOKS, OPTIONS, STATE_KEYS
-from accelerate.comm_hooks.stats import Stats, summarize
+from accelerate.comm_hooks.runtime.stats import Stats, summarize
 from accelerate.commands.comm_bench import comm_bench_command_parser
 from accelerate.commands.launch import launch_command_parser
 
@@ -48,7 +48,7 @@ def test_hooks_and_options():
 
 def test_statistics_format_and_bench_flags():
     stats = Stats(torch.device("cpu"))
-    stats.auto_bits = 8
+    stats.extra_figures["auto_bits"] = 8
     assert set(table("statistics", "Statistics")) == set(summarize([stats]))
     assert [*table("checkpoints", "Format 1"), "values"] == [field.name for field in dataclasses.fields(HookState)]
     keys = "".join(re.findall(r"(?m)^\| Key in a checkpoint .*\n((?:\|.*\n)+)", "\n".join(PAGES.values())))

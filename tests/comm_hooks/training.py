@@ -7,19 +7,28 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import accelerate
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.comm_hooks.config.table import HOOKS
-from accelerate.comm_hooks.registry import process_registry
+from accelerate.comm_hooks.preparation.registry import process_registry
 
 from .ranks import messages
 from .traits import traits_of
 
 
-# A row without an implementation runs torch's own hook.
-ALL_HOOKS = [name for name, hook in HOOKS.items() if hook.implementation and name != "no"]
+def _runs_on_the_engine(hook):
+    """In the patch series, torch's own PowerSGD runs until the patch that brings ours."""
+    try:
+        return bool(hook.implementation())
+    except ModuleNotFoundError:
+        assert "+commhooks." not in accelerate.__version__
+        return False
+
+
+ALL_HOOKS = [name for name, hook in HOOKS.items() if name != "no" and _runs_on_the_engine(hook)]
 DISTINCT_HOOKS = [name for name in ALL_HOOKS if not traits_of(name).is_variant]
 # The most relative error of one step's gradient. Some hooks keep to it only with `lossless`.
-ERROR = {name: HOOKS[name].load().average_error_bound for name in ("no", *ALL_HOOKS)}
+ERROR = {name: HOOKS[name].implementation().average_error_bound for name in ("no", *ALL_HOOKS)}
 
 
 def fields_for(hook, lossless=False, pinned=True, options=None, **fields):

@@ -9,9 +9,9 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from accelerate.comm_hooks import FEATURES
+from accelerate.comm_hooks.config.table import FEATURE_NAMES
 
-from .ranks import TWO_BY_TWO, UNEQUAL
+from .ranks import THREE_BY_TWO, TWO_BY_TWO, UNEQUAL
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,35 @@ class Traits:
     resume_error: float = 0
 
 
+# The backend sums the casts, in an order that depends on a value's place in its bucket.
+_OF_CASTS = {
+    "fp16": Traits(
+        machine_cases=(
+            ("plain", UNEQUAL),
+            ("static_graph", TWO_BY_TWO),
+            ("no_sync", TWO_BY_TWO),
+            ("sparse", TWO_BY_TWO),
+            ("awkward", THREE_BY_TWO),
+            ("reentrant_checkpointing", TWO_BY_TWO),
+            ("fp16", TWO_BY_TWO),
+        ),
+        fewer_bytes=2,
+        bucket_error=2e-3,
+    ),
+    "bf16": Traits(
+        is_variant=True,
+        ddp_cases=("plain", "three_ranks", "awkward", "bf16", "fp16", "fp64"),
+        machine_cases=(("default_buckets_static", TWO_BY_TWO), ("checkpointing", TWO_BY_TWO)),
+        fewer_bytes=2,
+        bucket_error=1e-2,
+    ),
+}
+
+
 @cache
 def traits_of(hook):
-    for name in reversed(FEATURES):
+    for name in FEATURE_NAMES:
         if Path(__file__).with_name("features").joinpath(name, "traits.py").exists():
             if traits := import_module(f".features.{name}.traits", __package__).TRAITS.get(hook):
                 return traits
-    return Traits()
+    return _OF_CASTS.get(hook, Traits())

@@ -20,7 +20,7 @@ from .patching import apply_patch, split_patch, stored_patches
 
 
 WORK_TREE = BUILD / "series"
-FEATURE_LIST = "src/accelerate/comm_hooks/__init__.py"
+FEATURE_LIST = "src/accelerate/comm_hooks/config/table.py"
 _FOLDERS = ("src/accelerate", "tests/comm_hooks", "docs/source/comm_hooks", "examples")
 _TRAILER = re.compile(r"^Adds: (\S+)\n?", re.MULTILINE)
 
@@ -58,7 +58,7 @@ def _without_later_features(files: dict[str, bytes]) -> bytes:
     def keep(line: re.Match[bytes]) -> bytes:
         return line[0] * (f"src/accelerate/comm_hooks/features/{line[1].decode()}/__init__.py" in files)
 
-    return re.sub(rb'(?m)^    "(\w+)": \{.*\n', keep, files[FEATURE_LIST])
+    return re.sub(rb'(?m)^    "(\w+)",\n', keep, files[FEATURE_LIST])
 
 
 def commit_series(base: Base) -> Repository:

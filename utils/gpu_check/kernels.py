@@ -131,6 +131,6 @@ def compare(device_type: str, hooks: list[str]) -> dict:
         for dtype in types if device.type == "cuda" else [types[number % 3]]:
             # That takes 4 GiB, and the codecs share the GPU.
             offset = 2**31 + 5 if (hook, dtype) == ("int4", torch.bfloat16) else 0
-            found[f"{hook}, {dtype}"] = _compare_codec(HOOKS[hook].load()(), dtype, device, offset)
+            found[f"{hook}, {dtype}"] = _compare_codec(HOOKS[hook].implementation()(), dtype, device, offset)
     assert triton_for(device) == expects_triton, "Triton's kernels did not run"
     return {"kernels": describe_kernels(device), "share_encoded_as_the_reference_does": found}

@@ -84,7 +84,7 @@ def _time_model(shapes: list[tuple[int, ...]], device: torch.device, repeats: in
     cast = _milliseconds(lambda: out.copy_(flat.half().div_(2)), device, repeats)
     found: dict = {"values": size, "copy_ms": copy, "fp16_hook_ms": cast}
     for hook, target in _TARGETS.items():
-        shards = partition(regions, codec := HOOKS[hook].load()(), flat.dtype, 1)
+        shards = partition(regions, codec := HOOKS[hook].implementation()(), flat.dtype, 1)
         messages = [Message(batch) for batch in in_batches(shards, DEVICE_JOB, lambda entry: entry[1].size)]
         jobs = [(message, payloads_for(message, 1, device)) for message in messages]
         halves = partial(_encode, jobs, flat), partial(_decode, jobs, out)

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import accelerate
 from accelerate.comm_hooks.features.fsdp2.fsdp_internals import takes_custom_all_reduce, takes_custom_collectives
 from accelerate.comm_hooks.features.quantization.kernels import describe_kernels, use_triton_on_cpus
-from accelerate.comm_hooks.stats import Stats
+from accelerate.comm_hooks.runtime.stats import Stats
 from accelerate.test_utils.scripts import check_comm_hooks, check_fsdp2_hooks
 
 from .capture import check_capture

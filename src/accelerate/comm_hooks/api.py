@@ -8,17 +8,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..utils.value_parsers import choose
-from .agreement import agreed_settings
 from .config.environment import read_environment
 from .config.parsing import FIELDS, parse_python_fields
-from .config.schema import load
 from .config.settings import PYTHON, Settings
-from .config.table import FEATURES, HANDLES
+from .config.table import PARALLELISMS
 from .ddp.handle import DDPHandle
 from .handle import Handle
-from .notices import Notices
-from .registry import process_registry
-from .runtime.lifetime import let_gloo_finish_at_exit
+from .preparation.agreed_settings import agreed_settings
+from .preparation.handles import handle_class_for, start_handle
+from .preparation.registry import process_registry
+from .runtime.notices import Notices
 from .runtime.torch_internals import ddp_argument_names, without_compilation
 
 
@@ -46,10 +45,10 @@ def attach(model: nn.Module, comm_hook: object, **fields: object) -> Handle:
     ```
     """
     model = without_compilation(model)
-    handle_class = next((each for each in map(load, HANDLES.values()) if each.accepts(model)), None)
+    handle_class = handle_class_for(model)
     if handle_class is None:
         raise TypeError(
-            f"`attach` takes a model under {' or '.join(HANDLES)}, and this is a {type(model).__name__}. Wrap it "
+            f"`attach` takes a model under {' or '.join(PARALLELISMS)}, and this is a {type(model).__name__}. Wrap it "
             "first, as in `DistributedDataParallel(model)`."
         )
     handle = _attach_unprepared(handle_class, model, partial(_read_fields, {"comm_hook": comm_hook, **fields}))
@@ -78,26 +77,8 @@ def _attach_unprepared(handle_class: type[Handle], model: nn.Module, read: Calla
     handle = handle_class(model, settings, Notices(is_main=group.rank() == 0))
     if group.size() == 1 and settings.built_in and settings.compresses:
         handle.notices.say(f"DDP communication hook: {settings.name} is idle, as the model has only one rank.")
-    start(handle, model, lambda: handle.install_hook(settings))
+    start_handle(handle, model, lambda: handle.install_hook(settings))
     return handle
-
-
-def start(handle: Handle, model: nn.Module, install: Callable[[], None]) -> None:
-    """Makes a new handle the model's. `install` puts the hook on."""
-    let_gloo_finish_at_exit()
-    process_registry().add(model, handle)
-    handle.notices.warn(*handle.settings.notices)
-    for feature in FEATURES:
-        if feature.before_hook:
-            load(feature.before_hook)(handle)
-    install()
-    tell_features(handle)
-
-
-def tell_features(handle: Handle) -> None:
-    for feature in FEATURES:
-        if feature.on_attach:
-            load(feature.on_attach)(handle)
 
 
 def register_comm_hook(model: DistributedDataParallel, read: Callable[[], Settings]) -> None:

@@ -10,16 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .agreement import require_torch
 from .averaging.base import Stateful
 from .averaging.hook_state import HookState, decode, encode, state_for
 from .collectives.selection import describe_route
 from .config.engine_options import UNROUNDED
 from .config.settings import Settings
-from .notices import Notices
+from .runtime.agreement import require_torch
 from .runtime.gloo import describe_interface
+from .runtime.notices import Notices
+from .runtime.stats import Stats, summarize
 from .runtime.topology import Topology
-from .stats import Stats, summarize
 
 
 class Handle(ABC):
@@ -42,11 +42,8 @@ class Handle(ABC):
     traffic: tuple[str, ...] = ("gradients",)
     # Whether the device may compute during the time that `wait_seconds` counts.
     overlaps_waits = False
-    # For advice: whether the option `weights` would send less over the slow link, and why no hook can, if so.
-    can_round_weights = False
+    # For advice: why no hook can make this model send less, if that is so.
     obstacle: str | None = None
-    # The value of `sync_every`: the number of steps in which each weight is exchanged once.
-    period = 1
     parameters: Collection[Tensor]
     topology: Topology
 
@@ -140,7 +137,7 @@ class Handle(ABC):
         settings, interface = self.settings, describe_interface(self.peers, self.device)
         self.notices.say(" ".join(filter(None, [settings.announcement(), *sentences, interface])))
         if settings.built_in and settings.built_in.caveat:
-            if caveat := settings.built_in.caveat(settings, self.device, self._gradient_types()):
+            if caveat := settings.built_in.caveat(settings.all_options, self.device, self._gradient_types()):
                 self.notices.warn(caveat)
 
     def _gradient_types(self) -> set[torch.dtype]:

@@ -9,24 +9,23 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from .agreement import agreed_settings
-from .api import start, tell_features
 from .checkpoint.omissions import BareSaveWatch
 from .checkpoint.optimizers import restore_pending
-from .config.schema import load
 from .config.settings import Settings
-from .config.table import HANDLES
+from .config.table import PARALLELISMS
 from .ddp.arguments import ddp_arguments, unmet_arguments
 from .ddp.handle import DDPHandle
 from .ddp.start_up import wrap_sparingly
 from .handle import Handle
-from .idle import IdleWatch, parallelism_of, refuse_ddp_fields, report_idle_settings, settings_of
-from .notices import Notices
-from .registry import process_registry
+from .preparation.agreed_settings import agreed_settings
+from .preparation.handles import handle_class_for, handle_classes, start_handle, tell_features
+from .preparation.idle import IdleWatch, parallelism_of, refuse_ddp_fields, report_idle_settings, settings_of
+from .preparation.registry import process_registry
 from .runtime.lifetime import let_gloo_finish_at_exit
+from .runtime.notices import Notices
 from .runtime.optimizers import listen_to_steps
+from .runtime.stats import summarize
 from .runtime.torch_internals import default_group, without_compilation
-from .stats import summarize
 
 
 if TYPE_CHECKING:
@@ -64,7 +63,11 @@ class CommSession:
         """
         Called when the accelerator is made, since a script may never call `prepare`, and again by each `prepare`.
         """
-        if self._idle_watch is None and accelerator.ddp_handler is not None and parallelism_of(accelerator) in HANDLES:
+        if (
+            self._idle_watch is None
+            and accelerator.ddp_handler is not None
+            and parallelism_of(accelerator) in PARALLELISMS
+        ):
             self.notices.is_main = accelerator.is_main_process
             # A bad value that one rank has assigned is left for `prepare` to raise on every rank.
             with suppress(ValueError):
@@ -107,7 +110,7 @@ class CommSession:
         if (handle := self._adopt(replica, settings)) is None:
             handle = DDPHandle(replica, settings, self.notices)
             # Through the handler, which a subclass may have taught a hook of its own.
-            start(handle, replica, lambda: handler.register_comm_hook(replica) if handler else None)
+            start_handle(handle, replica, lambda: handler.register_comm_hook(replica) if handler else None)
         self.track(accelerator, handle)
         for optimizer in prepared_optimizers(accelerator):
             restore_pending(optimizer)
@@ -121,17 +124,18 @@ class CommSession:
         """
         model = without_compilation(model)
         if accelerator.num_processes > 1 and process_registry().handle_of(model) not in self._handles:
-            for parallelism in (name for name, path in HANDLES.items() if name != "DDP" and load(path).accepts(model)):
-                self.attach(accelerator, model, parallelism)
+            if (handle_class := handle_class_for(model)) and handle_class is not DDPHandle:
+                self.attach(accelerator, model, handle_class.parallelism)
 
     def attach(self, accelerator: "Accelerator", model: nn.Module, parallelism: str | None = None) -> None:
         """Hooks a model that is parallel in another way than by DDP. By default, that is the accelerator's way."""
-        handle_class, model = load(HANDLES[parallelism or parallelism_of(accelerator)]), without_compilation(model)
+        handle_class = handle_classes()[parallelism or parallelism_of(accelerator)]
+        model = without_compilation(model)
         settings = agreed_settings(lambda: settings_of(accelerator), *handle_class.peers_of(model))
         refuse_ddp_fields(settings, handle_class.parallelism)
         if (handle := self._adopt(model, settings)) is None:
             handle = new = handle_class(model, settings, self.notices)
-            start(new, model, lambda: new.install_hook(settings))
+            start_handle(new, model, lambda: new.install_hook(settings))
         if handle.has_hook and accelerator.parallelism_config and accelerator.parallelism_config.cp_enabled:
             self.notices.warn(
                 f"The traffic of context parallelism stays exact. The hook acts only on {handle.parallelism}'s."

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .agreement import require_agreement
 from .codecs.base import Codec
 from .collectives.base import Collective
 from .collectives.segment import Segment
 from .collectives.selection import make_collective
 from .config.parsing import parse_python_fields
 from .config.table import HOOKS
+from .runtime.agreement import require_agreement
 from .runtime.batched import copy_each, peaks
 from .runtime.executor import run_overlapped
 from .runtime.gloo import is_gloo
@@ -114,7 +114,7 @@ def _codec_for(comm_hook: object, tensors: list[Tensor]) -> Codec:
     if hook is None or not hook.scatters or hook.state:
         stateless = ", ".join(each.name for each in HOOKS.values() if each.scatters and not each.state)
         raise ValueError(f"`all_reduce` takes a built-in hook that keeps no state: {stateless}. For others, `attach`.")
-    return hook.load()()
+    return hook.implementation()()
 
 
 def _describe(codec: Codec, tensors: list[Tensor]) -> str:

@@ -11,10 +11,9 @@ import torch
 import torch.distributed as dist
 from tqdm.auto import tqdm
 
-from ..comm_hooks.config.engine_options import WITHIN_NODE
 from ..comm_hooks.config.environment import read_environment, write_environment
 from ..comm_hooks.config.settings import ENVIRONMENT, merge
-from ..comm_hooks.config.table import FEATURE_FIELDS, HOOKS, NO_HOOK
+from ..comm_hooks.config.table import FEATURE_FIELDS, HOOKS, NO_HOOK, WITHIN_NODE
 from ..comm_hooks.features.bench import table, workload
 from ..comm_hooks.features.bench.rows import Plan
 from ..comm_hooks.features.bench.runner import run_script

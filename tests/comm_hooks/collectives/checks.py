@@ -31,7 +31,7 @@ def in_many_jobs(name, within_node, method):
     dist.all_reduce(exact)
     sent, topology = [], Topology.discover(dist.group.WORLD, flat.device)
     transport = Transport(dist.group.WORLD, topology, lambda *amounts: sent.append(sum(amounts)))
-    collective = make_collective(transport, HOOKS[name].load()(), within_node=within_node)
+    collective = make_collective(transport, HOOKS[name].implementation()(), within_node=within_node)
     run_overlapped(getattr(collective, method)(flat, tuple(segments)))
     # Not even the wide matrix travels in one piece, for which a rank would need several copies' memory.
     assert max(sent) < 4 * 10**6

@@ -32,7 +32,7 @@ from ..traits import traits_of
 from .checks import check_rounding_within_a_node, split_at_shard
 
 
-NAMES = [name for name in ("no", *ALL_HOOKS) if issubclass(HOOKS[name].load(), Codec)]
+NAMES = [name for name in ("no", *ALL_HOOKS) if issubclass(HOOKS[name].implementation(), Codec)]
 CASES = [(name, size) for name in NAMES for size in (2, 3, TWO_BY_TWO)]
 CASES += [(name, size) for name in NAMES if not traits_of(name).is_variant for size in (THREE_BY_TWO, "ababab")]
 SHAPES = [(300, 70), (5,), (40, 3, 3, 16), (2000,), (0, 3), (64, 64)]
@@ -62,7 +62,7 @@ def run_collective(name, method, overflow_at=None):
         flat[overflow_at] = math.inf
     topology = Topology.discover(dist.group.WORLD, flat.device)
     transport = Transport(dist.group.WORLD, topology, lambda *amounts: sent.append(amounts))
-    collective = make_collective(transport, HOOKS[name].load()())
+    collective = make_collective(transport, HOOKS[name].implementation()())
     run_overlapped(getattr(collective, method)(flat, segments_for(size)))
     for segment in segments_for(size)[:-1]:
         gap = slice(segment.indices.stop, segment.indices.stop + GAP)
@@ -133,7 +133,9 @@ def many_jobs_of_tiny_values(name):
     flat = noise((2**21,), dist.get_rank()) * 1e-9
     dist.all_reduce(exact := flat / dist.get_world_size())
     transport = Transport(dist.group.WORLD, Topology.discover(dist.group.WORLD, flat.device))
-    jobs = list(make_collective(transport, HOOKS[name].load()()).all_reduce(flat, (Segment(0, (2048, 1024), 0),)))
+    jobs = list(
+        make_collective(transport, HOOKS[name].implementation()()).all_reduce(flat, (Segment(0, (2048, 1024), 0),))
+    )
     run_overlapped(jobs)
     return len(jobs), relative_error(flat, exact)
 

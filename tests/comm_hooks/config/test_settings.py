@@ -108,4 +108,8 @@ def test_importing_accelerate_loads_only_the_handlers_methods():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     ours = [name for name in loaded.split() if "comm_hooks" in name or name.endswith(("ddp", "config.reading"))]
     assert "transformers" not in loaded.split()
-    assert sorted(ours) == ["accelerate.comm_hooks", "accelerate.comm_hooks.fields"]
+    assert sorted(ours) == [
+        "accelerate.comm_hooks",
+        "accelerate.comm_hooks.config",
+        "accelerate.comm_hooks.config.fields",
+    ]

@@ -20,7 +20,6 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from accelerate.comm_hooks import stats
 from accelerate.comm_hooks.codecs.cast import CastCodec
 from accelerate.comm_hooks.ddp import arguments, observer, pipeline
 from accelerate.comm_hooks.features.fsdp2 import comms
@@ -28,7 +27,7 @@ from accelerate.comm_hooks.features.quantization import fused
 from accelerate.comm_hooks.features.quantization.kernels import numba_cpu, triton_gpu
 from accelerate.comm_hooks.features.quantization.wire_format import Format
 from accelerate.comm_hooks.features.sharded_optimizer.guard import tensors_in
-from accelerate.comm_hooks.runtime import clock, state_server, transport
+from accelerate.comm_hooks.runtime import clock, state_server, stats, transport
 from accelerate.comm_hooks.runtime.executor import Works
 from accelerate.comm_hooks.runtime.torch_internals import without_subclasses
 

@@ -28,7 +28,7 @@ from ..training import ALL_HOOKS, DISTINCT_HOOKS, ERROR, bucket_hook_of, fields_
 from .checks import as_if_not_gloo, distance_between_paths, weights_as_if_on_a_device
 
 
-CODECS = [name for name in ("no", *ALL_HOOKS) if issubclass(HOOKS[name].load(), Codec)]
+CODECS = [name for name in ("no", *ALL_HOOKS) if issubclass(HOOKS[name].implementation(), Codec)]
 
 
 @parameterized.expand([(hook, 2) for hook in ALL_HOOKS] + [(hook, 3) for hook in DISTINCT_HOOKS])
@@ -79,7 +79,7 @@ def collectives_of(hook, within_node, parameters):
         offset += math.prod(shape)
     with as_if_not_gloo():
         transport = Transport(dist.group.WORLD, Topology.discover(dist.group.WORLD, torch.device("cpu")))
-        collective, found = make_collective(transport, HOOKS[hook].load()(), within_node=within_node), {}
+        collective, found = make_collective(transport, HOOKS[hook].implementation()(), within_node=within_node), {}
         if transport.topology.is_hierarchical:
             assert [level.size for level in transport.levels] == [size // 2, 2]
         for method in ("connect", "all_reduce", "reduce_scatter", "all_gather"):

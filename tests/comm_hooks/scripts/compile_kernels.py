@@ -24,7 +24,7 @@ from accelerate.comm_hooks.features.quantization.kernels import triton_gpu
 
 
 def launch(hook, dtype, half, rows, senders):
-    codec = HOOKS[hook].load()()
+    codec = HOOKS[hook].implementation()()
     shards = partition([Region(Segment(0, (rows, 300)), 0, rows * 300)], codec, dtype, 1)
     message = Message(shards, is_one_shard=senders == 2)
     flat, payloads = (

@@ -12,8 +12,8 @@ from torch import Tensor
 from ..config.schema import Options, SavedValues
 from ..runtime.clock import Timestamp
 from ..runtime.executor import Job
+from ..runtime.stats import Stats
 from ..runtime.transport import Transport
-from ..stats import Stats
 from .bucket import Bucket, ParameterSpec
 from .hook_state import HookState
 from .loop import LoopWatch

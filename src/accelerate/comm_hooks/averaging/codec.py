@@ -37,7 +37,7 @@ class CodecAverager(Averager):
 
 def make_averager(hook: Hook, context: Context) -> Averager:
     """The averager that the hook's row names, or else one for the codec that it names."""
-    implementation = hook.load()
+    implementation = hook.implementation()
     if issubclass(implementation, Codec):
         return CodecAverager(context, implementation.seeded(context.options.get("random_seed", 0)))
     return implementation(context)

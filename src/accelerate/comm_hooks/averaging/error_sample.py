@@ -11,8 +11,8 @@ from ..collectives.segment import Segment
 from ..runtime.batched import zero_each
 from ..runtime.clock import is_capturing
 from ..runtime.executor import Job, Works, as_one_job
+from ..runtime.stats import Stats, is_sampled
 from ..runtime.transport import Transport
-from ..stats import Stats, is_sampled
 from .starvation import StarvationWatch
 
 

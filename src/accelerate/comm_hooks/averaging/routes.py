@@ -11,8 +11,8 @@ from ..collectives.base import Collective, Timer
 from ..collectives.segment import Segment
 from ..collectives.selection import make_collective
 from ..config.engine_options import unrounded
-from ..notices import Notices
 from ..runtime.executor import Job
+from ..runtime.notices import Notices
 from ..runtime.transport import Transport
 
 

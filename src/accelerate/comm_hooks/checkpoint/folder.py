@@ -11,7 +11,7 @@ from torch.optim.optimizer import StateDict
 
 from ..averaging.hook_state import KEY, decode, encode, state_for
 from ..handle import Handle
-from ..registry import process_registry
+from ..preparation.registry import process_registry
 from ..runtime.optimizers import parameters_of
 from ..runtime.topology import Topology
 from .omissions import carrying

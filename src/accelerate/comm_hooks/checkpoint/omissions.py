@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from ..registry import process_registry
+from ..preparation.registry import process_registry
 from ..runtime.optimizers import parameters_of
 
 

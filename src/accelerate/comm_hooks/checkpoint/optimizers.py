@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from ..averaging.hook_state import KEY, HookState, decode, encode, state_for
-from ..registry import process_registry
+from ..preparation.registry import process_registry
 from ..runtime.optimizers import parameters_of
 from .omissions import SkippedByDCP, carrying, is_left_out_by_dcp, warn_if_uncarried
 

@@ -7,7 +7,6 @@ from functools import cache
 from ..codecs.base import Codec
 from ..codecs.tables import CodecTables
 from ..codecs.tiles import Tile, TileTable
-from ..config.schema import load
 from ..config.table import FEATURES
 from ..runtime.buffers import aligned
 
@@ -18,7 +17,7 @@ Shard = list[tuple[Codec, Tile]]
 
 @cache
 def _tables_class() -> type[CodecTables]:
-    return next((load(feature.codec_tables) for feature in FEATURES if feature.codec_tables), CodecTables)
+    return next((feature.codec_tables() for feature in FEATURES if feature.codec_tables), CodecTables)
 
 
 def _laid_out(shard: Shard) -> Iterator[tuple[Codec, Tile, int, int]]:

@@ -17,7 +17,7 @@ from .scaled import ScaledCollective
 
 def intra_node_codec(within_node: str) -> Codec:
     """The codec that a value of the option `within_node` names."""
-    return EXACT if within_node in UNROUNDED else HOOKS[within_node].load()()
+    return EXACT if within_node in UNROUNDED else HOOKS[within_node].implementation()()
 
 
 def runs_hierarchically(topology: Topology, within_node: str) -> bool:

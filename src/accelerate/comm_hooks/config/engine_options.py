@@ -1,13 +1,9 @@
-"""The options that every hook on the engine takes: `exclude` and `within_node`."""
+"""Options that several hooks share. Every hook takes `exclude` and `within_node`, and some take `random_seed`."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterable
 
-from ...utils.value_parsers import choose, patterns
+from ...utils.value_parsers import choose, number, patterns
 from .schema import Hook, Option, Question
-
-
-if TYPE_CHECKING:
-    from .settings import Settings
 
 
 # The values of `within_node` that round nothing.
@@ -19,45 +15,45 @@ def unrounded(within_node: str) -> str:
     return within_node if within_node in UNROUNDED else "exact"
 
 
-def within_node_choices(hook: Hook | None = None) -> dict[str, str]:
-    """The values that `hook` can follow, or that any can, each with its description."""
-    from .table import HOOKS
+def within_node_choices(hooks: Iterable[Hook], hook: Hook | None = None) -> dict[str, str]:
+    """
+    The values of `within_node`, each with its description.
 
+    Args:
+        hooks: All built-in hooks. Some of them can also compress the traffic within a machine.
+        hook: If given, only the values that this hook can follow are returned.
+    """
     # Error feedback makes up for what the hook itself leaves out, and would not see an earlier rounding.
-    rounds = hook is None or hook.scatters
+    may_round = hook is None or hook.scatters
+    rounding = {each.name: each.as_intra_node for each in hooks if may_round and each.as_intra_node}
     return {
         "auto": "as `exact`, but on GPUs the 16-bit hooks use NCCL's own all-reduce",
         "exact": "average within each machine, and compress only between machines",
-        **{each.name: each.as_intra_node for each in reversed(HOOKS.values()) if rounds and each.as_intra_node},
+        **dict(reversed(rounding.items())),
         "flat": "treat all ranks alike, whatever their machine",
     }
 
 
+def within_node_option(hooks: Collection[Hook]) -> Option:
+    """Makes the option `within_node`, whose values depend on which built-in `hooks` there are."""
+    return Option(
+        "within_node",
+        lambda value: choose(value, within_node_choices(hooks), "value"),
+        "auto",
+        "What the ranks of one machine send each other",
+        question=Question(
+            "What should the ranks of one machine send each other?",
+            when=lambda interview: bool(interview.answers) and interview.num_machines > 1,
+            menu=lambda interview: within_node_choices(hooks, interview.hook),
+        ),
+        outlasts_hook=True,
+    )
+
+
 EXCLUDE = Option("exclude", patterns, (), "Patterns of parameter names to send exact", in_wizard=True)
-WITHIN_NODE = Option(
-    "within_node",
-    lambda value: choose(value, within_node_choices(), "value"),
-    "auto",
-    "What the ranks of one machine send each other",
-    question=Question(
-        "What should the ranks of one machine send each other?",
-        when=lambda interview: bool(interview.answers) and interview.num_machines > 1,
-        menu=lambda interview: within_node_choices(interview.hook),
-    ),
-    outlasts_hook=True,
+RANDOM_SEED = Option(
+    "random_seed",
+    number(0, 2**32 - 1, whole=True),
+    0,
+    "Seed of the hook's own random numbers. No global generator is touched",
 )
-
-
-def review(settings: "Settings") -> "Settings":
-    """Adds a notice for each of the two that has nothing to act on."""
-    hook, reason = settings.built_in, settings.hook_clause
-    if EXCLUDE.name in settings.options and not settings.compresses:
-        settings = settings.with_notice(f"`comm_state_option` exclude has no effect: {reason}.", drop=EXCLUDE.name)
-    if (value := settings.options.get(WITHIN_NODE.name)) is None:
-        return settings
-    if not (settings.needs_ddp or (hook and settings.compresses)):
-        return settings.with_notice(f"`within_node` has no effect, unless on a `ZeroRedundancyOptimizer`: {reason}.")
-    if value not in (within_node_choices(hook) if hook else UNROUNDED):
-        notice = f"`within_node={value}` has no effect: {reason}, which takes `auto`, `exact` or `flat`."
-        return settings.with_notice(notice, drop=WITHIN_NODE.name)
-    return settings

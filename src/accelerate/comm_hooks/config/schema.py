@@ -2,25 +2,15 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-
-
-if TYPE_CHECKING:
-    from .settings import Settings
 
 
 # The values of `comm_state_option`, by name.
 Options = Mapping[str, Any]
 # A hook's state in a checkpoint, by the names of its `StateKey`s.
 SavedValues = dict[str, Any]
-
-
-def load(path: str) -> Any:
-    """Imports `module:name` from under `comm_hooks`. Rows name their code in this way, so the launcher stays light."""
-    return resolve_name(f"{__name__.removesuffix('.config.schema')}.{path}")
 
 
 class Interview(NamedTuple):
@@ -124,7 +114,9 @@ class Hook:
     A built-in hook.
 
     Args:
-        implementation: `module:Class` of a `Codec` or an `Averager`. Without one, torch's hook of that name runs.
+        implementation: Imports and returns the hook's subclass of `Codec` or `Averager`. It is a function so that the
+            launcher, which only parses settings, need not import that class.
+        options: The hook's own options. The table adds those that all hooks take, such as `exclude`.
         state: What it keeps in a checkpoint.
         takes_wrapper: Whether `comm_wrapper` applies.
         costs_loss: Whether it is known to end at a higher loss, so that speed alone never recommends it.
@@ -132,7 +124,8 @@ class Hook:
         as_intra_node: If `within_node` may name it, the description of that choice.
         start_option: The option that holds the first compressed step, if there is a warm-up.
         timing: Says when compression starts, if that is not at a fixed step, or returns `None`.
-        caveat: Gives a warning, or `None`, for these settings and gradients of these types on this device.
+        caveat: Gives a warning, or `None`, for the hook's options and for gradients of these types on this device.
+        menu_position: Menus and `--help` list hooks by this number, lowest first.
         gloo_bucket_cap_mb: The bucket size that measures best on gloo. Small buckets reach the wire early, but each
             costs collectives of its own.
         gloo_first_buckets_mb: Smaller sizes for the first buckets, before which a slow link has nothing to carry.
@@ -140,7 +133,7 @@ class Hook:
 
     name: str
     help: str
-    implementation: str | None = None
+    implementation: Callable[[], type[Any]]
     options: tuple[Option, ...] = ()
     state: tuple[StateKey, ...] = ()
     takes_wrapper: bool = False
@@ -149,43 +142,42 @@ class Hook:
     as_intra_node: str | None = None
     start_option: str | None = None
     timing: Callable[[Options], str | None] | None = None
-    caveat: Callable[["Settings", torch.device, Collection[torch.dtype]], str | None] | None = None
+    caveat: Callable[[Options, torch.device, Collection[torch.dtype]], str | None] | None = None
+    menu_position: int = 1
     gloo_bucket_cap_mb: int = 4
     gloo_first_buckets_mb: tuple[float, ...] = (0.25, 1, 2, 2)
 
     def with_defaults(self, options: Options) -> dict[str, Any]:
         return {option.name: options.get(option.name, option.default) for option in self.options}
 
-    def load(self) -> type[Any]:
-        """The class that `implementation` names."""
-        if self.implementation is None:
-            raise ValueError(f"The hook {self.name} runs only through `Accelerator.prepare`.")
-        return load(self.implementation)
-
 
 @dataclass(frozen=True)
 class Feature:
     """
-    All that a feature adds to the core. Code is named as `module:name`, and imported when it is needed.
+    All that a feature adds to the core. Each feature's `__init__.py` has one, named `FEATURE`.
+
+    The launcher imports every feature's `__init__.py`, so the functions here import their code only when they are
+    called. Their arguments have the type `Any` because `Settings` and `Handle` import this module.
 
     Args:
-        hooks: Its rows of the table. One replaces an earlier row of the same name.
-        options: Options that it adds to other features' hooks, each with a test of which hooks take it. One replaces
-            an earlier option of the same name.
-        state: What it keeps in a checkpoint, under any hook.
-        review: Returns the settings with its own rules applied, such as a notice for an option that is idle.
-        handles: By kind of parallel training, the subclass of `Handle` that hooks such a model.
-        before_hook: A function that is called with each new handle, on every rank, before its hook is installed.
-        on_attach: The same, once the hook is installed.
-        codec_tables: A subclass of `CodecTables` to use in its place, such as one with fused kernels.
+        hooks: The feature's rows of the table of hooks.
+        options: Options that the feature adds to other hooks, each with a function that says which hooks take it.
+        state: What the feature keeps in a checkpoint, under any hook.
+        review: Takes the `Settings`, and returns them with the feature's own rules applied. It may add a notice for an
+            option that has no effect, or raise for a combination that cannot work.
+        handles: For each kind of parallel training that the feature adds, a function that returns the subclass of
+            `Handle` for such a model.
+        before_hook: Called with each new `Handle`, on every rank, before the model's hook is installed.
+        on_attach: Called in the same way once the hook is installed.
+        codec_tables: Returns a subclass of `CodecTables` that replaces it, such as one with fused kernels.
     """
 
     hooks: tuple[Hook, ...] = ()
     fields: tuple[Field, ...] = ()
     options: tuple[tuple[Option, Callable[[Hook], bool]], ...] = ()
     state: tuple[StateKey, ...] = ()
-    review: Callable[["Settings"], "Settings"] | None = None
-    handles: Mapping[str, str] = field(default_factory=dict)
-    before_hook: str | None = None
-    on_attach: str | None = None
-    codec_tables: str | None = None
+    review: Callable[[Any], Any] | None = None
+    handles: Mapping[str, Callable[[], type[Any]]] = field(default_factory=dict)
+    before_hook: Callable[[Any], None] | None = None
+    on_attach: Callable[[Any], None] | None = None
+    codec_tables: Callable[[], type[Any]] | None = None

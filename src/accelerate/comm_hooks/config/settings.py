@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .engine_options import EXCLUDE, UNROUNDED, within_node_choices
 from .schema import Hook
-from .table import FEATURE_FIELDS, FEATURES, HOOKS, NO_HOOK, OPTIONS
+from .table import FEATURE_FIELDS, FEATURES, HOOKS, NO_HOOK, OPTIONS, WITHIN_NODE
 
 
 PYTHON, FLAG, ENVIRONMENT, CONFIG_FILE = PRECEDENCE = ("Python", "a launch flag", "the environment", "the config file")
@@ -82,7 +83,7 @@ class Settings:
         )._without_idle_parts()
         for feature in reversed(FEATURES):
             settings = feature.review(settings) if feature.review else settings
-        return settings
+        return _review_shared_options(settings)
 
     def _without_idle_parts(self) -> "Settings":
         """Drops the wrapper and the options that the hook does not take, with a notice for each."""
@@ -172,3 +173,18 @@ class Settings:
             when = f"compression starts at step {self.option(hook.start_option) if hook.start_option else 0}"
             when = (hook.timing and hook.timing(self.all_options)) or when
         return f"DDP communication hook: {self.describe()}, set by {self.source}; {when}."
+
+
+def _review_shared_options(settings: Settings) -> Settings:
+    """Adds a notice if `exclude` or `within_node` has nothing to act on."""
+    hook, reason = settings.built_in, settings.hook_clause
+    if EXCLUDE.name in settings.options and not settings.compresses:
+        settings = settings.with_notice(f"`comm_state_option` exclude has no effect: {reason}.", drop=EXCLUDE.name)
+    if (value := settings.options.get(WITHIN_NODE.name)) is None:
+        return settings
+    if not (settings.needs_ddp or (hook and settings.compresses)):
+        return settings.with_notice(f"`within_node` has no effect, unless on a `ZeroRedundancyOptimizer`: {reason}.")
+    if value not in (within_node_choices(HOOKS.values(), hook) if hook else UNROUNDED):
+        notice = f"`within_node={value}` has no effect: {reason}, which takes `auto`, `exact` or `flat`."
+        return settings.with_notice(notice, drop=WITHIN_NODE.name)
+    return settings

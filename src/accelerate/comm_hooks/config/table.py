@@ -1,30 +1,43 @@
 """The one table of hooks, options and fields, gathered from the features. Parsing, prompts and `--help` read it."""
 
 from dataclasses import replace
+from importlib import import_module
 
-from .. import FEATURES as FEATURE_NAMES
-from .schema import Feature, Hook, load
-from .torch_hooks import NO, TORCH_HOOKS
-
-
-FEATURES: list[Feature] = [load(f"features.{name}:FEATURE") for name in FEATURE_NAMES]
+from .cast_hooks import BF16, FP16, NO
+from .engine_options import EXCLUDE, within_node_option
+from .schema import Feature, Hook
 
 
-def _with_added_options(hook: Hook) -> Hook:
-    added = (option for feature in FEATURES for option, is_taken_by in feature.options if is_taken_by(hook))
-    return replace(hook, options=tuple({option.name: option for option in (*hook.options, *added)}.values()))
+# The folders of `features/`, in the order of their patches. `make series` needs each on a line of its own.
+FEATURE_NAMES = [
+    "quantization",
+    "auto",
+    "power_sgd",
+    "fsdp2",
+    "sharded_optimizer",
+    "local_steps",
+    "watchdog",
+    "report",
+    "bench",
+]
+# The core must work with any of the features left out, so it imports them by name, and only here.
+FEATURES: list[Feature] = [import_module(f"..features.{name}", __package__).FEATURE for name in FEATURE_NAMES]
+
+_ROWS = [*(hook for feature in FEATURES for hook in feature.hooks), BF16, FP16, NO]
+WITHIN_NODE = within_node_option(_ROWS)
 
 
-# The newest feature's hooks come first in menus, and torch's last.
-_ORDER = [hook.name for feature in reversed(FEATURES) for hook in feature.hooks]
-_ORDER = [name for name in _ORDER if all(name != hook.name for hook in TORCH_HOOKS)] + [h.name for h in TORCH_HOOKS]
-_ROWS = {hook.name: hook for hook in (*TORCH_HOOKS, *(hook for feature in FEATURES for hook in feature.hooks))}
+def _with_shared_options(hook: Hook) -> Hook:
+    from_features = [option for feature in FEATURES for option, is_taken_by in feature.options if is_taken_by(hook)]
+    return replace(hook, options=(*hook.options, EXCLUDE, WITHIN_NODE, *from_features))
 
-HOOKS = {name: _with_added_options(_ROWS[name]) for name in _ORDER}
+
+HOOKS = {hook.name: _with_shared_options(hook) for hook in sorted(_ROWS, key=lambda hook: hook.menu_position)}
 NO_HOOK = HOOKS[NO.name]
 OPTIONS = {option.name: option for hook in HOOKS.values() for option in hook.options}
 WRAPPERS = ("no", "fp16", "bf16")
 FEATURE_FIELDS = {field.name: field for feature in FEATURES for field in feature.fields}
 _STATES = [hook.state for hook in HOOKS.values()] + [feature.state for feature in FEATURES]
 STATE_KEYS = {key.name: key for keys in _STATES for key in keys}
-HANDLES = {parallelism: path for feature in FEATURES for parallelism, path in feature.handles.items()}
+# The kinds of parallel training that a hook can act on.
+PARALLELISMS = ("DDP", *(parallelism for feature in FEATURES for parallelism in feature.handles))

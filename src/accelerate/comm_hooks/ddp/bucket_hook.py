@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..agreement import require_agreement
 from ..averaging.base import BucketListener, Context, GradientSync
 from ..averaging.bucket import Bucket, Layout
 from ..averaging.codec import make_averager
@@ -21,14 +20,15 @@ from ..averaging.starvation import StarvationWatch
 from ..collectives.memory_order import memory_order
 from ..config.engine_options import UNROUNDED
 from ..config.settings import Settings
-from ..notices import Notices
+from ..runtime.agreement import require_agreement
 from ..runtime.clock import Timestamp, refuse_capture
 from ..runtime.digests import differ
 from ..runtime.executor import Job, Works
+from ..runtime.notices import Notices
+from ..runtime.stats import Stats
 from ..runtime.topology import Topology
 from ..runtime.torch_internals import averages_over_active_ranks, has_joined, has_rebuilt_buckets, is_in_join
 from ..runtime.transport import Transport, all_reduce_bytes
-from ..stats import Stats
 from .earlier_averages import EarlierAverages
 from .masks import MaskWatch
 from .parameters import make_specs, names_of

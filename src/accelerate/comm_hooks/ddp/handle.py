@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ..config.custom import load_custom_hook
 from ..config.settings import Settings
 from ..handle import Handle, announce_route
-from ..notices import Notices
 from ..runtime.lifetime import close_with
+from ..runtime.notices import Notices
 from ..runtime.optimizers import listen_to_steps
 from ..runtime.topology import Topology
 from ..runtime.torch_internals import read_ddp_names

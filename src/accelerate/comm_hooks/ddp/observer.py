@@ -9,10 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 from ..averaging.accumulation import AccumulationWatch
 from ..runtime.clock import Timestamp
 from ..runtime.gloo import is_gloo
+from ..runtime.stats import Stats
 from ..runtime.topology import Topology
 from ..runtime.torch_internals import at_end_of_backward, backward_pass
 from ..runtime.transport import all_reduce_bytes
-from ..stats import Stats
 from .registration import stop_watching_forward, watch_forward
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..agreement import require_agreement, require_torch
+from ..runtime.agreement import require_agreement, require_torch
 from ..runtime.digests import differ, digests, has_digest
 from ..runtime.torch_internals import broadcast_from_first, ddp_argument_names
 from ..runtime.transport import Transport

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...comm_hooks.config.parsing import FIELDS
 from ...comm_hooks.config.schema import Field, Interview, Option
-from ...comm_hooks.config.table import HANDLES, HOOKS, NO_HOOK, WRAPPERS
+from ...comm_hooks.config.table import HOOKS, NO_HOOK, PARALLELISMS, WRAPPERS
 from ...utils import DistributedType
 from ...utils.value_parsers import boolean, choose
 from .config_utils import _ask_options
@@ -80,7 +80,7 @@ def ask_ddp_config(
     """The `ddp_config` section. It is empty, and so not written, if hooks do not apply or the user declines."""
     is_ddp = distributed_type.value.startswith("MULTI_")
     parallelism = "DDP" if is_ddp else f"FSDP{fsdp_version}"
-    if not (is_ddp or parallelism in HANDLES):
+    if not (is_ddp or parallelism in PARALLELISMS):
         return {}
     question = f"Do you want to compress gradients with a {'DDP ' * is_ddp}communication hook? [yes/NO]: "
     answers = _ask_hook(is_ddp) if _ask(question, boolean, False) else {}

@@ -24,7 +24,7 @@ def check_hook(name: str, sharding: dict, exact: torch.Tensor) -> None:
     options = _FULL_RANK if HOOKS[name].start_option else {}
     fields = {"comm_hook": name, "comm_state_option": options, "bucket_cap_mb": 0.01, **sharding}
     # Over several steps, the order of summation alone moves the weights by more than one step's bound.
-    run, bound = Run(fields), max(HOOKS[name].load().average_error_bound, 1e-2 if options else 1e-5)
+    run, bound = Run(fields), max(HOOKS[name].implementation().average_error_bound, 1e-2 if options else 1e-5)
     assert distance(run.movement(range(8)), exact) < bound, f"{name} is too far from plain DDP"
 
     run.backward(0, math.inf if run.accelerator.process_index == 1 else 1)
@@ -129,7 +129,7 @@ def main(words: list[str] | None = None) -> None:
             assert (weights == weights[0]).all(), f"local steps under {name} are not repeatable"
     EncodedCollective.pairs_swap = False
     for name in hooks:
-        if issubclass(HOOKS[name].load(), QuantizedCodec) and Accelerator().num_processes == 2:
+        if issubclass(HOOKS[name].implementation(), QuantizedCodec) and Accelerator().num_processes == 2:
             check_hook(name, {}, exact)
             check_repeatable(name, {})
     EncodedCollective.pairs_swap = True

@@ -105,7 +105,7 @@ def check_hook(name: str, weights: str, dtype: torch.dtype | None, hidden: int, 
     fields = {"comm_hook": name, "comm_state_option": options}
     exact, moved, again = (train_with_everything(each, dtype, hidden, replicas) for each in ({}, fields, fields))
     assert torch.equal(moved, again), f"{fields} is not repeatable"
-    bound = HOOKS[name].load().average_error_bound + 0.05 * (weights != "exact" or dtype is not None)
+    bound = HOOKS[name].implementation().average_error_bound + 0.05 * (weights != "exact" or dtype is not None)
     assert 0 < (moved - exact).norm() < bound * exact.norm(), f"{fields} in {dtype} is too far from plain FSDP2"
 
 

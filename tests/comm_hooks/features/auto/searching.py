@@ -2,7 +2,7 @@
 
 import copy
 
-from accelerate.comm_hooks.features.auto import CANDIDATES
+from accelerate.comm_hooks.features.auto.candidates import CANDIDATES
 
 from ...ranks import messages, on_ranks
 from ...training import (

@@ -3,7 +3,7 @@
 import pytest
 from parameterized import parameterized
 
-from accelerate.comm_hooks.features.auto import CANDIDATES
+from accelerate.comm_hooks.features.auto.candidates import CANDIDATES
 
 from ...config.setups import ON_CPUS, interview
 from ...ranks import (

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from accelerate.comm_hooks.features.fsdp2 import fsdp_internals
-from accelerate.comm_hooks.registry import process_registry
+from accelerate.comm_hooks.preparation.registry import process_registry
 from accelerate.test_utils.scripts.check_fsdp2_hooks import check_hook, sharding_accelerator
 
 from ...ranks import TWO_BY_TWO, messages, on_ranks

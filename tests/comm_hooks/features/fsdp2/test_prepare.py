@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from accelerate import Accelerator
 from accelerate.comm_hooks.features.fsdp2 import handle
 from accelerate.comm_hooks.features.fsdp2.fsdp_internals import parameter_groups_of
-from accelerate.comm_hooks.registry import process_registry
+from accelerate.comm_hooks.preparation.registry import process_registry
 from accelerate.test_utils.scripts.check_fsdp2_hooks import Net, batch, sharding_accelerator
 
 from ...ranks import LAYOUTS, bytes_written, counts_bytes, messages, on_ranks

@@ -43,7 +43,7 @@ def test_two_ranks_round_once_and_more_round_twice(hook, size):
 def transfers_started_at_each_wait():
     sent, started, flat = [], [], noise((5 * 256 * 256,), dist.get_rank())
     transport = Transport(dist.group.WORLD, count=lambda *amounts: sent.append(amounts))
-    collective = encoded.EncodedCollective(transport, HOOKS["int4"].load()())
+    collective = encoded.EncodedCollective(transport, HOOKS["int4"].implementation()())
     with patch.object(encoded, "_CPU_JOB", 256 * 256):
         for work in as_one_job(collective.all_reduce(flat, (Segment(0, (5 * 256, 256), 0),))):
             started += [len(sent)] * bool(work)

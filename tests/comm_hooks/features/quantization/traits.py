@@ -4,7 +4,7 @@ from ...ranks import THREE_BY_TWO, TWO_BY_TWO, UNEQUAL
 from ...traits import Traits
 
 
-CODECS = {hook.name: hook.load()() for hook in FEATURE.hooks}
+CODECS = {hook.name: hook.implementation()() for hook in FEATURE.hooks}
 _SHAPES_AND_TYPES = ("plain", "three_ranks", "awkward", "bf16", "fp16", "fp64")
 
 TRAITS = {

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from accelerate.comm_hooks import attach
 from accelerate.comm_hooks.features.watchdog.entry import _watchdog
-from accelerate.comm_hooks.registry import process_registry
+from accelerate.comm_hooks.preparation.registry import process_registry
 from accelerate.local_sgd import LocalSGD
 
 from ...ranks import messages, on_ranks

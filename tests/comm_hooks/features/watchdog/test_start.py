@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 
 from accelerate import PartialState
-from accelerate.comm_hooks import agreement
 from accelerate.comm_hooks.features.watchdog import start
+from accelerate.comm_hooks.runtime import agreement
 
 from ...ranks import on_ranks
 from ...training import prepared_mlp

@@ -2,32 +2,29 @@
 
 import math
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 import torch
 
 from ....utils.value_parsers import boolean, choose, is_off, show
-from ...config.engine_options import EXCLUDE, WITHIN_NODE
-from ...config.schema import Feature, Hook, Option, StateKey
-from ...config.torch_hooks import RANDOM_SEED
+from ...config.engine_options import RANDOM_SEED
+from ...config.schema import Feature, Hook, Option, Options, StateKey
+from .candidates import CANDIDATES
 
 
-if TYPE_CHECKING:
-    from ...config.settings import Settings
+def _averager() -> type:
+    from .averager import AutoAverager
 
-
-# What `auto` chooses from, most exact first, with the bits that each sends for an element.
-CANDIDATES = {"no": 32, "bf16": 16, "int8": 8, "int4": 4, "int2": 2, "int1": 1}
+    return AutoAverager
 
 
 def _candidate(value: object) -> str:
     return "no" if is_off(value) else choose(value, CANDIDATES, "candidate")
 
 
-def _caveat(settings: "Settings", device: torch.device, gradient_types: Collection[torch.dtype]) -> str | None:
+def _caveat(options: Options, device: torch.device, gradient_types: Collection[torch.dtype]) -> str | None:
     from ...runtime.clock import is_supported
 
-    if settings.option("pin") is None and not is_supported(device):
+    if options["pin"] is None and not is_supported(device):
         return f"`auto` cannot time {device.type} devices. Name a hook in its place."
     return None
 
@@ -45,19 +42,18 @@ FEATURE = Feature(
         Hook(
             "auto",
             "times your steps, then keeps the most exact fast hook",
-            "features.auto.averager:AutoAverager",
+            _averager,
             options=(
                 Option("allow_int2", boolean, False, "Let int2 take part", in_wizard=True),
                 Option(
                     "pin", _candidate, None, "Use this candidate, which may also be int2 or int1, and never search"
                 ),
-                EXCLUDE,
                 RANDOM_SEED,
-                WITHIN_NODE,
             ),
             state=(StateKey("choice", None, _choice_fault), StateKey("wait_seconds", 0.0, _seconds_fault)),
             timing=lambda options: None if options["pin"] else "trials of compression start at step 2",
             caveat=_caveat,
+            menu_position=0,
         ),
     )
 )

@@ -12,9 +12,9 @@ from ...config.schema import Options
 from ...config.table import HOOKS
 from ...runtime.clock import HostCopy, Timestamp
 from ...runtime.executor import Job
+from ...runtime.stats import Stats
 from ...runtime.transport import Peers
-from ...stats import Stats
-from . import CANDIDATES
+from .candidates import AUTO_BITS, CANDIDATES
 from .optimizers import FINE_HOOKS, OptimizerWatch
 from .policy import AutoPolicy, Timing
 
@@ -52,7 +52,7 @@ class AutoTuner:
         self._report()
 
     def _report(self) -> None:
-        self._stats.auto_bits = CANDIDATES[self.policy.choice] if self.policy.choice else 0
+        self._stats.extra_figures[AUTO_BITS] = CANDIDATES[self.policy.choice] if self.policy.choice else 0
 
     def begin(self, sync: GradientSync) -> Iterator[Job]:
         """The job that shares the last timing, if there is one. `current` is set once this has been iterated."""
@@ -90,3 +90,8 @@ class AutoTuner:
         if self._transport.rank == 0:
             timings = ", ".join(f"{name} {1000 * step:.1f} ms" for name, step in self.policy.step_seconds().items())
             print(f"DDP communication hook: auto chose {self.policy.choice} (a step takes: {timings}).", flush=True)
+
+
+def is_searching(stats: Stats) -> bool:
+    """Whether the model that `stats` measures runs `auto`, and `auto` has not chosen a hook yet."""
+    return stats.extra_figures.get(AUTO_BITS) == 0

@@ -21,15 +21,16 @@ from ...config.settings import PYTHON
 from ...config.table import NO_HOOK
 from ...ddp.arguments import ddp_arguments
 from ...handle import Handle
-from ...registry import process_registry
+from ...preparation.registry import process_registry
+from ...runtime.stats import summarize
 from ...runtime.topology import Topology
 from ...runtime.torch_internals import default_group, group_store
-from ...stats import summarize
 from ..auto.optimizers import tolerates_noise
+from ..auto.tuner import is_searching
 from ..fsdp2 import WEIGHTS
 from ..fsdp2.comms import AllGather, AllReduce, ReduceScatter, Replacement
 from ..fsdp2.fsdp_internals import parameter_groups_of
-from ..local_steps import START
+from ..local_steps.options import START, period_of
 from ..local_steps.replicas import LocalSteps
 from ..report.advice import Setup
 from ..report.recorder import WARM_UP_STEPS
@@ -77,7 +78,7 @@ class Comparison:
         # Each model, with the handle that the script's own settings gave it.
         self._models = {model: handle for handle in self._handles if (model := handle.model()) is not None}
         self._arguments = {m: arguments_of(m) for m in self._models if isinstance(m, DistributedDataParallel)}
-        self._device, self._period = self._handles[0].device, max(handle.period for handle in self._handles)
+        self._device, self._period = self._handles[0].device, max(map(period_of, self._handles))
         found = map(process_registry().spread_states.get, self._optimizers)
         self._shardings = [each for each in found if isinstance(each, OptimizerSharding)]
 
@@ -85,7 +86,7 @@ class Comparison:
         """Each row's name, hook and options."""
         yield NO_HOOK.name, NO_HOOK.name, {}
         yield FLOOR_NAME, NO_HOOK.name, {}
-        rounds_weights = self._shardings or any(handle.can_round_weights for handle in self._handles)
+        rounds_weights = self._shardings or any(Setup.of(handle).can_round_weights for handle in self._handles)
         for hook in self._plan.hooks:
             yield hook, hook, (options := options_for(hook, self._plan.within_node))
             if hook in _WITH_WEIGHTS and rounds_weights:
@@ -181,7 +182,7 @@ class Comparison:
         meters = [handle.meter for handle in handles]
         for step in range(WARM_UP_STEPS + _SEARCH_STEPS):
             # The meter of a model that is never trained, such as a teacher, stays at "searching".
-            if step < WARM_UP_STEPS or any(each.has_run and each.meter.auto_bits == 0 for each in handles):
+            if step < WARM_UP_STEPS or any(each.has_run and is_searching(each.meter) for each in handles):
                 self._step()
         if not summarize(meters, reset=True)["steps"] and name == NO_HOOK.name:
             stop(self._folder, refusal=NOT_PREPARED)
@@ -192,7 +193,7 @@ class Comparison:
             times.append(self._step())
         is_counted = name != FLOOR_NAME and not any(handle.runs_own_hook for handle in handles)
         stats = summarize(meters) if is_counted else {}
-        if any(handle.period > 1 for handle in handles):
+        if any(period_of(handle) > 1 for handle in handles):
             # Local steps send changes of the weights, and at the replay's learning rate of zero there are none.
             stats.pop("relative_error", None)
             stats.pop("worst_tensor_error", None)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from torch.optim import Optimizer
 
-from ...registry import process_registry
+from ...preparation.registry import process_registry
 from ...runtime.optimizers import parameters_of
-from . import FOLDER_VARIABLE
 from .comparison import NOT_PREPARED, Comparison
 from .recording import Recording
 from .status import stop
+from .variables import FOLDER_VARIABLE
 
 
 # Loading a checkpoint may step an optimizer too, to make it create its state.

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from statistics import median, quantiles
 from typing import NamedTuple, TypedDict
 
-from ...config.engine_options import WITHIN_NODE, within_node_choices
-from ...config.table import HOOKS
+from ...config.engine_options import within_node_choices
+from ...config.table import HOOKS, WITHIN_NODE
 
 
 FLOOR_NAME = "floor"
@@ -47,7 +47,7 @@ def options_for(name: str, within_node: str) -> dict[str, object]:
     """Those that a hook is timed with, and `within_node` if the hook can follow it."""
     hook = HOOKS.get(name)
     options: dict[str, object] = {**_LOW_RANK} if hook and hook.start_option else {}
-    if hook and within_node != WITHIN_NODE.default and within_node in within_node_choices(hook):
+    if hook and within_node != WITHIN_NODE.default and within_node in within_node_choices(HOOKS.values(), hook):
         options[WITHIN_NODE.name] = within_node
     return options
 

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from . import FOLDER_VARIABLE
 from .rows import Plan
 from .status import read_status, write_status
+from .variables import FOLDER_VARIABLE
 from .write_guard import WriteGuard
 
 

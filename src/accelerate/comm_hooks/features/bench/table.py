@@ -2,7 +2,7 @@
 
 from ...config.schema import Hook
 from ...config.table import HOOKS, NO_HOOK
-from ..auto import CANDIDATES
+from ..auto.candidates import CANDIDATES
 from ..report.advice import LEAST_GAIN, Candidate
 from .rows import FLOOR_NAME, WITH_WEIGHTS, Row
 
@@ -28,7 +28,7 @@ def add_ratios(rows: list[Row]) -> None:
 
 def _error_of(row: Row, hook: Hook) -> float:
     """The measured gradient error. Rows under local steps have none, and are ranked by their hooks' bounds."""
-    return hook.load().average_error_bound if row["gradient_error"] is None else row["gradient_error"]
+    return hook.implementation().average_error_bound if row["gradient_error"] is None else row["gradient_error"]
 
 
 def candidates_of(rows: list[Row]) -> list[Candidate]:

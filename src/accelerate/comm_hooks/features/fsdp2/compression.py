@@ -15,7 +15,7 @@ from ...config.settings import Settings
 from ...config.table import HOOKS, NO_HOOK
 from ...runtime.clock import Timestamp, refuse_capture
 from ...runtime.executor import run_overlapped
-from ...stats import Stats
+from ...runtime.stats import Stats
 from ..auto.tuner import AutoTuner
 from ..quantization.codecs import Int8Codec
 from .fsdp_internals import ParameterGroup
@@ -42,7 +42,9 @@ class Compression:
         self._tuner = AutoTuner(options, mesh, stats, device) if settings.hook == "auto" else None
         self._hook = settings.name
         names, seed = self._tuner.candidates if self._tuner else [settings.name], options.get("random_seed", 0)
-        self._codecs: dict[str, Codec] = {n: HOOKS[n].load().seeded(seed) for n in names if n != NO_HOOK.name}
+        self._codecs: dict[str, Codec] = {
+            n: HOOKS[n].implementation().seeded(seed) for n in names if n != NO_HOOK.name
+        }
         self.weight_codec = Int8Codec(seed) if settings.compressing_options else None
         self.rounding = WeightRounding()
         has_levels = runs_hierarchically(mesh.topology, within_node)

@@ -13,8 +13,8 @@ from ...averaging.exclusion import Exclusion
 from ...averaging.routes import Routes
 from ...config.settings import Settings
 from ...handle import Handle, announce_route
-from ...notices import Notices
 from ...runtime.clock import has_streams
+from ...runtime.notices import Notices
 from ...runtime.torch_internals import default_group
 from .comms import AllGather, AllReduce, ReduceScatter, Replacement
 from .compression import Compression
@@ -42,6 +42,8 @@ class FSDP2Handle(Handle):
 
     parallelism = "FSDP2"
     traffic = ("gradients", "weights")
+    # Whether the option `weights` would send less over the slow link. It is known once the model is measured.
+    can_round_weights = False
 
     def __init__(self, model: nn.Module, settings: Settings, notices: Notices) -> None:
         super().__init__(model, settings, notices)

@@ -2,108 +2,30 @@
 Local steps: each machine trains a replica of the model by itself, and the replicas average their weights in place of
 their gradients (Stich, 2019, https://arxiv.org/abs/1805.09767).
 
-This file declares the settings. Start reading at `replicas.py`, which lists the stages of a step.
+Start reading at `replicas.py`, which lists the stages of a step.
 """
 
-from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
-from torch import Tensor
-
-from ....utils.value_parsers import fold, number, show
-from ...config.engine_options import UNROUNDED
-from ...config.schema import Feature, Field, Option, Question, StateKey, load
+from ...config.schema import Feature
+from .options import COUNT, MOMENTUM, START, SYNC_EVERY, VELOCITIES, review
 
 
 if TYPE_CHECKING:
-    from ...config.settings import Settings
     from ...handle import Handle
 
 
-def _parse_start(value: object) -> int | str:
-    try:
-        return "auto" if fold(str(value)) == "auto" else number(0, whole=True)(value)
-    except ValueError:
-        raise ValueError(f"expected `auto` or a whole number of at least 0, got {show(value)}") from None
-
-
-SYNC_EVERY = Field(
-    "sync_every",
-    number(1, whole=True),
-    1,
-    "Machines average each weight once in this many steps, in place of its gradient at every step",
-    Question(
-        "After how many steps should machines average their weights? 1 is ordinary DDP, and more can cost loss",
-        when=lambda interview: interview.parallelism == "DDP"
-        and interview.hook.scatters
-        and not interview.answers.get("shard_optimizer"),
-        yes=None,
-    ),
-    needs_ddp=True,
-)
-START = Option(
-    "start_localSGD_iter",
-    _parse_start,
-    "auto",
-    "With `sync_every`, how many steps of ordinary DDP come first. `auto` takes them whenever the weights move fast",
-    outlasts_hook=True,
-)
-MOMENTUM = Option(
-    "outer_momentum",
-    number(0, 0.99),
-    0.7,
-    "With `sync_every`, the decay of the momentum on the replicas' mean change. 0 is plain averaging",
-    outlasts_hook=True,
-)
-
-
-def with_fixed_codec(settings: "Settings") -> "Settings":
-    """`auto` times exchanges of gradients. For those of weights it stands for its `pin`, or else for `int8`."""
-    return replace(settings, hook=settings.option("pin") or "int8") if settings.hook == "auto" else settings
-
-
-def review(settings: "Settings") -> "Settings":
-    if SYNC_EVERY.name not in settings.fields:
-        for name in (option.name for option in (START, MOMENTUM) if option.name in settings.options):
-            settings = settings.with_notice(f"`{name}` has no effect without `sync_every`.", drop=name)
-        return settings
-    if not (settings.built_in and settings.built_in.scatters):
-        raise ValueError(
-            f"`sync_every` sends changes in the weights, and the hook {settings.name} takes only gradients. "
-            "Use `int4` or `int8`, or leave `sync_every` out."
-        )
-    for name in settings.acts_on_optimizer:
-        raise ValueError(f"`sync_every` needs every rank to step the whole model. Turn `{name}` or `sync_every` off.")
-    if (within_node := settings.option("within_node")) not in UNROUNDED:
-        notice = f"`within_node={within_node}` has no effect on local steps, where a machine's own traffic is exact."
-        settings = settings.with_notice(notice)
-    if (fixed := with_fixed_codec(settings)) is not settings:
-        return fixed.with_notice(f"`auto` has nothing to time under `sync_every`, so the hook is {fixed.name}.")
-    return settings
-
-
-def on_attach(handle: "Handle") -> None:
+def _on_attach(handle: "Handle") -> None:
     if SYNC_EVERY.name in handle.settings.fields:
-        load("features.local_steps.replicas:start_local_steps")(handle)
+        from .replicas import start_local_steps
 
+        start_local_steps(handle)
 
-def _count_fault(value: object) -> str | None:
-    return None if type(value) is int and value >= 0 else f"is {show(value)}"
-
-
-def _velocity_fault(value: object, parameter: Tensor) -> str | None:
-    shape = (*parameter.shape, 2) if parameter.is_complex() else tuple(parameter.shape) or (1,)
-    fits = isinstance(value, Tensor) and value.is_floating_point() and not value.is_sparse and value.shape == shape
-    return None if fits and cast(Tensor, value).isfinite().all() else f"is no finite tensor of the shape {shape}"
-
-
-COUNT = StateKey("local_steps", 0, _count_fault, is_optional=True)
-VELOCITIES = StateKey("outer_velocities", {}, _velocity_fault, by_parameter=True, is_optional=True)
 
 FEATURE = Feature(
     fields=(SYNC_EVERY,),
     options=((START, lambda hook: hook.scatters), (MOMENTUM, lambda hook: hook.scatters)),
     state=(COUNT, VELOCITIES),
     review=review,
-    on_attach="features.local_steps:on_attach",
+    on_attach=_on_attach,
 )

@@ -40,7 +40,7 @@ class WeightExchange:
         self.fragments = cut_into_fragments(specs, count)
         self.chunks = [chunk for fragment in self.fragments for chunk in fragment]
         self._routes = routes = Routes(hook.routes.names, handle.notices)
-        codec = settings.built_in.load().seeded(settings.option("random_seed"))
+        codec = settings.built_in.implementation().seeded(settings.option("random_seed"))
         codec.load_kernels(device)
         within_node = unrounded(settings.option("within_node"))
         self._collective = RoutedCollective(self.transport, codec, meter.timing, within_node, routes)

@@ -6,14 +6,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...ddp.handle import DDPHandle
-from ...registry import process_registry
+from ...preparation.registry import process_registry
 from ...runtime.batched import copy_each
 from ...runtime.clock import Timestamp
 from ...runtime.optimizers import listen_to_steps
 from ...runtime.torch_internals import version_of, without_compilation
 from ...runtime.transport import all_reduce_bytes
-from . import with_fixed_codec
 from .exchange import WeightExchange
+from .options import with_fixed_codec
 from .replicas import local_steps_of
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...handle import Handle
-from ...registry import process_registry
+from ...preparation.registry import process_registry
 from ...runtime.optimizers import listen_to_steps, parameters_of
 from ...runtime.state_server import broadcast_data
 from .refusals import OptimizerCheck, UpdateCheck

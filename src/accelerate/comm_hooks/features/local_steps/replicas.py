@@ -38,7 +38,7 @@ from ...ddp.pipeline import BucketPipeline
 from ...ddp.registration import TransientHook, slot_of
 from ...ddp.start_up import send_differing
 from ...handle import Handle
-from ...registry import process_registry
+from ...preparation.registry import process_registry
 from ...runtime.batched import write_change
 from ...runtime.clock import Timestamp, refuse_capture
 from ...runtime.lifetime import close_with
@@ -46,13 +46,13 @@ from ...runtime.optimizers import listen_to_steps, parameters_of
 from ...runtime.subgroups import open_subgroup
 from ...runtime.torch_internals import after_backward, broadcast_from_first, is_in_join
 from ...runtime.transport import Transport, all_reduce_bytes
-from . import COUNT, MOMENTUM, START, SYNC_EVERY, VELOCITIES, review
 from .ddp_internals import find_unused_parameters_over, read_private_names
 from .exchange import WeightExchange
 from .fragments import Chunk
 from .gate import Gate
 from .momentum import OuterMomentum
 from .optimizers import OptimizerWatch
+from .options import COUNT, MOMENTUM, START, SYNC_EVERY, VELOCITIES, review
 from .refusals import refuse
 from .step_watch import StepWatch
 from .swap import swap
@@ -105,18 +105,18 @@ class LocalSteps(Stateful):
         assert isinstance(model, DistributedDataParallel)
         handle.check_torch(lambda: read_private_names(model))
         self._handle, self._hook = handle, handle.bucket_hook or handle.start_engine(settings)
-        self._start, handle.period = settings.option(START.name), settings.fields[SYNC_EVERY.name]
+        self._start, self._period = settings.option(START.name), settings.fields[SYNC_EVERY.name]
         by_machine = len(handle.topology.nodes) > 1 and settings.option("within_node") != "flat"
         replicas = handle.topology.nodes if by_machine else [[rank] for rank in range(handle.group.size())]
         members = next(ranks for ranks in replicas if handle.group.rank() in ranks)
         self._replica = open_subgroup(handle.group, members, handle.device)
-        self._exchange = WeightExchange(handle, settings, self._hook, handle.period)
+        self._exchange = WeightExchange(handle, settings, self._hook, self._period)
         self._momentum = OuterMomentum(
             self._exchange.chunks, settings.option(MOMENTUM.name), len(replicas), handle.device
         )
         devices = list(dict.fromkeys(parameter.device for parameter in handle.parameters))
         self._pipeline = BucketPipeline(settings.name, self._exchange.transport, devices)
-        self._gate = Gate(model.module, handle.device, handle.period) if self._start == "auto" else None
+        self._gate = Gate(model.module, handle.device, self._period) if self._start == "auto" else None
         self.watch = StepWatch(self._exchange.chunks, self._may_put_back)
         self._is_local = self.watch.has_parted = self._start == 0
         self._optimizers = OptimizerWatch(handle, self.watch, self._part_if_due)
@@ -135,7 +135,7 @@ class LocalSteps(Stateful):
         handle.on_close(self._send_the_rest)
         handle.notices.say(
             f"Local steps: {len(replicas)} replicas, each a {'machine' if by_machine else 'rank'}, average each "
-            f"weight once in {handle.period} steps, "
+            f"weight once in {self._period} steps, "
             + ("as soon as the weights move slowly." if self._gate else f"after {self._start} steps of ordinary DDP.")
         )
 
@@ -183,7 +183,7 @@ class LocalSteps(Stateful):
         self._started = Timestamp(device)
         if self.watch.has_parted:
             self._pipeline.begin()
-            jobs = self._exchange.jobs(self._clock % self._handle.period, self._on_mean_change)
+            jobs = self._exchange.jobs(self._clock % self._period, self._on_mean_change)
             self._in_flight = self._pipeline.submit(first_bucket, jobs, self._started, lambda: None)
 
     def _start_clock(self) -> int:
@@ -218,7 +218,7 @@ class LocalSteps(Stateful):
         # The hook has counted its own wait for gradients.
         waiting_since, was_local = last_bucket if self._is_local else Timestamp(handle.device), self._is_local
         self._wait_for_exchange()
-        fragment = self._exchange.fragments[self._clock % handle.period]
+        fragment = self._exchange.fragments[self._clock % self._period]
         if self.watch.has_parted:
             self.watch.swap_in()
             # Own weights are rounded by their first swap against new shared weights, and by no later one. Swapping
@@ -233,7 +233,7 @@ class LocalSteps(Stateful):
                 self._on_mean_change(chunk, write_change(torch.empty_like(weights), weights, chunk.buffer))
                 chunk.buffer.copy_(weights)
         self.count, self._clock = self.count + 1, self._clock + 1
-        if self._clock % handle.period == 0:
+        if self._clock % self._period == 0:
             self._end_period(model)
         self._is_local |= self._gate is None and self._clock >= self._start
         find_unused_parameters_over(model, self._replica if self._is_local else model.process_group)

@@ -16,7 +16,6 @@ from functools import cache
 
 import torch
 
-from ...config.schema import load
 from ...runtime.batched import copy_each, in_chunks, sums_of, without_infinities
 from .fragments import Piece
 
@@ -29,7 +28,9 @@ _CPU_BYTES = 2**19
 def _cpu_kernel() -> Callable | None:
     """numba is an extra. Without it, a CPU takes the same operations as a GPU."""
     with suppress(ImportError):
-        return load("features.local_steps.swap_kernel:swap_on_cpu")
+        from .swap_kernel import swap_on_cpu
+
+        return swap_on_cpu
     return None
 
 

@@ -1,26 +1,72 @@
-"""PowerSGD (Vogels et al., 2019) on the engine, in place of torch's two hooks, and with the same options."""
+"""
+PowerSGD (Vogels et al., 2019), in place of torch's two hooks and with the same options.
 
-from dataclasses import replace
+Start reading at `averager.py`.
+"""
 
-from ...config.engine_options import EXCLUDE, WITHIN_NODE
-from ...config.schema import Feature, Hook
-from ...config.torch_hooks import BATCHED_POWER_SGD, POWER_SGD
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from ....utils.value_parsers import boolean, number, show
+from ...config.engine_options import RANDOM_SEED
+from ...config.schema import Feature, Hook, Option
 from .state_keys import STATE
 
 
-def _on_the_engine(hook: Hook, averager: str) -> Hook:
-    return replace(
-        hook,
-        implementation=f"features.power_sgd.{averager}",
-        options=(*hook.options, EXCLUDE, WITHIN_NODE),
-        state=STATE,
+def _process_group(value: object) -> "dist.ProcessGroup":
+    if not isinstance(value, dist.ProcessGroup):
+        raise ValueError(f"expected a process group of this rank, which only Python can pass, got {show(value)}")
+    return value
+
+
+_count = number(0, whole=True)
+_OPTIONS = (
+    Option("matrix_approximation_rank", number(1, whole=True), 1, "Rank of the approximation", in_wizard=True),
+    Option("start_powerSGD_iter", _count, 1000, "Steps to run before compression starts", in_wizard=True),
+    Option("min_compression_rate", number(0), 2, "Compress a matrix only if it shrinks by more than this factor"),
+    Option("use_error_feedback", boolean, True, "Add what a step left out to the next step"),
+    Option("warm_start", boolean, True, "Start each step from the last step's factor"),
+    Option("orthogonalization_epsilon", number(0), 0, "Fade out directions this much weaker than the strongest"),
+    RANDOM_SEED,
+    Option("compression_stats_logging_frequency", _count, 10_000, "Steps between log lines on the compression"),
+    Option("batch_tensors_with_same_shape", boolean, False, "Orthogonalize factors of one shape in one call"),
+    Option("process_group", _process_group, None, "Average over this group instead of the model's. Python only"),
+)
+
+
+def _averager() -> type:
+    from .averager import PowerSGDAverager
+
+    return PowerSGDAverager
+
+
+def _batched_averager() -> type:
+    from .batched import BatchedPowerSGDAverager
+
+    return BatchedPowerSGDAverager
+
+
+def _row(name: str, help: str, implementation: Callable[[], type]) -> Hook:
+    return Hook(
+        name,
+        help,
+        implementation,
+        _OPTIONS,
+        STATE,
+        takes_wrapper=True,
+        costs_loss=True,
+        scatters=False,
+        start_option="start_powerSGD_iter",
+        menu_position=3,
         gloo_bucket_cap_mb=12,
+        gloo_first_buckets_mb=(),
     )
 
 
 FEATURE = Feature(
     hooks=(
-        _on_the_engine(POWER_SGD, "averager:PowerSGDAverager"),
-        _on_the_engine(BATCHED_POWER_SGD, "batched:BatchedPowerSGDAverager"),
+        _row("power_sgd", "low rank: the fewest bytes, at a clear cost in loss", _averager),
+        _row("batched_power_sgd", "PowerSGD on whole buckets: cheaper and coarser", _batched_averager),
     )
 )

@@ -1,7 +1,7 @@
 """All advice on hooks: the report's, from the waits of one run, and `comm-bench`'s, from the timings of each hook."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...config.schema import Hook
@@ -10,6 +10,8 @@ from ...config.table import HOOKS, NO_HOOK
 from ...handle import Handle
 from ..auto.optimizers import FINE_HOOKS
 from ..auto.policy import NEGLIGIBLE_WAIT, TOLERANCE
+from ..fsdp2.handle import FSDP2Handle
+from ..local_steps.options import period_of
 
 
 # What a hook must gain to be worth its rounding, as a share of a step. `auto` judges by the same figure.
@@ -50,7 +52,18 @@ class Setup:
 
     @classmethod
     def of(cls, handle: Handle) -> "Setup":
-        return cls(*(getattr(handle, field.name) for field in fields(cls)))
+        return cls(
+            handle.settings,
+            handle.parallelism,
+            handle.traffic,
+            handle.runs_own_hook,
+            handle.overlaps_waits,
+            can_round_weights=handle.can_round_weights
+            if isinstance(handle, FSDP2Handle)
+            else "weights" in handle.traffic,
+            obstacle=handle.obstacle,
+            period=period_of(handle),
+        )
 
     @property
     def could_step_locally(self) -> bool:

@@ -7,8 +7,8 @@ from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 
-from ...registry import process_registry
-from ...stats import Stats, summarize
+from ...preparation.registry import process_registry
+from ...runtime.stats import Stats, summarize
 
 
 def _stats_of(model: nn.Module) -> list[Stats]:

@@ -9,13 +9,14 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from ...handle import Handle
-from ...notices import Notices
 from ...runtime.gloo import is_gloo, shared_name
 from ...runtime.lifetime import at_exit
+from ...runtime.notices import Notices
 from ...runtime.optimizers import listen_to_steps
 from ...runtime.torch_internals import group_store
 from ..auto.optimizers import OptimizerWatch
-from . import COMM_REPORT
+from ..auto.tuner import is_searching
+from ..local_steps.options import period_of
 from .advice import Setup
 from .diagnosis import describe, diagnose
 from .network import Network
@@ -32,9 +33,7 @@ _printers: "weakref.WeakKeyDictionary[Notices, ReportPrinter]" = weakref.WeakKey
 
 
 def report_on(handle: Handle) -> None:
-    """Has the report cover the handle's model, if it was asked for. Every rank must call it."""
-    if COMM_REPORT.name not in handle.settings.fields:
-        return
+    """Has the report cover the handle's model. Every rank must call it."""
     handle.measure()
     if handle.is_measured:
         # `prepare` gives its own notices to a handle that `attach` has made.
@@ -66,7 +65,7 @@ class ReportPrinter:
         self._others = [str(rank) for rank in dist.get_process_group_ranks(group) if rank != self._rank]
         self._prints, self._is_gloo = prints, is_gloo(group, handle.device)
         self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()
-        self._steps: deque[Step] = deque(maxlen=max(_STEPS_KEPT, 3 * handle.period))
+        self._steps: deque[Step] = deque(maxlen=max(_STEPS_KEPT, 3 * period_of(handle)))
         self._shared_at, self._has_printed = 0.0, False
         self.recorder = StepRecorder(lambda: self.handles, handle.device, self._on_step)
         listen_to_steps(self.recorder)
@@ -91,7 +90,7 @@ class ReportPrinter:
     def _on_step(self, steps: list[Step]) -> None:
         self._steps.extend(step for step in steps if step.number > WARM_UP_STEPS)
         for handle in self.handles:
-            if handle.meter.auto_bits == 0:
+            if is_searching(handle.meter):
                 self._steps.clear()
             self._note_setup(handle)
         if not self._steps:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ...handle import Handle
 from ...runtime.clock import Timestamp, is_capturing
-from ...stats import Wait
+from ...runtime.stats import Wait
 from .script_waits import Call, ScriptWaits
 
 

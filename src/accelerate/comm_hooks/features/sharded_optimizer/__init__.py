@@ -3,9 +3,8 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ....utils.value_parsers import boolean, choose
+from ....utils.value_parsers import boolean
 from ...config.schema import Feature, Field, Question
-from .. import fsdp2
 
 
 if TYPE_CHECKING:
@@ -55,21 +54,4 @@ SHARD_GRADIENTS = Field(
     acts_on_optimizer=True,
 )
 
-_UPDATES = {
-    "exact": "as the optimizer left them",
-    "int8": "4x fewer bytes: each step's update, in 8 bits",
-    "int4": "7x fewer bytes: the same in 4 bits",
-}
-WEIGHTS = replace(
-    fsdp2.WEIGHTS,
-    parse=lambda value: choose(value, _UPDATES, "value"),
-    help="Gather FSDP2's weights as `int8`, or a sharded optimizer's updates as `int8` or `int4`",
-    question=Question(
-        "How should the sharded optimizer gather the new weights?",
-        when=lambda interview: bool(interview.answers.get("shard_optimizer")),
-        menu=lambda interview: _UPDATES,
-        otherwise=fsdp2.WEIGHTS.question,
-    ),
-)
-
-FEATURE = Feature(fields=(SHARD_OPTIMIZER, SHARD_GRADIENTS), options=((WEIGHTS, lambda hook: True),), review=_review)
+FEATURE = Feature(fields=(SHARD_OPTIMIZER, SHARD_GRADIENTS), review=_review)

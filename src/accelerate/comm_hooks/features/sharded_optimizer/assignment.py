@@ -11,7 +11,7 @@ from ...config.settings import Settings
 from ...ddp.handle import DDPHandle
 from ...ddp.parameters import names_of
 from ...handle import Handle
-from ...registry import process_registry
+from ...preparation.registry import process_registry
 from .gradients import ModelGradients, gradients_of
 from .placement import Placement, assign
 

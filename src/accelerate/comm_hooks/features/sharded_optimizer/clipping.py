@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ...registry import process_registry
+from ...preparation.registry import process_registry
 from ...runtime.batched import norms, scale_each
 from .gradients import gradients_of
 from .guard import without_guard

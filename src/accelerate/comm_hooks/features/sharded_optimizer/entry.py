@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from ...config.settings import Settings
-from ...registry import process_registry
+from ...preparation.registry import process_registry
 from ...runtime.optimizers import parameters_of
 from ...runtime.state_server import broadcast_data
 from .assignment import Assignment

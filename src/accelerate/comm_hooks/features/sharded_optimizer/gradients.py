@@ -18,7 +18,7 @@ from ...averaging.base import GradientSync
 from ...averaging.bucket import Bucket, ParameterSpec
 from ...collectives.memory_order import flatten, memory_order, unflatten
 from ...ddp.handle import DDPHandle
-from ...registry import process_registry
+from ...preparation.registry import process_registry
 from ...runtime.batched import scale_each
 from ...runtime.clock import refuse_capture
 from ...runtime.torch_internals import after_backward

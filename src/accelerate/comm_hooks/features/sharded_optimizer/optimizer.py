@@ -18,9 +18,9 @@ from ...runtime.clock import refuse_capture
 from ...runtime.lifetime import close_with
 from ...runtime.optimizers import parameters_of
 from ...runtime.state_server import StateServer, broadcast_data
+from ...runtime.stats import Stats
 from ...runtime.topology import Topology
 from ...runtime.transport import Transport
-from ...stats import Stats
 from .assignment import Assignment
 from .checks import require_alike, require_unchanged
 from .gradients import ModelGradients
@@ -98,7 +98,7 @@ class OptimizerSharding:
         self._gradients = [(each, [each.hook.specs[p] for p in own]) for each, own in found.items()]
         for each in found:
             each.states.add(self._state)
-            each.handle.traffic, each.handle.can_round_weights = ("gradients", "weights"), True
+            each.handle.traffic = ("gradients", "weights")
         return [each.handle for each in found]
 
     def _check(self, parameters: list[Tensor]) -> None:

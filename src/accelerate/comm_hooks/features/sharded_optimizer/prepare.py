@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from ...config.settings import Settings
 from ...handle import announce_route
-from ...idle import parallelism_of, settings_of
-from ...registry import process_registry
+from ...preparation.idle import parallelism_of, settings_of
+from ...preparation.registry import process_registry
 from ...runtime.optimizers import parameters_of
 from ...session import prepared_optimizers
 from .entry import shard_if_asked

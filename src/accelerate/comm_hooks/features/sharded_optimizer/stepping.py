@@ -74,7 +74,7 @@ class Stepper:
         """Follows this value of the option `weights` from now on. All ranks must call it."""
         settings, self._rounding = self._assignment.settings, None
         if weights != "exact":
-            codec = HOOKS[weights].load().seeded(settings.option("random_seed"))
+            codec = HOOKS[weights].implementation().seeded(settings.option("random_seed"))
             self._rounding = Gather(self._transport, settings.option("within_node"), codec)
         self._entries: dict[int, _Entry] = {}
 

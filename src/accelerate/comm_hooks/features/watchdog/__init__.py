@@ -11,20 +11,26 @@ The parts talk through the store that torch has opened already, in JSON. The res
 before the process group exists, and `entry` afterwards.
 """
 
-from ....utils.value_parsers import number
-from ...config.schema import Feature, Field
+from typing import TYPE_CHECKING
+
+from ...config.schema import Feature
+from .options import STALL_TIMEOUT
 
 
-STALL_TIMEOUT = Field(
-    "stall_timeout",
-    number(1),
-    None,
-    "Seconds that a rank may wait for another before the job ends with an error. By default the process group's own "
-    "timeout",
-)
+if TYPE_CHECKING:
+    from ...handle import Handle
 
-FEATURE = Feature(
-    fields=(STALL_TIMEOUT,),
-    before_hook="features.watchdog.entry:before_hook",
-    on_attach="features.watchdog.entry:watch_model",
-)
+
+def _before_hook(handle: "Handle") -> None:
+    from .entry import before_hook
+
+    before_hook(handle)
+
+
+def _on_attach(handle: "Handle") -> None:
+    from .entry import watch_model
+
+    watch_model(handle)
+
+
+FEATURE = Feature(fields=(STALL_TIMEOUT,), before_hook=_before_hook, on_attach=_on_attach)

@@ -27,6 +27,7 @@ from ...runtime.digests import digests, has_digest
 from ...runtime.gloo import shared_name
 from ...runtime.optimizers import listen_to_steps
 from ...runtime.torch_internals import forward_pre_hooks, is_in_join
+from ..local_steps.options import period_of
 from .connection import Connection
 from .differences import Fingerprint, differences
 from .watchdog_internals import load_pre_hooks
@@ -147,9 +148,9 @@ class Comparer:
         if handle is None or not handle.is_open or not torch.is_grad_enabled() or is_capturing(handle.device):
             return
         # Under local steps, an optimizer's closure finds the replica's own weights in the model.
-        if self._is_stepping and handle.period > 1:
+        if self._is_stepping and period_of(handle) > 1:
             return
-        if self._has_stepped or (not self._has_optimizer and handle.period == 1):
+        if self._has_stepped or (not self._has_optimizer and period_of(handle) == 1):
             self._updates += self._has_stepped
             self._has_stepped = False
             # Synchronised backward passes are the better clock: it stays the same on a rank that skips an update.

@@ -13,22 +13,22 @@ import torch.distributed as dist
 
 from ...config.environment import read_environment
 from ...config.settings import Settings
-from ...config.table import HANDLES
+from ...config.table import PARALLELISMS
 from ...handle import Handle
-from ...idle import parallelism_of, settings_of
-from ...notices import Notices
+from ...preparation.idle import parallelism_of, settings_of
 from ...runtime import peer_failures
 from ...runtime.exit_status import last_error
 from ...runtime.gloo import describe_interface
 from ...runtime.lifetime import at_exit
+from ...runtime.notices import Notices
 from ...runtime.torch_internals import default_group, group_store, group_timeout
-from . import STALL_TIMEOUT
 from .connection import Connection
 from .drift import Comparer
 from .interface import choose_gloo_interface
 from .launch import before_process_group, is_chosen
 from .messages import tell
 from .monitor import Monitor
+from .options import STALL_TIMEOUT
 
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ def before_state(accelerator: "Accelerator") -> None:
 def watch_accelerator(accelerator: "Accelerator") -> None:
     """Starts to monitor before any model is prepared, as ranks also wait while one of them loads or tokenizes."""
     settings, size = _chosen_by(accelerator), accelerator.num_processes
-    if settings and size > 1 and parallelism_of(accelerator) in HANDLES and dist.is_initialized():
+    if settings and size > 1 and parallelism_of(accelerator) in PARALLELISMS and dist.is_initialized():
         _watchdog().accelerators[accelerator._comm.notices] = weakref.ref(accelerator)
         _watchdog().watch(accelerator._comm, settings, range(size), accelerator.device)
     _watchdog().forget_the_environment()

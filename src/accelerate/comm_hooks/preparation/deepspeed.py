@@ -1,7 +1,7 @@
 """Hands DeepSpeed, which averages gradients itself, as much of a hook as its config can say."""
 
-from .config.settings import Settings
-from .notices import Notices
+from ..config.settings import Settings
+from ..runtime.notices import Notices
 
 
 _KEY = "communication_data_type"

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary, WeakSet
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .averaging.hook_state import HookState
-from .handle import Handle
-from .runtime.topology import Topology
+from ..averaging.hook_state import HookState
+from ..handle import Handle
+from ..runtime.topology import Topology
 
 
 class SpreadState(Protocol):

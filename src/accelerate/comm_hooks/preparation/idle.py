@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..config.settings import Settings
+from ..config.table import FEATURE_FIELDS, PARALLELISMS
+from ..handle import Handle
+from ..runtime.notices import Notices
+from ..runtime.optimizers import listen_to_steps
 from . import deepspeed
-from .config.settings import Settings
-from .config.table import FEATURE_FIELDS, HANDLES
-from .handle import Handle
-from .notices import Notices
 from .registry import process_registry
-from .runtime.optimizers import listen_to_steps
 
 
 if TYPE_CHECKING:
-    from ..accelerator import Accelerator
+    from ...accelerator import Accelerator
 
 
 def settings_of(accelerator: "Accelerator") -> Settings:
@@ -33,7 +33,7 @@ def parallelism_of(accelerator: "Accelerator") -> str:
     kind = accelerator.distributed_type.value
     if (config := accelerator.parallelism_config) and config.tp_enabled and not accelerator.is_fsdp2:
         # Trainer describes in this way a model that has sharded itself, as `distributed_config` makes it.
-        return "FSDP2" if config.dp_shard_enabled and "FSDP2" in HANDLES else "tensor parallelism"
+        return "FSDP2" if config.dp_shard_enabled and "FSDP2" in PARALLELISMS else "tensor parallelism"
     names = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "FSDP": f"FSDP{1 + accelerator.is_fsdp2}"}
     return "DDP" if kind == "NO" or kind.startswith("MULTI_") else names.get(kind, kind)
 
@@ -56,16 +56,16 @@ def report_idle_settings(accelerator: "Accelerator", notices: Notices) -> None:
     if parallelism == "DDP":
         return _report_one_process(settings, notices)
     refuse_ddp_fields(settings, parallelism)
-    if parallelism in HANDLES:
+    if parallelism in PARALLELISMS:
         return
     notices.warn(*settings.notices)
     if settings.compresses and parallelism == "DeepSpeed":
         deepspeed.pass_hook_on(accelerator.deepspeed_plugin.deepspeed_config, settings, notices)
     elif settings.compresses:
-        remedy = " It works with `fsdp_version: 2`." * (parallelism == "FSDP1" and "FSDP2" in HANDLES)
+        remedy = " It works with `fsdp_version: 2`." * (parallelism == "FSDP1" and "FSDP2" in PARALLELISMS)
         notices.warn(f"The DDP communication hook {settings.describe()} has no effect under {parallelism}.{remedy}")
     for name in settings.fields:
-        notices.warn(f"`ddp_{name}` has no effect under {parallelism}. It works with {' and '.join(HANDLES)}.")
+        notices.warn(f"`ddp_{name}` has no effect under {parallelism}. It works with {' and '.join(PARALLELISMS)}.")
 
 
 def _report_one_process(settings: Settings, notices: Notices) -> None:
@@ -121,7 +121,8 @@ class IdleWatch:
             self._notices.warn(
                 f"An optimizer has stepped, but nothing has acted on {' or '.join(idle)}. Pass the model and its "
                 "optimizer to `Accelerator.prepare`, and train the ones that it returns. The settings act only on "
-                f"the gradients that {' or '.join(HANDLES)} averages, not on those that the script averages itself."
+                f"the gradients that {' or '.join(PARALLELISMS)} averages, not on those that the script averages "
+                "itself."
             )
 
     def _idle_settings(self, settings: Settings, parameters: list[Tensor]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from .runtime.clock import HostCopy, Timestamp, has_streams, is_capturing, profiler_range
+from .clock import HostCopy, Timestamp, has_streams, is_capturing, profiler_range
 
 
 _BYTES = ("bytes_within_node", "bytes_between_nodes", "bytes_plain_ddp")
@@ -54,7 +54,8 @@ class Stats:
         self._at_reset: WeakKeyDictionary[object, dict[str, float]] = WeakKeyDictionary()
         self._waits: WeakKeyDictionary[object, list[Wait]] = WeakKeyDictionary()
         self.squared_error = self.squared_gradient = self.worst_tensor_error = 0.0
-        self.auto_bits: int | None = None
+        # Figures that a feature adds to `comm_stats`, by key. Of several models, the smallest figure is shown.
+        self.extra_figures: dict[str, float] = {}
 
     def count_bytes(self, within_node: float, between_nodes: float) -> None:
         with self._lock:
@@ -158,6 +159,7 @@ def summarize(models: Iterable[Stats], reset: bool = False, reader: object = Non
     gradient = sum(stats.squared_gradient for stats in models)
     summary["relative_error"] = math.sqrt(sum(stats.squared_error for stats in models) / gradient) if gradient else 0.0
     summary["worst_tensor_error"] = max((stats.worst_tensor_error for stats in models), default=0.0)
-    if bits := [stats.auto_bits for stats in models if stats.auto_bits is not None]:
-        summary["auto_bits"] = min(bits)
+    for stats in models:
+        for name, figure in stats.extra_figures.items():
+            summary[name] = min(figure, summary.get(name, figure))
     return summary

@@ -5,7 +5,7 @@ from parameterized import parameterized
 from accelerate import DistributedDataParallelKwargs as Handler
 from accelerate.utils import patch_environment
 
-from ...config.setups import ON_CPUS, TWO_MACHINES, interview
+from .setups import ON_CPUS, TWO_MACHINES, interview
 
 
 @parameterized.expand(

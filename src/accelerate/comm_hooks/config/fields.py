@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 
 if TYPE_CHECKING:
-    from .config.settings import Layers, Settings
+    from .settings import Layers, Settings
 
 
 class CommHookFields:
@@ -26,7 +26,7 @@ class CommHookFields:
     _hook_type: ClassVar[type[enum.Enum]]
 
     def __post_init__(self) -> None:
-        from .config.handler import fill_fields
+        from .handler import fill_fields
 
         fill_fields(self)
 
@@ -49,7 +49,7 @@ class CommHookFields:
         'fp16'
         ```
         """
-        from .config.handler import settings_of
+        from .handler import settings_of
 
         return settings_of(self)
 
@@ -57,7 +57,7 @@ class CommHookFields:
         self, ignore_keys: Collection[str] = ("comm_hook", "comm_wrapper", "comm_state_option")
     ) -> dict[str, object]:
         """The arguments of `DistributedDataParallel`, and those of the hook's three that `ignore_keys` leaves in."""
-        from .config.table import FEATURE_FIELDS
+        from .table import FEATURE_FIELDS
 
         ignored = {*ignore_keys, "comm_state", *FEATURE_FIELDS}
         kept = {key: value for key, value in vars(self).items() if key not in ignored}

@@ -1,0 +1,33 @@
+"""The rows of the hooks that the core itself runs: `bf16`, `fp16`, and `no`, which sends values unchanged."""
+
+from collections.abc import Collection
+from functools import partial
+
+import torch
+
+from ..codecs.cast import Bf16Codec, ExactCodec, Fp16Codec
+from .schema import Hook, Options
+
+
+def _caveat(name: str, options: Options, device: torch.device, gradient_types: Collection[torch.dtype]) -> str | None:
+    if any(dtype.itemsize == 2 for dtype in gradient_types):
+        return f"The {name} hook saves nothing on gradients that are 16-bit already. Choose a stronger one."
+    return None
+
+
+BF16 = Hook(
+    "bf16",
+    "half the bytes, with float32's range",
+    lambda: Bf16Codec,
+    as_intra_node="the same, in 16 bits within a machine",
+    caveat=partial(_caveat, "bf16"),
+    menu_position=2,
+)
+FP16 = Hook(
+    "fp16",
+    "half the bytes, finer than bf16, and scaled to keep float32's range",
+    lambda: Fp16Codec,
+    caveat=partial(_caveat, "fp16"),
+    menu_position=2,
+)
+NO = Hook("no", "exact all-reduce, as in plain DDP", lambda: ExactCodec, menu_position=4)

@@ -1,0 +1,13 @@
+"""The one setting of the watchdog."""
+
+from ....utils.value_parsers import number
+from ...config.schema import Field
+
+
+STALL_TIMEOUT = Field(
+    "stall_timeout",
+    number(1),
+    None,
+    "Seconds that a rank may wait for another before the job ends with an error. By default the process group's own "
+    "timeout",
+)
