@@ -28,7 +28,7 @@ from accelerate.comm_hooks.config.table import HOOKS
 _WIDTH, _SHRINKAGE = 16, 48**2
 _LAYOUTS = {"8": (0,) * 8, "2x8": (0,) * 8 + (1,) * 8}
 _CASES: dict[str, dict] = {"int4": {"comm_hook": "int4"}, "fp16": {"comm_hook": "fp16"}}
-_CASES["shard_gradients"] = {"shard_gradients": True}
+_CASES |= dict.fromkeys(["shard_gradients", "shard_gradients_bfloat16"], {"shard_gradients": True})
 _WARM_UP, _STEPS = 33, 60
 
 
@@ -68,7 +68,7 @@ def _done(tensor: Tensor, **keywords: object) -> SimpleNamespace:
 
 def _pretend(stack: ExitStack, layout: tuple[int, ...]) -> None:
     """Replaces each name wherever the package has it. Set-up that needs real peers is skipped."""
-    from accelerate.comm_hooks.features.quantization.kernels import triton_gpu
+    from accelerate.comm_hooks.features.quantization.kernels import triton_gpu, triton_scaling
     from accelerate.comm_hooks.features.sharded_optimizer import prepare, stepping  # noqa: F401
     from accelerate.comm_hooks.runtime.topology import Topology
 
@@ -86,7 +86,9 @@ def _pretend(stack: ExitStack, layout: tuple[int, ...]) -> None:
         # Nothing arrives from other ranks, which must not move tensors to 16 bits.
         "_MOST_STARVED": (2,) * 4,
         **dict.fromkeys(["StateServer", "require_alike"], nothing),
-        **dict.fromkeys((name for name in vars(triton_gpu) if name.endswith("_kernel")), nothing),
+        **dict.fromkeys(
+            (name for name in (*vars(triton_gpu), *vars(triton_scaling)) if name.endswith("_kernel")), nothing
+        ),
     }
     for module in [module for name, module in sys.modules.items() if name.startswith("accelerate.comm_hooks.")]:
         for name in names.keys() & vars(module).keys():
@@ -105,22 +107,28 @@ def _pretend(stack: ExitStack, layout: tuple[int, ...]) -> None:
         stack.enter_context(patch.object(*replacement))
 
 
+def _type_of(case: str) -> torch.dtype:
+    return torch.bfloat16 if case.endswith("bfloat16") else torch.float32
+
+
 def _milliseconds(layout: tuple[int, ...]) -> dict[str, float]:
     """The lower quartile over that of torch's `noop_hook`. No optimizer does any arithmetic. The cases take turns."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=len(layout))
     cap = 25 / _SHRINKAGE
-    models = {name: DistributedDataParallel(_Weights(), bucket_cap_mb=cap) for name in ("no", "torch_fp16")}
+    peers = ("no", "no_bfloat16", "torch_fp16")
+    models = {name: DistributedDataParallel(_Weights().to(_type_of(name)), bucket_cap_mb=cap) for name in peers}
     runs = {name: (model, torch.optim.SGD(model.parameters())) for name, model in models.items()}
-    models["no"].register_comm_hook(None, noop_hook)
-    models["torch_fp16"].register_comm_hook(None, fp16_compress_hook)
+    for name, model in models.items():
+        model.register_comm_hook(None, fp16_compress_hook if name == "torch_fp16" else noop_hook)
     times: dict[str, list[float]] = {name: [] for name in (*runs, *_CASES)}
     with ExitStack() as stack:
         accelerators = {n: Accelerator(cpu=True, comm_hook={**f, "bucket_cap_mb": cap}) for n, f in _CASES.items()}
         _pretend(stack, layout)
         for name, accelerator in accelerators.items():
-            model, prepared = accelerator.prepare(module := _Weights(), torch.optim.SGD(module.parameters()))
+            module = _Weights().to(_type_of(name))
+            model, prepared = accelerator.prepare(module, torch.optim.SGD(module.parameters()))
             runs[name] = model, prepared.optimizer
         for _ in range(_WARM_UP + _STEPS):
             for name, (model, optimizer) in runs.items():
@@ -131,7 +139,8 @@ def _milliseconds(layout: tuple[int, ...]) -> dict[str, float]:
                 times[name].append(1000 * (time.thread_time() - start))
                 model.zero_grad()
     typical = {name: quantiles(each[_WARM_UP:])[0] for name, each in times.items()}
-    return {name: each - typical["no"] for name, each in typical.items() if name != "no"}
+    floors = {_type_of(name): typical.pop(name) for name in ("no", "no_bfloat16")}
+    return {name: each - floors[_type_of(name)] for name, each in typical.items()}
 
 
 def measure_host() -> dict:

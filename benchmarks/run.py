@@ -10,9 +10,11 @@ from pathlib import Path
 
 import torch
 from codec_speed import measure_codecs
+from fast_link import measure_all_reduce, measure_casts, measure_lora
 from fewer_bytes import measure_latency, measure_local_steps, measure_sharded_weights, measure_start_up
 from host import measure_host
 from hsdp import measure_hsdp, measure_hsdp_loss
+from interfaces import measure_interfaces, measure_one_row
 from local_loss import measure_local_baselines, measure_local_loss, measure_local_peers
 from local_trainer import measure_local_trainer_loss, measure_local_trainer_speed, print_times_to_plain_loss
 from loss import WORKLOADS, measure_curves, measure_loss
@@ -41,6 +43,10 @@ TIMED = {
     "speed": measure_speed,
     "sharding": measure_sharding,
     "fast_link": measure_fast_link,
+    "casts": measure_casts,
+    "all_reduce": measure_all_reduce,
+    "lora_step": measure_lora,
+    "interfaces": measure_interfaces,
     "codecs": measure_codecs,
     "small_gpt": measure_small_gpt,
     "recovery": measure_recovery,
@@ -58,7 +64,12 @@ TIMED = {
     "local_peers": measure_local_peers,
     "local_trainer_speed": measure_local_trainer_speed,
 }
-MEMORY = {"memory": measure_memory, "machine_memory": measure_machine_memory, "fsdp2_memory": measure_fsdp2_memory}
+MEMORY = {
+    "memory": measure_memory,
+    "machine_memory": measure_machine_memory,
+    "fsdp2_memory": measure_fsdp2_memory,
+    "one_row": measure_one_row,
+}
 LOSS: dict[str, Callable[[Hosts], dict]] = {
     **{name: partial(measure_loss, name) for name in WORKLOADS},
     "curves": measure_curves,

@@ -54,6 +54,26 @@ def _fast_link(rows: dict) -> Iterator[Target]:
     yield "unshaped: auto's step over plain DDP's", rows["auto"]["step_ms"] / rows["no"]["step_ms"], "<=", 1.03
 
 
+def _casts(times: dict) -> Iterator[Target]:
+    yield "1 Gbit/s: fp16's step over bf16's", times["fp16"] / times["bf16"], "<=", 1.03
+
+
+def _all_reduce(sizes: dict) -> Iterator[Target]:
+    for size, bound in (("4 kB", 1.15), ("16 MB", 1.0)):
+        yield f"all_reduce of {size} under int4 over torch's", sizes[size]["int4"] / sizes[size]["torch"], "<=", bound
+
+
+def _lora_step(times: dict) -> Iterator[Target]:
+    yield "400 LoRA matrices: int4's step over plain DDP's", times["int4"] / times["no"], "<=", 1.05
+
+
+def _host(layouts: dict) -> Iterator[Target]:
+    bounds = {"fp16": 1.5, "int4": 2.0, "shard_gradients": 6.0, "shard_gradients_bfloat16": 6.0}
+    for name, bound in bounds.items():
+        yield f"8 ranks: the host's milliseconds under {name}", layouts["8"][name], "<=", bound
+    yield "2 x 8 ranks: the host's milliseconds under int4", layouts["2x8"]["int4"], "<=", 3.0
+
+
 def _codecs(sizes: dict) -> Iterator[Target]:
     for hook in INT_HOOKS:
         small, large = (own[f"{hook} numba encode"] + own[f"{hook} numba decode"] for own in sizes.values())
@@ -222,6 +242,10 @@ def print_targets(results: dict, names: Iterable[str]) -> None:
         _speed,
         _sharding,
         _fast_link,
+        _casts,
+        _all_reduce,
+        _lora_step,
+        _host,
         _codecs,
         _memory,
         _scaling,

@@ -56,7 +56,8 @@ def _count_lines(hook: str, half: str) -> Counter:
         return trace if name.startswith("triton_") else None
 
     sys.settrace(trace)  # type: ignore[arg-type]
-    table.encode(flat, payloads[0], 0) if half == "encode" else table.decode(flat, payloads, 1.0)
+    rows = table.on(flat.device)
+    table.encode(flat, rows, payloads[0], 0) if half == "encode" else table.decode(flat, rows, payloads, 1.0)
     sys.settrace(None)
     return lines
 

@@ -74,6 +74,25 @@ def test_the_largest_finite_values_have_a_finite_mean(hook, size):
     assert all(error < max(HOOKS[hook].implementation().average_error_bound, 0.01) for error in errors), errors
 
 
+def results_of_one_tensor(hook):
+    """A lone contiguous tensor is averaged in place. A second, empty tensor sends the same values by way of a copy."""
+    results = []
+    for magnitude in (1.0, 2.0, torch.finfo(torch.float16).max):
+        # Only one rank's values may be too large to average in place.
+        values = (noise((64, 64), dist.get_rank()).sign() * (magnitude if dist.get_rank() else 1)).half()
+        all_reduce([alone := values.clone()], hook)
+        all_reduce([copied := values.clone(), values[:0]], hook)
+        assert torch.equal(alone, copied) and not torch.equal(alone, values) and alone.isfinite().all()
+        results.append(alone)
+    return results
+
+
+@pytest.mark.parametrize("hook", ["no", "int1"])
+def test_one_tensor_gets_the_same_mean_in_place_and_from_a_kept_plan(hook):
+    first, second, _ = the_same_everywhere(on_ranks(results_of_one_tensor, hook))
+    assert not torch.equal(first, second)
+
+
 def in_a_subgroup():
     group, tensor = dist.new_group([0, 2]), torch.full((3,), float(dist.get_rank() ** 2))
     if dist.get_rank() == 1:

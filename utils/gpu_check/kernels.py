@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from unittest.mock import patch
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from accelerate.comm_hooks.codecs.base import Codec
 from accelerate.comm_hooks.collectives.message import Message, Shard
 from accelerate.comm_hooks.collectives.plan import Region, for_averages, partition
+from accelerate.comm_hooks.collectives.scaler import Scaler
 from accelerate.comm_hooks.collectives.segment import Segment
 from accelerate.comm_hooks.config.table import HOOKS
 from accelerate.comm_hooks.features.quantization import codecs, fused
@@ -122,6 +124,37 @@ def _compare_codec(codec: Codec, dtype: torch.dtype, device: torch.device, offse
     return min(shares)
 
 
+def _compare_scaling(device: torch.device) -> None:
+    """The kernels that scale `fp16` must give the reference's bits: packed, in place, and on FSDP2's layout."""
+    sizes = [40_000, 7, 1, 300, 300, 50] + [2**24 + 3] * (device.type != "cpu")
+    magnitudes = [1e-9, 1e7, 3e38, 0, 1e-42, 1, 1]
+    generator, offsets = torch.Generator().manual_seed(0), accumulate((size + 5 for size in sizes), initial=3)
+    packed = [Segment(offset, (size,)) for offset, size in zip(offsets, sizes)]
+    values = torch.rand(2 * packed[-1].indices.stop, generator=generator) * 2 - 1
+    for segment, magnitude in zip(packed, magnitudes):
+        values[segment.indices] *= magnitude
+    apart = [
+        Segment(each.offset, (2 * each.size,), bounds=(0, each.size, 2 * each.size), pitch=len(values) // 2)
+        for each in packed
+    ]
+    for segments, is_packed in ((packed, True), (packed, False), (apart, False)):
+        results = []
+        for scaler, flat in (
+            (fused.FusedScaler(segments), values.clone().to(device)),
+            (Scaler(segments), values.clone()),
+        ):
+            message = flat.new_empty(sum(sizes), dtype=torch.float16) if is_packed else None
+            largest = scaler.find_peaks(flat)
+            # A value that is not finite must arrive as it is.
+            flat[packed[5].offset] = math.inf
+            scaler.scale(flat, largest, message, factor=1 / 3)
+            scaled = (flat if message is None else message).clone()
+            scaler.unscale(flat, largest, message)
+            results.append((largest, scaled, flat))
+        for ours, theirs, what in zip(*results, ("finding peaks", "scaling", "unscaling")):
+            _require_same_bits(ours, theirs, f"{what}, packed: {is_packed}, pitch: {segments[0].pitch}")
+
+
 def compare(device_type: str, hooks: list[str]) -> dict:
     device, found = torch.device(device_type), {}
     expects_triton = device.type == "cuda" or triton_for(device)
@@ -132,5 +165,6 @@ def compare(device_type: str, hooks: list[str]) -> dict:
             # That takes 4 GiB, and the codecs share the GPU.
             offset = 2**31 + 5 if (hook, dtype) == ("int4", torch.bfloat16) else 0
             found[f"{hook}, {dtype}"] = _compare_codec(HOOKS[hook].implementation()(), dtype, device, offset)
+    _compare_scaling(device)
     assert triton_for(device) == expects_triton, "Triton's kernels did not run"
     return {"kernels": describe_kernels(device), "share_encoded_as_the_reference_does": found}

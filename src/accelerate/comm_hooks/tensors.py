@@ -2,11 +2,15 @@
 
 import zlib
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import accumulate
+from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from .codecs.base import Codec
 from .collectives.base import Collective
@@ -14,18 +18,19 @@ from .collectives.segment import Segment
 from .collectives.selection import make_collective
 from .config.parsing import parse_python_fields
 from .config.table import HOOKS
-from .runtime.agreement import require_agreement
+from .runtime.agreement import agree_and_gather
 from .runtime.batched import copy_each, peaks
 from .runtime.executor import run_overlapped
 from .runtime.gloo import is_gloo
 from .runtime.lifetime import let_gloo_finish_at_exit
-from .runtime.topology import Topology
+from .runtime.topology import Topology, node_digest
 from .runtime.torch_internals import check_torch, default_group
 from .runtime.transport import Transport
 
 
 # A power of two that exceeds the factor by which any codec can enlarge a value.
 _HEADROOM = 256
+_PLANS_KEPT = 8
 
 
 @torch.no_grad()
@@ -55,27 +60,81 @@ def all_reduce(tensors: Iterable[Tensor], comm_hook: object, group: "dist.Proces
         raise ValueError("This rank is no member of `group`. Call `all_reduce` on its members alone.")
     let_gloo_finish_at_exit()
     device = _device_for(group, tensors)
-    codec = require_agreement(
-        lambda: _codec_for(comm_hook, tensors),
-        lambda codec, in_full: _describe(codec, tensors),
+    plan, notes = agree_and_gather(
+        lambda: _check_and_plan(comm_hook, tensors),
+        lambda plan, in_full: plan.description,
         group,
         device,
         "The ranks passed different arguments to `all_reduce`. {}. Pass the same hook, shapes and types on each.",
+        lambda plan: bytes([_may_average_in_place(tensors)]) + node_digest(),
     )
     if group.size() == 1:
         return
-    collective = make_collective(Transport(group, Topology.discover(group, device), device=device), codec)
-    by_kind: dict[tuple, dict[int, Tensor]] = {}
-    for key, tensor in enumerate(tensors):
-        by_kind.setdefault((tensor.dtype, tensor.device), {})[key] = tensor
+    collective, transport = _collective_for(plan, group, Topology.of(note[1:] for note in notes), device)
     with torch.autocast(device.type, enabled=False):
-        for alike in by_kind.values():
-            sizes = [tensor.numel() for tensor in alike.values()]
-            places = zip(accumulate(sizes, initial=0), alike.items())
-            segments = tuple(Segment(offset, tuple(t.shape), key) for offset, (key, t) in places if t.numel())
-            flat = _average(collective, [tensor.reshape(-1) for tensor in alike.values()], segments)
-            means = [mean.view(tensor.shape) for mean, tensor in zip(flat.split(sizes), alike.values())]
-            copy_each(list(alike.values()), means)
+        if all(note[0] for note in notes):
+            run_overlapped(collective.all_reduce(tensors[0].detach().view(-1), plan.flats[0].segments))
+            increment_version(tensors[0])
+        else:
+            for flat in plan.flats:
+                _average_together(collective, [tensors[index] for index in flat.indices], flat)
+    transport.free_buffers()
+
+
+class _Flat(NamedTuple):
+    """Tensors of one type and device, which are averaged together. `indices` are their places in the call."""
+
+    indices: list[int]
+    sizes: list[int]
+    segments: tuple[Segment, ...]
+
+
+class _Plan:
+    """What follows from a call's hook and from each tensor's shape, type and device. Later calls reuse it."""
+
+    def __init__(self, codec: Codec, kinds: tuple[tuple[torch.Size, torch.dtype, torch.device], ...]) -> None:
+        self.codec, self.flats = codec, list[_Flat]()
+        for alike in dict.fromkeys(kind[1:] for kind in kinds):
+            shapes = {index: kind[0] for index, kind in enumerate(kinds) if kind[1:] == alike}
+            sizes = [shape.numel() for shape in shapes.values()]
+            places = zip(accumulate(sizes, initial=0), shapes.items())
+            segments = tuple(Segment(offset, tuple(shape), key) for offset, (key, shape) in places if shape.numel())
+            self.flats.append(_Flat(list(shapes), sizes, segments))
+        layout = zlib.crc32(repr([(tuple(shape), dtype, device.type) for shape, dtype, device in kinds]).encode())
+        values = sum(shape.numel() for shape, *_ in kinds)
+        self.description = (
+            f"{type(codec).__name__} on {len(kinds)} tensors of {values} values, with shapes and types {layout:08x}"
+        )
+
+
+_plan_for = lru_cache(_PLANS_KEPT)(_Plan)
+
+
+def _average_together(collective: Collective, tensors: list[Tensor], flat: _Flat) -> None:
+    vectors = [tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in tensors]
+    mean = _average(collective, vectors, flat.segments)
+    if all(map(Tensor.is_contiguous, tensors)):
+        copy_each(vectors, mean.split_with_sizes(flat.sizes))
+    else:
+        copy_each(tensors, [part.view(each.shape) for part, each in zip(mean.split_with_sizes(flat.sizes), tensors)])
+
+
+def _may_average_in_place(tensors: list[Tensor]) -> bool:
+    """Whether there is one contiguous tensor, with values too small to need the second attempt of `_average`."""
+    if len(tensors) != 1 or type(only := tensors[0].detach()) is not Tensor:
+        return False
+    if not (only.is_contiguous() and only.numel()):
+        return False
+    return peaks([only]).item() < torch.finfo(only.dtype).max / _HEADROOM
+
+
+@lru_cache(_PLANS_KEPT)
+def _collective_for(
+    plan: _Plan, group: dist.ProcessGroup, topology: Topology, device: torch.device
+) -> tuple[Collective, Transport]:
+    """Makes the collective for `plan`, or returns that of a recent call, which has cut its tiles already."""
+    transport = Transport(group, topology, device=device)
+    return make_collective(transport, plan.codec), transport
 
 
 def _average(collective: Collective, vectors: list[Tensor], segments: tuple[Segment, ...]) -> Tensor:
@@ -102,8 +161,8 @@ def _device_for(group: dist.ProcessGroup, tensors: list[Tensor]) -> torch.device
     return next(on_devices, None) or torch.accelerator.current_accelerator() or cpu
 
 
-def _codec_for(comm_hook: object, tensors: list[Tensor]) -> Codec:
-    """Raises unless the arguments are fit."""
+def _check_and_plan(comm_hook: object, tensors: list[Tensor]) -> _Plan:
+    """Raises if `all_reduce` cannot take these arguments."""
     check_torch()
     for index, each in enumerate(tensors):
         if not (isinstance(each, Tensor) and each.is_floating_point() and each.layout == torch.strided):
@@ -114,10 +173,4 @@ def _codec_for(comm_hook: object, tensors: list[Tensor]) -> Codec:
     if hook is None or not hook.scatters or hook.state:
         stateless = ", ".join(each.name for each in HOOKS.values() if each.scatters and not each.state)
         raise ValueError(f"`all_reduce` takes a built-in hook that keeps no state: {stateless}. For others, `attach`.")
-    return hook.implementation()()
-
-
-def _describe(codec: Codec, tensors: list[Tensor]) -> str:
-    layout = zlib.crc32(repr([(tuple(each.shape), each.dtype, each.device.type) for each in tensors]).encode())
-    values = sum(tensor.numel() for tensor in tensors)
-    return f"{type(codec).__name__} on {len(tensors)} tensors of {values} values, with shapes and types {layout:08x}"
+    return _plan_for(hook.implementation()(), tuple(map(attrgetter("shape", "dtype", "device"), tensors)))

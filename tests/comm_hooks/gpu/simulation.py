@@ -21,10 +21,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map_only
 
 from accelerate.comm_hooks.codecs.cast import CastCodec
+from accelerate.comm_hooks.collectives.scaler import Scaler
 from accelerate.comm_hooks.ddp import arguments, observer, pipeline
 from accelerate.comm_hooks.features.fsdp2 import comms
 from accelerate.comm_hooks.features.quantization import fused
-from accelerate.comm_hooks.features.quantization.kernels import numba_cpu, triton_gpu
+from accelerate.comm_hooks.features.quantization.kernels import numba_cpu, triton_gpu, triton_scaling
 from accelerate.comm_hooks.features.quantization.wire_format import Format
 from accelerate.comm_hooks.features.sharded_optimizer.guard import tensors_in
 from accelerate.comm_hooks.runtime import clock, state_server, stats, transport
@@ -218,12 +219,12 @@ class SimulatedGPU(Device):
         self._read_on_host(tensor, "tolist")
         return tolist(tensor)
 
-    def _triton(self, decodes, table, flat, payloads, number):
+    def _triton(self, decodes, table, flat, table_on_device, payloads, number):
         self._launch("triton", 1 if decodes else len(table.encodings))
         spans = [bytes_of(tile.of(flat)) for _, tiles in table.tables for tile in tiles.tiles]
         values, others = [(flat, span) for span in spans], with_bytes([payloads])
         reads, writes = (others, values) if decodes else (values, others)
-        self.run("triton", self.current, reads + with_bytes([table.on(flat.device)]), writes)
+        self.run("triton", self.current, reads + with_bytes([table_on_device]), writes)
         with _disable_current_modes(), self._as_on_a_cpu():
             for how, tiles in table.tables:
                 kernels, format = (numba_cpu, [how]) if isinstance(how, Format) else (CastCodec(how), [])
@@ -231,6 +232,21 @@ class SimulatedGPU(Device):
                     kernels.decode(*format, payloads, tiles, flat, number)
                 else:
                     kernels.encode(*format, flat, tiles, payloads, number)
+
+    def _triton_scaling(self, name, table, flat, table_on_device, peaks, message=None, *factor):
+        """Computed by the core's `Scaler`, which may write to `flat` where the kernel only reads."""
+        self._launch("triton")
+        scaler, packed = Scaler(table.segments), [] if message is None else [message]
+        with _disable_current_modes(), self._as_on_a_cpu():
+            values = [(flat, bytes_of(view)) for view in scaler._views(flat)]
+            if name == "find_peaks":
+                peaks.copy_(scaler.find_peaks(flat))
+                reads, writes = values, with_bytes([peaks])
+            else:
+                getattr(scaler, name)(flat, peaks, message, *factor)
+                reads, writes = values, with_bytes(packed) or values
+                reads, writes = (writes, reads) if name == "unscale" else (reads, writes)
+        self.run("triton", self.current, reads + with_bytes([table_on_device, peaks]), writes)
 
     @contextmanager
     def _as_on_a_cpu(self):
@@ -288,6 +304,10 @@ class SimulatedGPU(Device):
             (fused, "triton_for", lambda device: True),
             (triton_gpu.Table, "encode", as_function(partial(self._triton, False))),
             (triton_gpu.Table, "decode", as_function(partial(self._triton, True))),
+            *(
+                (triton_scaling.ScalingTable, name, as_function(partial(self._triton_scaling, name)))
+                for name in ("find_peaks", "scale", "unscale")
+            ),
             *(
                 (owner, "has_streams", lambda device: True)
                 for owner in (clock, state_server, transport, pipeline, stats)

@@ -72,6 +72,7 @@ def launches_in_a_step(shapes, fields, dtype=torch.float32):
     [
         # The INT hooks differ only in their kernel's constants. `int1` also returns its averages in another format.
         pytest.param(GPT2, {"comm_hook": "int1"}, 8, 150, id="gpt2-int1"),
+        pytest.param(GPT2, {"comm_hook": "fp16"}, 8, 90, id="gpt2-fp16"),
         pytest.param(GPT2, {"shard_gradients": True}, 8, 300, id="gpt2-sharded"),
         pytest.param(LORA, {"shard_gradients": True}, 8, 300, id="lora-sharded"),
         pytest.param(LORA, POWER_SGD, 2, 1000, id="lora-power_sgd"),
@@ -82,10 +83,11 @@ def test_a_step_takes_few_launches(shapes, fields, size, most):
     assert 20 < launches.total() <= most, launches
 
 
-def test_more_ranks_and_more_tensors_take_no_more_launches():
+@pytest.mark.parametrize("hook", ["int4", "fp16"])
+def test_more_ranks_and_more_tensors_take_no_more_launches(hook):
     whole, cut = [(WIDTH * 4, WIDTH)] * 8, [(WIDTH, WIDTH)] * 32
     counts = [
-        on_ranks(launches_in_a_step, shapes, {"comm_hook": "int4"}, size=size)[0].total()
+        on_ranks(launches_in_a_step, shapes, {"comm_hook": hook}, size=size)[0].total()
         for shapes, size in ((whole, 3), (whole, 8), (cut, 8))
     ]
     assert counts[0] == counts[1] >= counts[2]

@@ -24,11 +24,11 @@ from .streams import Event, Stream  # noqa: E402
 
 
 def fresh_buffers(gpu, stream=None):
-    def take(buffers, role, size, like):
+    def borrow(buffers, request, like):
         with gpu._on(stream or gpu.current):
-            return like.new_empty(size, dtype=torch.uint8)
+            return request.of(like.new_empty(request.size, dtype=torch.uint8)), lambda: None
 
-    return patch.object(Buffers, "take", take)
+    return patch.object(Buffers, "borrow", borrow)
 
 
 def gather_after(action):

@@ -16,13 +16,22 @@ from ..training import fields_for, prepared_mlp, train, weights_of
 pytest.importorskip("triton")
 # Between them: every format, type and kernel.
 CASES = {
-    80: ["int8:bfloat16:encode", "int4:float32:decode", "int2:float16:encode", "int1:float32:decode"],
+    80: [
+        "int8:bfloat16:encode",
+        "int4:float32:decode",
+        "int2:float16:encode",
+        "int1:float32:decode",
+        "fp16:float32:encode",
+    ],
     90: [
         "int8:float16:decode",
         "int4:float32:encode",
         "int2:bfloat16:decode",
         "int1:float32:encode",
         "fp16:float32:decode",
+        "fp16:float32:find_peaks",
+        "fp16:float32:scale",
+        "fp16:float32:unscale",
     ],
 }
 

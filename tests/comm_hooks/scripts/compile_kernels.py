@@ -20,7 +20,7 @@ from accelerate.comm_hooks.collectives.message import Message
 from accelerate.comm_hooks.collectives.plan import Region, partition
 from accelerate.comm_hooks.collectives.segment import Segment
 from accelerate.comm_hooks.config.table import HOOKS
-from accelerate.comm_hooks.features.quantization.kernels import triton_gpu
+from accelerate.comm_hooks.features.quantization.kernels import triton_gpu, triton_scaling
 
 
 def launch(hook, dtype, half, rows, senders):
@@ -31,10 +31,16 @@ def launch(hook, dtype, half, rows, senders):
         torch.empty(rows * 301, dtype=dtype)[rows:],
         torch.empty(senders, message.bytes, dtype=torch.uint8),
     )
+    table = message.tables.table
     if half == "encode":
-        message.tables.table.encode(flat, payloads[-1], codec.salt(senders - 1))
+        table.encode(flat, table.on(flat.device), payloads[-1], codec.salt(senders - 1))
+    elif half == "decode":
+        table.decode(flat, table.on(flat.device), payloads, 1 / senders)
     else:
-        message.tables.table.decode(flat, payloads, 1 / senders)
+        table, peaks = triton_scaling.ScalingTable([Segment(0, (rows, 300))]), torch.zeros(1)
+        packed = torch.empty(rows * 301, dtype=torch.float16)[rows:]
+        more = {"find_peaks": (), "scale": (packed, 1 / senders), "unscale": (packed,)}[half]
+        getattr(table, half)(flat, table.on(flat.device), peaks, *more)
 
 
 def neighbours_in_a_warp(ttgir):
@@ -70,7 +76,10 @@ driver = SimpleNamespace(
 )
 triton.runtime.driver.set_active(driver)
 kernels, found = {"encode": triton_gpu.encode_kernel, "decode": triton_gpu.decode_kernel}, {}
-for kernel in kernels.values():
+kernels |= {"find_peaks": triton_scaling.peaks_kernel} | dict.fromkeys(
+    ["scale", "unscale"], triton_scaling.scale_kernel
+)
+for kernel in set(kernels.values()):
     kernel.run = partial(lambda run, *args, warmup, **keywords: run(*args, warmup=True, **keywords), kernel.run)
 for case in cases:
     hook, dtype, half = case.split(":")

@@ -15,9 +15,9 @@ from ..runtime.executor import Job
 from ..runtime.stats import Stats
 from ..runtime.transport import Transport
 from .bucket import Bucket, ParameterSpec
+from .codec_policy import CodecPolicy
 from .hook_state import HookState
 from .loop import LoopWatch
-from .routes import Routes
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Context:
     specs: Mapping[Tensor, ParameterSpec]
     skips_unused: bool
     loop: LoopWatch
-    routes: Routes
+    policy: CodecPolicy
     loss_scale: Callable[[], float]
 
 

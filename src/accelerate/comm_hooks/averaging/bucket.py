@@ -1,5 +1,6 @@
 """Where each parameter's gradient lies in a bucket. Everything that lasts is keyed by parameter, never by bucket."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -41,7 +42,10 @@ class Layout:
 
     def __init__(self, specs: list[ParameterSpec]) -> None:
         self.specs = specs
-        self.identities = [id(spec.parameter) for spec in specs]
+        # A weak reference to the bucket's tensor, as DDP last passed it.
+        self.last_buffer: Callable[[], Tensor | None] = lambda: None
+        self.is_complex = specs[0].parameter.is_complex()
+        self._parameters = [spec.parameter for spec in specs if spec.size and spec.parameter.dim() > 1]
         self._strides: list[tuple[int, ...]] = []
         self.plans: dict[object, list] = {}
         self.slices: dict[ParameterSpec, slice] = {}
@@ -56,7 +60,7 @@ class Layout:
 
     def is_current(self) -> bool:
         """Whether each parameter still lies in memory in the order of its spec."""
-        strides = [spec.parameter.stride() for spec in self.slices]
+        strides = list(map(Tensor.stride, self._parameters))
         if strides != self._strides and all(memory_order(spec.parameter) == spec.order for spec in self.slices):
             self._strides = strides
         return strides == self._strides

@@ -9,7 +9,7 @@ from ..config.schema import Hook
 from ..runtime.executor import Job
 from .base import Averager, Context
 from .bucket import Bucket
-from .routes import RoutedCollective
+from .codec_policy import PerTensorCollective
 
 
 class CodecAverager(Averager):
@@ -20,8 +20,8 @@ class CodecAverager(Averager):
     def __init__(self, context: Context, codec: Codec) -> None:
         super().__init__(context)
         within_node = context.options["within_node"]
-        self.for_sharded = RoutedCollective(self.transport, codec, self.stats.timing, within_node, context.routes)
-        self.for_whole: RoutedCollective | Collective = self.for_sharded
+        self.for_sharded = PerTensorCollective(self.transport, codec, self.stats.timing, within_node, context.policy)
+        self.for_whole: PerTensorCollective | Collective = self.for_sharded
         within = intra_node_codec(within_node) if runs_hierarchically(self.transport.topology, within_node) else codec
         # Now, rather than in the middle of a backward pass that `auto` may be timing.
         self.remark = codec.load_kernels(context.device) or within.load_kernels(context.device)

@@ -12,7 +12,8 @@ from ..runtime.batched import zero_each
 from ..runtime.clock import is_capturing
 from ..runtime.executor import Job, Works, as_one_job
 from ..runtime.stats import Stats, is_sampled
-from ..runtime.transport import Transport
+from ..runtime.transport import Peers, Transport
+from .codec_policy import CodecPolicy
 from .starvation import StarvationWatch
 
 
@@ -88,8 +89,8 @@ def _worst(by_tensor: Tensor) -> Tensor:
 class ErrorSampler:
     """Samples the gradients of some syncs, and reports the error to `stats`."""
 
-    def __init__(self, stats: Stats, device: torch.device, enabled: bool, starvation: StarvationWatch | None) -> None:
-        self._starvation = starvation
+    def __init__(self, stats: Stats, device: torch.device, enabled: bool, policy: CodecPolicy, peers: Peers) -> None:
+        self._starvation = StarvationWatch(policy, peers, device) if policy.can_starve else None
         self._stats = stats
         self._device = device
         self._enabled = enabled
@@ -108,11 +109,10 @@ class ErrorSampler:
         if self._starvation is not None and not is_capturing(self._device):
             yield from self._starvation.begin(self.active)
 
-    def sample(self, transport: Transport, flat: Tensor, segments: Sequence[Segment]) -> Iterator[Job]:
-        """The job that averages a sample exactly, if one is due. Call it before `flat` is reduced."""
-        if self.active:
-            self._samples.append(ErrorSample(transport, flat, segments, self._syncs, self._starvation))
-            yield self._samples[-1].average()
+    def sample(self, transport: Transport, flat: Tensor, segments: Sequence[Segment]) -> Job:
+        """Returns the job that averages a sample exactly. Call it in an `active` sync, before `flat` is reduced."""
+        self._samples.append(ErrorSample(transport, flat, segments, self._syncs, self._starvation))
+        return self._samples[-1].average()
 
     def checking(
         self,

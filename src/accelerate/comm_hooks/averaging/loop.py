@@ -43,7 +43,7 @@ class LoopWatch:
         self.unstepped -= stepped
         self.ever_stepped |= stepped
 
-    def look(self) -> None:
+    def look(self, new_gradients: tuple = ()) -> None:
         if self._has_looked:
             return
         self._has_looked = True

@@ -25,7 +25,7 @@ from ..collectives.segment import Segment
 from ..runtime.clock import HostCopy
 from ..runtime.executor import Job, Work
 from ..runtime.transport import Peers, Transport
-from .routes import Routes
+from .codec_policy import CodecPolicy
 
 
 # The places that are watched in each tensor. Each costs one byte in a sampled step.
@@ -90,14 +90,14 @@ class PlaceSample:
 
 class StarvationWatch:
     """
-    Keeps the streaks of one model's places, and moves tensors to 16 bits through `routes`.
+    Keeps the streaks of one model's places, and moves tensors to 16 bits through `policy`.
 
     The ranks sum their counts in the sync after a sampled one, and read the sums in the sync after that. So no step
     waits for its own work on a GPU, and all ranks move a tensor in the same sync.
     """
 
-    def __init__(self, routes: Routes, transport: Peers, device: torch.device) -> None:
-        self._routes, self._transport, self._device = routes, transport, device
+    def __init__(self, policy: CodecPolicy, transport: Peers, device: torch.device) -> None:
+        self._policy, self._transport, self._device = policy, transport, device
         # One place lies at random in each of equal parts of a tensor. A regular pattern could follow a column.
         part, draw = 2**_FRACTION_BITS // _PLACES, random.Random(0).randrange
         fractions = torch.tensor([index * part + draw(part) for index in range(_PLACES)], device="cpu")
@@ -108,12 +108,12 @@ class StarvationWatch:
         self._streaks = torch.zeros(0, _PLACES, dtype=torch.int8, device=device)
         self._last_largest = torch.zeros(0, _PLACES, dtype=torch.uint8, device=device)
         # By key: the places that have been judged, and those with a streak of at least 1, 2, 3 and 4.
-        self._counts = torch.zeros(1 + len(_MOST_STARVED), len(routes.names), dtype=torch.float32, device=device)
+        self._counts = torch.zeros(1 + len(_MOST_STARVED), len(policy.names), dtype=torch.float32, device=device)
         self._was_sampled = False
         self._shared: HostCopy | None = None
 
     def begin(self, is_sampled: bool) -> Iterator[Job]:
-        """The jobs for the start of every sync. The routes may have changed once the first is asked for."""
+        """The jobs for the start of every sync. The policy may have changed once the first is asked for."""
         if self._shared is not None:
             self._move_tensors(self._shared.get())
             self._shared = None
@@ -130,14 +130,14 @@ class StarvationWatch:
 
     def _move_tensors(self, counts: Tensor) -> None:
         limits = torch.tensor(_MOST_STARVED, device="cpu")[:, None] * counts[0].clamp(min=_FEWEST_PLACES)
-        self._routes.add_starved(set((counts[1:] > limits).any(0).nonzero().flatten().tolist()))
+        self._policy.add_starved(set((counts[1:] > limits).any(0).nonzero().flatten().tolist()))
 
     def sample(self, transport: Transport, flat: Tensor, segments: Sequence[Segment]) -> PlaceSample | None:
         """Samples those of `segments` that a quantizer will round, if there are any. Call `judge` with the result."""
         watched, rows = [], []
         for segment in segments:
             is_matrix = segment.size >= _SMALLEST_TENSOR and max(segment.shape) < segment.size
-            if is_matrix and not segment.exact and segment.key not in self._routes.starved:
+            if is_matrix and not segment.exact and segment.key not in self._policy.starved:
                 watched.append(segment)
                 rows.append(self._rows.setdefault((segment.key, self._pieces[segment.key]), len(self._rows)))
                 self._pieces[segment.key] += 1

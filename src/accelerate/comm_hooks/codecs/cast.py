@@ -1,7 +1,7 @@
 """Sends values in a floating-point type, as torch's `fp16_compress_hook` and `bf16_compress_hook` do."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,6 +12,31 @@ from .tiles import Tile, TileTable
 
 # Values summed at once on a CPU, which should stay in its cache.
 _CPU_BATCH = 2**18
+
+
+@dataclass
+class _Batch:
+    """
+    Tiles that one operation copies to or from the payload's bytes `start:stop`.
+
+    Attributes:
+        runs: The tiles' places in the flat tensor. Tiles that lie end to end there share a run.
+        sizes: The length of each run.
+    """
+
+    start: int
+    stop: int
+    runs: list[slice] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+
+    def add(self, tile: Tile, encoded_bytes: int) -> None:
+        follows_last = bool(self.runs) and self.runs[-1].stop == tile.offset
+        self.runs.append(slice(self.runs.pop().start if follows_last else tile.offset, tile.offset + tile.size))
+        self.sizes.append(tile.size + (self.sizes.pop() if follows_last else 0))
+        self.stop += encoded_bytes
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        return list(map(flat.__getitem__, self.runs))
 
 
 @dataclass(frozen=True)
@@ -34,29 +59,27 @@ class CastCodec(Codec):
     def encoded_bytes(self, tile: Tile) -> int:
         return tile.size * self.dtype.itemsize
 
-    def _batches(self, table: TileTable, flat: Tensor) -> Iterator[tuple[list[Tensor], slice]]:
-        """Groups tiles whose bytes are adjacent in the payload. Yields their values, and their byte range."""
-        views: list[Tensor] = []
-        first = last = 0
-        for tile, start in table:
-            if views and (start != last or (flat.is_cpu and last - first >= _CPU_BATCH * self.dtype.itemsize)):
-                yield views, slice(first, last)
-                views = []
-            first, last = first if views else start, start + self.encoded_bytes(tile)
-            views.append(flat[tile.offset : tile.offset + tile.size])
-        if views:
-            yield views, slice(first, last)
+    def _batches(self, table: TileTable, is_cpu: bool) -> list[_Batch]:
+        """Groups the tiles whose bytes lie end to end in the payload. The result is kept with the table."""
+        if (self, is_cpu) not in table.derived:
+            batches = table.derived[self, is_cpu] = []
+            most_bytes = _CPU_BATCH * self.dtype.itemsize if is_cpu else math.inf
+            for tile, start in table:
+                if not batches or batches[-1].stop != start or start - batches[-1].start >= most_bytes:
+                    batches.append(_Batch(start, start))
+                batches[-1].add(tile, self.encoded_bytes(tile))
+        return table.derived[self, is_cpu]
 
     def encode(self, values: Tensor, table: TileTable, payload: Tensor, sender: int) -> None:
-        for views, where in self._batches(table, values):
-            torch.cat(views, out=payload[where].view(self.dtype))
+        for batch in self._batches(table, values.is_cpu):
+            torch.cat(batch.views(values), out=payload[batch.start : batch.stop].view(self.dtype))
 
     def decode(self, payloads: Tensor, table: TileTable, out: Tensor, factor: float = 1.0) -> None:
         wide = torch.promote_types(self.dtype, torch.float32)
-        for views, where in self._batches(table, out):
-            rows = payloads[:, where].view(self.dtype)
+        for batch in self._batches(table, out.is_cpu):
+            rows = payloads[:, batch.start : batch.stop].view(self.dtype)
             total = rows[0] if len(rows) == factor == 1 else _sum_rows(rows.to(wide) * factor)
-            torch.split_with_sizes_copy(total.to(out.dtype), [len(view) for view in views], out=views)
+            torch.split_with_sizes_copy(total.to(out.dtype), batch.sizes, out=batch.views(out))
 
 
 @dataclass(frozen=True)

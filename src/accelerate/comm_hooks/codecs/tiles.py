@@ -74,11 +74,15 @@ class TileTable:
 
     Args:
         starts: The index in the payload of each tile's first byte.
+
+    Attributes:
+        derived: A codec may keep here, under a key of its own, what it has worked out from the tiles.
     """
 
     def __init__(self, tiles: Sequence[Tile], starts: Sequence[int]) -> None:
         self.tiles = tiles
         self.starts = starts
+        self.derived: dict[object, list] = {}
 
     def __iter__(self) -> Iterator[tuple[Tile, int]]:
         return zip(self.tiles, self.starts)

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ..codecs.base import Codec
 from ..codecs.cast import CastCodec
+from ..runtime.buffers import Request, View
 from ..runtime.executor import Job, with_deferred_wait
 from ..runtime.transport import Transport
 from .base import Collective, Timer
@@ -42,6 +43,7 @@ class _Stages(NamedTuple):
         out, back: The inter-node exchanges, to the owners and from them.
         results: The layout of what all rails bring back, one rail after the other.
         rail_bytes: How many bytes of `results` each rail takes. For the backend's all-gather, all take as many.
+        forwarding: The memory of the third stage: all rails' results, and this rail's as a vector and by sender.
     """
 
     intra_node: Exchange
@@ -49,6 +51,7 @@ class _Stages(NamedTuple):
     back: Exchange
     results: Message
     rail_bytes: list[int]
+    forwarding: Request
 
 
 def _by_sender(received: Tensor, senders: int, rail_bytes: list[int]) -> Tensor:
@@ -108,17 +111,15 @@ class HierarchicalCollective(Collective):
 
     def _forward(self, stages: _Stages, fetch: Fetch, flat: Tensor) -> Job:
         """Fetches this rail's results from the other nodes, all-gathers every rail's in the node, and decodes them."""
-        payloads = yield from with_deferred_wait(fetch)
-        (intra, inter), (senders, size) = self._transport.levels, payloads.shape
-        sizes = [senders * each for each in stages.rail_bytes]
-        received = intra.buffers.take("results", sum(sizes), flat)
-        own = received.narrow(0, sum(sizes[: intra.rank]), sizes[intra.rank])
-        own.view(senders, stages.rail_bytes[intra.rank])[:, :size].copy_(payloads)
-        inter.buffers.give_back(payloads)
-        yield intra.all_gather(received, own, sizes)
+        payloads, give_back_payloads = yield from with_deferred_wait(fetch)
+        intra, (senders, size) = self._transport.levels[0], payloads.shape
+        (received, own, own_rows), give_back = intra.buffers.borrow(stages.forwarding, flat)
+        (own_rows if own_rows.shape[1] == size else own_rows[:, :size]).copy_(payloads)
+        give_back_payloads()
+        yield intra.all_gather(received, own, [senders * each for each in stages.rail_bytes])
         with self._timer("decode"):
             stages.results.tables.decode(_by_sender(received, senders, stages.rail_bytes), flat)
-        intra.buffers.give_back(received)
+        give_back()
 
     def _plan(self, flat: Tensor, segments: tuple[Segment, ...], is_all_reduce: bool = False) -> list[_Stages]:
         """The stages of each job. An all-reduce chooses the owners itself, and the others follow `bounds`."""
@@ -145,10 +146,13 @@ class HierarchicalCollective(Collective):
         exchange = partial(Exchange, timer=self._timer, is_direct=is_direct)
         # Senders are numbered: the nodes, then all owners as one, then the ranks.
         rank_as_sender = inter.size + 1 + self._transport.rank
+        rail_bytes, senders = list(map(sum, sizes)), inter.size if swaps else 1
+        own = View(senders * sum(rail_bytes[: intra.rank]), senders * rail_bytes[intra.rank])
         return _Stages(
             exchange(intra, partition(owned, self._intra_node_codec, dtype, intra.size), rank_as_sender),
             exchange(inter, out[intra.rank], inter.rank),
             exchange(inter, back[intra.rank], inter.size),
             Message(list(chain(*back)), list(chain(*sizes))),
-            list(map(sum, sizes)),
+            rail_bytes,
+            Request("results", View(0, senders * sum(rail_bytes)), own, own._replace(rows=senders)),
         )

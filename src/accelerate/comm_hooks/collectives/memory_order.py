@@ -22,6 +22,8 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
 
 def flatten(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     """The values of `tensor` in `order`: a view if that is how they lie."""
+    if len(order) == 1:
+        return tensor
     return (tensor if order == _identity(len(order)) else tensor.permute(order)).reshape(-1)
 
 

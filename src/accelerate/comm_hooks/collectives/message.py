@@ -2,22 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
 
 from ..codecs.base import Codec
 from ..codecs.tables import CodecTables
 from ..codecs.tiles import Tile, TileTable
-from ..config.table import FEATURES
 from ..runtime.buffers import aligned
+from .fused import fastest
 
 
 # The tiles that one rank owns, each with its codec.
 Shard = list[tuple[Codec, Tile]]
-
-
-@cache
-def _tables_class() -> type[CodecTables]:
-    return next((feature.codec_tables() for feature in FEATURES if feature.codec_tables), CodecTables)
 
 
 def _laid_out(shard: Shard) -> Iterator[tuple[Codec, Tile, int, int]]:
@@ -57,4 +51,6 @@ class Message:
                 starts[codec].append(self.bytes + start)
             self.bytes += size
         self.has_padding = self.bytes > sum(codec.encoded_bytes(tile) for shard in shards for codec, tile in shard)
-        self.tables = _tables_class()({codec: TileTable(tiles[codec], starts[codec]) for codec in tiles}, is_one_shard)
+        self.tables = fastest(CodecTables)(
+            {codec: TileTable(tiles[codec], starts[codec]) for codec in tiles}, is_one_shard
+        )

@@ -1,85 +1,75 @@
-"""Keeps the range of values that travel in a narrower type, by scaling each tensor with a power of two."""
+"""Wraps a collective, and scales the tensors into the range of that collective's codec. `scaler.py` explains how."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from ..codecs.base import Codec
-from ..runtime.batched import multiply_each, peaks
-from ..runtime.executor import Job, Work, Works, as_one_job
+from ..runtime.executor import Job, Works, as_one_job
 from ..runtime.transport import Transport
 from .base import Collective, Timer
+from .fused import fastest
+from .scaler import Scaler
 from .segment import Segment
 
 
-# A tensor's largest value ends just under 2 to this power, which leaves float16 room for the rounding of a sum.
-_PEAK_EXPONENT = 15
-
-
-def gather_peaks(tensors: Sequence[Tensor], transport: Transport) -> tuple[Work, Tensor]:
-    """Starts to gather each tensor's largest magnitude, `[ranks, tensors]`. That takes fewer trips than reducing."""
-    # NaN and inf travel in the values, whatever their scale.
-    return transport.gather_vectors(peaks(tensors).nan_to_num_(0, 0))
-
-
-def scales_for(largest: Tensor, exponent: int = _PEAK_EXPONENT) -> Tensor:
-    """The powers of two that bring each column of `largest` just under `2**exponent`. They round nothing."""
-    # Each must have a reciprocal.
-    limit = 1022 if largest.dtype == torch.float64 else 126
-    return torch.exp2((exponent - largest.amax(0).frexp().exponent).clamp_(-limit, limit).to(largest.dtype))
-
-
-def _values_of(segment: Segment, flat: Tensor) -> Tensor:
-    if not segment.pitch:
-        return flat[segment.indices]
-    return flat.view(-1, segment.pitch)[:, segment.offset : segment.offset + segment.bounds[1]]
+def _scaler_for(segments: tuple[Segment, ...]) -> Scaler | None:
+    rounded = [segment for segment in segments if segment.size and not segment.exact]
+    return fastest(Scaler)(rounded) if rounded else None
 
 
 class ScaledCollective(Collective):
-    """Scales the segments before `inner` averages them, if any of `codecs` lacks their type's range."""
+    """Scales the segments before `inner` averages them, if any of `codecs` lacks the range of the segments' type."""
 
     def __init__(self, inner: Collective, codecs: Sequence[Codec], transport: Transport, timer: Timer) -> None:
-        self._inner, self._codecs, self._transport, self._timer = inner, codecs, transport, timer
+        self._inner, self._transport, self._timer = inner, transport, timer
+        self._has_range_of: Callable[[torch.dtype], bool] = cache(
+            lambda dtype: all(codec.has_range_of(dtype) for codec in codecs)
+        )
+        self._scaler_for = cache(_scaler_for)
 
     def connect(self) -> None:
         self._inner.connect()
 
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        return self._jobs(self._inner.all_reduce, flat, segments)
+        return self._scaled_if_needed(self._inner.all_reduce(flat, segments), flat, segments)
 
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        return self._jobs(self._inner.reduce_scatter, flat, segments)
+        return self._scaled_if_needed(self._inner.reduce_scatter(flat, segments), flat, segments)
 
     def all_gather(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         return self._inner.all_gather(flat, segments)
 
-    def _jobs(self, operation: Callable, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        if all(codec.has_range_of(flat.dtype) for codec in self._codecs):
-            return operation(flat, segments)
-        views = [_values_of(segment, flat) for segment in segments if segment.size and not segment.exact]
-        return self._scaled(views, list(operation(flat, segments))) if views else operation(flat, segments)
+    def _scaled_if_needed(self, jobs: Iterator[Job], flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
+        if self._has_range_of(flat.dtype) or (scaler := self._scaler_for(segments)) is None:
+            return jobs
+        return self._scaled(list(jobs), flat, scaler)
 
-    def _scaled(self, views: list[Tensor], jobs: list[Job]) -> Iterator[Job]:
-        """The first job scales, and the last to end undoes that. As one long job, many buckets' would be in flight."""
-        scales, left = [], len(jobs)
+    def _scaled(self, jobs: list[Job], flat: Tensor, scaler: Scaler) -> Iterator[Job]:
+        """
+        Has the first of `jobs` scale the segments, and the job that ends last unscale them.
+
+        Joining all jobs into one would be simpler. That job would be so long that many buckets would be in flight.
+        """
+        largest, jobs_left = flat, len(jobs)
 
         def run(job: Job) -> Job:
-            nonlocal left
+            nonlocal largest, jobs_left
             if job is jobs[0]:
                 with self._timer("encode"):
-                    work, largest = gather_peaks(views, self._transport)
-                yield work
+                    largest = scaler.find_peaks(flat)
+                yield self._transport.agree_on_largest(largest)
                 with self._timer("encode"):
-                    scales.append(scales_for(largest))
-                    multiply_each(views, scales[0])
+                    scaler.scale(flat, largest)
                 yield from as_one_job([job])
             else:
-                # The first job scales in this round.
+                # The first job scales in this round, so the other jobs must sit the round out.
                 yield Works()
                 yield from job
-            if not (left := left - 1):
+            if not (jobs_left := jobs_left - 1):
                 with self._timer("decode"):
-                    multiply_each(views, scales[0].reciprocal())
+                    scaler.unscale(flat, largest)
 
         return map(run, jobs)

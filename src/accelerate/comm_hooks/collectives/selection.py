@@ -62,7 +62,8 @@ def make_collective(
         inner = HierarchicalCollective(transport, codec, codecs[1], timer)
     else:
         inner = EncodedCollective(transport, codec, timer)
+    scaled = ScaledCollective(inner, codecs, transport, timer)
     if isinstance(codec, CastCodec):
         if not is_hierarchical or leaves_it_to_backend(codec, within_node, transport.is_gloo):
-            inner = CastCollective(transport, codec, timer, for_shards=inner)
-    return ScaledCollective(inner, codecs, transport, timer)
+            return CastCollective(transport, codec, timer, for_shards=scaled)
+    return scaled

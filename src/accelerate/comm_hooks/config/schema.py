@@ -169,7 +169,7 @@ class Feature:
             `Handle` for such a model.
         before_hook: Called with each new `Handle`, on every rank, before the model's hook is installed.
         on_attach: Called in the same way once the hook is installed.
-        codec_tables: Returns a subclass of `CodecTables` that replaces it, such as one with fused kernels.
+        fused_classes: Returns subclasses of `CodecTables` or `Scaler`, which the core then uses in their place.
     """
 
     hooks: tuple[Hook, ...] = ()
@@ -180,4 +180,4 @@ class Feature:
     handles: Mapping[str, Callable[[], type[Any]]] = field(default_factory=dict)
     before_hook: Callable[[Any], None] | None = None
     on_attach: Callable[[Any], None] | None = None
-    codec_tables: Callable[[], type[Any]] | None = None
+    fused_classes: Callable[[], Collection[type]] | None = None

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from ..collectives.scaled import gather_peaks, scales_for
+from ..collectives.scaler import finite_peaks, scales_for
 from ..runtime.batched import multiply_each
 from ..runtime.transport import Transport
 from .registration import BucketCallback
@@ -22,8 +22,7 @@ def in_fp16_range(hook: BucketCallback, group: dist.ProcessGroup) -> BucketCallb
         sizes = [parameter.numel() for parameter in bucket.parameters() if parameter.numel()]
         if buffer.is_sparse or buffer.element_size() <= 2 or sum(sizes) != buffer.numel() or not sizes:
             return hook(bucket)
-        work, largest = gather_peaks(views := buffer.split(sizes), transport)
-        work.wait()
+        transport.agree_on_largest(largest := finite_peaks(views := buffer.split(sizes))).wait()
         scales = scales_for(largest, 1)
         multiply_each(views, scales.masked_fill_(scales.log2().abs() <= _SAFE_EXPONENT, 1))
 

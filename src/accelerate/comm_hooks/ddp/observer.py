@@ -54,7 +54,7 @@ class DDPObserver:
         if torch.is_grad_enabled():
             self._synchronises, self._is_counted = model.require_backward_grad_sync, False
 
-    def _on_gradient(self) -> None:
+    def _on_gradient(self, new_gradients: tuple) -> None:
         if self._synchronises and (current := backward_pass()) not in self._passes:
             self._passes.add(current)
             first_gradient = Timestamp(self._device)

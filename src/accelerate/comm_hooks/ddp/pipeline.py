@@ -67,13 +67,13 @@ class BucketPipeline:
             finish: Given with the last bucket, and called once all jobs are over.
         """
         entry = _InFlight(buffer, torch.futures.Future(devices=self._future_devices))
-        result = entry.future.then(self._deliver)
         self._in_flight.append(entry)
         self._executor.submit(self._task(jobs, entry, finish), ready, self._on_this_thread)
-        if not self.threaded:
-            # At once, or DDP's next collective on the shared group would meet a peer's bucket.
-            self._raise_if_failed()
-        return result
+        if self.threaded:
+            return entry.future.then(self._deliver)
+        # At once, or DDP's next collective on the shared group would meet a peer's bucket.
+        self._raise_if_failed()
+        return entry.future
 
     def _task(self, jobs: Iterable[Job], entry: _InFlight, finish: Callable[[], None] | None) -> Job:
         for job in jobs:

@@ -116,6 +116,10 @@ class IdleWatch:
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         if self.is_over or (accelerator := self._accelerator()) is None or not _trains(optimizer, parameters):
             return
+        # An optimizer that trains only another accelerator's models says nothing about this accelerator's settings.
+        owners = process_registry().owners(parameters)
+        if owners and self._handles and not any(handle in self._handles for handle in owners):
+            return
         self.is_over = True
         if idle := list(self._idle_settings(settings_of(accelerator), parameters)):
             self._notices.warn(

@@ -5,7 +5,8 @@ private by name but are what its optimizers run on. A CPU loops instead, with th
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import compress, groupby
+from operator import attrgetter
 from typing import TypeVar
 
 import torch
@@ -13,16 +14,23 @@ from torch import Tensor
 
 
 _DEVICE_CHUNK_BYTES = 2**26
+_DEVICE_AND_TYPE = attrgetter("device", "dtype")
 _Item = TypeVar("_Item")
 
 
 def _alike(*lists: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], ...]]:
-    """Splits one or two parallel lists by type and device, as one that mixes them takes a launch for each tensor."""
-    groups: dict[tuple, list[tuple]] = {}
-    for row in zip(*lists, strict=True):
-        if (first := row[0]).numel():
-            groups.setdefault((first.device, first.dtype, row[-1].dtype), []).append(row)
-    return (tuple(map(list, zip(*rows))) for rows in groups.values())
+    """
+    Splits one list, or two parallel lists, by type and device, and leaves out empty tensors.
+
+    A `_foreach_` operator would take a launch for each tensor of a mixed list. The lists can be long, so this function
+    keeps its loops over tensors inside `map` and `compress`.
+    """
+    kinds = list(zip(*(map(_DEVICE_AND_TYPE, each) for each in lists), strict=True))
+    has_values, distinct = list(map(Tensor.numel, lists[0])), dict.fromkeys(kinds)
+    for kind in distinct:
+        chosen = has_values if len(distinct) == 1 else [size and own == kind for size, own in zip(has_values, kinds)]
+        if any(chosen):
+            yield tuple(list(compress(each, chosen)) for each in lists)
 
 
 def in_chunks(items: Iterable[_Item], tensor_of: Callable[[_Item], Tensor], cpu_bytes: int) -> Iterator[list[_Item]]:
@@ -41,7 +49,9 @@ def in_chunks(items: Iterable[_Item], tensor_of: Callable[[_Item], Tensor], cpu_
 
 def write_change(out: Tensor, new: Tensor, old: Tensor) -> Tensor:
     """Writes `new - old`, computed in the type of `out`. A value that has stayed gives zero, even if infinite."""
-    return out.copy_(new).sub_(old).masked_fill_(new == old, 0)
+    change = torch.sub(new, old, out=out) if new.dtype == out.dtype else out.copy_(new).sub_(old)
+    # On a CPU, the mask takes several times as long as the check that it is not needed.
+    return change if change.is_cpu and math.isfinite(change.sum()) else change.masked_fill_(new == old, 0)
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -105,4 +115,5 @@ def peaks(tensors: Sequence[Tensor]) -> Tensor:
     """The largest magnitude in each, or NaN. None may be empty."""
     if not tensors[0].is_cpu:
         return norms(tensors, math.inf)
-    return torch.stack([torch.maximum(lowest.neg(), highest) for lowest, highest in map(torch.aminmax, tensors)])
+    extremes = torch.stack([extreme for each in tensors for extreme in torch.aminmax(each)])
+    return extremes.abs_().view(-1, 2).amax(1)

@@ -1,7 +1,9 @@
 """Lends out the memory that collectives send from and receive into."""
 
 from collections import defaultdict
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,38 +19,80 @@ def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
+class View(NamedTuple):
+    """
+    Describes one view of a buffer.
+
+    Args:
+        start: The view's first byte.
+        size: The view's length in bytes.
+        rows: If not 0, the view is a matrix with this many rows. Otherwise it is a vector.
+    """
+
+    start: int
+    size: int
+    rows: int = 0
+    dtype: torch.dtype = torch.uint8
+
+    def of(self, memory: Tensor) -> Tensor:
+        vector = memory[self.start : self.start + self.size]
+        vector = vector if self.dtype == torch.uint8 else vector.view(self.dtype)
+        return vector.view(self.rows, vector.numel() // self.rows) if self.rows else vector
+
+
+class Request:
+    """
+    The views that one exchange needs of a buffer. The exchange makes its request once, and borrows with it each step.
+
+    Args:
+        role: Requests of one role share buffers. Separate roles keep a small request from holding a large buffer.
+    """
+
+    def __init__(self, role: str, *views: View) -> None:
+        self.role, self.views, self.size = role, views, max(view.start + view.size for view in views)
+
+    def of(self, memory: Tensor) -> tuple[Tensor, ...]:
+        return tuple(view.of(memory) for view in self.views)
+
+
 class _Buffer:
     def __init__(self, memory: Tensor) -> None:
-        self.size, self.address = memory.numel(), memory.data_ptr()
-        # Every step asks for the same sizes.
-        self.start = lru_cache(256)(lambda size: memory[:size])
+        self.size = memory.numel()
+        # Making a view takes the host as long as a launch does, and every step asks for the same views.
+        self.views_for = lru_cache(256)(lambda request: request.of(memory))
+
+
+def _keep() -> None:
+    """Stands for giving back memory that is simply freed."""
 
 
 class Buffers:
     """
-    Reuses a device's buffers. A backend may call `recordStream` on them, and torch's allocator then hands out no freed
-    one until the device has caught up: a host that ran ahead would take new memory for every job.
+    Reuses a GPU's buffers from step to step.
 
-    A buffer is reused only on its own stream, which orders its uses, and in its role, which keeps small ones small.
+    torch's allocator would not do. A backend may call `recordStream` on a tensor, and the allocator then does not
+    reuse the tensor's memory until the GPU has caught up. A host that ran ahead would take new memory for every job.
+
+    A buffer is reused only on the stream that first used it, so the stream orders all uses of the buffer.
     """
 
     def __init__(self) -> None:
         self._free: defaultdict[tuple, list[_Buffer]] = defaultdict(list)
-        self._lent: dict[int, tuple[list[_Buffer], _Buffer]] = {}
 
-    def take(self, role: str, size: int, like: Tensor) -> Tensor:
-        """Returns `size` bytes on the device of `like`."""
-        # A graph's memory must come from its own pool.
-        if like.is_cpu or not size or is_capturing(device := like.device):
-            return like.new_empty(size, dtype=torch.uint8)
-        free = self._free[role, device, current_stream(device)]
-        if not free or (buffer := free.pop()).size < size:
-            buffer = _Buffer(like.new_empty(size, dtype=torch.uint8))
-        self._lent[buffer.address] = free, buffer
-        return buffer.start(size)
+    def borrow(self, request: Request, like: Tensor) -> tuple[tuple[Tensor, ...], Callable[[], None]]:
+        """
+        Returns the requested views of a buffer on the device of `like`, and a function that gives the buffer back.
 
-    def give_back(self, *tensors: Tensor) -> None:
-        """Takes back what `take` gave, or a view that starts there. Its collective must have been waited for."""
-        for tensor in tensors:
-            if lent := self._lent.pop(tensor.data_ptr(), None):
-                lent[0].append(lent[1])
+        Call that function only after waiting for every collective that uses the views.
+        """
+        # A CUDA graph's memory must come from the graph's own pool.
+        if like.is_cpu or is_capturing(device := like.device):
+            return request.of(like.new_empty(request.size, dtype=torch.uint8)), _keep
+        free = self._free[request.role, device, current_stream(device)]
+        if not free or (buffer := free.pop()).size < request.size:
+            buffer = _Buffer(like.new_empty(request.size, dtype=torch.uint8))
+        return buffer.views_for(request), partial(free.append, buffer)
+
+    def clear(self) -> None:
+        """Frees the buffers that are not lent out."""
+        self._free.clear()

@@ -57,10 +57,11 @@ class Timestamp:
 
     def __init__(self, device: torch.device) -> None:
         self._host_time = time.perf_counter()
-        self.event, self.is_captured = None, is_capturing(device)
+        self.event, self.is_captured = None, False
         if has_streams(device):
-            self.event = torch.get_device_module(device).Event(enable_timing=not self.is_captured)
-            self.event.record(current_stream(device))
+            module, self.is_captured = torch.get_device_module(device), is_capturing(device)
+            self.event = module.Event(enable_timing=not self.is_captured)
+            self.event.record(module.current_stream(device))
 
     def has_passed(self) -> bool:
         return self.event is None or self.event.query()

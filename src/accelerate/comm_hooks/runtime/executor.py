@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 import torch
 
 from .clock import Timestamp, adopt_device, profiler_range
+from .torch_internals import is_profiling
 
 
 _UNCHANGED: AbstractContextManager = nullcontext()
@@ -81,10 +82,19 @@ def run_overlapped(jobs: Iterable[Job]) -> None:
     """Runs `jobs` to their end on the calling thread, overlapped as by `Schedule`."""
     schedule = Schedule()
     for job in jobs:
-        for work in schedule.add(job):
+        wait_for_each(schedule.add(job))
+    wait_for_each(schedule.drain())
+
+
+def wait_for_each(works: Iterable[Work]) -> None:
+    """Waits for each collective in turn. If `works` is a job, that runs the job to its end."""
+    is_profiled = is_profiling()
+    for work in works:
+        if is_profiled:
+            with profiler_range("exchange"):
+                work.wait()
+        else:
             work.wait()
-    for work in schedule.drain():
-        work.wait()
 
 
 class Executor:
@@ -104,7 +114,7 @@ class Executor:
         threaded: bool,
         on_failure: Callable[[BaseException], None],
     ) -> None:
-        self._device = device
+        self._device, self._device_type = device, device.type
         self._stream = stream
         self._on_failure = on_failure
         self._error: BaseException | None = None
@@ -127,27 +137,33 @@ class Executor:
     def _work(self) -> None:
         # A new thread takes on the process's thread count only at a call such as this.
         torch.get_num_threads()
+        torch.set_grad_enabled(False)
         adopt_device(self._device)
         while (item := self._queue.get()) is not None:
             self._run(*item)
             del item
 
     def _run(self, task: Job, submitted: Timestamp) -> None:
-        on_stream = without_autocast = _UNCHANGED
+        on_stream = _UNCHANGED
         if self._stream is not None and submitted.event is not None:
             self._stream.wait_event(submitted.event)
             on_stream = torch.get_device_module(self._device).stream(self._stream)
-        if torch.is_autocast_enabled(self._device.type):
-            without_autocast = torch.autocast(self._device.type, enabled=False)
-        with torch.set_grad_enabled(False), without_autocast, on_stream:
+        with on_stream:
             try:
-                for work in task if self._error is None else ():
-                    with profiler_range("exchange"):
-                        work.wait()
+                if self._error is None:
+                    self._run_untracked(task)
             except Exception as error:
                 self._error = error
             if self._error is not None:
                 self._on_failure(self._error)
+
+    def _run_untracked(self, task: Job) -> None:
+        """Runs `task` without autograd and autocast. Both are usually off already, and entering a context is slow."""
+        if torch.is_grad_enabled() or torch.is_autocast_enabled(self._device_type):
+            with torch.no_grad(), torch.autocast(self._device_type, enabled=False):
+                wait_for_each(task)
+        else:
+            wait_for_each(task)
 
     def close(self) -> None:
         self._queue.put(None)

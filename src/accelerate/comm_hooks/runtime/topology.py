@@ -4,6 +4,7 @@ import hashlib
 import os
 import socket
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +23,11 @@ def node_name() -> str:
         if value := os.environ.get(variable, "").strip():
             return f"{variable}={value}"
     return f"{socket.gethostname()} {_BOOT_ID.read_text() if os.access(_BOOT_ID, os.R_OK) else ''}"
+
+
+def node_digest() -> bytes:
+    """Sixteen bytes that are the same on all ranks of one machine, and differ between machines."""
+    return hashlib.blake2b(os.fsencode(node_name()), digest_size=16).digest()
 
 
 def _counted(count: int, noun: str) -> str:
@@ -49,14 +55,18 @@ class Topology:
         Args:
             across: If `group` is a row of a mesh, this rank's column. The result then has all rows, one by one.
         """
-        digest = hashlib.blake2b(os.fsencode(node_name()), digest_size=16).digest()
+        digest = node_digest()
         names = torch.tensor(list(digest), dtype=torch.uint8, device=device)
         for each in (group,) if across is None else (group, across):
             sent, names = names, names.new_empty(each.size(), *names.shape)
             each.allgather([list(names)], [sent]).wait()
+        return cls.of(map(bytes, names.view(-1, len(digest)).tolist()))
+
+    @classmethod
+    def of(cls, digests: Iterable[bytes]) -> "Topology":
+        """Makes the topology from each rank's `node_digest`."""
         numbers: dict[bytes, int] = {}
-        rows = names.view(-1, len(digest)).tolist()
-        return cls(tuple(numbers.setdefault(bytes(name), len(numbers)) for name in rows))
+        return cls(tuple(numbers.setdefault(digest, len(numbers)) for digest in digests))
 
     @cached_property
     def nodes(self) -> list[list[int]]:

@@ -1,7 +1,7 @@
 """Moves tensors between the ranks of one process group, and counts the bytes."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import compress
 from typing import NamedTuple, Protocol
 
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .buffers import ALIGNMENT, Buffers, aligned
-from .clock import has_streams, profiler_range
+from .clock import has_streams
 from .executor import Work, Works
 from .gloo import SILENT_TAG, hang_up, is_gloo, open_gloo, shared_name
 from .subgroups import open_subgroups, shared_subgroups
@@ -25,6 +25,14 @@ _EXCHANGE_TAG = SILENT_TAG + 1
 _SWAP_BYTES = 2**20
 _COMBINE: dict[object, Callable] = {dist.ReduceOp.SUM: torch.add, dist.ReduceOp.MAX: torch.maximum}
 _CPU = torch.device("cpu")
+_ALL_TO_ALL_OPTIONS = dist.AllToAllOptions()
+
+
+@cache
+def _all_reduce_options(operation: dist.ReduceOp.RedOpType) -> dist.AllreduceOptions:
+    options = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp(operation)
+    return options
 
 
 def all_reduce_bytes(tensor: Tensor, world_size: int) -> float:
@@ -91,27 +99,24 @@ class Channel:
     def all_to_all(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
         """Sends `sizes[r]` bytes of `sent` to rank `r`. `received` takes every rank's, end to end."""
         self._count_each(sizes)
-        with profiler_range("exchange"):
-            if self.sends_directly(sent):
-                return self._swap(received.view(self.size, sizes[self.rank]).unbind(), sent.split(sizes))
-            return self.group.alltoall_base(received, sent, [], [], dist.AllToAllOptions())
+        if self.sends_directly(sent):
+            return self._swap(received.view(self.size, sizes[self.rank]).unbind(), sent.split(sizes))
+        return self.group.alltoall_base(received, sent, [], [], _ALL_TO_ALL_OPTIONS)
 
     def reduce_scatter(self, received: Tensor, sent: Tensor) -> Work:
         """The backend's own, which sums equal shards."""
         self.count((self.size - 1) * received.nbytes, self.ring_fraction)
-        with profiler_range("exchange"):
-            return reduce_scatter_into(self.group, received, sent)
+        return reduce_scatter_into(self.group, received, sent)
 
     def all_gather(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
         """Rank `r` sends `sizes[r]` elements, and `received` takes them end to end. `sent` may be its part of that."""
-        with profiler_range("exchange"):
-            if self.sends_directly(sent):
-                self._count_each([sent.nbytes] * self.size)
-                return self._swap(received.split(sizes), [sent] * self.size)
-            self.count((self.size - 1) * sent.nbytes, self.ring_fraction)
-            if has_streams(sent.device):
-                return all_gather_into(self.group, received, sent)
-            return self.group.allgather([list(received.split(sizes))], [sent])
+        if self.sends_directly(sent):
+            self._count_each([sent.nbytes] * self.size)
+            return self._swap(received.split(sizes), [sent] * self.size)
+        self.count((self.size - 1) * sent.nbytes, self.ring_fraction)
+        if has_streams(sent.device):
+            return all_gather_into(self.group, received, sent)
+        return self.group.allgather([list(received.split(sizes))], [sent])
 
     def gather_vectors(self, own: Tensor) -> tuple[Work, Tensor]:
         """Starts to gather a short vector from each rank. Returns the handle, and the result `[ranks, length]`."""
@@ -195,21 +200,36 @@ class Transport(Channel):
 
     def all_reduce(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Work:
         self.count(all_reduce_bytes(tensor, self.size), self.all_reduce_fraction)
-        is_pair = self.size == 2 and self.sends_directly(tensor) and not tensor.is_sparse
-        if operation in _COMBINE and is_pair and 0 < tensor.nbytes <= _SWAP_BYTES:
-            both = tensor.new_empty(2, *tensor.shape)
-            with profiler_range("exchange"):
-                # Both take the same order, which sets the bits of a NaN.
-                return _Then(self._swap(both.unbind(), [tensor] * 2), partial(_COMBINE[operation], *both, out=tensor))
-        options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp(operation)
-        with profiler_range("exchange"):
-            return self.group.allreduce([torch.view_as_real(tensor) if tensor.is_complex() else tensor], options)
+        if self.size == 2 and operation in _COMBINE and self._swaps_faster(tensor):
+            # Both ranks combine in the order of the ranks, which sets the bits of a NaN.
+            both = [tensor if rank == self.rank else torch.empty_like(tensor) for rank in range(2)]
+            return _Then(self._swap(both, [tensor] * 2), partial(_COMBINE[operation], *both, out=tensor))
+        numbers = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return self.group.allreduce([numbers], _all_reduce_options(operation))
+
+    def _swaps_faster(self, tensor: Tensor) -> bool:
+        """Whether two ranks should send each other all of `tensor`, in place of gloo's all-reduce."""
+        if not self.sends_directly(tensor) or tensor.is_sparse or not tensor.numel():
+            return False
+        # gloo adds 16-bit floats one at a time, which takes ten times as long as torch's vectorised addition.
+        return tensor.nbytes <= _SWAP_BYTES or tensor.dtype in (torch.float16, torch.bfloat16)
+
+    def agree_on_largest(self, values: Tensor) -> Work:
+        """Starts to replace each of a few `values` with the largest that any rank has in its place."""
+        if self.size == 2 or not self.sends_directly(values):
+            return self.all_reduce(values, dist.ReduceOp.MAX)
+        # gloo's all-reduce passes the values around a ring twice. Gathering them takes one trip.
+        work, everyone = self.gather_vectors(values)
+        return _Then(work, partial(torch.amax, everyone, 0, out=values))
 
     def broadcast(self, tensor: Tensor, source: int) -> Work:
         self._count_each([tensor.nbytes * (source == self.rank)] * self.size)
-        with profiler_range("exchange"):
-            return self.group.broadcast(tensor, source)
+        return self.group.broadcast(tensor, source)
+
+    def free_buffers(self) -> None:
+        """Frees the GPU memory that this transport keeps for its next exchanges."""
+        for channel in (self, *vars(self).get("levels", ())):
+            channel.buffers.clear()
 
     def hang_up(self) -> None:
         """Fails every operation on its private groups, here and on the peers."""

@@ -11,7 +11,7 @@ def weights_after_seven_steps(fields):
     train(accelerator, model, optimizer, range(7))
     if fields:
         stats, hook = accelerator.comm_stats(), bucket_hook_of(model)
-        assert len(hook._direct) == len(hook.layouts) - 2 > 0
+        assert len(hook._plain.started) == len(hook.layouts) - 2 > 0
         assert stats["steps"] == 7 and 0.95 < stats["compression_ratio"] <= 1
     return weights_of(model)
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...averaging.routes import RoutedCollective
+from ...averaging.codec_policy import PerTensorCollective
 from ...codecs.base import Codec
 from ...collectives.base import Collective
 from ...collectives.segment import Segment
@@ -65,7 +65,7 @@ class _Reduction(Replacement):
 
     def _make_plan(
         self, parameters: tuple[ShardedParameter, ...], length: int, group: dist.ProcessGroup, codec: Codec
-    ) -> tuple[RoutedCollective, tuple[Segment, ...]]:
+    ) -> tuple[PerTensorCollective, tuple[Segment, ...]]:
         segments = gradient_segments(parameters, self._infos, 1 if self.between_replicas else group.size(), length)
         return self._compression.for_gradients(group, codec, self.between_replicas), segments
 

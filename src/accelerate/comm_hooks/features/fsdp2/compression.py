@@ -4,9 +4,8 @@ import torch
 import torch.distributed as dist
 
 from ...averaging.base import GradientSync
+from ...averaging.codec_policy import CodecPolicy, PerTensorCollective
 from ...averaging.error_sample import ErrorSampler
-from ...averaging.routes import RoutedCollective, Routes
-from ...averaging.starvation import StarvationWatch
 from ...codecs.base import Codec
 from ...collectives.base import Collective
 from ...collectives.selection import for_shards, intra_node_codec, make_collective, runs_hierarchically
@@ -35,8 +34,10 @@ class Compression:
         awaits_all_reduce: Whether the script has put off HSDP's all-reduce. The sync then lasts until that has run.
     """
 
-    def __init__(self, settings: Settings, mesh: Mesh, device: torch.device, stats: Stats, routes: Routes) -> None:
-        self.mesh, self.device, self.stats, self._routes = mesh, device, stats, routes
+    def __init__(
+        self, settings: Settings, mesh: Mesh, device: torch.device, stats: Stats, policy: CodecPolicy
+    ) -> None:
+        self.mesh, self.device, self.stats, self._policy = mesh, device, stats, policy
         self._within_node = within_node = settings.option("within_node")
         options = settings.all_options
         self._tuner = AutoTuner(options, mesh, stats, device) if settings.hook == "auto" else None
@@ -52,9 +53,9 @@ class Compression:
         # Now, rather than in the middle of a backward pass that `auto` may be timing.
         codecs = filter(None, (*self._codecs.values(), self.weight_codec, self._intra_node))
         self.remark = max((codec.load_kernels(device) for codec in codecs), default="")
-        can_starve = any(codec.can_starve for codec in self._codecs.values())
-        starvation = StarvationWatch(routes, mesh, device) if can_starve else None
-        self.sampler = ErrorSampler(stats, device, settings.has_hook, starvation)
+        for codec in self._codecs.values():
+            policy.note_codec(codec)
+        self.sampler = ErrorSampler(stats, device, settings.has_hook, policy, mesh)
         self._sync: GradientSync | None = None
         self.awaits_all_reduce = False
 
@@ -82,9 +83,9 @@ class Compression:
             return None
         return self._intra_node if self._is_intra_node(params, between_replicas) else hook
 
-    def for_gradients(self, group: dist.ProcessGroup, codec: Codec, between_replicas: bool) -> RoutedCollective:
+    def for_gradients(self, group: dist.ProcessGroup, codec: Codec, between_replicas: bool) -> PerTensorCollective:
         within_node = self._within_node if between_replicas else for_shards(self._within_node)
-        return RoutedCollective(self.mesh.transport(group), codec, self.stats.timing, within_node, self._routes)
+        return PerTensorCollective(self.mesh.transport(group), codec, self.stats.timing, within_node, self._policy)
 
     def for_weights(self, group: dist.ProcessGroup, codec: Codec) -> Collective:
         return make_collective(self.mesh.transport(group), codec, self.stats.timing, for_shards(self._within_node))

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from ...averaging.codec_policy import CodecPolicy
 from ...averaging.exclusion import Exclusion
-from ...averaging.routes import Routes
 from ...config.settings import Settings
 from ...handle import Handle, announce_route
 from ...runtime.clock import has_streams
@@ -119,8 +119,8 @@ class FSDP2Handle(Handle):
         mesh, self.group = Mesh(dimensions, self.device, self.meter.count_bytes), dimensions[0]
         exclusion, names = Exclusion(self.settings.option("exclude")), _names(self._root, hooked)
         infos = {each: TensorInfo(key, exclusion.covers(names[each])) for key, each in enumerate(names)}
-        routes = Routes({key: own[0] for key, own in enumerate(names.values())}, self.notices)
-        compression = Compression(self.settings, mesh, self.device, self.meter, routes)
+        policy = CodecPolicy({key: own[0] for key, own in enumerate(names.values())}, self.notices)
+        compression = Compression(self.settings, mesh, self.device, self.meter, policy)
         self.topology, self.is_measured = mesh.topology, True
         self.can_round_weights = any(map(compression.may_round, hooked))
         if not any(compression.may_round(group, between) for group in hooked for between in (False, True)):

@@ -6,9 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...averaging.codec_policy import CodecPolicy, PerTensorCollective
 from ...averaging.error_sample import ErrorSampler
-from ...averaging.routes import RoutedCollective, Routes
-from ...averaging.starvation import StarvationWatch
 from ...config.engine_options import unrounded
 from ...config.settings import Settings
 from ...ddp.bucket_hook import BucketHook
@@ -39,15 +38,14 @@ class WeightExchange:
         self.transport = Transport(handle.group, handle.topology, meter.count_bytes, device, private_if_gloo=True)
         self.fragments = cut_into_fragments(specs, count)
         self.chunks = [chunk for fragment in self.fragments for chunk in fragment]
-        self._routes = routes = Routes(hook.routes.names, handle.notices)
+        self._policy = policy = CodecPolicy(hook.policy.names, handle.notices)
         codec = settings.built_in.implementation().seeded(settings.option("random_seed"))
         codec.load_kernels(device)
         within_node = unrounded(settings.option("within_node"))
-        self._collective = RoutedCollective(self.transport, codec, meter.timing, within_node, routes)
+        self._collective = PerTensorCollective(self.transport, codec, meter.timing, within_node, policy)
         self._collective.connect()
-        self._masks = MaskWatch(specs, handle.group, self.transport, device) if routes.loses_zeros else None
-        starvation = StarvationWatch(routes, self.transport, device) if routes.can_starve else None
-        self._sampler = ErrorSampler(meter, device, settings.has_hook, starvation)
+        self._masks = MaskWatch(specs, handle.group, self.transport, device) if policy.loses_zeros else None
+        self._sampler = ErrorSampler(meter, device, settings.has_hook, policy, self.transport)
 
     def jobs(self, number: int, on_mean: Callable[[Chunk, Tensor], None]) -> Iterator[Job]:
         """
@@ -60,7 +58,7 @@ class WeightExchange:
             self._sampler.begin()
             yield from self._sampler.first_jobs()
         if self._masks is not None:
-            self._routes.set_masked(self._masks.masked_keys())
+            self._policy.set_masked(self._masks.masked_keys())
         yield from (self._average(chunk, on_mean) for chunk in self.fragments[number])
 
     def _average(self, chunk: Chunk, on_mean: Callable[[Chunk, Tensor], None]) -> Job:

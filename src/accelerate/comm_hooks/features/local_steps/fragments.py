@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from itertools import accumulate
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from ...averaging.bucket import ParameterSpec
@@ -14,8 +15,8 @@ from ...runtime.batched import in_chunks
 
 
 # These sizes bound the temporary memory of an exchange, and let one chunk be sent while the next is encoded.
-_CPU_CHUNK_BYTES = 2**19
-_CPU_PIECE_VALUES, _DEVICE_PIECE_VALUES = 2**17, 2**23
+_CPU_CHUNK_BYTES = 2**21
+_CPU_PIECE_VALUES, _DEVICE_PIECE_VALUES = 2**19, 2**23
 # A tensor is cut along its first dimension with this many rows, so that the cuts can fall where they are needed.
 _ENOUGH_ROWS = 256
 
@@ -38,6 +39,7 @@ class Piece:
     """
 
     buffer: Tensor
+    _arrays: tuple[ndarray, ...] = ()
 
     def __init__(self, spec: ParameterSpec, order: tuple[int, ...], rows: tuple[int, int, int]) -> None:
         self.spec, self._order, self._rows, self._address = spec, order, rows, 0
@@ -50,9 +52,16 @@ class Piece:
     def weights(self) -> Tensor:
         """A view of the piece's rows of the parameter. Autograd does not notice a write to the view."""
         # A script may give a parameter new memory, by assigning to `parameter.data`.
-        if self._address != self.spec.parameter.data_ptr():
-            self._view, self._address = self.within(as_real(self.spec.parameter.data)), self.spec.parameter.data_ptr()
+        if self._address != (address := self.spec.parameter.data_ptr()):
+            self._view, self._address, self._arrays = self.within(as_real(self.spec.parameter.data)), address, ()
         return self._view
+
+    def arrays(self) -> tuple[ndarray, ...]:
+        """`weights` and `buffer` as NumPy vectors for the CPU's kernel, or nothing if that kernel cannot take them."""
+        weights = self.weights
+        if not self._arrays and weights.is_cpu and weights.dtype == torch.float32 and weights.is_contiguous():
+            self._arrays = weights.numpy().ravel(), self.buffer.numpy().ravel()
+        return self._arrays
 
 
 class Chunk:

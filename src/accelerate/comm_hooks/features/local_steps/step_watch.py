@@ -42,16 +42,17 @@ class StepWatch:
     def __init__(self, chunks: list[Chunk], may_put_back: Callable[[], bool]) -> None:
         self._chunks, self._may_put_back = chunks, may_put_back
         pieces = (piece for chunk in chunks for piece in chunk.pieces)
-        self._pieces = {spec.parameter: list(own) for spec, own in groupby(pieces, lambda piece: piece.spec)}
-        self._holding_own: set[Tensor] = set()
+        # Parameters are keyed by `id`, since a tensor's own hash is a slow call in Python.
+        self._pieces = {id(spec.parameter): list(own) for spec, own in groupby(pieces, lambda piece: piece.spec)}
+        self._holding_own: set[int] = set()
         self._awaited: set[weakref.ref] = set()
         self.open_steps: list[Optimizer] = []
 
     def swap_in(self, parameters: Iterable[Tensor] | None = None) -> None:
         """Gives `parameters`, or all parameters, the replica's own weights."""
         self._awaited = set()
-        due = self._pieces.keys() & (self._pieces if parameters is None else parameters) if self.has_parted else set()
-        self._swap(due - self._holding_own, to_own=True)
+        due = self._pieces.keys() & (self._pieces if parameters is None else map(id, parameters))
+        self._swap(due - self._holding_own if self.has_parted else set(), to_own=True)
 
     def put_back(self) -> None:
         """Gives all parameters the shared weights, unless an optimizer is at work on them."""
@@ -65,9 +66,9 @@ class StepWatch:
             running = {id(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(None)}
             self.open_steps = [optimizer for optimizer in self.open_steps if id(optimizer) in running]
 
-    def _swap(self, due: set[Tensor], to_own: bool) -> None:
+    def _swap(self, due: set[int], to_own: bool) -> None:
         self._holding_own = self._holding_own ^ due
-        swap((piece for parameter, own in self._pieces.items() if parameter in due for piece in own), to_own)
+        swap((piece for key, own in self._pieces.items() if key in due for piece in own), to_own)
 
     def end_step(self) -> None:
         """
@@ -97,7 +98,7 @@ class StepWatch:
         self.put_back()
         # A run that has diverged must be able to go on from the weights that it loads.
         for parameter in module.parameters(recurse=False) if self.has_parted and not self._holding_own else ():
-            for piece in self._pieces.get(parameter, ()):
+            for piece in self._pieces.get(id(parameter), ()):
                 piece.buffer.nan_to_num_(0, 0, 0)
 
     def put_back_after(self, objects: Iterable[object]) -> None:

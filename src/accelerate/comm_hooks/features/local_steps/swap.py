@@ -14,8 +14,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 
-import torch
-
 from ...runtime.batched import copy_each, in_chunks, sums_of, without_infinities
 from .fragments import Piece
 
@@ -36,18 +34,16 @@ def _cpu_kernel() -> Callable | None:
 
 def swap(pieces: Iterable[Piece], to_own: bool) -> None:
     """Moves `pieces` to the table's second row if `to_own`, or else to its first. Never waits for the device."""
-    for alike in in_chunks(pieces, lambda piece: piece.buffer, _CPU_BYTES):
-        weights, buffers = [piece.weights for piece in alike], [piece.buffer for piece in alike]
-        fits_kernel = all(each.is_cpu and each.dtype == torch.float32 and each.is_contiguous() for each in weights)
-        if fits_kernel and (swap_on_cpu := _cpu_kernel()):
-            for own, buffer in zip(weights, buffers):
-                swap_on_cpu(own.numpy().ravel(), buffer.numpy().ravel(), to_own)
-        elif to_own:
-            sums = sums_of(weights, buffers)
-            copy_each(buffers, weights)
-            copy_each(weights, sums)
+    others = []
+    for piece in pieces:
+        if (arrays := piece.arrays()) and (swap_on_cpu := _cpu_kernel()):
+            swap_on_cpu(*arrays, to_own)
         else:
-            # A weight of minus infinity, as in a learned mask, must not get a pending change of NaN.
-            changes = sums_of(weights, without_infinities(buffers), -1)
-            copy_each(weights, buffers)
-            copy_each(buffers, changes)
+            others.append(piece)
+    for alike in in_chunks(others, lambda piece: piece.buffer, _CPU_BYTES):
+        weights, buffers = [piece.weights for piece in alike], [piece.buffer for piece in alike]
+        # A weight of minus infinity, as in a learned mask, must not get a pending change of NaN.
+        new = sums_of(weights, buffers) if to_own else sums_of(weights, without_infinities(buffers), -1)
+        vacated, filled = (buffers, weights) if to_own else (weights, buffers)
+        copy_each(vacated, filled)
+        copy_each(filled, new)

@@ -76,7 +76,7 @@ class PowerSGDAverager(Averager):
         self._packed = PackedAverage(self.transport, self._options["within_node"])
         self._residuals = Residuals(context) if self._options["use_error_feedback"] else None
         self._discards = Discards(context.loop, self._residuals) if self._residuals else None
-        context.routes.loses_zeros = True
+        context.policy.loses_zeros = True
         int4 = Int4Codec(self._options["random_seed"])
         self._for_masked = make_collective(self.transport, int4, self.stats.timing, self._options["within_node"])
         self._used = UsedParameters(context.specs.values() if context.skips_unused else ())
@@ -99,7 +99,7 @@ class PowerSGDAverager(Averager):
         return spec.index, rows, spec.size // max(rows, 1)
 
     def _is_factorable(self, spec: ParameterSpec) -> bool:
-        return not (spec.exact or spec.index in self.context.routes.masked)
+        return not (spec.exact or spec.index in self.context.policy.masked)
 
     def _cover(self, specs: list[ParameterSpec]) -> Iterator[tuple[tuple[ParameterSpec, ...], list[MatrixKey]]]:
         """The chunks of `specs` to compress, each with its matrices."""
@@ -127,7 +127,7 @@ class PowerSGDAverager(Averager):
         return ()
 
     def reduce(self, bucket: Bucket) -> Iterator[Job]:
-        slices, masked = bucket.layout.slices, self.context.routes.masked if self._compressing else frozenset()
+        slices, masked = bucket.layout.slices, self.context.policy.masked if self._compressing else frozenset()
         if in_four_bits := tuple(segment for segment in bucket.layout.segments if segment.key in masked):
             yield from self._all_reduce(self._for_masked, bucket, in_four_bits)
         if (plan := (self, masked)) not in bucket.layout.plans and self._compressing:

@@ -12,7 +12,7 @@ from ...runtime.batched import copy_each
 # The index of a matrix's first parameter, and its rows and columns.
 MatrixKey = tuple[int, int, int]
 # Stacking copies a matrix, which for a larger one costs more than its launches.
-_LARGEST_STACKED = 2**20
+_LARGEST_STACKED_ON_CPU, _LARGEST_STACKED = 2**14, 2**20
 
 
 class Matrix(NamedTuple):
@@ -101,9 +101,9 @@ class Batch:
 
 
 def batches_of(matrices: Sequence[Matrix]) -> list[Batch]:
-    """On a CPU, each matrix by itself."""
+    """Groups the small matrices of each shape into one batch. Each large matrix is a batch by itself."""
     groups: dict[tuple, list[Matrix]] = {}
     for matrix in matrices:
-        alone = matrix.gradient.is_cpu or matrix.gradient.numel() > _LARGEST_STACKED
+        alone = matrix.gradient.numel() > (_LARGEST_STACKED_ON_CPU if matrix.gradient.is_cpu else _LARGEST_STACKED)
         groups.setdefault(matrix.key if alone else matrix.key[1:], []).append(matrix)
     return [Batch(group) for group in groups.values()]

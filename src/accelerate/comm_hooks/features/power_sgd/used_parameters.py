@@ -12,7 +12,10 @@ class UsedParameters:
 
     def __init__(self, specs: Collection[ParameterSpec]) -> None:
         self._used: set[ParameterSpec] = set()
-        self._watches = [AccumulationWatch(spec.parameter, partial(self._used.add, spec)) for spec in specs]
+        self._watches = [AccumulationWatch(spec.parameter, partial(self._note_use, spec)) for spec in specs]
+
+    def _note_use(self, spec: ParameterSpec, new_gradients: tuple) -> None:
+        self._used.add(spec)
 
     def unused_in(self, layout: Layout) -> Collection[ParameterSpec]:
         """The bucket's parameters that were not reached, or none if nothing is watched."""

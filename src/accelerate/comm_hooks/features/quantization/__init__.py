@@ -14,10 +14,10 @@ def _codec(bits: int) -> type:
     return {8: Int8Codec, 4: Int4Codec, 2: Int2Codec, 1: Int1Codec}[bits]
 
 
-def _fused_tables() -> type:
-    from .fused import FusedTables
+def _fused_classes() -> list[type]:
+    from .fused import FusedScaler, FusedTables
 
-    return FusedTables
+    return [FusedTables, FusedScaler]
 
 
 FEATURE = Feature(
@@ -33,5 +33,5 @@ FEATURE = Feature(
         Hook("int2", "14x fewer bytes, at some cost in loss", partial(_codec, 2), (RANDOM_SEED,), costs_loss=True),
         Hook("int1", "27x fewer bytes, at more cost in loss", partial(_codec, 1), (RANDOM_SEED,), costs_loss=True),
     ),
-    codec_tables=_fused_tables,
+    fused_classes=_fused_classes,
 )

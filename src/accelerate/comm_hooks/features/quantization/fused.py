@@ -1,6 +1,6 @@
-"""Encodes or decodes all tiles of a payload together with Triton's kernels, where those run."""
+"""Subclasses of the core's classes that work on a whole bucket in one launch of a Triton kernel, where Triton runs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -10,12 +10,14 @@ from torch import Tensor
 from ...codecs.base import Codec
 from ...codecs.tables import CodecTables
 from ...codecs.tiles import TileTable
+from ...collectives.scaler import Scaler
 from .kernels import give_up_on_triton, triton_for
 from .wire_format import Format
 
 
 if TYPE_CHECKING:
     from .kernels.triton_gpu import Table
+    from .kernels.triton_scaling import ScalingTable
 
 
 _FUSED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -43,24 +45,65 @@ class FusedTables(CodecTables):
         return Table(tables, self._is_one_shard)
 
     def encode(self, flat: Tensor, payload: Tensor, sender: int) -> None:
-        if not self._launch("encode", flat, payload, self._random.salt(sender) if self._random else 0):
+        salt = self._random.salt(sender) if self._random else 0
+        if not (self._uses_triton(flat) and _launch(self.table, self.table.encode, flat, payload, salt)):
             super().encode(flat, payload, sender)
 
     def decode(self, payloads: Tensor, flat: Tensor) -> None:
-        if not self._launch("decode", flat, payloads, 1 / payloads.shape[0]):
+        factor = 1 / payloads.shape[0]
+        if not (self._uses_triton(flat) and _launch(self.table, self.table.decode, flat, payloads, factor)):
             super().decode(payloads, flat)
 
-    def _launch(self, kernel: str, flat: Tensor, payload: Tensor, number: float) -> bool:
-        """Returns whether Triton has done it. Triton compiles at a first launch, and may fail there in many ways."""
-        if not (self._can_fuse and flat.dtype in _FUSED_TYPES and triton_for(device := flat.device)):
-            return False
-        # A failure of this copy is not Triton's.
-        self.table.on(device)
-        try:
-            getattr(self.table, kernel)(flat, payload, number)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            give_up_on_triton(device, error)
-            return False
-        return True
+    def _uses_triton(self, flat: Tensor) -> bool:
+        return self._can_fuse and flat.dtype in _FUSED_TYPES and triton_for(flat.device)
+
+
+class FusedScaler(Scaler):
+    """Scales all segments of a float32 tensor in one launch, where Triton runs."""
+
+    @cached_property
+    def table(self) -> "ScalingTable":
+        from .kernels.triton_scaling import ScalingTable
+
+        return ScalingTable(self.segments)
+
+    def find_peaks(self, flat: Tensor) -> Tensor:
+        if self._uses_triton(flat):
+            peaks = flat.new_zeros(len(self.segments))
+            if _launch(self.table, self.table.find_peaks, flat, peaks):
+                return peaks
+        return super().find_peaks(flat)
+
+    def scale(self, flat: Tensor, largest: Tensor, message: Tensor | None = None, factor: float = 1.0) -> None:
+        if not (self._uses_triton(flat) and _launch(self.table, self.table.scale, flat, largest, message, factor)):
+            super().scale(flat, largest, message, factor)
+
+    def unscale(self, flat: Tensor, largest: Tensor, message: Tensor | None = None) -> None:
+        if not (self._uses_triton(flat) and _launch(self.table, self.table.unscale, flat, largest, message)):
+            super().unscale(flat, largest, message)
+
+    def _uses_triton(self, flat: Tensor) -> bool:
+        return flat.dtype == torch.float32 and triton_for(flat.device)
+
+
+def _launch(table: "Table | ScalingTable", method: Callable[..., None], flat: Tensor, *arguments: object) -> bool:
+    """
+    Calls a method of `table` that launches a kernel, and returns whether the kernel has run.
+
+    Triton compiles a kernel at its first launch, and can fail there in many ways. torch's operations then take over.
+    """
+    # Outside the `try`, since a failure of this copy is not Triton's.
+    table_on_device = table.on(flat.device)
+    try:
+        # Triton launches on the current GPU, whichever holds the tensors. Entering a context takes the host some time.
+        if flat.is_cuda and flat.get_device() != torch.cuda.current_device():
+            with torch.cuda.device(flat.device):
+                method(flat, table_on_device, *arguments)
+        else:
+            method(flat, table_on_device, *arguments)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        give_up_on_triton(flat.device, error)
+        return False
+    return True

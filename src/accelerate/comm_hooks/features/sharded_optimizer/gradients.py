@@ -7,7 +7,7 @@ next average is then the old one plus the new one, as under plain DDP.
 
 import math
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from weakref import WeakSet
 
 import torch
@@ -30,6 +30,11 @@ from .placement import Placement
 from .state import ShardedState
 
 
+def _cut(rank: int, order: tuple[int, ...], bounds: tuple[int, ...]) -> tuple[Placement, tuple[int, int, int]]:
+    """A gradient's placement, and how many of its values lie before, in and after the shard of `rank`."""
+    return Placement(order, bounds), (bounds[rank], bounds[rank + 1] - bounds[rank], bounds[-1] - bounds[rank + 1])
+
+
 class ModelGradients:
     """
     Listens to the buckets of one DDP model whose optimizer may be sharded.
@@ -46,7 +51,7 @@ class ModelGradients:
         self.states: WeakSet[ShardedState] = WeakSet()
         self.are_averaged = False
         self._scatters = handle.settings.built_in.scatters
-        self._placement = cache(Placement)
+        self._cut = cache(partial(_cut, handle.group.rank()))
         self._requested: set[ParameterSpec] = set()
         self._watches: dict[ParameterSpec, AccumulationWatch] = {}
         self._contents: dict[ParameterSpec, Contents] = {}
@@ -66,7 +71,7 @@ class ModelGradients:
         spec.bounds = bounds if shardable and not conflicts else None
         self.hook.layouts.clear()
         if spec not in self._watches and spec.bounds is not None:
-            self._watches[spec] = AccumulationWatch(parameter, lambda: self._before_accumulating(spec))
+            self._watches[spec] = AccumulationWatch(parameter, partial(self._before_accumulating, spec))
 
     def sharded(self, spec: ParameterSpec) -> ShardedGradient | None:
         """The parameter's gradient, unless it is whole. It is guarded again if DDP has moved it to a new bucket."""
@@ -89,8 +94,10 @@ class ModelGradients:
                 "step. Add that term to the loss, run its backward first, or turn `shard_gradients` off."
             )
 
-    def _before_accumulating(self, spec: ParameterSpec) -> None:
+    def _before_accumulating(self, spec: ParameterSpec, new_gradients: tuple) -> None:
         self.are_averaged = False
+        if not self._earlier and spec.parameter.grad is None:
+            return
         if (gradient := self.sharded(spec)) is not None and gradient.contents.state == "averaged":
             self._prepare_to_average(spec, without_guard(gradient), gradient.contents.placement)
             gradient.contents.state = "accumulated"
@@ -112,6 +119,9 @@ class ModelGradients:
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
         if bucket.is_first and self._watches:
             refuse_capture(self.handle.device, "A backward pass under `shard_gradients`")
+            # The gradients are guarded when the backward pass ends, where DDP would not have written them yet.
+            if getattr(self.handle.model(), "require_manual_backward_finalization", False) and self.are_sharded:
+                raise RuntimeError("With `shard_gradients`, turn `require_manual_backward_finalization` off.")
         if sync.in_join and (self.are_sharded or sync.joined and not all(state.is_whole for state in self.states)):
             raise RuntimeError(
                 "A rank that has joined never steps its shards. Use `accelerator.join_uneven_inputs`, with "
@@ -132,7 +142,7 @@ class ModelGradients:
     def _guard(self) -> None:
         """Guards the gradients that DDP has just written, and fills them with NaN outside this rank's shards."""
         self._earlier.clear()
-        self.are_averaged, rank = True, self.transport.rank
+        self.are_averaged = True
         outside: list[Tensor] = []
         for spec in self._watches:
             gradient = spec.parameter.grad
@@ -141,13 +151,14 @@ class ModelGradients:
             if spec.bounds is None or gradient is None:
                 continue
             flat = flatten(values := without_guard(gradient), spec.order)
-            before, own, after = flat.tensor_split(spec.bounds[rank : rank + 2])
+            placement, sizes = self._cut(spec.order, spec.bounds)
+            before, own, after = flat.split_with_sizes(sizes)
             outside += before, after
             # A gradient that the script laid out in another order gives way to the copy.
             if flat.data_ptr() != values.data_ptr():
                 outside.append(values)
                 gradient = unflatten(flat, values.shape, spec.order)
-            contents = Contents(spec.parameter, self._placement(spec.order, spec.bounds), self.transport)
+            contents = Contents(spec.parameter, placement, self.transport)
             if isinstance(gradient, ShardedGradient):
                 # In place, for the aliases that the script may hold.
                 vars(gradient.contents).update(vars(contents))

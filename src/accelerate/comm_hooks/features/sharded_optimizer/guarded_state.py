@@ -41,6 +41,11 @@ class History:
     counter: Iterator[int] = field(default_factory=lambda: count(1))
     edited_at: Timestamp | None = None
 
+    def restart(self, origin: str, before_change: Callable[[], None]) -> None:
+        """Called when a step has updated the shard in place. Making a new object for every shard would be slow."""
+        self.origin, self.before_change = origin, before_change
+        self.edits, self.counter, self.edited_at = 0, count(1), None
+
 
 class StateShard(Guard):
     """A shard of optimizer state. It allows elementwise operators, and cuts an operand of the parameter's shape."""
@@ -51,11 +56,13 @@ class StateShard(Guard):
         "which is whole, and load it back on every rank."
     )
     history: History
+    # An ordinary tensor on the same memory, for the optimizer to step on.
+    plain: Tensor
 
     @classmethod
     def of(cls, tensor: Tensor, history: History) -> "StateShard":
         guarded = alias_as(cls, tensor)
-        guarded.history = history
+        guarded.history, guarded.plain = history, without_guard(tensor)
         return guarded
 
     def _assign(self, data: Tensor) -> None:
@@ -64,7 +71,7 @@ class StateShard(Guard):
         with self.history.lock:
             self.history.before_change()
             super()._assign(data)
-            self.history = data.history
+            self.history, self.plain = data.history, without_guard(data)
 
     @classmethod
     def _run(cls, operator: Operator, args: tuple, kwargs: dict) -> object:

@@ -1,7 +1,7 @@
 """Guards a sharded optimizer's state between steps, and saves and loads it in the plain optimizer's form."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
@@ -66,13 +66,6 @@ class ShardedState:
                 if isinstance(values[name], Tensor):
                     yield values, name, values[name], parameter
 
-    def _require_fit(self, optimizer: Optimizer) -> None:
-        for _, name, value, parameter in self._own_shards(optimizer):
-            if not isinstance(value, StateShard):
-                require_whole(name, value, parameter)
-            elif value.history.parameter is not parameter:
-                raise value.refusal("Moving it to another parameter")
-
     @contextmanager
     def updating(self, optimizer: Optimizer) -> Iterator[None]:
         """A block in which all ranks change the state. Meanwhile it holds this rank's shards as ordinary tensors."""
@@ -82,16 +75,15 @@ class ShardedState:
                 "A tensor of `optimizer.state_dict()` was changed in place, but a sharded optimizer's state dict is a "
                 "copy. Pass it to `load_state_dict` on every rank, or edit `optimizer.state`."
             )
-        self._require_fit(optimizer)
         rank, found = self._server.rank, list(self._own_shards(optimizer))
+        _require_fit(found)
         # A rank that is still saving must find its peers' state as it was.
         with self._server.changing(fence=True):
             self._server.publish(None)
             guards = {}
             for values, name, value, parameter in found:
                 if isinstance(value, StateShard):
-                    values[name] = shard = without_guard(value)
-                    guards[parameter, name] = (shard, value)
+                    values[name], guards[id(value.plain)] = value.plain, value
                 else:
                     values[name] = cut_tensor(name, value, parameter, self._placements[parameter], rank)
             del found
@@ -105,21 +97,21 @@ class ShardedState:
             self._loaded, self._replaced = None, []
             self._publish(optimizer, served)
 
-    def _guard(self, optimizer: Optimizer, guards: Mapping[tuple, tuple]) -> dict[Tensor, ParameterState]:
-        """Guards the shards, in the tensors of `guards` if they are the same. Returns them by parameter and name."""
+    def _guard(self, optimizer: Optimizer, guards: Mapping[int, StateShard]) -> dict[Tensor, ParameterState]:
+        """Guards the shards, and returns them by parameter and name. `guards` has the old ones, by `id(plain)`."""
         self._epoch, self._latest[:] = self._epoch + 1, [optimizer.state]
         served: dict[Tensor, ParameterState] = {}
         for values, name, shard, parameter in self._own_shards(optimizer):
             own = served.setdefault(parameter, {})
             own[name] = shard
-            own_shard = partial(self._placements[parameter].shard_of, rank=self._server.rank)
-            keep = partial(_keep_for_peers, own, name, shard)
-            history = History(parameter, own_shard, self._server.amending(), f"{self._epoch}/{name}", keep)
-            before, guard = guards.get((parameter, name), (None, None))
-            if before is shard:
+            origin, keep = f"{self._epoch}/{name}", partial(_keep_for_peers, own, name, shard)
+            if (guard := guards.get(id(shard))) is not None and guard.history.parameter is parameter:
                 # In place, for the aliases that the script may hold.
-                vars(guard.history).update(vars(history))
-            values[name] = guard if before is shard else StateShard.of(shard, history)
+                guard.history.restart(origin, keep)
+            else:
+                own_shard = partial(self._placements[parameter].shard_of, rank=self._server.rank)
+                guard = StateShard.of(shard, History(parameter, own_shard, self._server.amending(), origin, keep))
+            values[name] = guard
         return served
 
     def _publish(self, optimizer: Optimizer, served: dict[Tensor, ParameterState]) -> None:
@@ -158,7 +150,7 @@ class ShardedState:
 
     def _collect(self, optimizer: Optimizer) -> dict[Tensor, ParameterState]:
         """The whole state, on the CPU."""
-        self._require_fit(optimizer)
+        _require_fit(self._own_shards(optimizer))
         parameters, placements = parameters_of(optimizer), self._in_force
         whole, wanted, loaded = {}, [], self._loaded
         for index, parameter in enumerate(parameters):
@@ -212,6 +204,15 @@ class ShardedState:
             self._guard(optimizer, {})
             self._handed_out = []
             self._loaded = None if self.is_whole else {parameters[i]: to_cpu(v) for i, v in whole.items()}
+
+
+def _require_fit(shards: Iterable[tuple[ParameterState, str, Tensor, Tensor]]) -> None:
+    """Raises if the script has put a tensor into the state that is neither whole nor that parameter's own shard."""
+    for _, name, value, parameter in shards:
+        if not isinstance(value, StateShard):
+            require_whole(name, value, parameter)
+        elif value.history.parameter is not parameter:
+            raise value.refusal("Moving it to another parameter")
 
 
 def _at(shard: object, origin: str, edits: int) -> Tensor:

@@ -1,8 +1,8 @@
 """Steps this rank's shards with the real optimizer, and gathers the new weights."""
 
 from collections.abc import Sequence
-from itertools import chain
-from operator import itemgetter
+from itertools import chain, compress, count
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from ...collectives.memory_order import flatten, unflatten
 from ...config.table import HOOKS
 from ...runtime.batched import in_chunks
 from ...runtime.clock import Timestamp
-from ...runtime.executor import Job, Schedule
+from ...runtime.executor import Job, Schedule, wait_for_each
 from ...runtime.optimizers import parameters_of
 from ...runtime.transport import Transport
 from .assignment import Assignment
@@ -30,21 +30,54 @@ _CPU_CHUNK_BYTES = 2**22
 
 class _Entry(NamedTuple):
     """
-    A parameter in a step.
+    One parameter in an optimizer's step.
 
     Args:
-        shard: If it is cut, this rank's part of it.
-        sharded: Its values in the order of its placement, unless it is broadcast whole or has no placement.
-        is_rounded: Whether its update is gathered in few bits.
-        memory: Where and how it lay when these were made, unless they are a copy.
+        group: The index of the parameter's group in `optimizer.param_groups`.
+        shard: This rank's part of the parameter, if the parameter is cut.
+        sharded: The parameter's values in the order of its placement. It is `None` if the parameter is broadcast whole
+            or has no placement.
+        is_rounded: Whether the parameter's update is gathered in few bits.
+        is_copy: Whether `sharded` is a copy, because the parameter's memory layout has changed since `prepare`.
     """
 
     parameter: Tensor
+    group: int
     placement: Placement | None = None
     shard: Tensor | None = None
     sharded: Sharded | None = None
     is_rounded: bool = False
-    memory: tuple | None = None
+    is_copy: bool = False
+
+
+class _Chunk(NamedTuple):
+    """
+    Parameters that are stepped together, and whose new weights are then sent while the next chunk is stepped.
+
+    Args:
+        exact: The vectors that are gathered exactly, in lists of one type.
+        rounded: Likewise, the vectors whose updates are gathered in few bits.
+        broadcasts: Each parameter that one rank steps whole and sends, with that rank.
+    """
+
+    entries: list[_Entry]
+    exact: list[list[Sharded]]
+    rounded: list[list[Sharded]]
+    broadcasts: list[tuple[Tensor, int]]
+
+    @classmethod
+    def of(cls, entries: list[_Entry]) -> "_Chunk":
+        def vectors(is_rounded: bool) -> list[list[Sharded]]:
+            alike = [entry for entry in entries if entry.sharded and entry.is_rounded == is_rounded]
+            runs = in_chunks(alike, itemgetter(0), _CPU_CHUNK_BYTES)
+            return [[entry.sharded for entry in run if entry.sharded] for run in runs]
+
+        broadcasts = [
+            (parameter, placement.owner)
+            for parameter, _, placement, _, sharded, *_ in entries
+            if placement and placement.owner is not None and sharded is None and parameter.numel()
+        ]
+        return cls(entries, vectors(False), vectors(True), broadcasts)
 
 
 def _shard_of(gradient: Tensor, placement: Placement, rank: int) -> Tensor:
@@ -54,11 +87,10 @@ def _shard_of(gradient: Tensor, placement: Placement, rank: int) -> Tensor:
     return placement.shard_of(without_guard(gradient).to_dense(), rank)
 
 
-def _then_copy_back(job: Job, entries: Sequence[_Entry]) -> Job:
-    """A parameter whose layout has changed since `prepare` is gathered in a copy."""
-    yield from job
-    for parameter, placement, _, sharded, _, memory in entries:
-        if memory is None and placement and sharded:
+def _copy_back(chunks: Sequence[_Chunk]) -> None:
+    """Writes the weights that have been gathered in a copy into their parameters."""
+    for parameter, _, placement, _, sharded, _, is_copy in chain(*(chunk.entries for chunk in chunks)):
+        if is_copy and placement and sharded:
             parameter.copy_(unflatten(sharded.flat.view(parameter.dtype), parameter.shape, placement.order))
 
 
@@ -76,81 +108,80 @@ class Stepper:
         if weights != "exact":
             codec = HOOKS[weights].implementation().seeded(settings.option("random_seed"))
             self._rounding = Gather(self._transport, settings.option("within_node"), codec)
-        self._entries: dict[int, _Entry] = {}
+        self._chunks: list[_Chunk] = []
+        self._planned_for: object = None
 
-    def _entry(self, key: int, parameter: Tensor) -> _Entry:
-        """Views take the host longer than a device takes to step them, so they are kept while they hold."""
-        memory, rank = (parameter.data_ptr(), parameter.stride(), parameter.dtype), self._transport.rank
-        if (entry := self._entries.get(id(parameter))) is not None and entry.memory == memory:
-            return entry
-        self._entries.pop(id(parameter), None)
+    def _plan(self, optimizer: Optimizer) -> list[_Chunk]:
+        """
+        Returns the chunks of a step.
+
+        Making a view takes the host longer than a GPU takes to step it. So the chunks are kept for as long as the same
+        parameters are trained and lie in the same memory.
+        """
+        parameters, sizes = parameters_of(optimizer), [len(group["params"]) for group in optimizer.param_groups]
+        is_stepped = [each.requires_grad or each.grad is not None for each in parameters]
+        memory = [list(map(read, parameters)) for read in (id, Tensor.data_ptr, Tensor.stride, attrgetter("dtype"))]
+        if (situation := (sizes, is_stepped, memory, len(self._assignment.placements))) != self._planned_for:
+            # The old views must not keep memory alive that the parameters have left.
+            self._chunks = []
+            groups = [index for index, size in enumerate(sizes) for _ in range(size)]
+            entries = [self._entry(key, parameters[key], groups[key]) for key in compress(count(), is_stepped)]
+            # An optimizer that we do not know may count its calls, so it gets one.
+            runs = in_chunks(entries, itemgetter(0), _CPU_CHUNK_BYTES) if self._assignment.may_cut else [entries]
+            self._chunks = list(map(_Chunk.of, runs))
+            self._planned_for = None if any(entry.is_copy for entry in entries) else situation
+        return self._chunks
+
+    def _entry(self, key: int, parameter: Tensor, group: int) -> _Entry:
         if (placement := self._assignment.placements.get(parameter)) is None or not parameter.numel():
-            return _Entry(parameter, placement)
-        is_rounded = bool(self._rounding) and parameter not in self._assignment.excluded
+            return _Entry(parameter, group, placement)
+        rank, is_rounded = self._transport.rank, bool(self._rounding) and parameter not in self._assignment.excluded
         flat, bounds = flatten(parameter.detach(), placement.order), placement.bounds
         is_view = flat.data_ptr() == parameter.data_ptr() and flat.is_contiguous()
         if placement.owner is not None:
             if not (is_rounded and is_view):
-                return _Entry(parameter, placement)
+                return _Entry(parameter, group, placement)
             bounds = bounds_of_one(len(flat), placement.owner, self._transport.size)
         shard = flat[bounds[rank] : bounds[rank + 1]] if placement.bounds else None
         sharded = Sharded.of(flat, [parameter.shape[each] for each in placement.order], key, bounds, rank)
-        entry = _Entry(parameter, placement, shard, sharded, is_rounded, memory if is_view else None)
-        if is_view:
-            self._entries[id(parameter)] = entry
-        return entry
+        return _Entry(parameter, group, placement, shard, sharded, is_rounded, not is_view)
 
-    def _jobs(self, entries: Sequence[_Entry]) -> list[Job]:
-        """The jobs that gather `entries`. Call it before they are stepped, and run the jobs after."""
-        jobs = []
-        for gather, is_rounded in ((self._exact, False), (self._rounding, True)):
-            alike = [entry for entry in entries if entry.sharded and entry.is_rounded == is_rounded]
-            for chunk in in_chunks(alike, itemgetter(0), _CPU_CHUNK_BYTES):
-                assert gather is not None
-                sharded = [entry.sharded for entry in chunk if entry.sharded]
-                old = torch.cat([each.own for each in sharded]) if is_rounded else None
-                jobs.append(
-                    _then_copy_back(gather.values(sharded) if old is None else gather.updates(sharded, old), chunk)
-                )
-        for parameter, placement, _, sharded_one, *_ in entries:
-            if placement and placement.owner is not None and sharded_one is None and parameter.numel():
-                jobs.append(self._exact.broadcast(parameter.detach(), placement.owner))
-        return jobs
+    def _jobs(self, chunk: _Chunk) -> list[Job]:
+        """Returns the jobs that gather the chunk's new weights. Call it before the step, and run the jobs after."""
+        jobs = list(map(self._exact.values, chunk.exact))
+        for vectors in chunk.rounded:
+            assert self._rounding is not None
+            jobs.append(self._rounding.updates(vectors, old=torch.cat([each.own for each in vectors])))
+        return jobs + [self._exact.broadcast(parameter.detach(), owner) for parameter, owner in chunk.broadcasts]
 
     def step_and_gather(self, optimizer: Optimizer) -> list[tuple[Timestamp, Timestamp]]:
         """Steps the parameters, and brings all ranks the new weights. Returns the intervals spent in gathering."""
-        numbered = [
-            (key, p) for key, p in enumerate(parameters_of(optimizer)) if p.requires_grad or p.grad is not None
-        ]
-        schedule, device, waits = Schedule(), self._transport.device, []
-        # An optimizer that we do not know may count its calls, so it gets one.
-        chunks = list(in_chunks(numbered, itemgetter(1), _CPU_CHUNK_BYTES)) if self._assignment.may_cut else [numbered]
+        chunks, schedule, device, waits = self._plan(optimizer), Schedule(), self._transport.device, []
         for chunk in chunks:
-            jobs = self._jobs(entries := [self._entry(*each) for each in chunk])
-            self._step(optimizer, entries)
+            jobs = self._jobs(chunk)
+            self._step(optimizer, chunk.entries)
             start = Timestamp(device)
-            for work in chain(*map(schedule.add, jobs), schedule.drain() if chunk is chunks[-1] else ()):
-                work.wait()
+            wait_for_each(chain(*map(schedule.add, jobs), schedule.drain() if chunk is chunks[-1] else ()))
             waits.append((start, Timestamp(device)))
+        if self._planned_for is None:
+            _copy_back(chunks)
+            self._chunks = []
         return waits
 
     def step_whole(self, optimizer: Optimizer) -> None:
-        self._step(optimizer, list(map(_Entry, parameters_of(optimizer))))
+        groups = enumerate(optimizer.param_groups)
+        self._step(optimizer, [_Entry(parameter, index) for index, group in groups for parameter in group["params"]])
 
     def _step(self, optimizer: Optimizer, entries: Sequence[_Entry]) -> None:
         """Steps this rank's shards. A parameter without a placement is stepped whole."""
         rank, pairs = self._transport.rank, []
-        for parameter, placement, shard, *_ in entries:
+        groups = [{**group, "params": []} for group in optimizer.param_groups]
+        for parameter, group, placement, shard, _, _, _ in entries:
             if (gradient := parameter.grad) is not None and (placement is None or placement.is_held_by(rank)):
                 if placement is not None and shard is not None:
                     shard.grad = _shard_of(gradient, placement, rank)
-                pairs.append((parameter, parameter if shard is None else shard))
-        # By identity, since a tensor's hash is a call in Python.
-        stand_ins = {id(parameter): stand_in for parameter, stand_in in pairs}
-        groups = [
-            {**group, "params": [stand_ins[key] for key in map(id, group["params"]) if key in stand_ins]}
-            for group in optimizer.param_groups
-        ]
+                groups[group]["params"].append(stand_in := parameter if shard is None else shard)
+                pairs.append((parameter, stand_in))
         state = {stand_in: own for p, stand_in in pairs if (own := optimizer.state.get(p)) is not None}
         with self._inner.holding(groups, state) as inner:
             # What GradScaler hands to a fused optimizer.
@@ -162,5 +193,5 @@ class Stepper:
                     if entry.shard is not None:
                         entry.shard.grad = None
             optimizer.state.update({p: own for p, stand_in in pairs if (own := inner.state.get(stand_in))})
-        for group, stepped in zip(optimizer.param_groups, groups):
-            group.update(stepped, params=group["params"])
+        for group_of_user, stepped in zip(optimizer.param_groups, groups):
+            group_of_user.update(stepped, params=group_of_user["params"])

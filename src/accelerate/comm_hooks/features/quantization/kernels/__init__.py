@@ -12,6 +12,7 @@ from . import torch_ops
 
 # By type of device. ROCm's devices are of type "cuda" too.
 _uses_triton = {"cuda": True}
+_TRITON_KERNELS = f"{__name__}.triton_gpu"
 
 
 @cache
@@ -29,12 +30,14 @@ def _choose(device_type: str) -> tuple[ModuleType, str]:
 
 def triton_for(device: torch.device) -> bool:
     """Whether Triton's kernels run on `device`. They take whole payloads, through `FusedTables`."""
-    if _uses_triton.get(device.type) and f"{__name__}.triton_gpu" not in sys.modules:
+    uses_triton = _uses_triton.get(device.type, False)
+    if uses_triton and _TRITON_KERNELS not in sys.modules:
         try:
-            importlib.import_module(f"{__name__}.triton_gpu")
+            importlib.import_module(_TRITON_KERNELS)
         except Exception as error:
             give_up_on_triton(device, error)
-    return _uses_triton.get(device.type, False)
+            return False
+    return uses_triton
 
 
 def give_up_on_triton(device: torch.device, error: Exception) -> None:

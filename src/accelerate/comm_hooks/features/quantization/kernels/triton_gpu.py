@@ -1,7 +1,6 @@
 """Launches Triton's kernels on all tiles of a message at once, whatever their codecs."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import cache, partial
 
 import numpy
@@ -157,27 +156,18 @@ class Table:
         # Copied once to each device. Only the stream that first asks is ordered after that copy.
         self.on = cache(partial(to_device, torch.from_numpy(self.array)))
 
-    def encode(self, flat: Tensor, payload: Tensor, salt: int) -> None:
-        scratch = torch.empty(self.room, dtype=torch.float32, device=flat.device)
+    def encode(self, flat: Tensor, table: Tensor, payload: Tensor, salt: int) -> None:
+        """Writes the tiles of `flat` into `payload`. `table` is what `on` gives for their device."""
+        # Only quantized tiles use the scratch memory. Without any, the kernel still needs a pointer.
+        scratch = flat.new_empty(self.room, dtype=torch.float32) if self.format else table
         # The salt stays in int32's range, or its size would choose its type.
-        arguments = _as_argument(flat), self.on(flat.device), payload, scratch, (salt + 2**31) % 2**32 - 2**31
-        with torch.cuda.device(flat.device) if flat.is_cuda else nullcontext():
-            for stages, parts in self.encodings:
-                encode_kernel[self.count, parts](
-                    *arguments, stages, self.format, KINDS[flat.dtype], enable_fp_fusion=True, **self.options
-                )
+        arguments = _as_argument(flat), table, payload, scratch, (salt + 2**31) % 2**32 - 2**31
+        for stages, parts in self.encodings:
+            kernel, kind = encode_kernel[self.count, parts], KINDS[flat.dtype]
+            kernel(*arguments, stages, self.format, kind, enable_fp_fusion=True, **self.options)
 
-    def decode(self, flat: Tensor, payloads: Tensor, factor: float) -> None:
+    def decode(self, flat: Tensor, table: Tensor, payloads: Tensor, factor: float) -> None:
         """Writes into `flat` the sum of the rows of `payloads`, each times `factor`."""
-        arguments = (
-            _as_argument(flat),
-            self.on(flat.device),
-            payloads,
-            payloads.shape[0],
-            payloads.stride(0) // 8,
-            factor,
-        )
-        with torch.cuda.device(flat.device) if flat.is_cuda else nullcontext():
-            decode_kernel[self.count, self.parts](
-                *arguments, self.format, KINDS[flat.dtype], enable_fp_fusion=False, **self.options
-            )
+        arguments = _as_argument(flat), table, payloads, payloads.shape[0], payloads.stride(0) // 8, factor
+        kernel, kind = decode_kernel[self.count, self.parts], KINDS[flat.dtype]
+        kernel(*arguments, self.format, kind, enable_fp_fusion=False, **self.options)

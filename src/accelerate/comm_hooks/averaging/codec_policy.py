@@ -16,7 +16,7 @@ from ..runtime.notices import Notices
 from ..runtime.transport import Transport
 
 
-class Routes:
+class CodecPolicy:
     """
     The tensors of one model that need a finer codec than the hook's, by `Segment.key`. They are the same on all ranks.
 
@@ -32,6 +32,11 @@ class Routes:
         self.masked: Set[int] = frozenset()
         self.starved: Set[int] = frozenset()
         self.loses_zeros = self.can_starve = False
+
+    def note_codec(self, codec: Codec) -> None:
+        """Records that the model's tensors may travel in `codec`."""
+        self.loses_zeros |= codec.keeping_zeros() != codec
+        self.can_starve |= codec.can_starve
 
     def set_masked(self, keys: Set[int]) -> None:
         if new := sorted(keys - self.masked):
@@ -52,32 +57,33 @@ class Routes:
         self.starved = self.starved | keys
 
 
-class RoutedCollective:
-    """Averages each segment through the collective of the codec that `routes` gives it."""
+class PerTensorCollective:
+    """Averages each segment through the collective of the codec that `policy` gives it."""
 
-    def __init__(self, transport: Transport, codec: Codec, timer: Timer, within_node: str, routes: Routes) -> None:
-        self._codec, self._routes = codec, routes
-        routes.loses_zeros |= codec.keeping_zeros() != codec
-        routes.can_starve |= codec.can_starve
+    def __init__(
+        self, transport: Transport, codec: Codec, timer: Timer, within_node: str, policy: CodecPolicy
+    ) -> None:
+        self._codec, self._policy = codec, policy
+        policy.note_codec(codec)
         self._usual = make_collective(transport, codec, timer, within_node)
         self._finer = cache(lambda finer: make_collective(transport, finer, timer, unrounded(within_node)))
         self.connect = self._usual.connect
 
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        for collective, own in self._split(segments):
-            yield from collective.all_reduce(flat, own)
+        if not (self._policy.masked or self._policy.starved):
+            return self._usual.all_reduce(flat, segments)
+        return (job for collective, own in self._split(segments) for job in collective.all_reduce(flat, own))
 
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        for collective, own in self._split(segments):
-            yield from collective.reduce_scatter(flat, own)
+        if not (self._policy.masked or self._policy.starved):
+            return self._usual.reduce_scatter(flat, segments)
+        return (job for collective, own in self._split(segments) for job in collective.reduce_scatter(flat, own))
 
     def _split(self, segments: tuple[Segment, ...]) -> list[tuple[Collective, tuple[Segment, ...]]]:
-        routes = self._routes
-        if not (routes.masked or routes.starved):
-            return [(self._usual, segments)]
+        policy = self._policy
         by_codec: dict[Codec, list[Segment]] = {}
         for segment in segments:
-            codec = self._codec.keeping_zeros() if segment.key in routes.masked else self._codec
-            is_starved = segment.key in routes.starved and codec.can_starve
+            codec = self._codec.keeping_zeros() if segment.key in policy.masked else self._codec
+            is_starved = segment.key in policy.starved and codec.can_starve
             by_codec.setdefault(Bf16Codec() if is_starved else codec, []).append(segment)
         return [(self._usual if c == self._codec else self._finer(c), tuple(own)) for c, own in by_codec.items()]
