@@ -20,9 +20,10 @@ import torch
 import torch.distributed as dist
 
 from .clock import Timestamp, adopt_device, has_streams, is_supported
-from .exit_status import is_failing, last_error, watch_sys_exit
+from .exit_status import is_failing, last_error
 from .gloo import SILENT_TAG, hang_up, hang_up_where_gloo, open_gloo, shared_name
 from .lifetime import at_exit
+from .recorder_internals import has_unfinished_collective
 from .subgroups import all_shared_subgroups
 from .torch_internals import all_groups, group_store, group_timeout, separate_connection
 
@@ -36,6 +37,8 @@ _POLLS_A_PROBE = 10
 _GRACE_SECONDS, _SAVE_GRACE_SECONDS = 3, 20
 # How long a rank may take to repeat what the rank that asks has done since the last step.
 _CATCH_UP_SECONDS = 30
+# How long a collective may stay unfinished, once a rank has left its script, before that rank is told to exit.
+_STUCK_SECONDS = 10
 _IN_A_STEP = "is in the middle of an optimizer step"
 _NOT_PLAIN = "objects other than tensors and plain data; allow them with `torch.serialization.add_safe_globals`"
 
@@ -74,7 +77,6 @@ class StateServer:
         # Streams come from a small pool for each priority, so an ordinary one could be the hook's or NCCL's own.
         self._stream = torch.get_device_module(device).Stream(device, priority=-1) if has_streams(device) else None
         self._earlier_error = last_error()
-        watch_sys_exit()
         self.rank: int = group.rank()
         self.size: int = group.size()
         if self.rank == 0 and not is_supported(device):
@@ -94,7 +96,8 @@ class StateServer:
         self._version = 0
         # Saves of this version that a peer is expected to make, less those that it has made.
         self._owed = 0
-        self._is_answering = False
+        self._is_answering = self._is_exiting = False
+        self._checked_at = self._unstuck_at = time.monotonic()
         self._part: Callable[[list], Part] | None = None
         self._released = threading.Event()
         self._stopped = threading.Event()
@@ -278,14 +281,35 @@ class StateServer:
                 while store.check([f"request/{answered + 1}"]):
                     answered += 1
                     self._answer(gloo, store, answered)
-                if self._released.is_set():
+                if not self._released.is_set():
+                    self._report_if_stuck(store)
+                else:
                     if store.add("released", int(polls == 0)) == self.size:
                         self._leave(store)
                         break
+                    if self._is_exiting:
+                        store.set("exiting", "")
+                        if store.check(["stuck"]):
+                            break
                     if polls % _POLLS_A_PROBE == _POLLS_A_PROBE - 1:
                         # Raises if that rank has died, and so on around the ring.
                         gloo.recv([torch.empty(1, device="cpu")], (self.rank + 1) % self.size, SILENT_TAG)
                     polls += 1
+
+    def _report_if_stuck(self, store: dist.Store) -> None:
+        """
+        Tells the ranks that only stay for a save to exit, if this rank seems to be waiting for them in a collective.
+
+        Such a rank may have called `sys.exit(1)`, which it cannot tell from a success. On NCCL, only its exit makes
+        the launcher end the job.
+        """
+        if (now := time.monotonic()) < self._checked_at + 1:
+            return
+        self._checked_at = now
+        if not (store.check(["exiting"]) and has_unfinished_collective(is_sure=True)):
+            self._unstuck_at = now
+        elif now > self._unstuck_at + _STUCK_SECONDS:
+            store.set("stuck", "")
 
     def _leave(self, store: dist.Store) -> None:
         """Counts this rank out. Rank 0 may hold the store, so it waits to go last."""
@@ -301,6 +325,7 @@ class StateServer:
     def _linger(self) -> None:
         """At exit, goes on serving until the other ranks are done too. A rank that is failing stays only briefly."""
         start, failing = _start_of_exit(), is_failing(self._earlier_error)
+        self._is_exiting = True
         self.release()
         try:
             self._thread.join(0 if failing else 1)

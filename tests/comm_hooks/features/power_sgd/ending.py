@@ -2,11 +2,14 @@
 
 import sys
 import time
-from contextlib import suppress
 
 import torch
 
-from accelerate import Accelerator
+
+original_exit = sys.exit
+
+from accelerate import Accelerator  # noqa: E402
+from accelerate.comm_hooks.runtime import state_server  # noqa: E402
 
 
 def main(how, folder):
@@ -16,6 +19,13 @@ def main(how, folder):
     model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
     accelerator.backward(model(torch.randn(8, 64)).square().sum())
     optimizer.step()
+    assert sys.exit is original_exit
+    if how == "status":
+        # As on NCCL, where a rank that stays cannot make a peer's collective fail.
+        state_server.hang_up_where_gloo, state_server._STUCK_SECONDS = lambda groups: None, 1
+        if not accelerator.is_main_process:
+            return 7
+        accelerator.wait_for_everyone()
     if accelerator.is_main_process:
         # Beyond the grace that a failing rank gives.
         time.sleep(600 if how == "fail" else 4)
@@ -24,10 +34,9 @@ def main(how, folder):
         accelerator.save_state(folder)
     if how == "interrupt":
         raise KeyboardInterrupt
-    # An exit that the script catches is no failure.
-    with suppress(SystemExit):
-        sys.exit(1)
-    return 7 if how == "fail" else 0
+    if how == "fail":
+        raise RuntimeError("the script has failed")
+    return 0
 
 
 sys.exit(main(*sys.argv[1:]))

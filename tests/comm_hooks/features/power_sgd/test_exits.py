@@ -17,14 +17,20 @@ def start_ranks(how, folder):
     return [start(command, {**shared, "RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
 
 
-def test_a_failing_status_ends_the_process_whatever_the_others_do(tmp_path):
+def test_an_exception_ends_the_process_whatever_the_others_do(tmp_path):
     main, other = start_ranks("fail", tmp_path)
     try:
-        finish(other, succeeds=False, deadline=90)
-        assert other.returncode == 7 and main.poll() is None
+        assert "the script has failed" in finish(other, succeeds=False, deadline=90) and main.poll() is None
     finally:
         main.send_signal(signal.SIGKILL)
         finish(main, succeeds=False)
+
+
+def test_a_rank_that_has_called_sys_exit_leaves_once_a_peer_waits_for_it(tmp_path):
+    main, other = ranks = start_ranks("status", tmp_path)
+    for rank in reversed(ranks):
+        finish(rank, succeeds=False, deadline=90)
+    assert (main.returncode, other.returncode) == (1, 7)
 
 
 @pytest.mark.parametrize("how", ["succeed", "interrupt"])

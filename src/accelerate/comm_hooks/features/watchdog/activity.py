@@ -13,7 +13,7 @@ import traceback
 from types import FrameType
 from typing import NamedTuple
 
-from .watchdog_internals import has_unfinished_collective
+from ...runtime.recorder_internals import has_unfinished_collective
 
 
 _COMMUNICATES = ("torch.distributed.", "accelerate.comm_hooks.")
