@@ -1,4 +1,9 @@
-"""`accelerate comm-bench`: which hook should I use on these machines?"""
+"""
+The command `accelerate comm-bench`, which times the communication hooks on the user's machines and recommends one.
+
+This module checks the flags, and then has `accelerate launch` start this same module on every rank. Each rank
+continues in `comm_bench_rank.py`. `comm_hooks/features/bench/__init__.py` describes the whole run.
+"""
 
 import argparse
 import copy
@@ -24,11 +29,17 @@ _DESCRIPTION = (
     "`accelerate launch`. If a script and its arguments follow, that is what is timed, and otherwise a built-in "
     "transformer: `accelerate comm-bench --cpu --num_processes 2 train.py --epochs 3`."
 )
-_IS_RANK = "ACCELERATE_COMM_BENCH_RANK"
+_IS_RANK_VARIABLE = "ACCELERATE_COMM_BENCH_RANK"
 _OWN_FLAGS = ("hooks", "workload", "steps", "json", "plot", *SIZES)
 
 
 def comm_bench_command_parser(subparsers: argparse._SubParsersAction | None = None) -> argparse.ArgumentParser:
+    """
+    Returns the command's parser, as a subcommand of `subparsers` if that is given.
+
+    Besides the command's own flags, the parsed arguments have `launcher_flags`, which holds the flags for
+    `accelerate launch`, and `script`, which holds the script and its arguments. Either list may be empty.
+    """
     settings: dict = {"description": _DESCRIPTION, "allow_abbrev": False}
     parser = subparsers.add_parser("comm-bench", **settings) if subparsers else argparse.ArgumentParser(**settings)
     parser.add_argument("--hooks", help="The hooks to time, separated by commas. Defaults to the built-in ones.")
@@ -38,9 +49,13 @@ def comm_bench_command_parser(subparsers: argparse._SubParsersAction | None = No
         "compute_loss), where compute_loss(model) gives one batch's loss.",
     )
     for name, default in SIZES.items():
-        parser.add_argument(f"--{name}", type=int, help=f"Of the built-in transformer. Defaults to {default}.")
+        parser.add_argument(
+            f"--{name}",
+            type=int,
+            help=f"The {name.replace('_', ' ')} of the built-in transformer. Defaults to {default}.",
+        )
     parser.add_argument(
-        "--steps", type=int, help="The most steps to time for each hook. Defaults to 12, or 6 of a script."
+        "--steps", type=int, help="The most steps to time for each hook. Defaults to 12, or to 6 with a script."
     )
     parser.add_argument("--json", help="A file to write the results to.")
     parser.add_argument("--plot", help="An image file to draw the results in. Needs matplotlib.")
@@ -51,23 +66,38 @@ def comm_bench_command_parser(subparsers: argparse._SubParsersAction | None = No
         "kernel prevents that, and a script is refused where the kernel cannot.",
     )
     parser.set_defaults(func=comm_bench_command)
+    # argparse rejects flags that it does not know, but here they belong to `accelerate launch` or to the script.
     vars(parser)["parse_known_args"] = partial(_keep_launcher_flags, parser.parse_known_args)
     return parser
 
 
 def _script_start(words: list[str]) -> int:
-    """Where the script's name stands, or the end. Only the launcher knows which of its flags take a value."""
-    parser, end = launch_command_parser(), ["no script"] * 2
+    """
+    Returns the index of the script's name in the command line `words`, or `len(words)` if there is no script.
+
+    This uses the parser of `accelerate launch`, because only that parser knows which launcher flags take a value.
+    """
+    parser = launch_command_parser()
+    # The launcher's parser requires a script. The second placeholder is for a last flag that consumes the first.
+    placeholders = ["no script", "no script"]
     for name in _OWN_FLAGS:
         parser.add_argument(f"--{name}")
     parser.add_argument("--allow_writes", action="store_true")
-    script = parser.parse_known_args([w for w in words if w not in ("-h", "--help")] + end)[0].training_script
+    without_help = [word for word in words if word not in ("-h", "--help")]
+    script = parser.parse_known_args(without_help + placeholders)[0].training_script
+    # Compare by identity, because the value of an earlier flag may be spelled like the script's name.
     return next((index for index, word in enumerate(words) if word is script), len(words))
 
 
 def _keep_launcher_flags(
     parse: Callable, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
 ) -> tuple[argparse.Namespace, list]:
+    """
+    Stands in for the parser's `parse_known_args`, of which `parse` is the original, and reports no word as unknown.
+
+    Unknown flags before the script are stored as `launcher_flags`. The script and all later words are stored as
+    `script`.
+    """
     words = list(sys.argv[1:] if args is None else args)
     start = _script_start(words)
     parsed, unknown = parse(words[:start], namespace)
@@ -75,13 +105,21 @@ def _keep_launcher_flags(
     return parsed, []
 
 
-def _hooks(args: argparse.Namespace) -> list[str] | None:
-    names = [str(parse_hook(name)) for name in args.hooks.split(",")] if args.hooks else None
-    return names and [name for name in dict.fromkeys(names) if name != NO_HOOK.name]
+def _requested_hooks(args: argparse.Namespace) -> list[str] | None:
+    """
+    Returns the names in `--hooks` without duplicates, or `None` if the flag was not given.
+
+    "no" is dropped, because plain training is always timed. Raises `ValueError` for a name that is not a hook's.
+    """
+    if not args.hooks:
+        return None
+    names = [str(parse_hook(name)) for name in args.hooks.split(",")]
+    return [name for name in dict.fromkeys(names) if name != NO_HOOK.name]
 
 
-def _check(args: argparse.Namespace) -> None:
-    _hooks(args)
+def _check_flags(args: argparse.Namespace) -> None:
+    """Raises `ValueError` if the command's own flags are invalid or conflict, or an output file cannot be written."""
+    _requested_hooks(args)
     for name in ("steps", *SIZES):
         if getattr(args, name) is not None:
             named(f"--{name}", number(1, whole=True), getattr(args, name))
@@ -106,9 +144,9 @@ def _check(args: argparse.Namespace) -> None:
             raise ValueError(f"matplotlib cannot draw {args.plot}. End its name in .png, .svg or .pdf.")
 
 
-def _resolved(launch: argparse.Namespace) -> argparse.Namespace:
-    """With the config file's values."""
-    # The launch itself will give the same warnings.
+def _with_config_defaults(launch: argparse.Namespace) -> argparse.Namespace:
+    """Returns a copy of the launcher's arguments, completed from the config file as `accelerate launch` does it."""
+    # The real launch will print the same warnings, so they are silenced here.
     logging.disable(logging.WARNING)
     try:
         return _validate_launch_command(copy.deepcopy(launch))[0]
@@ -117,6 +155,7 @@ def _resolved(launch: argparse.Namespace) -> argparse.Namespace:
 
 
 def _check_script(launch: argparse.Namespace) -> None:
+    """Raises `ValueError` if the script does not exist, or would be launched in a way that cannot be timed."""
     if launch.no_python:
         raise ValueError("It times a script from inside, so it needs a Python one. Leave out `--no_python`.")
     if not (launch.module or os.path.exists(launch.training_script)):
@@ -125,25 +164,26 @@ def _check_script(launch: argparse.Namespace) -> None:
         raise ValueError("It times scripts under DDP and FSDP2, not under DeepSpeed, Megatron-LM or on a TPU.")
 
 
-def _launch(args: argparse.Namespace) -> None:
+def _launch_ranks(args: argparse.Namespace) -> None:
+    """Has `accelerate launch` start this module on each rank with the same flags, and waits for the ranks to end."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from .comm_bench_rank import ALONE
+    from .comm_bench_rank import ONLY_ONE_PROCESS
 
     launch = launch_command_parser().parse_args([*args.launcher_flags, *(args.script or ["no script"])])
-    resolved = _resolved(launch)
+    resolved = _with_config_defaults(launch)
     if args.script:
         _check_script(resolved)
     if resolved.num_processes < 2:
-        raise ValueError(ALONE)
-    own = [f"--{name}={getattr(args, name)}" for name in _OWN_FLAGS if getattr(args, name) is not None]
+        raise ValueError(ONLY_ONE_PROCESS)
+    own_flags = [f"--{name}={getattr(args, name)}" for name in _OWN_FLAGS if getattr(args, name) is not None]
     switches = {"--allow_writes": args.allow_writes, "--module": launch.module}
-    launch.training_script_args = [*own, *(flag for flag, is_on in switches.items() if is_on), *args.script]
+    launch.training_script_args = [*own_flags, *(flag for flag, is_on in switches.items() if is_on), *args.script]
     launch.module, launch.training_script = True, "accelerate.commands.comm_bench"
     try:
-        # Without it, a rank that a launcher failed to mark as one would launch ranks of its own.
-        with patch_environment(**{_IS_RANK: "1"}):
+        # Without this variable, a process to which the launcher gave no rank variables would launch ranks again.
+        with patch_environment(**{_IS_RANK_VARIABLE: "1"}):
             launch_command(launch)
     except ChildFailedError:
         raise ValueError("It has stopped, for the reason above.") from None
@@ -152,14 +192,20 @@ def _launch(args: argparse.Namespace) -> None:
 
 
 def comm_bench_command(args: argparse.Namespace) -> None:
+    """
+    Runs `accelerate comm-bench`. A `ValueError` ends the process with its message and no traceback.
+
+    In the process that the user has started, this launches the ranks. In a process that is a rank already, whether
+    from that launch, torchrun or mpirun, this runs the benchmark.
+    """
     from .comm_bench_rank import run_rank
 
     try:
-        _check(args)
-        if has_outer_launcher() or _IS_RANK in os.environ:
-            run_rank(args, _hooks(args))
+        _check_flags(args)
+        if has_outer_launcher() or _IS_RANK_VARIABLE in os.environ:
+            run_rank(args, _requested_hooks(args))
         else:
-            _launch(args)
+            _launch_ranks(args)
     except ValueError as error:
         sys.exit(f"accelerate comm-bench: {error}")
     except KeyboardInterrupt:

@@ -1,9 +1,14 @@
 """
-Runs the user's script: `python -P bootstrap.py FOLDER SCRATCH SOCKET [-m] SCRIPT [ARGUMENTS]`.
+The entry point of the process that runs the user's script for `comm-bench`. `runner.py` starts it as:
 
-Unless SCRATCH is empty, the script is first confined to the two folders, and gets an overlay for its other writes.
-This module leaves it to the script to import accelerate, since a script may set variables that libraries read on
-import.
+    python -P bootstrap.py FOLDER SCRATCH SOCKET [-m] SCRIPT [ARGUMENTS]
+
+FOLDER holds the plan and the status file. SOCKET is the descriptor of a socket that leads to the parent process.
+Unless SCRATCH is the empty string, the kernel lets the script write only in FOLDER and SCRATCH, and the overlay
+redirects the script's other writes to SCRATCH.
+
+This module does not import accelerate before the script does, because a script may first set environment variables
+that libraries read on import.
 """
 
 import importlib.util
@@ -17,41 +22,52 @@ import tempfile
 import threading
 import traceback
 from pathlib import Path
-from pkgutil import resolve_name
 from types import ModuleType
 
 
-# Compilers write below these folders, and native code reads the result, so they cannot go through the overlay.
-_NATIVE_FOLDERS = (
+# These variables name caches of compiled or generated code. Compilers and native loaders bypass the overlay, so each
+# cache is pointed at a real folder inside the scratch folder.
+_COMPILER_CACHE_VARIABLES = (
     "TORCHINDUCTOR_CACHE_DIR",
     "TRITON_CACHE_DIR",
     "TORCH_EXTENSIONS_DIR",
     "CUDA_CACHE_PATH",
     "HF_MODULES_CACHE",
 )
-# These keep the programs that the script starts, and the Hub's native downloader, from writes that would be stopped.
-_FEWER_WRITES = {"PYTHONDONTWRITEBYTECODE": "1", "GIT_OPTIONAL_LOCKS": "0", "HF_HUB_DISABLE_XET": "1"}
+# These variables keep child programs, and the Hub's native downloader, from trying writes that the sandbox blocks.
+_VARIABLES_THAT_AVOID_WRITES = {"PYTHONDONTWRITEBYTECODE": "1", "GIT_OPTIONAL_LOCKS": "0", "HF_HUB_DISABLE_XET": "1"}
 
 
-def _sibling(name: str) -> ModuleType:
+def _load_sibling_module(name: str) -> ModuleType:
+    """Loads the file `name`.py from this file's folder, without importing the `accelerate` package around it."""
     spec = importlib.util.spec_from_file_location(name, Path(__file__).with_name(f"{name}.py"))
     assert spec and spec.loader
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 
-def _end_with_parent(connection: socket.socket) -> None:
-    """The parent never sends anything on `connection`, which closes when the parent ends in any way."""
+def _kill_group_when_parent_ends(connection: socket.socket) -> None:
+    """
+    Blocks until the parent process ends, and then kills this process and the rest of its process group.
+
+    The parent never sends anything on `connection`, so `recv` returns only when the parent's end closes. That happens
+    however the parent ends, even by SIGKILL.
+    """
     connection.recv(1)
     os.killpg(0, signal.SIGKILL)
 
 
 def _pin_variables(values: dict[str, str]) -> None:
-    """Sets variables of the environment, in such a way that the script cannot set them to anything else."""
+    """
+    Sets environment variables, and makes later assignments through `os.environ` leave them at these values.
+
+    The one exception is a new value that is a path below the pinned value. Such an assignment takes effect.
+    """
 
     class Pinned(type(os.environ)):  # type: ignore[misc]
         def __setitem__(self, name: str, value: str) -> None:
-            # torch gives each GPU a folder of its own below the one that it finds.
+            # Subfolders are allowed, because torch gives each GPU a subfolder of the cache that the variable names.
             is_below = name in values and str(value).startswith(f"{values[name]}/")
             super().__setitem__(name, value if is_below else values.get(name, value))
 
@@ -60,7 +76,11 @@ def _pin_variables(values: dict[str, str]) -> None:
 
 
 class _WorkerSetUp:
-    """Calls `redirect_writes` in the process that unpickles it, by running this file there."""
+    """
+    An object whose unpickling calls `redirect_writes` in a spawned `multiprocessing` worker.
+
+    Unpickling runs this file with `__name__` set to "worker", which the file's last lines handle.
+    """
 
     def __init__(self, folder: Path, scratch: Path) -> None:
         self._globals = {"folder": folder, "scratch": scratch}
@@ -70,14 +90,27 @@ class _WorkerSetUp:
 
 
 def redirect_writes(folder: Path, scratch: Path) -> None:
-    """Leads the writes of this process, and of the workers that it starts with `multiprocessing`, to `scratch`."""
+    """
+    Redirects the file writes of this process and of its `multiprocessing` workers to the folder `scratch`.
+
+    Temporary files and compiler caches go there by environment variables, and other writes by the overlay. Writes in
+    `folder`, which holds the status file, are not redirected. Call this before the script is imported.
+    """
     _pin_variables(
-        {**_FEWER_WRITES, "TMPDIR": str(scratch), **{name: str(scratch / name) for name in _NATIVE_FOLDERS}}
+        {
+            **_VARIABLES_THAT_AVOID_WRITES,
+            "TMPDIR": str(scratch),
+            **{name: str(scratch / name) for name in _COMPILER_CACHE_VARIABLES},
+        }
     )
     tempfile.tempdir = str(scratch)
-    stop = _sibling("status").stop
-    _sibling("overlay").Overlay(scratch, folder, lambda why: stop(folder, denial=why)).install()
-    # A forked worker inherits all this. A spawned one unpickles its preparation data before it imports the script.
+    report_and_wait_for_kill = _load_sibling_module("status").report_and_wait_for_kill
+    overlay = _load_sibling_module("overlay").Overlay(
+        scratch, folder, lambda why: report_and_wait_for_kill(folder, denial=why)
+    )
+    overlay.install()
+    # A forked worker inherits the overlay, but a spawned worker starts afresh. It unpickles its preparation data
+    # before it imports the script, so an extra entry in that data can install the overlay in time.
     prepare = multiprocessing.spawn.get_preparation_data
     vars(multiprocessing.spawn)["get_preparation_data"] = lambda name: {
         **prepare(name),
@@ -86,42 +119,53 @@ def redirect_writes(folder: Path, scratch: Path) -> None:
 
 
 def _after_step(optimizer: object, *_: object) -> None:
-    resolve_name("accelerate.comm_hooks.features.bench.probe:process_probe")().after_step(optimizer)
+    """Tells the probe that `optimizer` has stepped. torch calls this after the step of every optimizer."""
+    # The import is local because the script must be the first to import accelerate. It is absolute because this file
+    # is run by its path, outside any package.
+    from accelerate.comm_hooks.features.bench.probe import process_probe
+
+    process_probe().after_step(optimizer)
 
 
 def main() -> None:
+    """Confines this process if SCRATCH is given, and then runs the script as `__main__` with a hook on its steps."""
     folder, scratch, descriptor, *command = sys.argv[1:]
-    own, stop, listeners = Path(folder), _sibling("status").stop, []
+    report_and_wait_for_kill = _load_sibling_module("status").report_and_wait_for_kill
+    status_folder = Path(folder)
+    listeners = []
     connection = socket.socket(fileno=int(descriptor))
     try:
-        # This comes first, because the kernel confines no thread that runs already.
-        listeners += [_sibling("sandbox").confine([folder, scratch])] if scratch else []
+        # This must come before any thread is started, because the kernel does not confine threads that already run.
+        if scratch:
+            listeners.append(_load_sibling_module("sandbox").confine([folder, scratch]))
     except OSError as error:
-        stop(own, unconfined=str(error))
+        report_and_wait_for_kill(status_folder, unconfined=str(error))
+    # The parent's `WriteGuard` answers the system calls that the kernel pauses, and needs the listener for that.
     socket.send_fds(connection, [b"."], listeners)
     for listener in listeners:
         os.close(listener)
-    threading.Thread(target=_end_with_parent, args=[connection], daemon=True).start()
+    threading.Thread(target=_kill_group_when_parent_ends, args=[connection], daemon=True).start()
     is_module = command[0] == "-m"
-    sys.argv = command[is_module:]
-    home = Path.cwd() if is_module else Path(sys.argv[0]).resolve().parent
+    sys.argv = command[1:] if is_module else command
+    # This is the folder that Python would put first on `sys.path` if it ran the script directly.
+    import_folder = Path.cwd() if is_module else Path(sys.argv[0]).resolve().parent
     if scratch:
-        redirect_writes(own, Path(scratch))
+        redirect_writes(status_folder, Path(scratch))
 
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
-    sys.path.insert(0, str(home))
+    sys.path.insert(0, str(import_folder))
     try:
         if is_module:
             runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(sys.argv[0], run_name="__main__")
     except Exception:
-        # Exiting would make the other ranks fail too, and their errors might be taken for the cause.
+        # Exiting would make the other ranks fail too, and their errors might be mistaken for the cause.
         traceback.print_exc()
-        stop(own, has_crashed=True)
+        report_and_wait_for_kill(status_folder, has_crashed=True)
 
 
 if __name__ == "__main__":

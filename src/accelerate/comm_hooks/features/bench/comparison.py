@@ -1,4 +1,4 @@
-"""Replays a recorded step under each hook, inside the user's script, and makes a row of each."""
+"""Runs inside the user's script: replays the recorded step under each hook, and makes a row of results for each."""
 
 import gc
 import json
@@ -39,43 +39,61 @@ from .link import largest, measure_link, seconds_of
 from .recording import Recording
 from .replay_internals import arguments_of, construct_again
 from .rows import FEWEST_STEPS, FLOOR_NAME, WITH_WEIGHTS, Plan, Row, failed_row, options_for, timed_row
-from .status import stop, write_status
+from .status import report_and_wait_for_kill, write_status
 
 
 NOT_PREPARED = (
     "The script steps an optimizer, but no model from `Accelerator.prepare` has averaged any gradients under DDP or "
     "FSDP2. Call `prepare` on the model, and train the one that it returns."
 )
-_WITH_WEIGHTS = ("int8", "int4")
-# The most steps that `auto` may search for.
-_SEARCH_STEPS = 60
+_HOOKS_WITH_A_WEIGHTS_ROW = ("int8", "int4")
+# The most steps that the `auto` hook may take, after the warm-up, to choose a hook before its timing starts.
+_MAX_AUTO_SEARCH_STEPS = 60
 _WAIT_FOR_FAILURES = timedelta(seconds=15)
 
 
-def _silence_collectives(model: nn.Module) -> None:
-    """FSDP2 then finds zeros for gradients, and its own shard of the weights for everyone's."""
+def _disable_fsdp_collectives(model: nn.Module) -> None:
+    """
+    Replaces the collectives of an FSDP2 model with local stand-ins that send nothing, to time the floor.
+
+    The reduce-scatter then gives zero gradients, and the all-reduce does nothing. The all-gather repeats this rank's
+    shard of the weights in place of every other rank's shard. The model's results are wrong from then on.
+    """
 
     def reduce_scatter(output: Tensor, *_: object) -> None:
         output.zero_()
 
-    def all_gather(output: Tensor, own: Tensor, *_: object) -> None:
-        output.view(-1, len(own)).copy_(own.clone())
+    def all_gather(output: Tensor, shard: Tensor, *_: object) -> None:
+        output.view(-1, len(shard)).copy_(shard.clone())
 
-    silent: dict[type, Callable] = {ReduceScatter: reduce_scatter, AllGather: all_gather, AllReduce: lambda *_: None}
+    local_stand_ins: dict[type, Callable] = {
+        ReduceScatter: reduce_scatter,
+        AllGather: all_gather,
+        AllReduce: lambda *_: None,
+    }
     for comm in (comm for group in parameter_groups_of(model) for comm in group.comms):
         if isinstance(comm, Replacement):
-            comm.send_exact = silent[type(comm)]
+            comm.send_exact = local_stand_ins[type(comm)]
 
 
 class Comparison:
-    """Times every row of the plan in `folder`, and reports there. All ranks must run it together."""
+    """
+    Times a recorded training step with no hook, with no communication (the floor), and under each hook of the plan.
+
+    Every rank must create a `Comparison` and call `run`. The script cannot train afterwards, because its hooks have
+    been replaced and its learning rates are zero.
+
+    Args:
+        recording: The training step to replay.
+        folder: The folder that holds the `Plan` in the file "plan", and receives the status file.
+    """
 
     def __init__(self, recording: Recording, folder: Path) -> None:
         self._recording, self._folder = recording, folder
         self._plan = Plan(*json.loads((folder / "plan").read_text()))
         self._optimizers = [event for event in recording.events if isinstance(event, Optimizer)]
         self._handles = process_registry().handles()
-        # Each model, with the handle that the script's own settings gave it.
+        # Maps each prepared model to the handle that it got from the script's own settings.
         self._models = {model: handle for handle in self._handles if (model := handle.model()) is not None}
         self._arguments = {m: arguments_of(m) for m in self._models if isinstance(m, DistributedDataParallel)}
         self._device, self._period = self._handles[0].device, max(map(period_of, self._handles))
@@ -83,16 +101,30 @@ class Comparison:
         self._shardings = [each for each in found if isinstance(each, OptimizerSharding)]
 
     def _cases(self) -> Iterator[tuple[str, str, dict]]:
-        """Each row's name, hook and options."""
+        """
+        Yields the name, the hook and the options of each row to time: plain training, the floor, and then the hooks.
+
+        Where weights are sent too, as under FSDP2 or a sharded optimizer, `int8` and `int4` get a second row that also
+        compresses the weights.
+        """
         yield NO_HOOK.name, NO_HOOK.name, {}
         yield FLOOR_NAME, NO_HOOK.name, {}
-        rounds_weights = self._shardings or any(Setup.of(handle).can_round_weights for handle in self._handles)
+        can_compress_weights = self._shardings or any(Setup.of(handle).can_round_weights for handle in self._handles)
         for hook in self._plan.hooks:
-            yield hook, hook, (options := options_for(hook, self._plan.within_node))
-            if hook in _WITH_WEIGHTS and rounds_weights:
+            options = options_for(hook, self._plan.within_node)
+            yield hook, hook, options
+            if hook in _HOOKS_WITH_A_WEIGHTS_ROW and can_compress_weights:
                 yield hook + WITH_WEIGHTS, hook, {**options, WEIGHTS.name: hook if self._shardings else "int8"}
 
     def run(self) -> NoReturn:
+        """
+        Times all rows, writes the results to the status file, and blocks until `comm-bench` kills the process.
+
+        1. Measure the network, and note the facts about the script that the recommendation depends on.
+        2. Set every learning rate to zero, so that replays do not change the weights.
+        3. For each row, replace the models' hooks, warm up, and time replays of the step.
+        4. Report the rows, with the floor first and plain training second.
+        """
         topology, handles = Topology.discover(default_group(), self._device), self._handles
         for handle in handles:
             handle.measure()
@@ -108,91 +140,113 @@ class Comparison:
                 each.runs_own_hook or (each.has_hook and each.settings.source == PYTHON) for each in handles
             ),
         }
-        # A step then costs what it did, and every row meets the same weights.
+        # At a learning rate of zero, a step costs as much as before, and every row starts from the same weights.
+        # Multiplying by zero keeps a learning rate that is a tensor a tensor.
         for group in (group for optimizer in self._optimizers for group in optimizer.param_groups):
             group["lr"] = group.get("lr") and 0 * group["lr"]
         cases, rows = list(self._cases()), list[Row]()
         for name, hook, options in cases:
             write_status(self._folder, progress=[name, len(rows), len(cases)])
             try:
-                rows.append(self._time(name, hook, options))
+                rows.append(self._time_row(name, hook, options))
             except Exception as error:
-                rows.append(self._failure(name, options, error))
-        stop(self._folder, results={**results, "rows": [rows[1], rows[0], *rows[2:]]})
+                rows.append(self._agree_on_failure(name, options, error))
+        plain_row, floor_row, *hook_rows = rows
+        report_and_wait_for_kill(self._folder, results={**results, "rows": [floor_row, plain_row, *hook_rows]})
 
-    def _failure(self, name: str, options: Mapping, error: Exception) -> Row:
-        """The next rows can be timed only if all ranks have failed. If not, some still wait in a collective."""
+    def _agree_on_failure(self, name: str, options: Mapping, error: Exception) -> Row:
+        """
+        Handles an exception from timing the row `name`. Returns a failed row if every rank has failed on that row.
+
+        If some rank has not failed within 15 seconds, that rank may still be waiting in a collective, so no further
+        row can be timed. The whole run then ends with a message, and this method does not return. The run also ends if
+        the row with no hook fails, because then the replay itself does not work.
+        """
         traceback.print_exc()
         if name == NO_HOOK.name:
             print("That was comm-bench's replay of the script's first step. Time the model with `--workload` instead.")
-            stop(self._folder, has_crashed=True)
+            report_and_wait_for_kill(self._folder, has_crashed=True)
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         store = dist.PrefixStore(f"comm_bench {name}", group_store(default_group()))
         store.set(str(dist.get_rank()), "")
         try:
             store.wait([str(rank) for rank in range(dist.get_world_size())], _WAIT_FOR_FAILURES)
         except dist.DistError:
-            stop(
+            report_and_wait_for_kill(
                 self._folder, refusal=f"{name} failed on rank {dist.get_rank()} ({reason}). Leave it out of `--hooks`."
             )
         return failed_row(name, options, reason)
 
-    def _attach(self, model: nn.Module, first: Handle, hook: str, options: dict, is_floor: bool) -> Handle:
-        """Gives a model what `prepare` would give it under this hook."""
+    def _attach(self, model: nn.Module, original: Handle, hook: str, options: dict, is_floor: bool) -> Handle:
+        """
+        Sets `model` up as `Accelerator.prepare` would under `hook`, and returns the model's new handle.
+
+        `original` is the handle that the script's own settings gave the model. If `is_floor` is true, the model's
+        communication is turned off instead.
+        """
         if isinstance(model, DistributedDataParallel):
-            # The sizes of its buckets, which depend on the hook, are fixed when it is constructed.
-            buckets = ddp_arguments(None, replace(first.settings, hook=hook), first.peers, first.device)
-            for parameter in first.parameters:
+            # The bucket size depends on the hook, and DDP fixes the buckets in its constructor.
+            buckets = ddp_arguments(None, replace(original.settings, hook=hook), original.peers, original.device)
+            for parameter in original.parameters:
                 parameter.requires_grad_()
             construct_again(model, self._arguments[model] | buckets)
-            # Dynamo cuts its graphs where the buckets end.
+            # Dynamo splits its graphs at the ends of DDP's buckets, so new buckets need a new compilation.
             torch.compiler.reset()
             if is_floor:
                 return attach(model, noop_hook, sync_every=1)
             options = {name: value for name, value in options.items() if name != WEIGHTS.name}
         period = 1 if hook == NO_HOOK.name else self._period
-        # The row is that of local steps, so it skips the ordinary steps that would come first.
+        # This row is to time local steps, so skip the ordinary DDP steps with which a real run would begin.
         options = {**options, START.name: 0} if period > 1 else options
         handle = attach(model, hook, comm_state_option=options, sync_every=period)
         if is_floor:
-            _silence_collectives(model)
+            _disable_fsdp_collectives(model)
         return handle
 
-    def _step(self) -> float:
-        """The slowest rank's seconds."""
+    def _time_one_step(self) -> float:
+        """Replays the step once, and returns the seconds that the slowest rank took. Every rank must call this."""
         return largest([seconds_of(self._recording.prepare_replay(), self._device)], self._device)[0]
 
-    def _time(self, name: str, hook: str, options: dict) -> Row:
+    def _time_row(self, name: str, hook: str, options: dict) -> Row:
+        """
+        Replaces the hook of every model with `hook`, warms up, times replays of the step, and returns the row.
+
+        Every rank must call this. If the hook cannot run on any of the models, the result is a failed row.
+        """
         for handle in self._handles:
             if isinstance(handle.averager, LocalSteps):
-                # The replicas' work is thrown away, so closing need not send it over the slow link.
+                # Closing would send each replica's pending weight changes over the slow link. A replay needs none.
                 handle.averager.sends_at_close = False
             handle.close()
         for model in self._models:
             model.zero_grad()
         gc.collect()
         self._handles = handles = [
-            self._attach(*each, hook, options, name == FLOOR_NAME) for each in self._models.items()
+            self._attach(model, original, hook, options, is_floor=name == FLOOR_NAME)
+            for model, original in self._models.items()
         ]
         if hook != NO_HOOK.name and not any(handle.has_hook for handle in handles):
-            return failed_row(name, options, handles[0].obstacle or f"it does not work under {handles[0].parallelism}")
+            return failed_row(
+                name, options, handles[0].no_compression_reason or f"it does not work under {handles[0].parallelism}"
+            )
         for sharding in self._shardings:
             sharding.connect()
             sharding.stepper.round_updates(options.get(WEIGHTS.name, WEIGHTS.default))
-        meters = [handle.meter for handle in handles]
-        for step in range(WARM_UP_STEPS + _SEARCH_STEPS):
-            # The meter of a model that is never trained, such as a teacher, stays at "searching".
-            if step < WARM_UP_STEPS or any(each.has_run and is_searching(each.meter) for each in handles):
-                self._step()
-        if not summarize(meters, reset=True)["steps"] and name == NO_HOOK.name:
-            stop(self._folder, refusal=NOT_PREPARED)
+        counters = [handle.counters for handle in handles]
+        for step in range(WARM_UP_STEPS + _MAX_AUTO_SEARCH_STEPS):
+            # The counters of a model that is never trained, such as a teacher, stay at "searching".
+            if step < WARM_UP_STEPS or any(each.has_run and is_searching(each.counters) for each in handles):
+                self._time_one_step()
+        if not summarize(counters, reset=True)["steps"] and name == NO_HOOK.name:
+            report_and_wait_for_kill(self._folder, refusal=NOT_PREPARED)
         times: list[float] = []
-        while len(times) < (
-            min(FEWEST_STEPS, self._plan.steps) if sum(times) > self._plan.seconds else self._plan.steps
-        ):
-            times.append(self._step())
+        # All ranks see the same times, so they leave this loop together.
+        while len(times) < self._plan.steps:
+            if len(times) >= FEWEST_STEPS and sum(times) > self._plan.seconds:
+                break
+            times.append(self._time_one_step())
         is_counted = name != FLOOR_NAME and not any(handle.runs_own_hook for handle in handles)
-        stats = summarize(meters) if is_counted else {}
+        stats = summarize(counters) if is_counted else {}
         if any(period_of(handle) > 1 for handle in handles):
             # Local steps send changes of the weights, and at the replay's learning rate of zero there are none.
             stats.pop("relative_error", None)

@@ -1,8 +1,16 @@
 """
-Lets an ordinary script run although it may not write. `bootstrap.py` loads this module without accelerate.
+Redirects a script's file writes to a scratch folder, so that the script runs although it may not change any file.
 
-The Python functions that take a path are wrapped, so that changes go to a scratch folder and the script reads them
-back from there. This is a convenience, and no protection: `sandbox.py` stops every write that gets round the wrappers.
+The Python functions that take a path are wrapped, and together give a copy-on-write view of the file system:
+
+1. The first write to `/a/b` copies that file to `SCRATCH/changed/a/b`, and the write goes to the copy.
+2. An empty marker file in `SCRATCH/hidden` records that the real `/a/b` is now hidden from the script.
+3. A read of a hidden or newly created path goes to the copy. If the script has deleted the copy, the file appears to
+   be gone. Any other read goes to the real file.
+4. A folder's listing merges the copies with the real entries that are not hidden.
+
+The overlay is a convenience and gives no protection. `sandbox.py` blocks the writes that bypass the wrappers.
+`bootstrap.py` loads this module before accelerate is imported, so it may import only the standard library.
 """
 
 import errno
@@ -22,12 +30,14 @@ from pkgutil import resolve_name
 from typing import NoReturn
 
 
-_LARGEST_COPY, _MOST_LINKS = 2**30, 40
+_MAX_COPY_BYTES = 2**30
+# Linux follows at most this many symbolic links in one path.
+_MAX_SYMLINKS = 40
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
-class _Entries:
-    """What `os.scandir` returns."""
+class _ScandirResult:
+    """Stands in for the result of `os.scandir`: an iterator over `entries` that is also a context manager."""
 
     def __init__(self, entries: list[os.DirEntry]) -> None:
         self._entries = iter(entries)
@@ -35,7 +45,7 @@ class _Entries:
     def __next__(self) -> os.DirEntry:
         return next(self._entries)
 
-    def __iter__(self) -> "_Entries":
+    def __iter__(self) -> "_ScandirResult":
         return self
 
     def close(self, *_: object) -> None:
@@ -46,122 +56,191 @@ class _Entries:
 
 class Overlay:
     """
-    A copy-on-write view of the file system. The ranks of a machine share `scratch`, and so see each other's changes.
+    A copy-on-write view of the file system for this process. It takes effect when `install` is called.
 
     Args:
-        own: Another folder that may be written.
-        refuse: Called with the reason, in place of a write for which no copy can be made.
+        scratch: The folder that holds the copies. The ranks of a machine share it, and so see each other's changes.
+        status_folder: A second folder whose files are written directly, without a copy.
+        refuse: Called with the reason if a file that the script wants to change is too large to copy. It must not
+            return.
     """
 
-    def __init__(self, scratch: Path, own: Path, refuse: Callable[[str], NoReturn]) -> None:
-        self._scratch, self._own, self._refuse = scratch, own, refuse
-        self._changed, self._marks = scratch / "changed", scratch / "hidden"
-        # While its `is_inside` is set, this class is at work, and paths mean the real files.
+    def __init__(self, scratch: Path, status_folder: Path, refuse: Callable[[str], NoReturn]) -> None:
+        self._scratch, self._status_folder, self._refuse = scratch, status_folder, refuse
+        self._changed, self._markers = scratch / "changed", scratch / "hidden"
+        # While `is_unredirected` is set on a thread, the wrappers leave that thread's paths alone. The overlay's own
+        # code calls the wrapped functions, and must reach the real files.
         self._thread = threading.local()
-        for folder in (self._changed, self._marks):
+        for folder in (self._changed, self._markers):
             folder.mkdir(exist_ok=True)
 
-    def _is_free(self, path: Path) -> bool:
-        """Whether `path` needs no copy, because it lies in the scratch folder or is a device."""
-        if path.is_relative_to(self._scratch) or path.is_relative_to(self._own):
+    def _is_directly_writable(self, path: Path) -> bool:
+        """
+        Returns whether a write to `path` goes to the real file, without a copy.
+
+        That holds in the scratch and status folders, and in `/dev`, `/proc` and `/sys`, except for `/dev/shm`.
+        """
+        if path.is_relative_to(self._scratch) or path.is_relative_to(self._status_folder):
             return True
         return path.parts[1:2] in (("dev",), ("proc",), ("sys",)) and path.parts[2:3] != ("shm",)
 
-    def _mark(self, path: Path) -> Path:
-        return self._marks / hashlib.sha256(bytes(path)).hexdigest()
+    def _marker_of(self, path: Path) -> Path:
+        """Returns the path of the marker file whose existence says that the real `path` is hidden from the script."""
+        return self._markers / hashlib.sha256(bytes(path)).hexdigest()
 
     def _is_hidden(self, path: Path) -> bool:
-        """Whether the real file is out of the script's sight, as deleted or replaced."""
-        return any(os.path.lexists(self._mark(each)) for each in (path, *path.parents))
+        """Returns whether the script has changed, replaced or deleted `path`, or has moved or deleted a parent."""
+        return any(os.path.lexists(self._marker_of(each)) for each in (path, *path.parents))
 
-    def _locate(self, name: str, follows: bool) -> tuple[Path, Path]:
-        """The real path, by the links that the script sees, and where its changed copy belongs."""
+    def _locate(self, name: str, follow_symlinks: bool) -> tuple[Path, Path]:
+        """
+        Resolves `name`, and returns (its absolute real path, the path where its scratch copy belongs).
+
+        Symbolic links are followed as the script sees them, which includes links that exist only in the scratch
+        folder. A link in the last component is followed only if `follow_symlinks` is true. Neither path needs to
+        exist.
+        """
         changed, path, links = str(self._changed), "/", 0
         parts = os.path.join(os.getcwd(), name).removeprefix(changed).split("/")
         while parts:
             path = os.path.normpath(os.path.join(path, parts.pop(0)))
             link = changed + path if os.path.islink(changed + path) else path
             is_link = os.path.islink(link) and (link != path or not self._is_hidden(Path(path)))
-            if is_link and (parts or follows) and links < _MOST_LINKS and not path.startswith("/proc/"):
+            if is_link and (parts or follow_symlinks) and links < _MAX_SYMLINKS and not path.startswith("/proc/"):
                 target = os.path.join(os.path.dirname(path), os.readlink(link))
                 parts, path, links = target.removeprefix(changed).split("/") + parts, "/", links + 1
         return Path(path), Path(changed + path)
 
-    def _read(self, name: str, follows: bool = True) -> str:
-        path, copy = self._locate(name, follows)
+    def _path_for_reading(self, name: str, follow_symlinks: bool = True) -> str:
+        """
+        Returns the path to read in place of `name`.
+
+        That is the scratch copy's path if the script has created, changed or deleted the file, and otherwise the real
+        file's path.
+        """
+        path, copy = self._locate(name, follow_symlinks)
         if self._is_hidden(path) or (os.path.lexists(copy) and not os.path.lexists(path)):
             return str(copy)
         return name if os.path.realpath(name) == os.path.realpath(path) else str(path)
 
-    def _write(self, name: str, keeps: bool = True, follows: bool = True, moves: bool = False) -> str:
-        """Where to make a change. `keeps` says that the file's content matters, and `moves` that a folder's does."""
-        path, copy = self._locate(name, follows)
-        if not name or self._is_free(path):
-            return name and str(path)
+    def _path_for_writing(
+        self, name: str, keep_content: bool = True, follow_symlinks: bool = True, copy_children: bool = False
+    ) -> str:
+        """
+        Returns the path to change in place of `name`. On the first change, copies the real file to that path.
+
+        Args:
+            keep_content: Whether the copy needs the file's content. If false, the copy is an empty file.
+            follow_symlinks: Whether the change applies to a symbolic link's target, and not to the link.
+            copy_children: Whether a folder is copied with all that it holds, as renaming the folder requires.
+        """
+        path, copy = self._locate(name, follow_symlinks)
+        if not name:
+            return name
+        if self._is_directly_writable(path):
+            return str(path)
         with open(self._scratch / "lock", "w") as lock, ExitStack() as unlocking:
             fcntl.flock(lock, fcntl.LOCK_EX)
             # Closing would not unlock the file if another thread has forked meanwhile, as a data loader does.
             unlocking.callback(fcntl.flock, lock, fcntl.LOCK_UN)
-            if os.path.isdir(self._read(str(path.parent))):
+            if os.path.isdir(self._path_for_reading(str(path.parent))):
                 copy.parent.mkdir(parents=True, exist_ok=True)
-            self._copy(path, copy, keeps, moves)
+            self._copy(path, copy, keep_content, copy_children)
         return str(copy)
 
-    def _copy(self, path: Path, copy: Path, keeps: bool, moves: bool) -> None:
+    def _copy(self, path: Path, copy: Path, keep_content: bool, copy_children: bool) -> None:
+        """
+        Copies the real `path` to `copy` and hides the real one, unless it is hidden already or does not exist.
+
+        Without `copy_children`, a folder gets an empty counterpart and is not hidden, so its files stay visible.
+        """
         if self._is_hidden(path) or not os.path.lexists(path):
             return
         if path.is_dir() and not path.is_symlink():
             copy.mkdir(exist_ok=True)
-            if not moves:
+            if not copy_children:
                 return
             for child in path.iterdir():
-                self._copy(child, copy / child.name, keeps, moves)
-        elif not keeps:
+                self._copy(child, copy / child.name, keep_content, copy_children)
+        elif not keep_content:
             copy.touch()
-        elif path.lstat().st_size > _LARGEST_COPY:
+        elif path.lstat().st_size > _MAX_COPY_BYTES:
             self._refuse(f"it tried to change {path}, which is too large to copy to the scratch folder")
         else:
             shutil.copy2(path, copy, follow_symlinks=False)
-        self._mark(path).touch()
+        self._marker_of(path).touch()
 
-    def _open(self, name: str, how: str | int) -> str:
-        if isinstance(how, int):
-            return self._write(name, keeps=not how & os.O_TRUNC) if how & _WRITE_FLAGS else self._read(name)
-        return self._write(name, keeps="w" not in how) if set(how) & set("wax+") else self._read(name)
+    def _path_for_open(self, name: str, mode: str | int) -> str:
+        """Returns the path to open in place of `name`. `mode` is the string of `open` or the flags of `os.open`."""
+        if isinstance(mode, int):
+            return (
+                self._path_for_writing(name, keep_content=not mode & os.O_TRUNC)
+                if mode & _WRITE_FLAGS
+                else self._path_for_reading(name)
+            )
+        return (
+            self._path_for_writing(name, keep_content="w" not in mode)
+            if set(mode) & set("wax+")
+            else self._path_for_reading(name)
+        )
 
-    def _database(self, name: str) -> str:
+    def _path_for_sqlite(self, name: str) -> str:
+        """
+        Copies an SQLite database and its journal files to the scratch folder, and returns the copy's path.
+
+        In-memory databases, temporary databases and `file:` URIs are not redirected.
+        """
         if name in ("", ":memory:") or name.startswith("file:"):
             return name
         for journal in ("-wal", "-journal"):
-            self._write(name + journal)
-        return self._write(name)
+            self._path_for_writing(name + journal)
+        return self._path_for_writing(name)
 
-    def _empty_folder(self, name: str) -> str:
-        """Removing a folder that is not empty must fail, without a copy of all that it holds."""
+    def _path_for_rmdir(self, name: str) -> str:
+        """
+        Returns the path to remove in place of the folder `name`. Raises `OSError` if the folder is not empty.
+
+        The check comes first, so that a removal that must fail does not copy all of the folder's files.
+        """
         if self._entries(name):
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), name)
-        return self._write(name, moves=True)
+        return self._path_for_writing(name, copy_children=True)
 
     def _entries(self, name: str) -> list[os.DirEntry]:
-        (path, copy), seen = self._locate(name, True), self._read(name)
+        """
+        Lists the folder `name` as the script sees it: the scratch copies, and the real entries that are not hidden.
+        """
+        (path, copy), seen = self._locate(name, True), self._path_for_reading(name)
         entries = {entry.name: entry for entry in os.scandir(seen)}
         if seen == str(copy) or not copy.is_dir():
             return list(entries.values())
-        kept = {last: entry for last, entry in entries.items() if not self._mark(path / last).exists()}
+        kept = {child: entry for child, entry in entries.items() if not self._marker_of(path / child).exists()}
         return list(({entry.name: entry for entry in os.scandir(copy)} | kept).values())
 
-    def _inside(self, function: Callable, name: object, *arguments: object) -> object:
-        """Calls `function` on the real files. Gives `None` if `name` is no path, or if this class has asked itself."""
-        if getattr(self._thread, "is_inside", False) or not isinstance(name, str | bytes | os.PathLike):
+    def _call_unredirected(self, function: Callable, name: object, *arguments: object) -> object:
+        """
+        Returns `function(name, *arguments)`, with redirection turned off on this thread during the call.
+
+        Returns `None` without calling `function` if `name` is not a path, as with a descriptor. Also returns `None` if
+        redirection is off already, which means that the overlay's own code has called a wrapped function.
+        """
+        if getattr(self._thread, "is_unredirected", False) or not isinstance(name, str | bytes | os.PathLike):
             return None
-        self._thread.is_inside = True
+        self._thread.is_unredirected = True
         try:
             return function(os.fsdecode(name), *arguments)
         finally:
-            self._thread.is_inside = False
+            self._thread.is_unredirected = False
 
-    def _wrap(self, target: str, **routes: Callable | None) -> None:
-        """Wraps the function `owner.name`. `routes` has its first parameters, each with what redirects that path."""
+    def _wrap(self, target: str, **redirects: Callable | None) -> None:
+        """
+        Replaces the function with the dotted name `target` by a wrapper that redirects its path arguments.
+
+        `redirects` names the function's leading parameters in order. Each value is a function that maps the given path
+        to the path to use, or `None` for a parameter to leave alone. For example,
+        `_wrap("os.symlink", src=None, dst=f)` passes the second argument through `f`. Nothing happens if `target` is
+        not installed.
+        """
         owner, _, attribute = target.rpartition(".")
         try:
             original = getattr(holder := resolve_name(owner), attribute)
@@ -171,66 +250,87 @@ class Overlay:
         @wraps(original, updated=())
         def redirected(*arguments: object, **keywords: object) -> object:
             given: dict = {**dict(enumerate(arguments)), **keywords}
-            how = [given.get(1, given.get("mode", given.get("flags", "r")))] * (attribute == "open")
-            how += [given.get("follow_symlinks", True)] * (attribute == "stat")
-            # A path that is relative to a descriptor is left as it is, for the sandbox to judge.
+            # For `open` and `stat`, the right path also depends on another argument.
+            extra = []
+            if attribute == "open":
+                extra = [given.get(1, given.get("mode", given.get("flags", "r")))]
+            elif attribute == "stat":
+                extra = [given.get("follow_symlinks", True)]
+            # A path that is relative to a folder's descriptor is not redirected. The sandbox still checks it.
             if not any(key.endswith("dir_fd") and value is not None for key, value in keywords.items()):
-                for position, (keyword, route) in enumerate(routes.items()):
-                    name = given.get(key := position if position in given else keyword)
-                    if route and (place := self._inside(route, name, *how)) and place != os.fsdecode(given[key]):
-                        given[key] = place
+                for position, (keyword, redirect) in enumerate(redirects.items()):
+                    key = position if position in given else keyword
+                    new_path = self._call_unredirected(redirect, given.get(key), *extra) if redirect else None
+                    if new_path and new_path != os.fsdecode(given[key]):
+                        given[key] = new_path
             return original(*[given.pop(position) for position in range(len(arguments))], **given)
 
         setattr(holder, attribute, redirected)
 
     def _wrap_listing(self, attribute: str, convert: Callable[[list[os.DirEntry]], object]) -> None:
+        """
+        Replaces `os.scandir` or `os.listdir` by a function that lists a folder as the script sees it.
+
+        `attribute` is the function's name, and `convert` turns the entries into that function's kind of result.
+        """
         original = getattr(os, attribute)
 
         def listing(path: object = ".") -> object:
-            entries = None if isinstance(path, bytes) else self._inside(self._entries, path)
+            entries = None if isinstance(path, bytes) else self._call_unredirected(self._entries, path)
             return convert(entries) if isinstance(entries, list) else original(path)
 
         setattr(os, attribute, listing)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         """
-        Python's last resort for an import: finds a module that the script has written, such as a model's own code.
+        Finds a module that exists only in the scratch folder, such as model code that the script has downloaded.
+
+        `install` puts the overlay last on `sys.meta_path`, so Python calls this only after its own finders have
+        failed.
         """
-        copies = [self._inside(lambda folder: str(self._locate(folder, True)[1]), each) for each in path or sys.path]
+        copies = [
+            self._call_unredirected(lambda folder: str(self._locate(folder, True)[1]), each)
+            for each in path or sys.path
+        ]
         folders = [each for each in copies if isinstance(each, str) and os.path.isdir(each)]
         return PathFinder.find_spec(name, folders) if folders else None
 
     def install(self) -> None:
-        """Takes effect for good. It must come before other imports, which may keep the functions that they find."""
-        read, write, wrap = self._read, self._write, self._wrap
-        replace, on_link = partial(write, keeps=False), partial(write, follows=False)
+        """
+        Wraps the file functions of Python and of common libraries, for the rest of the process's life.
+
+        Call this before other imports. A module that has done `from os import stat` keeps the unwrapped function.
+        """
+        read, write, wrap = self._path_for_reading, self._path_for_writing, self._wrap
+        replace, on_link = partial(write, keep_content=False), partial(write, follow_symlinks=False)
         for owner in ("builtins", "io"):
-            wrap(f"{owner}.open", file=self._open)
-        wrap("os.open", path=self._open)
+            wrap(f"{owner}.open", file=self._path_for_open)
+        wrap("os.open", path=self._path_for_open)
         for name in ("stat", "access", "chdir", "statvfs", "listxattr", "getxattr"):
             wrap(f"os.{name}", path=read)
         for name in ("lstat", "readlink"):
-            wrap(f"os.{name}", path=partial(read, follows=False))
+            wrap(f"os.{name}", path=partial(read, follow_symlinks=False))
         for name in ("mkdir", "truncate", "chmod", "chown", "utime", "setxattr"):
             wrap(f"os.{name}", path=write)
         for name in ("remove", "unlink"):
-            wrap(f"os.{name}", path=partial(on_link, keeps=False))
+            wrap(f"os.{name}", path=partial(on_link, keep_content=False))
         for name in ("rename", "replace"):
-            wrap(f"os.{name}", src=partial(on_link, moves=True), dst=partial(on_link, keeps=False))
-        wrap("os.rmdir", path=self._empty_folder)
+            wrap(f"os.{name}", src=partial(on_link, copy_children=True), dst=partial(on_link, keep_content=False))
+        wrap("os.rmdir", path=self._path_for_rmdir)
         wrap("os.link", src=write, dst=on_link)
         wrap("os.symlink", src=None, dst=on_link)
-        self._wrap_listing("scandir", _Entries)
+        self._wrap_listing("scandir", _ScandirResult)
         self._wrap_listing("listdir", lambda entries: [entry.name for entry in entries])
-        # `shutil` cannot copy a link unless it finds the function here.
+        # `shutil` copies a symbolic link only if it finds `os.stat`, which is now the wrapper, in this set.
         os.supports_follow_symlinks.add(os.stat)
-        # `rmtree` then goes by paths, not descriptors.
+        # On reloading, `shutil` finds that the wrappers are not in `os.supports_dir_fd`. `rmtree` then works with
+        # paths, which can be redirected, and not with descriptors.
         importlib.reload(shutil)
         sys.meta_path.append(self)
         wrap("importlib.util.spec_from_file_location", name=None, location=read)
-        # Native code, which knows nothing of the scratch folder.
+        # These functions open files in native code, which bypasses the wrappers above.
         for owner in ("sqlite3", "sqlite3.dbapi2"):
-            wrap(f"{owner}.connect", database=self._database)
+            wrap(f"{owner}.connect", database=self._path_for_sqlite)
         wrap("safetensors.serialize_file", tensor_dict=None, filename=replace)
         wrap("safetensors.safe_open", filename=read)
         wrap("tokenizers.Tokenizer.save", self_=None, path=replace)

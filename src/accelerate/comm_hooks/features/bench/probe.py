@@ -1,4 +1,4 @@
-"""Waits inside the user's script for its first whole training step, and has the hooks compared on that."""
+"""Runs inside the user's script, decides when one whole training step is recorded, and starts the comparison."""
 
 import os
 from collections.abc import Callable
@@ -11,62 +11,86 @@ from ...preparation.registry import process_registry
 from ...runtime.optimizers import parameters_of
 from .comparison import NOT_PREPARED, Comparison
 from .recording import Recording
-from .status import stop
+from .status import report_and_wait_for_kill
 from .variables import FOLDER_VARIABLE
 
 
-# Loading a checkpoint may step an optimizer too, to make it create its state.
-_MOST_STRAY_STEPS = 10
+# A step is unrelated if no backward pass came before it, or if its optimizer holds no parameter of a prepared model. A
+# few are tolerated, because loading a checkpoint may step an optimizer to make it create its state.
+_MAX_UNRELATED_STEPS = 10
 
 
 class Probe:
     """
-    Records from its creation on, until the optimizers of every prepared model have stepped.
+    Records the script's training from the probe's creation until one whole training step is complete.
+
+    The step is complete when every trainable parameter of the prepared models has been stepped by an optimizer. It is
+    also complete when the loop reaches the same optimizer again. The caller must call `after_step` after every
+    optimizer step.
 
     Args:
-        on_recorded: Called then, before the last step returns.
-        on_unprepared: Called if the script keeps training something else.
+        on_recorded: Called with the recording when the step is complete, from inside the last `optimizer.step()`.
+        on_unprepared: Called if the script keeps stepping optimizers without training a prepared model.
     """
 
     def __init__(self, on_recorded: Callable[[Recording], None], on_unprepared: Callable[[], None]) -> None:
         self._on_recorded, self._on_unprepared = on_recorded, on_unprepared
         self._recording = Recording(self._scaler_step)
-        self._steps = self._stray_steps = 0
-        self._is_over = False
+        self._steps = self._unrelated_steps = 0
+        self._is_recorded = False
 
     def _scaler_step(self, step: Callable, *arguments: object, **keywords: object) -> object:
-        """A `GradScaler` skips its first steps, whose gradients overflow. The recording then starts again."""
-        before, result = self._steps, step(*arguments, **keywords)
-        if self._steps == before:
+        """
+        Runs `step`, the original `GradScaler.step`, and discards the recording if the optimizer's step was skipped.
+
+        A scaler skips its first steps because their gradients overflow. The next iteration is then recorded instead.
+        """
+        steps_before = self._steps
+        result = step(*arguments, **keywords)
+        if self._steps == steps_before:
             self._recording.clear()
         return result
 
     def after_step(self, optimizer: Optimizer) -> None:
-        # A scaler calls a fused optimizer even on an overflow, and leaves the skipping to it.
-        if self._is_over or getattr(optimizer, "found_inf", None):
+        """
+        Adds a step of `optimizer` to the recording, and calls `on_recorded` if the training step is now complete.
+
+        Steps that a `GradScaler` skips, and steps that train no prepared model, are not recorded.
+        """
+        # A `GradScaler` calls a fused optimizer even after an overflow, and sets `found_inf` to make it skip the step.
+        if self._is_recorded or getattr(optimizer, "found_inf", None):
             return
         self._steps += 1
         registry, events = process_registry(), self._recording.events
         if not (self._recording.has_backward and registry.owners(parameters_of(optimizer))):
-            self._stray_steps += 1
-            if self._stray_steps > _MOST_STRAY_STEPS:
+            self._unrelated_steps += 1
+            if self._unrelated_steps > _MAX_UNRELATED_STEPS:
                 self._on_unprepared()
         elif optimizer not in events:
             events.append(optimizer)
             stepped = {p for event in events if isinstance(event, Optimizer) for p in parameters_of(event)}
-            self._is_over = all(p in stepped or not p.requires_grad for h in registry.handles() for p in h.parameters)
-        # A subclass's `step` that calls its parent's is reported twice.
+            self._is_recorded = all(
+                parameter in stepped or not parameter.requires_grad
+                for handle in registry.handles()
+                for parameter in handle.parameters
+            )
+        # The same optimizer twice in a row is one step: a subclass's `step` that calls its parent's is reported twice.
         elif events[-1] is not optimizer:
-            # The loop has come round, so no optimizer steps the other parameters.
+            # The second iteration has begun, so no optimizer steps the remaining parameters. Drop what was recorded
+            # since the last optimizer step of the first iteration.
             while not isinstance(events[-1], Optimizer):
                 events.pop()
-            self._is_over = True
-        if self._is_over:
+            self._is_recorded = True
+        if self._is_recorded:
             self._recording.stop()
             self._on_recorded(self._recording)
 
 
 @cache
 def process_probe() -> Probe:
+    """Returns the one probe of this process. The first call creates the probe, which starts the recording."""
     folder = Path(os.environ[FOLDER_VARIABLE])
-    return Probe(lambda recording: Comparison(recording, folder).run(), partial(stop, folder, refusal=NOT_PREPARED))
+    return Probe(
+        lambda recording: Comparison(recording, folder).run(),
+        partial(report_and_wait_for_kill, folder, refusal=NOT_PREPARED),
+    )

@@ -1,4 +1,16 @@
-"""Records what a training step asks of its modules, of autograd and of its optimizers, and replays that."""
+"""
+Records one training step of a script, and replays the step without the script's own code.
+
+1. While recording, wrappers replace `nn.Module.__call__`, DDP's `forward` and `torch.autograd.backward`.
+2. For each call of an outermost module, the recording stores a copy of the inputs and the modes in force.
+3. For each backward pass, it stores the gradients that enter the modules from outside, such as the gradient of the
+   loss with respect to the logits.
+4. `probe.py` appends each optimizer to the recording when that optimizer steps.
+5. A replay calls the modules on the stored inputs, starts backward from their outputs with the stored gradients, and
+   steps the optimizers, all in the recorded order.
+
+So a replay needs neither the data loader nor the code between the modules, such as a loss function.
+"""
 
 import copy
 import threading
@@ -17,31 +29,42 @@ from torch.utils.hooks import RemovableHandle
 from .replay_internals import check_torch_for_replay, next_sequence_number, sequence_number
 
 
-# How a loop steers FSDP2, as in `no_sync`.
-_FSDP_CALLS = "set_requires_gradient_sync set_requires_all_reduce set_reshard_after_backward set_is_last_backward"
-# Where the loss is computed outside the model, each batch has a gradient of the logits' size.
-_GRADIENT_BYTES = 2**28
+# The methods by which a training loop controls FSDP2's communication, as `no_sync` does. They are replayed too.
+_FSDP_SETTERS = "set_requires_gradient_sync set_requires_all_reduce set_reshard_after_backward set_is_last_backward"
+# Limits the memory of the stored gradients. If the loss is computed outside the model, the recording stores a gradient
+# as large as the logits for each micro-batch.
+_MAX_STORED_GRADIENT_BYTES = 2**28
 
 
-def _contents(value: object, seen: set[int]) -> Iterator[object]:
-    """The tensors and callables in containers and objects, such as a `ModelOutput` or a KV cache, in a fixed order."""
+def _tensors_and_callables(value: object, seen: set[int]) -> Iterator[object]:
+    """
+    Yields the tensors and callables inside `value`, in a fixed order.
+
+    The search goes through lists, tuples, dicts and the attributes of objects, such as a `ModelOutput` or a KV cache.
+    It does not look inside a callable. `seen` collects the ids of the visited containers, so that cycles end.
+    """
     if isinstance(value, Tensor) or callable(value):
         yield value
     elif id(value) not in seen:
         seen.add(id(value))
-        parts = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {})
-        parts = value if isinstance(value, dict) else parts
+        parts = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", {})
         for part in parts.values() if isinstance(parts, Mapping) else parts:
-            yield from _contents(part, seen)
+            yield from _tensors_and_callables(part, seen)
 
 
 def _tensors(value: object) -> list[Tensor]:
-    return [each for each in _contents(value, set()) if isinstance(each, Tensor)]
+    """Returns the tensors inside `value`, which may be a tensor, a nested container or an object, in a fixed order."""
+    return [each for each in _tensors_and_callables(value, set()) if isinstance(each, Tensor)]
 
 
 def _detached_copy(value: object) -> object:
-    """A copy that a forward pass may change, as it does a KV cache. Parameters and callables stay themselves."""
-    copies = {id(each): each for each in _contents(value, set())}
+    """
+    Returns a deep copy of `value` whose tensors are cut off from the autograd graph but keep their `requires_grad`.
+
+    A forward pass may change its inputs, as it does a KV cache, so each replay needs a fresh copy. Parameters and
+    callables are shared with the original. If `value` cannot be deep-copied, `value` itself is returned.
+    """
+    copies = {id(each): each for each in _tensors_and_callables(value, set())}
     for key, each in copies.items():
         if isinstance(each, Tensor) and not isinstance(each, nn.Parameter):
             with torch.inference_mode(False), torch.enable_grad():
@@ -52,32 +75,46 @@ def _detached_copy(value: object) -> object:
 
 
 class _Forward:
-    """One call of an outermost module, with the modes that it ran in."""
+    """
+    One recorded call of an outermost module, which is a module that no other recorded module was calling.
+
+    It stores a copy of the inputs, and the state that decides what the call does: grad mode, autocast, each
+    parameter's `requires_grad`, and whether DDP was under `no_sync`.
+    """
 
     def __init__(self, module: nn.Module, arguments: tuple, keywords: dict) -> None:
         self.module, self.has_grad, self.is_training = module, torch.is_grad_enabled(), module.training
         self._inputs = dict(enumerate(arguments)) | keywords
         self._inputs = self.copy_inputs()
         self.shapes = {tensor.shape for tensor in _tensors(self._inputs) if not tensor.is_nested}
-        self._trained = {parameter: parameter.requires_grad for parameter in module.parameters()}
+        self._requires_grad = {parameter: parameter.requires_grad for parameter in module.parameters()}
         replicas = (each for each in module.modules() if isinstance(each, DistributedDataParallel))
-        self._syncs = {replica: replica.require_backward_grad_sync for replica in replicas}
-        kind = next(iter(self._trained)).device.type
+        self._ddp_sync_flags = {replica: replica.require_backward_grad_sync for replica in replicas}
+        kind = next(iter(self._requires_grad)).device.type
         # FSDP2 may keep on the CPU the parameters of a module that runs on the accelerator.
         kind = next((each.device.type for each in _tensors(self._inputs) if not each.is_cpu), kind)
         self._autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-        # The sequence numbers of its autograd nodes, and the last backward pass that starts from its outputs.
+        # The sequence numbers of the autograd nodes that this call created.
         self.nodes = range(0)
+        # The last `_Backward` that starts from this call's outputs, or `None` if no backward pass does.
         self.last_use: object = None
 
     def copy_inputs(self) -> dict:
+        """
+        Returns a fresh copy of the inputs. Positional arguments are keyed by their index, and the others by name.
+        """
         return {key: _detached_copy(value) for key, value in self._inputs.items()}
 
     def run(self, inputs: dict) -> list[Tensor]:
-        for parameter, is_trained in self._trained.items():
+        """
+        Restores the recorded state, and calls the module on `inputs`, which must come from `copy_inputs`.
+
+        Returns the output tensors if a backward pass will start from them, and otherwise an empty list.
+        """
+        for parameter, is_trained in self._requires_grad.items():
             if parameter.requires_grad != is_trained:
                 parameter.requires_grad_(is_trained)
-        for replica, syncs in self._syncs.items():
+        for replica, syncs in self._ddp_sync_flags.items():
             replica.require_backward_grad_sync = syncs
         arguments = [inputs.pop(key) for key in list(inputs) if isinstance(key, int)]
         with torch.set_grad_enabled(self.has_grad), self._autocast():
@@ -86,13 +123,24 @@ class _Forward:
 
 
 class _Backward:
-    """One backward pass: the gradients that came from outside the modules, for their outputs and for parameters."""
+    """
+    One recorded backward pass, stored as the gradients that entered the recorded modules from outside.
+
+    Such a gradient belongs to an output of a module, or to a parameter that the loss uses directly, as an L2 penalty
+    does.
+    """
 
     def __init__(self, retains_graph: bool) -> None:
+        # Pairs of a starting point and its gradient. A starting point is a parameter, or (forward call, output index).
         self.gradients: list[tuple[tuple[_Forward, int] | Tensor, Tensor]] = []
         self._retains_graph = retains_graph
 
     def run(self, outputs: dict[_Forward, list[Tensor]]) -> None:
+        """
+        Runs the backward pass with the stored gradients. `outputs` holds the outputs of the replayed forward calls.
+
+        Outputs that no later backward pass needs are removed from `outputs`, so that their memory can be freed.
+        """
         roots = [root if isinstance(root, Tensor) else outputs[root[0]][root[1]] for root, _ in self.gradients]
         for forward in [forward for forward in outputs if forward.last_use is self]:
             del outputs[forward]
@@ -101,29 +149,36 @@ class _Backward:
 
 class Recording:
     """
-    One training step. Code between the modules, such as a loss, is not replayed: the gradients that it gave are.
+    Records the forward calls, backward passes and optimizer steps of one training step, and can replay them.
+
+    Creating a `Recording` patches torch for the whole process, until `stop` is called. Only the main thread's calls
+    are recorded. Code between the modules, such as a loss function, is not replayed. The gradients that such code
+    produced are stored and used again.
 
     Args:
-        on_scaler_step: Runs a `GradScaler`'s step, which may skip the optimizer's.
+        on_scaler_step: Called in place of `GradScaler.step`, with the original function and then its arguments. This
+            lets the caller notice that the scaler has skipped the optimizer's step.
     """
 
     def __init__(self, on_scaler_step: Callable) -> None:
         check_torch_for_replay()
         self.clear()
         handlers: dict[tuple[object, str], Callable] = {
-            (nn.Module, "__call__"): self._forward,
-            (DistributedDataParallel, "forward"): self._forward,
-            (torch.autograd, "backward"): self._backward,
+            (nn.Module, "__call__"): self._record_forward,
+            (DistributedDataParallel, "forward"): self._record_forward,
+            (torch.autograd, "backward"): self._record_backward,
             (torch.amp.GradScaler, "step"): on_scaler_step,
-            **{(FSDPModule, name): self._call for name in _FSDP_CALLS.split()},
+            **{(FSDPModule, name): self._record_call for name in _FSDP_SETTERS.split()},
         }
         self._originals = {key: getattr(*key) for key in handlers}
         self._wrappers = {key: self._wrapper(self._originals[key], handlers[key]) for key in handlers}
-        self._switch(self._wrappers)
+        self._install(self._wrappers)
 
     def clear(self) -> None:
+        """Discards all that has been recorded so far. The recording goes on."""
+        # The step in order. An optimizer stands for its `step` and `zero_grad`, and a callable for an FSDP2 setter.
         self.events: list[_Forward | _Backward | Optimizer | Callable] = []
-        # By the autograd edge that leads to it, each output's call and place.
+        # Maps an autograd edge, as (node's sequence number, output number), to (forward call, output index).
         self._outputs: dict[tuple[int, int], tuple[_Forward, int]] = {}
         self._gradient_bytes = 0
 
@@ -132,6 +187,13 @@ class Recording:
         return any(isinstance(event, _Backward) for event in self.events)
 
     def _wrapper(self, original: Callable, handler: Callable) -> Callable:
+        """
+        Returns a replacement for the torch function `original` that calls `handler(original, ...)`.
+
+        The wrappers are taken out while `handler` runs, so only outermost calls are recorded. Calls from other threads
+        go straight to `original`.
+        """
+
         @torch.compiler.disable
         def wrapper(*arguments: object, **keywords: object) -> object:
             if threading.current_thread() is not threading.main_thread():
@@ -141,55 +203,75 @@ class Recording:
 
         return wrapper
 
-    def _switch(self, functions: dict) -> None:
+    def _install(self, functions: dict) -> None:
+        """Puts `functions`, which maps (class or module, attribute name) to a function, in place in torch."""
         self._functions = functions
         for (owner, name), function in functions.items():
             setattr(owner, name, function)
 
     def stop(self) -> None:
-        self._switch(self._originals)
+        """Ends the recording by restoring torch's original functions. The recorded events are kept."""
+        self._install(self._originals)
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
-        """Gives torch its own functions back, so that neither inner modules nor Dynamo meet the wrappers."""
+        """
+        Restores torch's original functions for the block, so that neither submodules nor Dynamo see the wrappers.
+        """
         before = self._functions
         self.stop()
         try:
             yield
         finally:
-            self._switch(before)
+            self._install(before)
 
-    def _call(self, function: Callable, /, *arguments: object, **keywords: object) -> object:
+    def _record_call(self, function: Callable, /, *arguments: object, **keywords: object) -> object:
+        """Calls one of FSDP2's setters, and records the call so that a replay repeats it with the same arguments."""
         self.events.append(call := partial(function, *arguments, **keywords))
         return call()
 
-    def _forward(self, function: Callable, module: nn.Module, /, *arguments: object, **keywords: object) -> object:
+    def _record_forward(
+        self, function: Callable, module: nn.Module, /, *arguments: object, **keywords: object
+    ) -> object:
+        """
+        Calls `module` through the original `function`, records the call, and returns the module's output.
+
+        A module without parameters, such as a loss, is called but not recorded.
+        """
         if next(module.parameters(), None) is None:
             return function(module, *arguments, **keywords)
-        forward, first = _Forward(module, arguments, keywords), next_sequence_number()
+        forward = _Forward(module, arguments, keywords)
+        first = next_sequence_number()
         output = function(module, *arguments, **keywords)
         forward.nodes = range(first, next_sequence_number())
         for index, tensor in enumerate(_tensors(output)):
             if tensor.grad_fn is not None and sequence_number(tensor.grad_fn) in forward.nodes:
                 self._outputs[sequence_number(tensor.grad_fn), tensor.output_nr] = forward, index
-        self._drop_inference(forward)
+        self._drop_earlier_inference(forward)
         self.events.append(forward)
         return output
 
-    def _drop_inference(self, new: _Forward) -> None:
+    def _drop_earlier_inference(self, new: _Forward) -> None:
         """
-        Drops an evaluation before training, and all but the last call of a run such as generation makes. A reference
-        pass stays: that is one without gradients, in the mode and on the shapes of the training pass that follows.
+        Removes an earlier call without gradients that the call `new` shows to be evaluation or generation.
+
+        Only the unbroken run of no-grad calls at the end of the recording is searched. The latest call in that run
+        that shares a module with `new` is removed. So an evaluation before training disappears, and a generation loop
+        leaves at most its last call. A frozen teacher shares no module with the student, so the teacher's call stays.
+
+        A reference pass, as in DPO, stays too. That is a no-grad call that is followed by a call `new` with gradients,
+        in the same train or eval mode, and whose input shapes all occur among the inputs of `new`.
         """
         for event in reversed(self.events):
             if not isinstance(event, _Forward) or event.has_grad:
                 return
-            is_same = not set(event.module.modules()).isdisjoint(new.module.modules())
+            shares_a_module = not set(event.module.modules()).isdisjoint(new.module.modules())
             is_reference = new.has_grad and event.is_training == new.is_training and event.shapes <= new.shapes
-            if is_same and not is_reference:
-                return self.events.remove(event)
+            if shares_a_module and not is_reference:
+                self.events.remove(event)
+                return
 
-    def _backward(
+    def _record_backward(
         self,
         function: Callable,
         tensors: object,
@@ -198,28 +280,37 @@ class Recording:
         create_graph: bool = False,
         **keywords: object,
     ) -> None:
+        """
+        Runs `function`, the original `torch.autograd.backward`, and records the gradients that enter the modules.
+
+        Before the pass, this walks the autograd graph and hooks two kinds of edges: those that lead from outside a
+        recorded forward call to an output of that call, and those that lead from outside all calls to a parameter.
+        """
         backward = _Backward(bool(retain_graph or create_graph))
-        # Views, so that a loss that a module returned also gets its gradient from a node outside the module.
+        # If a module returned the loss itself, no node outside the module would pass a gradient to it. A view adds
+        # such a node, so that this case is recorded like any other.
         with torch.enable_grad():
             roots = [tensor.view_as(tensor) for tensor in _tensors(tensors)]
         forwards = [event for event in self.events if isinstance(event, _Forward)]
-        waiting, hooks = [root.grad_fn for root in roots if root.grad_fn], []
-        seen = set(waiting)
-        while waiting:
-            number = sequence_number(node := waiting.pop())
+        unvisited, hooks = [root.grad_fn for root in roots if root.grad_fn], []
+        seen = set(unvisited)
+        while unvisited:
+            node = unvisited.pop()
+            number = sequence_number(node)
+            # The recorded forward call that created this node, or `None` if code outside the modules did.
             owner = next((forward for forward in forwards if number in forward.nodes), None)
-            for position, (following, slot) in enumerate(node.next_functions):
-                if following is None:
+            for position, (next_node, slot) in enumerate(node.next_functions):
+                if next_node is None:
                     continue
-                output = self._outputs.get((sequence_number(following), slot))
-                leaf = getattr(following, "variable", None)
+                output = self._outputs.get((sequence_number(next_node), slot))
+                leaf = getattr(next_node, "variable", None)
                 if output and output[0] is not owner:
                     hooks.append(self._keep_gradient(node, position, output, backward))
                 elif isinstance(leaf, nn.Parameter) and owner is None:
                     hooks.append(self._keep_gradient(node, position, leaf, backward))
-                if following not in seen:
-                    seen.add(following)
-                    waiting.append(following)
+                if next_node not in seen:
+                    seen.add(next_node)
+                    unvisited.append(next_node)
         function(roots, grad_tensors, retain_graph, create_graph, **keywords)
         for hook in hooks:
             hook.remove()
@@ -228,12 +319,21 @@ class Recording:
     def _keep_gradient(
         self, node: Node, position: int, root: tuple[_Forward, int] | Tensor, backward: _Backward
     ) -> RemovableHandle:
+        """
+        Hooks `node` so that the gradient for its input number `position` is stored in `backward`.
+
+        `root` is where a replay will feed that gradient in: a parameter, or (forward call, output index). Returns the
+        handle that removes the hook.
+        """
+
         def keep(gradients: tuple[Tensor | None, ...], _: object) -> None:
             if (gradient := gradients[position]) is None:
                 return
             self._gradient_bytes += gradient.nbytes
-            # Past the limit, the first row stands for all.
-            is_whole = self._gradient_bytes <= _GRADIENT_BYTES or isinstance(root, Tensor) or gradient.dim() < 2
+            # Past the memory limit, store only the first row of an output's gradient, and repeat it for all rows.
+            is_whole = (
+                self._gradient_bytes <= _MAX_STORED_GRADIENT_BYTES or isinstance(root, Tensor) or gradient.dim() < 2
+            )
             kept = gradient if is_whole else gradient.flatten(0, -2)[0]
             backward.gradients.append((root, kept.detach().clone().expand_as(gradient)))
             if not isinstance(root, Tensor):
@@ -242,7 +342,11 @@ class Recording:
         return node.register_hook(keep)
 
     def prepare_replay(self) -> Callable[[], None]:
-        """Copies the inputs, which should not be timed, and returns a function that replays the step once."""
+        """
+        Returns a function that replays the step. That function can be called only once, and on all ranks together.
+
+        The inputs are copied here and not in the returned function, so that the caller can leave the copying untimed.
+        """
         inputs = {event: event.copy_inputs() for event in self.events if isinstance(event, _Forward)}
 
         def replay() -> None:

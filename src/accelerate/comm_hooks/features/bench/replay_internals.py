@@ -9,22 +9,31 @@ from ...runtime.torch_internals import check_torch, ddp_argument_names
 
 
 def check_torch_for_replay() -> None:
-    """Raises if this torch lacks a private name that this file or the core needs."""
+    """Raises `RuntimeError` if the installed torch lacks a private name that this file or the hooks' core needs."""
     read = attrgetter("autograd._get_sequence_nr", "nn.parallel.DistributedDataParallel._remove_autograd_hooks")
     check_torch(lambda: (read(torch), attrgetter("_sequence_nr")(torch.autograd.function.BackwardCFunction)))
 
 
 def next_sequence_number() -> int:
-    """Autograd numbers the nodes of a thread in the order in which it makes them."""
+    """
+    Returns the sequence number that autograd will give to the next graph node that this thread creates.
+
+    The numbers increase, so reading this before and after a forward pass gives the range of that pass's nodes.
+    """
     return torch.autograd._get_sequence_nr()
 
 
 def sequence_number(node: torch.autograd.graph.Node) -> int:
+    """Returns the number that autograd gave to `node` on creation. Nodes made later by a thread have larger ones."""
     return node._sequence_nr()
 
 
 def arguments_of(model: DistributedDataParallel) -> dict:
-    """Those that would construct it again. DDP keeps most under their own names."""
+    """
+    Returns the keyword arguments with which `DistributedDataParallel` would build `model` again.
+
+    DDP keeps most of its arguments as attributes of the same name. It keeps the bucket size in bytes.
+    """
     arguments = {name: value for name, value in vars(model).items() if name in ddp_argument_names() - {"device_mesh"}}
     if not model.bucket_bytes_cap_default:
         arguments["bucket_cap_mb"] = model.bucket_bytes_cap / 2**20
@@ -32,7 +41,12 @@ def arguments_of(model: DistributedDataParallel) -> dict:
 
 
 def construct_again(model: DistributedDataParallel, arguments: dict) -> None:
-    """Gives `model` new buckets and no hook, in place, and without sending its weights where torch can leave that."""
+    """
+    Runs DDP's constructor on `model` again, in place, which gives `model` new buckets and no communication hook.
+
+    DDP accepts only one hook and cannot remove it, so this is how a model gets another. Every rank must call this. The
+    initial broadcast of the weights is skipped if the installed torch has the `init_sync` argument.
+    """
     model._remove_autograd_hooks()
-    skips = {"init_sync": False} if "init_sync" in ddp_argument_names() else {}
-    DistributedDataParallel.__init__(model, model.module, **arguments | skips)
+    no_broadcast = {"init_sync": False} if "init_sync" in ddp_argument_names() else {}
+    DistributedDataParallel.__init__(model, model.module, **arguments | no_broadcast)

@@ -1,4 +1,4 @@
-"""Which rows `comm-bench` is to time, and what a row holds."""
+"""The plan of a `comm-bench` run, and its results. A row is the result for one hook: a line of the table."""
 
 from collections.abc import Mapping, Sequence
 from statistics import median, quantiles
@@ -8,16 +8,26 @@ from ...config.engine_options import within_node_choices
 from ...config.table import HOOKS, WITHIN_NODE
 
 
+# The row in which no gradients are sent. Its step time is the best that any hook could reach.
 FLOOR_NAME = "floor"
-# Ends the name of a row that also compresses the weights.
+# The suffix of a row that compresses the weights as well as the gradients, as in "int4+weights".
 WITH_WEIGHTS = "+weights"
+# A row's time limit applies only after this many timed steps.
 FEWEST_STEPS = 3
-# So that PowerSGD compresses within the warm-up, at a rank that is worth using.
-_LOW_RANK = {"matrix_approximation_rank": 4, "start_powerSGD_iter": 2}
+# These options make PowerSGD start to compress during the warm-up steps, at a matrix rank that is worth using.
+_POWER_SGD_OPTIONS = {"matrix_approximation_rank": 4, "start_powerSGD_iter": 2}
 
 
 class Plan(NamedTuple):
-    """A row ends after `steps` steps, or once it has `FEWEST_STEPS` and has taken `seconds`."""
+    """
+    What `comm-bench` asks the script's process to time.
+
+    Attributes:
+        hooks: The names of the hooks to time. The rows for plain training and for the floor are always added.
+        within_node: The user's `within_node` option, which says how gradients travel within one machine.
+        steps: The most steps to time for one row.
+        seconds: A row ends early once its timed steps have taken this long and number at least `FEWEST_STEPS`.
+    """
 
     hooks: list[str]
     within_node: str
@@ -26,7 +36,24 @@ class Plan(NamedTuple):
 
 
 class Row(TypedDict, total=False):
-    """The figures of one case. One with an `error` has no timings, and `table.add_ratios` fills in the last two."""
+    """
+    The measurements for one hook. `--json` writes these keys. A row whose `error` is set has no timings.
+
+    Attributes:
+        hook: The row's name: a hook's name, the same with "+weights", or "floor".
+        options: The options that the hook was timed with.
+        error: Why the hook could not be timed, or `None`.
+        step_ms: The median time of a step.
+        spread_ms: The interquartile range of the step times.
+        steps: The number of timed steps.
+        bytes_per_step: What one rank sent in a step, or `None` if that is unknown.
+        bytes_within_node: The part of `bytes_per_step` that stayed within the rank's machine.
+        bytes_between_nodes: The part of `bytes_per_step` that went to other machines.
+        gradient_error: The norm of the averaged gradient's error, divided by the norm of the exact average.
+        stats: The figures of `comm_stats` for the timed steps.
+        speedup: The step time of plain training divided by this row's. `table.add_ratios` fills it in.
+        over_floor: This row's step time divided by the floor's. `table.add_ratios` fills it in.
+    """
 
     hook: str
     options: dict
@@ -44,20 +71,31 @@ class Row(TypedDict, total=False):
 
 
 def options_for(name: str, within_node: str) -> dict[str, object]:
-    """Those that a hook is timed with, and `within_node` if the hook can follow it."""
+    """
+    Returns the options with which to time the hook called `name`.
+
+    PowerSGD gets matrix rank 4 and an early start. `within_node` is included if it is not the default and the hook
+    supports that value. A hook that is not built in gets no options.
+    """
     hook = HOOKS.get(name)
-    options: dict[str, object] = {**_LOW_RANK} if hook and hook.start_option else {}
+    options: dict[str, object] = {**_POWER_SGD_OPTIONS} if hook and hook.start_option else {}
     if hook and within_node != WITHIN_NODE.default and within_node in within_node_choices(HOOKS.values(), hook):
         options[WITHIN_NODE.name] = within_node
     return options
 
 
 def failed_row(name: str, options: Mapping, error: str) -> Row:
+    """Returns the row of a hook that could not be timed, with `error` as the reason."""
     return {"hook": name, "options": dict(options), "error": error, "step_ms": None, "bytes_per_step": None}  # type: ignore[typeddict-item]
 
 
 def timed_row(name: str, options: Mapping, times: Sequence[float], stats: dict[str, float], counted: int) -> Row:
-    """`stats` are those of `comm_stats` over `counted` steps, or empty if the bytes are unknown."""
+    """
+    Returns the row of a hook whose steps took `times`, in seconds.
+
+    `stats` holds the figures of `comm_stats`, accumulated over `counted` steps. It is empty if the bytes were not
+    counted. The row's byte counts are then `None`, or zero for the floor.
+    """
     within = between = sent = 0.0 if name == FLOOR_NAME else None
     if stats:
         within, between = stats["bytes_within_node"] / counted, stats["bytes_between_nodes"] / counted

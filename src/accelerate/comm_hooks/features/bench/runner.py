@@ -1,4 +1,8 @@
-"""Starts the user's script on every rank together, and kills it on all once it has been timed or one has failed."""
+"""
+Runs the user's script as a child process of each rank, and watches it.
+
+The script is killed on all ranks once every rank has its results, or as soon as one rank has failed.
+"""
 
 import json
 import os
@@ -23,29 +27,30 @@ from .write_guard import WriteGuard
 
 
 _POLL_SECONDS = 0.2
-_SHOWN_BYTES = 3000
-# Trackers that write through a server or a process of their own, which the sandbox would stop or cannot reach.
+_OUTPUT_TAIL_BYTES = 3000
+# These variables turn off the experiment trackers that write through a server or a helper process. The sandbox would
+# block such a process, and has no control over a server.
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
     "COMET_START_ONLINE": "0",
     "CLEARML_OFFLINE_MODE": "1",
 }
-_TOO_SOON = (
+_ENDED_WITHOUT_A_STEP = (
     "The script ended without a whole optimizer step on models from `Accelerator.prepare`. Call that, and train."
 )
-_WAYS_ON = (
+_ALTERNATIVES = (
     "To time a built-in transformer instead, leave the script out. To let the script change your files as "
     "`accelerate launch` would, until its first step, pass `--allow_writes`."
 )
 _DENIED = (
     "The script was stopped on rank {rank}, because {denial}. No file has changed. comm-bench lets the script's "
     "Python code write to a scratch copy of your files, but cannot do that for other programs or native code. "
-    + _WAYS_ON
+    + _ALTERNATIVES
 )
 _NO_SANDBOX = (
     "The script was not started, because the kernel of rank {rank} cannot protect your files from it: {reason}. That "
-    f"needs Linux 6.2 or later on x86-64 or AArch64, with Landlock and seccomp turned on. {_WAYS_ON}"
+    f"needs Linux 6.2 or later on x86-64 or AArch64, with Landlock and seccomp turned on. {_ALTERNATIVES}"
 )
 
 
@@ -56,28 +61,42 @@ def _free_port() -> int:
 
 
 @contextmanager
-def _started(
+def _running_script(
     command: Sequence[str], port: str, folder: Path, scratch: Path, is_confined: bool
 ) -> Iterator[tuple[subprocess.Popen, WriteGuard]]:
-    """Starts the script, and in the end kills it with SIGKILL, since a script may save on any other signal."""
+    """
+    Starts the script through `bootstrap.py`, and yields its process and the guard that checks its writes.
+
+    On leaving the block, kills the script's process group and deletes `scratch`. The signal is SIGKILL, because a
+    script may save a checkpoint on any other signal.
+
+    Args:
+        command: The script and its arguments, as they would follow `python`.
+        port: The `MASTER_PORT` on which the scripts of all ranks meet.
+        folder: The folder for the plan, the status file and the script's output.
+        scratch: The folder that receives the script's writes.
+        is_confined: Whether to keep the script from changing the user's files.
+    """
     environment = {
         **{name: value for name, value in os.environ.items() if name not in ("MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID")},
         **_TRACKERS_OFF,
         **{"MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": "False", FOLDER_VARIABLE: str(folder)},
     }
-    ours, theirs = socket.socketpair()
-    arguments = Path(__file__).with_name("bootstrap.py"), folder, scratch if is_confined else "", theirs.fileno()
+    parent_end, child_end = socket.socketpair()
+    arguments = Path(__file__).with_name("bootstrap.py"), folder, scratch if is_confined else "", child_end.fileno()
+    # -u leaves the output unbuffered, -P keeps this package's folder off `sys.path`, and -B writes no bytecode.
+    python_flags = ["-uP", "-B"] if is_confined else ["-uP"]
     scratch.mkdir(0o700, exist_ok=True)
-    with ours, theirs, open(folder / "output", "w") as output:
-        guard = WriteGuard(ours, [folder, scratch])
+    with parent_end, child_end, open(folder / "output", "w") as output:
+        guard = WriteGuard(parent_end, [folder, scratch])
         process = subprocess.Popen(
-            [sys.executable, "-uP", *["-B"] * is_confined, *map(str, arguments), *command],
+            [sys.executable, *python_flags, *map(str, arguments), *command],
             env=environment,
             start_new_session=True,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            pass_fds=[theirs.fileno()],
+            pass_fds=[child_end.fileno()],
         )
         try:
             yield process, guard
@@ -88,25 +107,32 @@ def _started(
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _tail(folder: Path) -> str:
+def _output_tail(folder: Path) -> str:
+    """Returns the end of what the script has printed to stdout and stderr, for an error message."""
     with open(folder / "output", "rb") as output:
-        output.seek(max(output.seek(0, os.SEEK_END) - _SHOWN_BYTES, 0))
+        output.seek(max(output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES, 0))
         return output.read().decode(errors="replace").strip()
 
 
-def _failure(status: dict, code: int | None, rank: int, folder: Path, guard: WriteGuard) -> str | None:
-    """Why the script cannot be timed, if that is known by now."""
+def _failure_message(status: dict, exit_code: int | None, rank: int, folder: Path, guard: WriteGuard) -> str | None:
+    """
+    Returns a message that says why this rank's script cannot be timed, or `None` if nothing has gone wrong so far.
+
+    `status` is the content of the status file. `exit_code` is `None` while the script still runs.
+    """
     if denial := guard.denial or status.get("denial"):
         return _DENIED.format(rank=rank, denial=denial)
     if "unconfined" in status:
         return _NO_SANDBOX.format(rank=rank, reason=status["unconfined"])
-    if status.get("has_crashed") or code:
-        how = f", with status {code}" if code else ""
-        failure = f"The script failed on rank {rank}{how}. Its output ends:\n{_tail(folder)}"
+    if status.get("has_crashed") or exit_code:
+        how = f", with status {exit_code}" if exit_code else ""
+        failure = f"The script failed on rank {rank}{how}. Its output ends:\n{_output_tail(folder)}"
         if guard.last_optional:
             failure += f"\nA cause may be that {guard.last_optional}, which comm-bench has denied."
         return failure
-    return status.get("refusal") or (_TOO_SOON if code == 0 else None)
+    if refusal := status.get("refusal"):
+        return refusal
+    return _ENDED_WITHOUT_A_STEP if exit_code == 0 else None
 
 
 def run_script(
@@ -119,27 +145,37 @@ def run_script(
     is_confined: bool = True,
 ) -> dict:
     """
-    Returns the results of `Comparison.run`, or raises the same `ValueError` on every rank.
+    Runs the script until all hooks are timed, kills it, and returns this rank's results from `Comparison.run`.
+
+    Every rank must call this, and it blocks. If the script fails or cannot be timed on any rank, every rank raises a
+    `ValueError` with the same message.
 
     Args:
-        command: What follows `python`.
-        show: Takes the name of the row that is being timed, the rows done, and the rows in all.
-        is_confined: Whether to keep the script from changing any file.
+        command: The script and its arguments, as they would follow `python`.
+        plan: Which hooks to time, and for how long.
+        store: A store that all ranks share. They use it to agree on a port and on when to stop.
+        rank: This process's global rank.
+        size: The number of ranks.
+        show: Called repeatedly with the name of the current row, the number of finished rows, and the number of all
+            rows.
+        is_confined: Whether to keep the script from changing the user's files.
     """
     if rank == 0:
+        # The scripts form their own process group, on a new port. The ranks of a machine share one scratch folder.
         store.set("start", f"{_free_port()} comm-bench-{secrets.token_hex(8)}")
     port, scratch = store.get("start").decode().split()
     with tempfile.TemporaryDirectory() as name:
-        write_status(folder := Path(name).resolve())
+        folder = Path(name).resolve()
+        write_status(folder)
         (folder / "plan").write_text(json.dumps(plan))
-        with _started(command, port, folder, folder.with_name(scratch), is_confined) as (process, guard):
+        with _running_script(command, port, folder, folder.with_name(scratch), is_confined) as (process, guard):
             while not (store.check(["failed"]) or store.check([f"done {each}" for each in range(size)])):
                 time.sleep(_POLL_SECONDS)
-                code, status = process.poll(), read_status(folder)
+                exit_code, status = process.poll(), read_status(folder)
                 if "results" in status and not guard.denial:
                     store.set(f"done {rank}", "")
-                elif failure := _failure(status, code, rank, folder, guard):
-                    # The first failure is the one that is kept.
+                elif failure := _failure_message(status, exit_code, rank, folder, guard):
+                    # Only the first failure is stored, because later failures are likely to be its consequences.
                     store.compare_set("failed", "", failure)
                 elif "progress" in status:
                     show(*status["progress"])

@@ -6,9 +6,9 @@ of the kernel work together, and neither needs any privilege:
 
 1. Landlock denies every write outside a few folders (https://docs.kernel.org/userspace-api/landlock.html).
 2. A seccomp filter pauses each system call that would change a file, until `write_guard.py` has looked at the call
-   (https://docs.kernel.org/userspace-api/seccomp_filter.html). That is how `comm-bench` learns of a write that a
-   script would ignore the failure of. It also covers what Landlock cannot: a file's mode, owner, times and extended
-   attributes, and the user's files in `/dev/shm`, where data loaders and NCCL must be able to write.
+   (https://docs.kernel.org/userspace-api/seccomp_filter.html). So `comm-bench` can name a blocked write, even
+   if the script would ignore the error. The filter also protects what Landlock cannot: a file's mode, owner, times and
+   extended attributes, and the user's files in `/dev/shm`, where data loaders and NCCL must be able to write.
 """
 
 import ctypes
@@ -23,14 +23,15 @@ from typing import NamedTuple
 
 class Call(NamedTuple):
     """
-    A system call that can change files. Arguments are counted from 0.
+    Describes a system call that can change files, and where its arguments name those files.
 
-    Args:
-        numbers: Its number on x86-64 and on AArch64, which lacks the older calls.
-        verb: What it does to a file, for a message.
-        paths: For each file that it changes, the argument with the folder's descriptor and the argument with the path.
-            A call without the first is relative to the working folder. One without the second acts on the descriptor.
-        flags: The argument that says whether a file is opened for writing.
+    Attributes:
+        numbers: The call's number on x86-64 and on AArch64. The second is `None` for old calls that AArch64 lacks.
+        verb: What the call does to a file, as a word for error messages.
+        paths: One pair of argument indices, counted from 0, for each file that the call changes: (the folder's
+            descriptor, the path). If the first is `None`, the path is relative to the working folder. If the second is
+            `None`, the call acts on the descriptor itself. For `openat(dirfd, path, flags)` the pair is (0, 1).
+        flags: The index of the argument that says whether a file is opened for writing, if the call has one.
     """
 
     numbers: tuple[int, int | None]
@@ -40,6 +41,7 @@ class Call(NamedTuple):
 
 
 WRITE, CREATE, DELETE, MOVE, ALTER = "write", "create", "delete", "move or replace", "change the attributes of"
+# The common values of `Call.paths`, for calls of the forms `f(path)`, `f(dirfd, path)` and `f(fd)`.
 _PATH, _AT, _DESCRIPTOR = ((None, 0),), ((0, 1),), ((0, None),)
 _CALLS = {
     "open": Call((2, None), WRITE, _PATH, flags=1),
@@ -85,7 +87,14 @@ WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
 class _Processor(NamedTuple):
-    """A kind of processor: its place in `Call.numbers`, its `AUDIT_ARCH_*` constant, and its number for `seccomp`."""
+    """
+    The constants that differ between processor architectures.
+
+    Attributes:
+        column: The index into `Call.numbers`.
+        audit_arch: The `AUDIT_ARCH_*` value by which the kernel tells a seccomp filter the architecture.
+        seccomp: The number of the `seccomp` system call.
+    """
 
     column: int
     audit_arch: int
@@ -95,7 +104,7 @@ class _Processor(NamedTuple):
 _PROCESSORS = {"x86_64": _Processor(0, 0xC000003E, 317), "aarch64": _Processor(1, 0xC00000B7, 277)}
 # The numbers of these system calls are the same on every processor.
 _OPENAT2, _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 437, 444, 445, 446
-# Earlier versions of Landlock let any file be truncated. This one came with Linux 6.2.
+# Landlock's version 3 came with Linux 6.2. Earlier versions cannot keep a file from being truncated.
 _LANDLOCK_VERSION = 3
 _WRITE_FILE, _TRUNCATE = 1 << 1, 1 << 14
 # Bits 4 to 13 are the rights to remove, to make each kind of file, and to move a file to another folder.
@@ -105,46 +114,56 @@ _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
 
 @cache
 def watched_calls() -> dict[int, tuple[str, Call]]:
-    """The system calls that the filter pauses, with their names, by their numbers on this processor."""
+    """Returns the system calls that the seccomp filter pauses, as {number on this processor: (name, description)}."""
     column = _PROCESSORS[platform.machine()].column
     return {number: (name, call) for name, call in _CALLS.items() if (number := call.numbers[column]) is not None}
 
 
-def _call(what: str, function: str, *arguments: int | bytes | None) -> int:
-    """Calls a function of the C library. If it fails, raises `OSError` with `what` as the start of the message."""
+def _call_libc(feature: str, function: str, *arguments: int | bytes | None) -> int:
+    """Calls the C library's `function` and returns its result. On failure, raises `OSError` that names `feature`."""
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
     if (result := getattr(ctypes.CDLL(None, use_errno=True), function)(*words)) < 0:
-        raise OSError(f"{what} is not available ({os.strerror(ctypes.get_errno())})")
+        raise OSError(f"{feature} is not available ({os.strerror(ctypes.get_errno())})")
     return result
 
 
 def restrict_writes(folders: Iterable[str]) -> None:
-    """Has Landlock deny all writes, except below `folders`, in `/dev/shm`, and to devices and the files of `/proc`."""
-    if (version := _call("Landlock", "syscall", _CREATE_RULESET, None, 0, 1)) < _LANDLOCK_VERSION:
+    """
+    Has Landlock deny file writes to the calling thread and to all that it starts later. This cannot be undone.
+
+    Any change stays allowed below `folders` and in `/dev/shm`. Existing files in `/dev` and `/proc` stay writable.
+    Raises `OSError` if the kernel has no Landlock, or too old a version.
+    """
+    if (version := _call_libc("Landlock", "syscall", _CREATE_RULESET, None, 0, 1)) < _LANDLOCK_VERSION:
         raise OSError(f"Landlock has version {version}, and version {_LANDLOCK_VERSION} is needed")
-    ruleset = _call("Landlock", "syscall", _CREATE_RULESET, struct.pack("=Q", _ALL_WRITES), 8, 0)
+    ruleset = _call_libc("Landlock", "syscall", _CREATE_RULESET, struct.pack("=Q", _ALL_WRITES), 8, 0)
     rights = dict.fromkeys(["/dev", "/proc"], _WRITE_FILE | _TRUNCATE) | dict.fromkeys(
         ["/dev/shm", *folders], _ALL_WRITES
     )
     for folder in filter(os.path.isdir, rights):
         descriptor = os.open(folder, os.O_PATH)
-        _call("Landlock", "syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", rights[folder], descriptor), 0)
+        _call_libc("Landlock", "syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", rights[folder], descriptor), 0)
         os.close(descriptor)
-    _call("Landlock", "prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    _call("Landlock", "syscall", _RESTRICT_SELF, ruleset, 0)
+    _call_libc("Landlock", "prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call_libc("Landlock", "syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
 
 
 def _filter_program(processor: _Processor) -> bytes:
     """
-    The seccomp filter in classic BPF. An instruction is an opcode, the jumps if true and if false, and an operand.
+    Returns the seccomp filter, as classic BPF code, that pauses the calls of `watched_calls` and allows the others.
+
+    `open` and `openat` are paused only if their flags ask for writing. `openat2`, and any call for another
+    architecture, fail with ENOSYS. Each instruction is (opcode, instructions to skip if true, to skip if false,
+    operand).
     """
-    load, if_equal, if_any_bit, give = 0x20, 0x15, 0x45, 0x06
-    allow, pause = (give, 0, 0, 0x7FFF0000), (give, 0, 0, 0x7FC00000)
-    not_implemented = (give, 0, 0, 0x50000 | errno.ENOSYS)
+    load, if_equal, if_any_bit, return_action = 0x20, 0x15, 0x45, 0x06
+    allow, pause = (return_action, 0, 0, 0x7FFF0000), (return_action, 0, 0, 0x7FC00000)
+    not_implemented = (return_action, 0, 0, 0x50000 | errno.ENOSYS)
     # `struct seccomp_data` has the call's number at byte 0, the processor at 4, and the arguments from 16 on.
     program = [(load, 0, 0, 4), (if_equal, 1, 0, processor.audit_arch), not_implemented, (load, 0, 0, 0)]
-    # A filter cannot read the flags of `openat2`. Its callers go back to `openat`, as they do on an older kernel.
+    # A filter cannot read the flags of `openat2`, which lie behind a pointer. So that call fails with ENOSYS, and its
+    # callers fall back to `openat`, as they do on an older kernel.
     program += [(if_equal, 0, 1, _OPENAT2), not_implemented]
     for number, (_, call) in watched_calls().items():
         body = [pause]
@@ -156,25 +175,28 @@ def _filter_program(processor: _Processor) -> bytes:
 
 def confine(folders: Iterable[str]) -> int:
     """
-    Confines the calling thread, and every thread and process that it starts later, for good.
+    Keeps the calling thread, and every thread and process that it starts later, from changing the user's files.
+
+    This cannot be undone. Threads that already run are not confined.
 
     Args:
-        folders: Those that stay writable.
+        folders: The folders that stay writable.
 
     Returns:
-        The descriptor on which the paused system calls arrive. No file can be written until a `WriteGuard` has it.
+        The seccomp listener: the descriptor on which the paused system calls arrive. Send it to a `WriteGuard`. Until
+            the guard answers, every call that would change a file blocks, even inside `folders`.
 
     Raises:
-        OSError: If this system cannot do it. The message says what is missing.
+        OSError: If this system cannot confine a process. The message says what is missing.
     """
     if platform.system() != "Linux" or platform.machine() not in _PROCESSORS:
         raise OSError(f"this is {platform.system()} on {platform.machine()}")
     restrict_writes(folders)
-    # A program whose parent has ended must stay a descendant of the guard, which may read only its descendants'
-    # memory.
-    _call("prctl", "prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # The guard reads a call's paths from the caller's memory, and may do so only for its own descendants. As a
+    # subreaper, this process adopts orphaned programs, so they stay descendants of the guard.
+    _call_libc("prctl", "prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     processor = _PROCESSORS[platform.machine()]
     program = ctypes.create_string_buffer(instructions := _filter_program(processor))
     description = struct.pack("@HP", len(instructions) // 8, ctypes.addressof(program))
     # The two numbers are `SECCOMP_SET_MODE_FILTER` and `SECCOMP_FILTER_FLAG_NEW_LISTENER`.
-    return _call("seccomp's notification", "syscall", processor.seccomp, 1, 8, description)
+    return _call_libc("seccomp's notification", "syscall", processor.seccomp, 1, 8, description)

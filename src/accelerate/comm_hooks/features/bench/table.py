@@ -1,4 +1,4 @@
-"""Turns measured rows into a table and a plot."""
+"""Turns the rows that `comm-bench` has measured into a text table, a plot, and the input of the recommendation."""
 
 from ...config.schema import Hook
 from ...config.table import HOOKS, NO_HOOK
@@ -7,34 +7,48 @@ from ..report.advice import LEAST_GAIN, Candidate
 from .rows import FLOOR_NAME, WITH_WEIGHTS, Row
 
 
-_LEFT_OUT = (
+_WHAT_IS_NOT_TIMED = (
     "A step replays the modules' forward and backward passes and the optimizer's step. It leaves out loading data,\n"
     "clipping, logging and code outside the modules, and the time that those take lowers a run's speed-up."
 )
 
 
-def _row(rows: list[Row], name: str) -> Row:
+def _row_named(rows: list[Row], name: str) -> Row:
     return next(row for row in rows if row["hook"] == name)
 
 
 def add_ratios(rows: list[Row]) -> None:
-    floor = _row(rows, FLOOR_NAME)
+    """
+    Adds `speedup` and `over_floor` to each row that was timed, in place.
+
+    `speedup` is plain training's step time divided by the row's. `over_floor` is the row's step time divided by that
+    of the floor, the row that sends no gradients. `over_floor` is left out if the floor could not be timed.
+    """
+    floor = _row_named(rows, FLOOR_NAME)
     for row in rows:
         if not row["error"]:
-            row["speedup"] = _row(rows, NO_HOOK.name)["step_ms"] / row["step_ms"]
+            row["speedup"] = _row_named(rows, NO_HOOK.name)["step_ms"] / row["step_ms"]
         if not (row["error"] or floor["error"]):
             row["over_floor"] = row["step_ms"] / floor["step_ms"]
 
 
-def _error_of(row: Row, hook: Hook) -> float:
-    """The measured gradient error. Rows under local steps have none, and are ranked by their hooks' bounds."""
+def _gradient_error_of(row: Row, hook: Hook) -> float:
+    """
+    Returns the row's measured relative gradient error, or the hook's declared error bound if none was measured.
+
+    Rows under local steps have no measured error, so the recommendation ranks them by the bounds.
+    """
     return hook.implementation().average_error_bound if row["gradient_error"] is None else row["gradient_error"]
 
 
 def candidates_of(rows: list[Row]) -> list[Candidate]:
-    """The rows of plain training and of the built-in hooks, as the adviser takes them."""
+    """
+    Converts the rows of plain training and of the built-in hooks to the candidates that `recommend` chooses from.
+
+    The floor, the rows that failed, and the rows of the user's own hooks are left out.
+    """
     return [
-        Candidate(row["hook"], hook, row["options"], row["step_ms"], row["spread_ms"], _error_of(row, hook))
+        Candidate(row["hook"], hook, row["options"], row["step_ms"], row["spread_ms"], _gradient_error_of(row, hook))
         for row in rows
         if not row["error"] and (hook := HOOKS.get(row["hook"].removesuffix(WITH_WEIGHTS)))
     ]
@@ -45,6 +59,11 @@ def _megabytes(amount: float | None) -> str:
 
 
 def format_table(rows: list[Row], plain: str = "plain DDP") -> str:
+    """
+    Returns the table of results as text, followed by notes on how to read it. Call `add_ratios` first.
+
+    `plain` is what the notes call training with no hook, such as "plain DDP" or "plain FSDP2".
+    """
     width = max(len(row["hook"]) for row in rows)
     several_nodes = any(row.get("bytes_between_nodes") for row in rows)
     heading = "MB between  MB within" if several_nodes else "MB a step"
@@ -63,18 +82,21 @@ def format_table(rows: list[Row], plain: str = "plain DDP") -> str:
             f"{row['speedup']:>7.2f}x  {over_floor:>7}  {sent}  {error:>14}"
         )
     lines.append(f"`floor` sends nothing and `no` is {plain}. Medians, +- half the interquartile range.")
-    lines.append(_LEFT_OUT)
+    lines.append(_WHAT_IS_NOT_TIMED)
     if several_nodes:
         lines.append("The MB are what one rank sends in a step: between machines, and within its own.")
     lines.append("The gradient error is the norm of the error over that of the exact average.")
     for bits in filter(None, (row.get("stats", {}).get("auto_bits") for row in rows)):
         lines.append(f"`auto` chose `{next(name for name, sent in CANDIDATES.items() if sent == bits)}`.")
-    if (_row(rows, FLOOR_NAME)["step_ms"] or 0) > (1 + LEAST_GAIN) * _row(rows, NO_HOOK.name)["step_ms"]:
+    if (_row_named(rows, FLOOR_NAME)["step_ms"] or 0) > (1 + LEAST_GAIN) * _row_named(rows, NO_HOOK.name)["step_ms"]:
         lines.append(f"The floor came out slower than {plain}, so these timings drift. Repeat on idle machines.")
     return "\n".join(lines)
 
 
 def plot(rows: list[Row], path: str, plain: str = "plain DDP") -> None:
+    """
+    Saves a bar chart of the step times to `path`, with each bar labelled by its speed-up. Call `add_ratios` first.
+    """
     from matplotlib.figure import Figure
 
     timed = [row for row in reversed(rows) if not row["error"]]

@@ -1,4 +1,4 @@
 """The environment variable by which a script's process knows that `comm-bench` has started it."""
 
-# Set in a script that `comm-bench` has started, to the folder through which the two talk.
+# The value is the folder in which `comm-bench` and the script's process exchange the plan and the status file.
 FOLDER_VARIABLE = "ACCELERATE_COMM_BENCH_FOLDER"

@@ -1,4 +1,4 @@
-"""The script that `comm-bench` times if it is given none. It trains a small GPT, or the model of `--workload`."""
+"""The training script that `comm-bench` times if the user gives none: a small GPT, or the model of `--workload`."""
 
 import json
 import sys
@@ -11,14 +11,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 
-# Takes the device. Returns a new model, its optimizer, and a function from the prepared model to one batch's loss.
+# A workload takes the device and returns (a new model, its optimizer, `compute_loss`). `compute_loss` takes the
+# prepared model and returns the loss of one batch.
 Workload = Callable[[torch.device], tuple[nn.Module, torch.optim.Optimizer, Callable[[nn.Module], Tensor]]]
 
 HEAD_WIDTH = 32
+# The default sizes of the built-in GPT. Each key is also a flag of `comm-bench`.
 SIZES = {"width": 384, "layers": 6, "batch_size": 4, "context": 64}
 
 
 class _Block(nn.Module):
+    """A pre-norm transformer block: causal self-attention and then an MLP, each with a residual connection."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.attention_in = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
@@ -35,7 +39,12 @@ class _Block(nn.Module):
 
 
 class ByteGPT(nn.Module):
-    """Takes `[batch, context + 1]` bytes, and returns the loss of predicting each from those before it."""
+    """
+    A small GPT whose tokens are bytes.
+
+    `forward` takes an integer tensor of shape `[batch, context + 1]`, and returns the mean cross-entropy of predicting
+    each byte from the bytes before it.
+    """
 
     def __init__(self, width: int, layers: int, context: int) -> None:
         super().__init__()
@@ -56,6 +65,8 @@ def gpt_workload(
     batch_size: int = SIZES["batch_size"],
     context: int = SIZES["context"],
 ) -> Workload:
+    """Returns a workload that trains a `ByteGPT` of these sizes with AdamW, on random bytes that differ by rank."""
+
     def build(device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer, Callable[[nn.Module], Tensor]]:
         model = ByteGPT(width, layers, context).to(device)
         optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=device.type in ("cpu", "cuda") or None)
@@ -66,7 +77,13 @@ def gpt_workload(
     return build
 
 
-def _load(path: str, device: torch.device) -> tuple:
+def _load_workload(path: str, device: torch.device) -> tuple:
+    """
+    Imports the user's function at `path` ("package.module:function"), and calls it with `device`.
+
+    Returns the function's (model, optimizer, compute_loss). Exits with a usage message if the function cannot be
+    imported or returns something else.
+    """
     usage = (
         "`--workload` takes package.module:function. The function takes a device and returns (model, optimizer, "
         "compute_loss), where compute_loss(model) gives one batch's loss."
@@ -75,19 +92,28 @@ def _load(path: str, device: torch.device) -> tuple:
         function = resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         sys.exit(f"Cannot import the workload {path!r}: {error}. {usage}")
-    made = function(device) if callable(function) else None
-    if not (isinstance(made, tuple) and len(made) == 3 and isinstance(made[0], nn.Module) and callable(made[2])):
-        sys.exit(f"The workload {path!r} returned {type(made).__name__}. {usage}")
-    return made
+    returned = function(device) if callable(function) else None
+    if not (
+        isinstance(returned, tuple)
+        and len(returned) == 3
+        and isinstance(returned[0], nn.Module)
+        and callable(returned[2])
+    ):
+        sys.exit(f"The workload {path!r} returned {type(returned).__name__}. {usage}")
+    return returned
 
 
 def main(workload: str | dict[str, int]) -> None:
-    """Trains a workload, or the GPT of these sizes, until `comm-bench` stops it."""
+    """
+    Trains in an endless loop, until `comm-bench` has recorded a step and kills the process.
+
+    `workload` is either the "package.module:function" of `--workload`, or the sizes of the built-in GPT.
+    """
     from .... import Accelerator
 
     accelerator = Accelerator()
     torch.manual_seed(0)
-    build = partial(_load, workload) if isinstance(workload, str) else gpt_workload(**workload)
+    build = partial(_load_workload, workload) if isinstance(workload, str) else gpt_workload(**workload)
     model, optimizer, compute_loss = build(accelerator.device)
     model, optimizer = accelerator.prepare(model, optimizer)
     while True:

@@ -1,4 +1,8 @@
-"""Judges each system call by which a confined script would change a file. `sandbox.py` explains the confinement."""
+"""
+Decides on each system call by which a confined script would change a file.
+
+This code runs in the script's parent process, outside the sandbox. `sandbox.py` explains the confinement.
+"""
 
 import errno
 import fcntl
@@ -19,31 +23,42 @@ from .sandbox import ALTER, CREATE, DELETE, MOVE, WRITE, Call, watched_calls
 _NOTIFICATION, _RESPONSE = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
 _RECEIVE, _SEND, _IS_STILL_WAITING = 0xC0502100, 0xC0182101, 0x40082102
 _CONTINUE = 1
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _LONGEST_PATH, _MOST_LINKS = -100, 0x100, 4096, 40
-# The argument in which a call may have the flag that makes it act on a link, and not on the link's target.
-_LINK_FLAGS = {"fchmodat2": 3, "fchownat": 4, "utimensat": 3, "setxattrat": 2, "removexattrat": 2}
-_ON_LINKS = ("lchown", "lsetxattr", "lremovexattr")
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _LONGEST_PATH, _MAX_SYMLINKS = -100, 0x100, 4096, 40
+# For each of these calls, the index of the argument that may hold `AT_SYMLINK_NOFOLLOW`. That flag makes the call act
+# on a symbolic link itself, and not on the link's target.
+_NOFOLLOW_FLAG_ARGUMENT = {"fchmodat2": 3, "fchownat": 4, "utimensat": 3, "setxattrat": 2, "removexattrat": 2}
+_CALLS_THAT_NEVER_FOLLOW_LINKS = ("lchown", "lsetxattr", "lremovexattr")
 _SHARED_MEMORY = Path("/dev/shm")
 
 
-def _real_path(thread: int, name: str, follows: bool) -> Path:
+def _real_path(thread: int, name: str, follow_symlinks: bool) -> Path:
     """
-    Resolves the links in an absolute path as `thread` would. `realpath` would take `/proc/self` for this process.
+    Resolves the symbolic links in the absolute path `name`, as the script's thread with the id `thread` would.
+
+    `os.path.realpath` will not do, because it would resolve `/proc/self` to the guard's process. A link in the last
+    component is followed only if `follow_symlinks` is true.
     """
     path, parts, links = "/", name.split("/"), 0
     while parts:
         path = os.path.normpath(os.path.join(path, parts.pop(0)))
         if path in ("/proc/self", "/proc/thread-self"):
             path = f"/proc/{thread}"
-        elif (parts or follows) and links < _MOST_LINKS and os.path.islink(path):
+        elif (parts or follow_symlinks) and links < _MAX_SYMLINKS and os.path.islink(path):
             target = os.path.join(os.path.dirname(path), os.readlink(path))
             path, parts, links = "/", target.split("/") + parts, links + 1
     return Path(path)
 
 
 def _paths_of(thread: int, name: str, call: Call, arguments: Sequence[int]) -> Iterator[Path]:
-    """The files that a paused call of `thread` would change."""
-    is_on_link = name in _ON_LINKS or (name in _LINK_FLAGS and arguments[_LINK_FLAGS[name]] & _AT_SYMLINK_NOFOLLOW)
+    """
+    Yields the absolute path of each file that a paused system call would change.
+
+    `thread` is the id of the calling thread, `name` is the call's name, and `arguments` are its raw arguments. A path
+    argument is a pointer, so the path is read from that thread's memory.
+    """
+    is_on_link = name in _CALLS_THAT_NEVER_FOLLOW_LINKS or (
+        name in _NOFOLLOW_FLAG_ARGUMENT and arguments[_NOFOLLOW_FLAG_ARGUMENT[name]] & _AT_SYMLINK_NOFOLLOW
+    )
     for folder, path in call.paths:
         text = ""
         if path is not None and arguments[path]:
@@ -52,11 +67,17 @@ def _paths_of(thread: int, name: str, call: Call, arguments: Sequence[int]) -> I
         # A descriptor is a signed number in the lower 32 bits.
         descriptor = _AT_FDCWD if folder is None else (arguments[folder] + 2**31) % 2**32 - 2**31
         start = f"/proc/{thread}/cwd" if descriptor == _AT_FDCWD else f"/proc/{thread}/fd/{descriptor}"
-        yield _real_path(thread, os.path.join(start, text), follows=call.verb in (WRITE, ALTER) and not is_on_link)
+        yield _real_path(
+            thread, os.path.join(start, text), follow_symlinks=call.verb in (WRITE, ALTER) and not is_on_link
+        )
 
 
 def _changes_nothing(call: Call, arguments: Sequence[int], path: Path) -> bool:
-    """Whether the call fails anyway, as in `mkdir -p` of a folder that exists or `rm -f` of a file that does not."""
+    """
+    Returns whether the call would fail on `path` even outside the sandbox, so that it is safe to let through.
+
+    Examples are `mkdir -p` of a folder that exists, and `rm -f` of a file that does not exist.
+    """
     if os.path.lexists(path):
         return call.verb == CREATE
     return call.verb in (DELETE, ALTER) or (call.flags is not None and not arguments[call.flags] & os.O_CREAT)
@@ -64,8 +85,10 @@ def _changes_nothing(call: Call, arguments: Sequence[int], path: Path) -> bool:
 
 def _is_optional(path: Path) -> bool:
     """
-    Whether programs carry on when they cannot write `path`. So it is with Python's bytecode, the lock that `git
-    status` takes, and the caches and settings that drivers and libraries keep in hidden folders of the home folder.
+    Returns whether `path` is a kind of file that programs do without when they cannot write it.
+
+    Those are Python's bytecode, the lock that `git status` takes, and new files under a hidden entry of the home
+    folder, such as `~/.cache`, where drivers and libraries keep caches and settings.
     """
     if "__pycache__" in path.parts or path.parts[-2:] == (".git", "index.lock"):
         return True
@@ -75,43 +98,53 @@ def _is_optional(path: Path) -> bool:
 
 class WriteGuard:
     """
-    Answers the paused calls of one confined script and of the programs that it starts, on a thread, until they end.
+    Allows or blocks each file-changing system call of one confined script and of the programs that the script starts.
 
-    A call that is allowed goes on, and Landlock still checks it. Any other stays paused until the script is killed, so
-    the script cannot act on the failure. Only an optional write, such as that of a cache, fails and lets the script go
-    on.
+    Creating the guard starts a background thread, which runs until those programs have ended. The kernel pauses each
+    such call, and the guard does one of three things:
+
+    - A call that stays within the writable folders, or that would change nothing, continues. Landlock still checks it.
+    - A write that programs can do without, such as that of a cache, fails with EACCES, and the script goes on.
+    - Any other call stays paused until the script is killed, so the script cannot react to a failure. The guard sets
+      `denial`, and the guard's owner must then kill the script.
 
     Args:
-        connection: The socket on which the script will send the descriptor that `confine` has returned.
-        folders: Those in which the script may write.
+        connection: The socket on which the script's process will send the descriptor that `confine` has returned.
+        folders: The folders in which the script may write.
 
     Attributes:
-        denial: Once a call has been stopped, the program and what it tried to do.
-        last_optional: The same for the latest optional write, in case that the script fails because of it.
+        denial: Describes the first blocked call, as in "`rm` tried to delete /data/x". It is `None` until then.
+        last_optional: Describes the latest write that was failed with EACCES, in case the script crashes because of
+            it.
     """
 
     def __init__(self, connection: socket.socket, folders: Sequence[Path]) -> None:
         self._folders = folders
+        # What lies in `/dev/shm` before the script starts is the user's. The script may change only newer entries.
         self._users_shared_memory = set(_SHARED_MEMORY.glob("*"))
         self.denial: str | None = None
         self.last_optional: str | None = None
         threading.Thread(target=self._serve, args=[connection.dup()], daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
+        """Receives the seccomp listener from the script, and answers paused calls until all confined programs end."""
         with connection:
             listeners = socket.recv_fds(connection, 1, 1)[1]
-        # There is none if the script could not be confined. Once a listener is closed, every paused call fails.
+        # The list is empty if the script is not confined. Once the listener is closed, every paused call fails.
         for descriptor in listeners:
             with open(descriptor, "rb", buffering=0) as listener:
                 (poller := select.poll()).register(listener, select.POLLIN)
                 while poller.poll()[0][1] & select.POLLIN:
-                    # A signal may have ended the call meanwhile, and the kernel then knows it no more.
+                    # A signal may have interrupted the paused call meanwhile. The kernel then answers with ENOENT.
                     with suppress(FileNotFoundError):
                         self._answer(descriptor)
 
     def _answer(self, listener: int) -> None:
+        """
+        Reads one paused call from `listener`, and lets it continue, fails it, or leaves it paused and sets `denial`.
+        """
         notification = fcntl.ioctl(listener, _RECEIVE, bytes(_NOTIFICATION.size))
-        ticket, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(notification)
+        notification_id, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(notification)
         name, call = watched_calls()[number]
         program, attempt, is_optional = "a program", None, False
         try:
@@ -125,16 +158,23 @@ class WriteGuard:
                 is_optional = call.verb != MOVE and _is_optional(denied[0])
         except OSError as error:
             attempt = f"{program} tried to {call.verb} a file whose name cannot be read ({error})"
-        fcntl.ioctl(listener, _IS_STILL_WAITING, struct.pack("=Q", ticket))
+        # This raises if the call is gone, in which case what was read from `/proc` may belong to something else.
+        fcntl.ioctl(listener, _IS_STILL_WAITING, struct.pack("=Q", notification_id))
         if attempt is None:
-            fcntl.ioctl(listener, _SEND, _RESPONSE.pack(ticket, 0, 0, _CONTINUE))
+            fcntl.ioctl(listener, _SEND, _RESPONSE.pack(notification_id, 0, 0, _CONTINUE))
         elif is_optional:
             self.last_optional = attempt
-            fcntl.ioctl(listener, _SEND, _RESPONSE.pack(ticket, 0, -errno.EACCES, 0))
+            fcntl.ioctl(listener, _SEND, _RESPONSE.pack(notification_id, 0, -errno.EACCES, 0))
         else:
             self.denial = self.denial or attempt
 
     def _is_allowed(self, path: Path) -> bool:
+        """
+        Returns whether the script may change `path`.
+
+        It may in the writable folders, in `/proc`, and in entries of `/dev/shm` that are newer than the guard.
+        Elsewhere in `/dev`, character devices and paths that do not exist are let through.
+        """
         if any(path.is_relative_to(folder) for folder in (*self._folders, Path("/proc"))):
             return True
         if path.is_relative_to(_SHARED_MEMORY):
