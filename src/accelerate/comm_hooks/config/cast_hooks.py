@@ -1,4 +1,4 @@
-"""The rows of the hooks that the core itself runs: `bf16`, `fp16`, and `no`, which sends values unchanged."""
+"""Declares the hooks that belong to no feature: `bf16`, `fp16`, and `no`, which sends gradients unchanged."""
 
 from collections.abc import Collection
 from functools import partial
@@ -10,6 +10,7 @@ from .schema import Hook, Options
 
 
 def _caveat(name: str, options: Options, device: torch.device, gradient_types: Collection[torch.dtype]) -> str | None:
+    """Returns a warning if some gradients are 16-bit already, so that the hook `name` cannot shrink them."""
     if any(dtype.itemsize == 2 for dtype in gradient_types):
         return f"The {name} hook saves nothing on gradients that are 16-bit already. Choose a stronger one."
     return None

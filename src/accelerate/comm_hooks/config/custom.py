@@ -1,4 +1,4 @@
-"""Hooks that the user wrote."""
+"""Loads a DDP communication hook that the user wrote."""
 
 import inspect
 from collections.abc import Callable
@@ -9,7 +9,13 @@ from .settings import Settings
 
 
 def load_custom_hook(settings: Settings) -> Callable:
-    """The user's hook, wrapped and bound to its state."""
+    """
+    Returns the user's hook as a function that takes only a gradient bucket.
+
+    `settings.hook` is a function of `(state, bucket)`, or an import path such as `package.module:function`. The
+    function is wrapped in `settings.wrapper`, if there is a wrapper, and `settings.comm_state` is bound as its
+    `state`. Raises `ValueError` if the hook cannot be imported or cannot take two arguments.
+    """
     try:
         hook = resolve_name(settings.hook) if isinstance(settings.hook, str) else settings.hook
     except (ImportError, AttributeError) as error:

@@ -6,25 +6,28 @@ from ...utils.value_parsers import choose, number, patterns
 from .schema import Hook, Option, Question
 
 
-# The values of `within_node` that round nothing.
+# The values of `within_node` that add no compression step of their own between the ranks of one machine.
 UNROUNDED = ("auto", "exact", "flat")
 
 
 def unrounded(within_node: str) -> str:
-    """The nearest value that rounds nothing."""
+    """Returns `within_node`, or `"exact"` if `within_node` asks for compression between the ranks of one machine."""
     return within_node if within_node in UNROUNDED else "exact"
 
 
 def within_node_choices(hooks: Iterable[Hook], hook: Hook | None = None) -> dict[str, str]:
     """
-    The values of `within_node`, each with its description.
+    Returns the values that the option `within_node` can take, each with its description.
+
+    `within_node` says what the ranks of one machine send each other when a job spans several machines.
 
     Args:
-        hooks: All built-in hooks. Some of them can also compress the traffic within a machine.
-        hook: If given, only the values that this hook can follow are returned.
+        hooks: All built-in hooks. The name of a hook that can also compress within a machine is a valid value.
+        hook: The hook that is in use. If given, only the values that work together with this hook are returned.
     """
-    # Error feedback makes up for what the hook itself leaves out, and would not see an earlier rounding.
-    may_round = hook is None or hook.scatters
+    # The hooks without a reduce-scatter use error feedback. That corrects the hook's own compression error in later
+    # steps, but would not see the error of an earlier rounding within the machine.
+    may_round = hook is None or hook.supports_reduce_scatter
     rounding = {each.name: each.as_intra_node for each in hooks if may_round and each.as_intra_node}
     return {
         "auto": "as `exact`, but on GPUs the 16-bit hooks use NCCL's own all-reduce",

@@ -1,4 +1,10 @@
-"""How settings travel from the launcher to the ranks: in variables, each with a note of where it came from."""
+"""
+Passes settings from `accelerate launch` to the ranks, in `ACCELERATE_DDP_*` environment variables.
+
+Each field has a variable. One more variable, `ACCELERATE_DDP_SOURCES`, records for each field where the launcher got
+the value (a flag, for example) and a checksum of the value. A rank can thus name the true source in its messages, and
+can tell whether the script has changed a variable since the launch.
+"""
 
 import json
 import zlib
@@ -17,6 +23,7 @@ def _checksum(text: str) -> int:
 
 
 def _recorded_sources(environment: Mapping[str, str]) -> dict[str, tuple[str, int]]:
+    """Returns, by field, the source and the checksum that the launcher wrote to `ACCELERATE_DDP_SOURCES`."""
     try:
         recorded = json.loads(environment.get(SOURCES_VARIABLE) or "{}")
         return {field: (source, checksum) for field, (source, checksum) in recorded.items() if source in PRECEDENCE}
@@ -25,7 +32,15 @@ def _recorded_sources(environment: Mapping[str, str]) -> dict[str, tuple[str, in
 
 
 def read_environment(environment: Mapping[str, str], above: Mapping[str, object] | None = None) -> Layers:
-    """The settings in `environment`, each under the source that the launcher had it from. Flags set `above`."""
+    """
+    Parses the `ACCELERATE_DDP_*` variables, and returns their values as `{source: {field: value}}`.
+
+    A variable that still holds what the launcher wrote is filed under the launcher's source, such as the config file.
+    Any other variable is filed under `ENVIRONMENT`.
+
+    Args:
+        above: The fields that launch flags set. A variable that these fields override may hold an invalid value.
+    """
     texts = {field: environment.get(variable, "") for field, variable in VARIABLES.items()}
     values = parse_beneath(texts, VARIABLES.__getitem__, above or {})
     layers: Layers = {}
@@ -33,7 +48,8 @@ def read_environment(environment: Mapping[str, str], above: Mapping[str, object]
         if field in values and checksum == _checksum(texts[field]):
             layers.setdefault(source, {})[field] = values.pop(field)
         elif field == "comm_hook" and field in values and PRECEDENCE.index(source) > PRECEDENCE.index(ENVIRONMENT):
-            # The script replaced the file's hook, so the file's options go with it.
+            # The script has changed the variable, and so replaced the config file's hook. With `None` as that layer's
+            # hook, `merge` sees the hook as overridden, and drops the wrapper and options that were meant for it.
             layers.setdefault(source, {})[field] = None
     if values:
         layers.setdefault(ENVIRONMENT, {}).update(values)
@@ -41,17 +57,23 @@ def read_environment(environment: Mapping[str, str], above: Mapping[str, object]
 
 
 def clear_variables(environment: MutableMapping[str, str]) -> dict[str, str]:
-    """Removes our variables and returns them."""
+    """Removes the variables that carry settings from `environment`, and returns the removed names and values."""
     return {name: environment.pop(name) for name in (*VARIABLES.values(), SOURCES_VARIABLE) if name in environment}
 
 
 def write_environment(layers: Layers, environment: MutableMapping[str, str]) -> None:
-    """Leaves in `environment` the winning settings, and none that was overridden or never set."""
+    """
+    Replaces the settings in `environment` with the result of merging `layers`, and records each value's source.
+
+    A field that no layer sets gets no variable, so the ranks can tell an unset field from one set to its default.
+    """
     clear_variables(environment)
     sources = {}
     for field, (value, source) in merge(layers).items():
         text = options_text(value) if isinstance(value, dict) else str(value)
-        environment[VARIABLES[field]] = text = text.lower() if isinstance(value, bool) else text
+        if isinstance(value, bool):
+            text = text.lower()
+        environment[VARIABLES[field]] = text
         sources[field] = (source, _checksum(text))
     if sources:
         environment[SOURCES_VARIABLE] = json.dumps(sources)

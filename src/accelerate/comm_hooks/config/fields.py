@@ -1,6 +1,8 @@
 """
-The methods that `DistributedDataParallelKwargs` inherits. `import accelerate` loads this module, so it leaves the
-work, and the parser that the work needs, to `config.handler`.
+Defines the base class that gives `DistributedDataParallelKwargs` its behaviour for communication settings.
+
+`import accelerate` loads this module. To keep that import light, the methods import `config.handler`, and with it the
+parser, only when they are called.
 """
 
 import copy
@@ -15,8 +17,11 @@ if TYPE_CHECKING:
 
 class CommHookFields:
     """
-    Fills the fields left at `None` from the environment or with their defaults, and remembers which those were, so
-    that a value from Python wins even if it equals the default or is assigned later.
+    A base class of `DistributedDataParallelKwargs` that tracks which communication fields the script has set.
+
+    A field that is left at `None` is filled in from its environment variable, or else with its default. The class
+    remembers which fields were filled in. Every other value counts as set in Python and overrides the launcher's
+    value, even if it equals the default or is assigned after construction.
     """
 
     # Slots keep the bookkeeping out of `vars(handler)`, which callers pass around as arguments.
@@ -37,7 +42,7 @@ class CommHookFields:
 
     def comm_settings(self) -> "Settings":
         """
-        Validates the fields as they are now.
+        Validates the current values of the fields, and merges them with the settings from the launcher.
 
         Returns:
             `Settings`: The hook, its options, and where they came from.
@@ -56,7 +61,13 @@ class CommHookFields:
     def to_dict(
         self, ignore_keys: Collection[str] = ("comm_hook", "comm_wrapper", "comm_state_option")
     ) -> dict[str, object]:
-        """The arguments of `DistributedDataParallel`, and those of the hook's three that `ignore_keys` leaves in."""
+        """
+        Returns the fields as a dictionary of keyword arguments for `DistributedDataParallel`.
+
+        The fields in `ignore_keys` are left out. By default these are the three that describe the hook. `comm_state`
+        and the fields that features add, such as `shard_optimizer`, are always left out. All values except a
+        `process_group` are deep copies.
+        """
         from .table import FEATURE_FIELDS
 
         ignored = {*ignore_keys, "comm_state", *FEATURE_FIELDS}

@@ -1,4 +1,4 @@
-"""What `DistributedDataParallelKwargs` does with its fields about communication."""
+"""Fills in, reads and combines the communication fields of a `DistributedDataParallelKwargs`, called the handler."""
 
 import copy
 import dataclasses
@@ -16,7 +16,14 @@ from .table import HOOKS
 
 
 class Fields(Protocol):
-    """What a handler remembers beside its dataclass fields."""
+    """
+    The private attributes that a `DistributedDataParallelKwargs` keeps beside its dataclass fields.
+
+    Attributes:
+        _environment: The settings that the environment variables held when the fields were filled in.
+        _filled: The fields that the script did not set, each with the value that it was given instead.
+        _hook_type: The enum `DDPCommunicationHookType`.
+    """
 
     _environment: Layers
     _filled: dict[str, object]
@@ -24,7 +31,7 @@ class Fields(Protocol):
 
 
 class Handler(Fields, Protocol):
-    """A `DistributedDataParallelKwargs`."""
+    """The type of a `DistributedDataParallelKwargs`, as far as this module uses it."""
 
     __dataclass_fields__: ClassVar[dict]
 
@@ -32,14 +39,19 @@ class Handler(Fields, Protocol):
 
 
 def _python_fields(handler: Fields) -> dict[str, Any]:
-    """The fields that Python set, as opposed to those that were filled in."""
+    """Parses and returns the fields that the script has set. A filled-in value counts only if it was edited since."""
     filled = getattr(handler, "_filled", {})
     values = {field: getattr(handler, field) for field in FIELDS}
     return parse_python_fields({field: v for field, v in values.items() if field not in filled or filled[field] != v})
 
 
 def fill_fields(handler: Fields) -> None:
-    """Parses the fields that Python set, and fills the others from the environment or with their defaults."""
+    """
+    Normalizes the fields that the script has set, and fills in the other fields. Changes `handler` in place.
+
+    A field is filled in from its environment variable, or else with its default. Raises `ValueError` for an invalid
+    value.
+    """
     given = _python_fields(handler)
     handler._environment = read_environment(os.environ)
     merged = merge({**handler._environment, PYTHON: given})
@@ -48,7 +60,7 @@ def fill_fields(handler: Fields) -> None:
         value = merged[field][0] if field in merged else copy.copy(FIELDS[field].default)
         if field in ("comm_hook", "comm_wrapper") and isinstance(value, str) and value in HOOKS:
             value = handler._hook_type(value)
-        # The caller may go on to edit the dictionary that it passed.
+        # A dictionary that the script passed is kept as the same object, because the script may edit it later.
         if not (field in given and isinstance(getattr(handler, field), dict)):
             setattr(handler, field, value)
         if field not in given:
@@ -57,12 +69,24 @@ def fill_fields(handler: Fields) -> None:
 
 
 def settings_of(handler: Fields) -> Settings:
+    """Returns the `Settings` that result from the handler's current fields and the environment variables."""
     environment: Layers = getattr(handler, "_environment", None) or read_environment(os.environ)
     return Settings.from_layers({**environment, PYTHON: _python_fields(handler)}, getattr(handler, "comm_state", None))
 
 
 def choose_handler(handler: Handler | None, comm_hook: Any, handler_class: type[Handler]) -> Handler | None:
-    """The handler of an `Accelerator`: the one passed, with `comm_hook` added. `None` if nothing is set anywhere."""
+    """
+    Returns the `DistributedDataParallelKwargs` that a new `Accelerator` should use.
+
+    The result combines `handler` and `comm_hook`, and `handler` itself is not changed. If neither is given, the result
+    is a new handler when the environment holds settings, and `None` otherwise. Raises `ValueError` if `handler` and
+    `comm_hook` set a communication field to different values.
+
+    Args:
+        handler: The handler that the script passed in `kwargs_handlers`, if any.
+        comm_hook: The `Accelerator`'s argument: a hook, a mapping from field names to values, or `None`.
+        handler_class: `DistributedDataParallelKwargs`.
+    """
     if is_blank(comm_hook):
         return handler_class() if handler is None and read_environment(os.environ) else handler
     fields = {"comm_hook": comm_hook}
@@ -88,7 +112,16 @@ def choose_handler(handler: Handler | None, comm_hook: Any, handler_class: type[
 
 
 def handler_attribute(handler: object, attributes: Mapping[type, str], passed: Collection[type] = ()) -> str:
-    """The `Accelerator` attribute that holds `handler`, which may be of a subclass. `passed` has each class so far."""
+    """
+    Returns the name of the `Accelerator` attribute in which to store `handler`, an entry of `kwargs_handlers`.
+
+    An instance of a subclass gets the attribute of its base class. Warns if a handler of another class has been given
+    the same attribute, because only the last handler takes effect.
+
+    Args:
+        attributes: The attribute's name for each handler class that accelerate knows.
+        passed: The classes of the entries of `kwargs_handlers` that have been seen so far.
+    """
 
     def known_base(handler_class: type) -> type:
         for base in handler_class.__mro__:

@@ -1,4 +1,4 @@
-"""The one parser of settings, whether they come as Python values, flags, variables or YAML."""
+"""Parses and validates settings. Python values, launch flags, environment variables and YAML all go through here."""
 
 import enum
 import json
@@ -17,7 +17,8 @@ MAX_OPTION_BYTES = 64 * 1024
 IMPORT_PATH = re.compile(r"(?!\d)\w+(\.\w+)*:\w+(\.\w+)*")
 
 
-def _name(value: Any) -> Any:
+def _normalize_name(value: Any) -> Any:
+    """Turns an enum member or its printed form into a name, and `False` or "off" into "no". Other values pass."""
     if isinstance(value, enum.Enum):
         value = value.value
     if isinstance(value, str):
@@ -26,15 +27,16 @@ def _name(value: Any) -> Any:
 
 
 def parse_hook(value: Any) -> str | Callable:
-    """A name from the table, an import path or a callable."""
-    value = _name(value)
+    """Parses a value of `comm_hook`. Returns a built-in hook's name, or the user's import path or callable."""
+    value = _normalize_name(value)
     if callable(value) or (isinstance(value, str) and IMPORT_PATH.fullmatch(value)):
         return value
     return choose(value, HOOKS, "DDP communication hook", ", or your own as package.module:function")
 
 
 def parse_wrapper(value: Any) -> str | Callable:
-    value = _name(value)
+    """Parses a value of `comm_wrapper`. Returns "no", "fp16", "bf16" or the user's callable."""
+    value = _normalize_name(value)
     return value if callable(value) else choose(value, WRAPPERS, "DDP communication wrapper")
 
 
@@ -44,6 +46,7 @@ def _check_size(text: str) -> None:
 
 
 def _split_options(text: str) -> Iterable[tuple[Any, Any]]:
+    """Splits a JSON object, or text such as `a=1,b=2`, into `(name, value)` pairs. Repeated names are kept."""
     _check_size(text)
     text = text.strip()
     if text.startswith("{"):
@@ -57,6 +60,7 @@ def _split_options(text: str) -> Iterable[tuple[Any, Any]]:
         if equals:
             pairs.append((name, value))
         elif pairs and fold(pairs[-1][0]) == "exclude":
+            # The patterns of `exclude` are separated by commas too, as in `exclude=bias,norm`.
             pairs[-1] = ("exclude", f"{pairs[-1][1]},{item}")
         else:
             raise ValueError(f"Cannot read the hook option {show(item)}. Write `name=value,name=value` or JSON.")
@@ -64,6 +68,12 @@ def _split_options(text: str) -> Iterable[tuple[Any, Any]]:
 
 
 def parse_options(value: Any) -> dict[str, Any]:
+    """
+    Parses a value of `comm_state_option`, and returns the options by name. Options set to `None` are left out.
+
+    `value` is a mapping, a JSON object or text such as `a=1,b=2`. The options of every built-in hook are accepted
+    here. `Settings` later drops the options that the chosen hook does not take.
+    """
     if is_off(value):
         return {}
     if not isinstance(value, (str, Mapping)):
@@ -80,10 +90,12 @@ def parse_options(value: Any) -> dict[str, Any]:
 
 
 def options_text(options: Mapping[str, Any]) -> str:
+    """Returns the options as compact JSON, the form in which an environment variable holds them."""
     return json.dumps(options, separators=(",", ":"), ensure_ascii=False)
 
 
-def _naming_errors(field: Field) -> Field:
+def _with_name_in_errors(field: Field) -> Field:
+    """Returns a copy of `field` whose parser puts the field's name in its error messages."""
     return replace(field, parse=partial(named, field.name, field.parse))
 
 
@@ -106,15 +118,24 @@ FIELDS = {
             f"Sends what PowerSGD or your own hook sends in 16 bits. One of {', '.join(WRAPPERS)}",
         ),
         Field("comm_state_option", parse_options, {}, f"The hook's options, as `a=1,b=2` or JSON: {_OPTION_LIST}"),
-        # DDP takes 0, for a bucket a parameter, but only `parse_python_fields` lets it through.
-        _naming_errors(Field("bucket_cap_mb", number(1e-6, 2**40), 25, "The size of DDP's gradient buckets, in MiB")),
-        *map(_naming_errors, FEATURE_FIELDS.values()),
+        # DDP also accepts 0, which gives each parameter its own bucket. Only `parse_python_fields` allows that value.
+        _with_name_in_errors(
+            Field("bucket_cap_mb", number(1e-6, 2**40), 25, "The size of DDP's gradient buckets, in MiB")
+        ),
+        *map(_with_name_in_errors, FEATURE_FIELDS.values()),
     )
 }
 
 
 def parse_fields(values: Mapping[str, Any], where: Callable[[str], str], from_python: bool = False) -> dict[str, Any]:
-    """Parses the fields that are set. `where` names a field's place, for errors."""
+    """
+    Parses each value with its field's parser, and returns the results by field. Blank values are left out.
+
+    Args:
+        values: The raw values, by field name.
+        where: Takes a field's name, and says where the user set it, such as `--ddp_comm_hook`. Errors quote that text.
+        from_python: Whether the values were set in Python. Only then may `bucket_cap_mb` be 0.
+    """
     parsed = {}
     for field, value in values.items():
         if is_blank(value):
@@ -128,11 +149,17 @@ def parse_fields(values: Mapping[str, Any], where: Callable[[str], str], from_py
 
 
 def parse_python_fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Parses fields that the script has set in Python, and returns the results by field."""
     return parse_fields(values, lambda field: f"`{field}` in Python", from_python=True)
 
 
 def parse_beneath(values: Mapping[str, Any], where: Callable[[str], str], above: Mapping[str, Any]) -> dict[str, Any]:
-    """As `parse_fields`, but a value that the fields `above` replace may be anything, such as a placeholder."""
+    """
+    Parses fields as `parse_fields` does, but skips an invalid value if a source of higher precedence overrides it.
+
+    A config file may thus hold a placeholder for a field that a flag sets. `above` holds the parsed fields of the
+    sources of higher precedence.
+    """
     parsed: dict[str, Any] = {}
     replaced = set(above)
     for field in (field for field in FIELDS if field in values):
@@ -141,14 +168,19 @@ def parse_beneath(values: Mapping[str, Any], where: Callable[[str], str], above:
         except ValueError:
             if field not in replaced:
                 raise
-        # A hook that is replaced takes its wrapper and options with it.
+        # If this source's hook is overridden, its wrapper and options are not used, so they may be invalid too.
         if field == "comm_hook" and not is_blank(values[field]) and above.get(field) not in (None, parsed.get(field)):
             replaced |= {"comm_wrapper", "comm_state_option"}
     return parsed
 
 
 def parse_config_section(section: Any, above: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The fields set by the `ddp_config` section of a config file. `above` holds those that another source sets."""
+    """
+    Parses the `ddp_config` section of a config file, and returns its fields, named without the prefix `ddp_`.
+
+    `above` holds the fields that flags or environment variables set. An invalid value in the file is skipped if these
+    fields override it.
+    """
     if is_blank(section) or is_off(section):
         return {}
     if not isinstance(section, Mapping):

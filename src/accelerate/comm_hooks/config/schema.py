@@ -1,4 +1,4 @@
-"""The types of the table's rows, in which a feature declares what it adds."""
+"""Defines the types in which the core and the features declare their hooks, settings and checkpoint keys."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -15,11 +15,12 @@ SavedValues = dict[str, Any]
 
 class Interview(NamedTuple):
     """
-    What `accelerate config` knows when it comes to a question.
+    What the user has answered so far in `accelerate config`. It decides whether and how the next `Question` is asked.
 
     Args:
-        parallelism: `"DDP"`, or another key of `Feature.handles`.
-        answers: The fields that earlier answers have set.
+        parallelism: The kind of parallel training: `"DDP"`, or a key of `Feature.handles`, such as `"FSDP2"`.
+        hook: The hook that the user chose, or the hook `no`.
+        answers: The fields that earlier answers have set, by name.
     """
 
     parallelism: str
@@ -31,13 +32,13 @@ class Interview(NamedTuple):
 @dataclass(frozen=True)
 class Question:
     """
-    A question of `accelerate config`.
+    A question that `accelerate config` asks in order to set one field or option.
 
     Args:
-        when: Whether to ask it.
-        yes: The value that a yes sets. With `None`, the user types the value.
-        menu: If set, gives the values to choose from, each with its description, in place of yes and no.
-        otherwise: The question to try if this one is not due.
+        when: Takes the answers so far, and returns whether to ask this question.
+        yes: The value that the setting gets if the user answers yes. If `None`, the user types a value instead.
+        menu: If set, the user picks from a menu instead. The function returns the values, each with its description.
+        otherwise: Another question for the same setting, which is tried if `when` returns `False`.
     """
 
     text: str
@@ -50,12 +51,18 @@ class Question:
 @dataclass(frozen=True)
 class Field:
     """
-    A field of `DistributedDataParallelKwargs`, which gets a `--ddp_*` flag, a config key and a variable.
+    Declares a top-level setting, such as `comm_hook`.
+
+    The setting is a field of `DistributedDataParallelKwargs`. This declaration gives it the launch flag
+    `--ddp_<name>`, the config key `ddp_<name>` and the environment variable `ACCELERATE_DDP_<NAME>`.
 
     Args:
-        needs_ddp: Whether any other kind of parallel training refuses it.
-        acts_on_optimizer: Whether it changes how the optimizer steps, so that only `prepare` can follow it.
-        needs_model: Whether it does nothing unless a prepared model is trained. `needs_ddp` implies that.
+        parse: Converts what the user gave to the setting's value, or raises `ValueError`.
+        question: What `accelerate config` asks in order to set the field, if anything.
+        needs_ddp: Whether setting the field is an error under any other kind of parallel training than DDP.
+        acts_on_optimizer: Whether the field changes how the optimizer steps. Only `Accelerator.prepare` can apply such
+            a field, because `attach` does not see the optimizer.
+        needs_model: Whether the field has no effect unless a prepared model is trained. `needs_ddp` implies this.
     """
 
     name: str
@@ -71,12 +78,16 @@ class Field:
 @dataclass(frozen=True)
 class Option:
     """
-    A key of `comm_state_option`.
+    Declares an option of a hook, which is a key that the user may put in `comm_state_option`.
 
     Args:
-        in_wizard: Whether `accelerate config` asks for it right after the hook, with `help` as the prompt.
-        outlasts_hook: Whether it holds under any hook, and so stays when the hook is overridden.
-        compresses: Whether a value other than the default compresses something even without a hook.
+        parse: Converts what the user gave to the option's value, or raises `ValueError`.
+        in_wizard: Whether `accelerate config` asks for the option right after the hook, with `help` as the prompt. The
+            line that announces the hook shows such an option even at its default.
+        question: What `accelerate config` asks in order to set the option, after its questions about the fields.
+        outlasts_hook: Whether the option applies under any hook. It is then kept when another source overrides the
+            hook, for example when a flag overrides the config file.
+        compresses: Whether a value other than the default turns on compression even when no hook is set.
     """
 
     name: str
@@ -92,18 +103,20 @@ class Option:
 @dataclass(frozen=True)
 class StateKey:
     """
-    One key of a hook's entry in a checkpoint.
+    Declares one key of the dictionary in which a checkpoint holds a hook's state.
 
     Args:
-        fresh: Its value in a run that has just started.
-        fault: Says what is wrong with a value, as in "is not finite", or returns `None`.
-        by_parameter: Whether it holds a value for each parameter. `fault` is then given that parameter too.
-        is_optional: Whether a checkpoint of this hook may lack it.
+        fresh: The key's value in a run that has just started.
+        validate: Checks a loaded value. Returns what is wrong with it, such as "is not finite", or `None` if it is
+            valid.
+        by_parameter: Whether the key holds a dictionary with a value for each parameter. `validate` is then called for
+            each value, with the parameter as a second argument.
+        is_optional: Whether a checkpoint of this hook may lack the key.
     """
 
     name: str
     fresh: Any
-    fault: Callable[..., str | None]
+    validate: Callable[..., str | None]
     by_parameter: bool = False
     is_optional: bool = False
 
@@ -111,24 +124,28 @@ class StateKey:
 @dataclass(frozen=True)
 class Hook:
     """
-    A built-in hook.
+    Declares a built-in hook: its name, its options, and what the rest of the code must know about it.
 
     Args:
         implementation: Imports and returns the hook's subclass of `Codec` or `Averager`. It is a function so that the
             launcher, which only parses settings, need not import that class.
-        options: The hook's own options. The table adds those that all hooks take, such as `exclude`.
-        state: What it keeps in a checkpoint.
-        takes_wrapper: Whether `comm_wrapper` applies.
-        costs_loss: Whether it is known to end at a higher loss, so that speed alone never recommends it.
-        scatters: Whether it can reduce-scatter, as sharded gradients need.
-        as_intra_node: If `within_node` may name it, the description of that choice.
-        start_option: The option that holds the first compressed step, if there is a warm-up.
-        timing: Says when compression starts, if that is not at a fixed step, or returns `None`.
-        caveat: Gives a warning, or `None`, for the hook's options and for gradients of these types on this device.
+        options: The hook's own options. `table.py` adds the options that all hooks take, such as `exclude`.
+        state: The keys that the hook saves in a checkpoint.
+        takes_wrapper: Whether `comm_wrapper` applies to this hook.
+        costs_loss: Whether training with this hook is known to end at a higher loss. Such a hook is never recommended
+            for its speed alone.
+        supports_reduce_scatter: Whether the hook can reduce-scatter, which sharded gradients need.
+        as_intra_node: If set, the hook's name is a valid value of `within_node`, and this text describes that value.
+        start_option: For a hook that starts with uncompressed steps, the option that holds the first compressed step.
+        describe_start: Takes the options, and returns a clause that says when compression starts. Returns `None` if
+            compression starts at a fixed step.
+        caveat: Takes the options, the device and the gradients' dtypes. Returns a warning to show at start-up, or
+            `None`.
         menu_position: Menus and `--help` list hooks by this number, lowest first.
-        gloo_bucket_cap_mb: The bucket size that measures best on gloo. Small buckets reach the wire early, but each
-            costs collectives of its own.
-        gloo_first_buckets_mb: Smaller sizes for the first buckets, before which a slow link has nothing to carry.
+        gloo_bucket_cap_mb: The default bucket size on gloo, which is the size that measured fastest. Small buckets are
+            sent earlier in the backward pass, but each bucket adds the overhead of its collectives.
+        gloo_first_buckets_mb: Smaller sizes for the first buckets of a backward pass on gloo. The network is idle
+            until the first bucket is full.
     """
 
     name: str
@@ -138,38 +155,42 @@ class Hook:
     state: tuple[StateKey, ...] = ()
     takes_wrapper: bool = False
     costs_loss: bool = False
-    scatters: bool = True
+    supports_reduce_scatter: bool = True
     as_intra_node: str | None = None
     start_option: str | None = None
-    timing: Callable[[Options], str | None] | None = None
+    describe_start: Callable[[Options], str | None] | None = None
     caveat: Callable[[Options, torch.device, Collection[torch.dtype]], str | None] | None = None
     menu_position: int = 1
     gloo_bucket_cap_mb: int = 4
     gloo_first_buckets_mb: tuple[float, ...] = (0.25, 1, 2, 2)
 
     def with_defaults(self, options: Options) -> dict[str, Any]:
+        """Returns a value for each option that this hook takes: the value in `options`, or else the default."""
         return {option.name: options.get(option.name, option.default) for option in self.options}
 
 
 @dataclass(frozen=True)
 class Feature:
     """
-    All that a feature adds to the core. Each feature's `__init__.py` has one, named `FEATURE`.
+    Declares everything that a feature adds to the core. Each feature's `__init__.py` defines one, named `FEATURE`.
 
     The launcher imports every feature's `__init__.py`, so the functions here import their code only when they are
     called. Their arguments have the type `Any` because `Settings` and `Handle` import this module.
 
     Args:
-        hooks: The feature's rows of the table of hooks.
+        hooks: The built-in hooks that the feature adds.
+        fields: The top-level settings that the feature adds.
         options: Options that the feature adds to other hooks, each with a function that says which hooks take it.
-        state: What the feature keeps in a checkpoint, under any hook.
+        state: The keys that the feature saves in a checkpoint, whichever hook is in use.
         review: Takes the `Settings`, and returns them with the feature's own rules applied. It may add a notice for an
             option that has no effect, or raise for a combination that cannot work.
         handles: For each kind of parallel training that the feature adds, a function that returns the subclass of
             `Handle` for such a model.
         before_hook: Called with each new `Handle`, on every rank, before the model's hook is installed.
-        on_attach: Called in the same way once the hook is installed.
-        fused_classes: Returns subclasses of `CodecTables` or `Scaler`, which the core then uses in their place.
+        on_attach: Called with each new `Handle`, on every rank, after the hook is installed. Called again if `prepare`
+            gives the handle other settings.
+        fused_classes: Returns subclasses of `CodecTables` or `Scaler` with fused kernels, which the core then uses in
+            place of those two classes.
     """
 
     hooks: tuple[Hook, ...] = ()

@@ -1,4 +1,4 @@
-"""Merges the places that settings come from into one frozen value."""
+"""Merges the settings from Python, launch flags, environment variables and the config file into one `Settings`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,18 +9,27 @@ from .schema import Hook
 from .table import FEATURE_FIELDS, FEATURES, HOOKS, NO_HOOK, OPTIONS, WITHIN_NODE
 
 
+# The sources of settings, highest precedence first. Messages quote these strings, as in "set by a launch flag".
 PYTHON, FLAG, ENVIRONMENT, CONFIG_FILE = PRECEDENCE = ("Python", "a launch flag", "the environment", "the config file")
 
-# Parsed fields, by the source that set them.
+# The parsed fields that each source has set, as `{source: {field: value}}`.
 Layers = dict[str, dict[str, Any]]
 
 
-def _lasting(options: Mapping[str, Any]) -> dict[str, Any]:
+def _hook_independent(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the entries of `options` that apply under any hook, such as `within_node`."""
     return {name: value for name, value in options.items() if OPTIONS[name].outlasts_hook}
 
 
 def merge(layers: Layers) -> dict[str, tuple[Any, str]]:
-    """The winning value of each field that is set, with its source."""
+    """
+    Merges the settings of all sources, and returns `{field: (value, source)}` for each field that is set.
+
+    1. Each field takes its value from the first source in `PRECEDENCE` that sets it.
+    2. If a source names a hook that loses to a different hook, that source's `comm_wrapper` and `comm_state_option`
+       are ignored, because they were meant for the losing hook.
+    3. Options that apply under any hook, such as `within_node`, are then merged one by one from all sources.
+    """
     merged: dict[str, tuple[Any, str]] = {}
     for source in PRECEDENCE:
         layer = layers.get(source, {})
@@ -29,13 +38,14 @@ def merge(layers: Layers) -> dict[str, tuple[Any, str]]:
             if not (overridden and name in ("comm_wrapper", "comm_state_option")):
                 merged.setdefault(name, (value, source))
     for source in PRECEDENCE:
-        if lasting := _lasting(layers.get(source, {}).get("comm_state_option", {})):
+        if lasting := _hook_independent(layers.get(source, {}).get("comm_state_option", {})):
             options, winner = merged.get("comm_state_option", ({}, source))
             merged["comm_state_option"] = ({**lasting, **options}, winner)
     return merged
 
 
 def _label(hook: str | Callable) -> str:
+    """Returns a name for a hook or wrapper that is the same on every rank."""
     if isinstance(hook, str):
         return hook
     # A `partial` or a callable object has no name, and its `repr` differs between ranks.
@@ -46,14 +56,18 @@ def _label(hook: str | Callable) -> str:
 @dataclass(frozen=True)
 class Settings:
     """
-    The settings in force, once every source has been read.
+    The communication settings that are in force, after all sources have been merged and checked.
 
     Args:
-        hook: A name from the table, an import path or a callable.
-        options: The options that were given and that this hook takes.
-        fields: The features' fields that are not at their defaults.
-        sources: The source that set each field, also if it set the default.
-        notices: One warning for each thing that was given and cannot take effect.
+        hook: A built-in hook's name, or the import path or callable of the user's hook. `"no"` means no hook.
+        wrapper: The value of `comm_wrapper`.
+        options: The entries of `comm_state_option` that the user gave and that this hook takes.
+        comm_state: The object that is passed to the user's hook as its `state`.
+        bucket_cap_mb: DDP's bucket size, or `None` if the user did not set it.
+        fields: The fields that features add, such as `shard_optimizer`. Fields at their defaults are left out.
+        source: Where the hook was set, such as "a launch flag".
+        notices: Warnings still to be shown, one for each setting that the user gave and that cannot take effect.
+        sources: Where each field was set, even if it was set to its default.
     """
 
     hook: str | Callable = NO_HOOK.name
@@ -68,9 +82,20 @@ class Settings:
 
     @classmethod
     def from_layers(cls, layers: Layers, comm_state: Any = None) -> "Settings":
+        """
+        Merges `layers` by precedence, and returns the resulting settings after every feature has reviewed them.
+
+        A setting that cannot take effect adds a warning to `notices`. A combination that cannot work raises
+        `ValueError`.
+        """
         merged = merge(layers)
         values = {name: value for name, (value, _) in merged.items()}
-        hook, source = merged.get("comm_hook") or (NO_HOOK.name, merged.get("comm_state_option", ({}, PYTHON))[1])
+        if "comm_hook" in merged:
+            hook, source = merged["comm_hook"]
+        else:
+            # An option can turn on compression without a hook, so messages then name the source of the options.
+            hook = NO_HOOK.name
+            _, source = merged.get("comm_state_option", ({}, PYTHON))
         settings = cls(
             hook=hook,
             wrapper=values.get("comm_wrapper", "no"),
@@ -80,20 +105,20 @@ class Settings:
             fields={n: values[n] for n, each in FEATURE_FIELDS.items() if values.get(n, each.default) != each.default},
             source=source,
             sources={name: winner for name, (_, winner) in merged.items()},
-        )._without_idle_parts()
+        )._without_unused_parts()
         for feature in reversed(FEATURES):
             settings = feature.review(settings) if feature.review else settings
         return _review_shared_options(settings)
 
-    def _without_idle_parts(self) -> "Settings":
-        """Drops the wrapper and the options that the hook does not take, with a notice for each."""
+    def _without_unused_parts(self) -> "Settings":
+        """Returns a copy without the wrapper and options that the hook does not take, and with a notice about them."""
         hook, reason, wrapper, notices = self.built_in, self.hook_clause, self.wrapper, []
         if hook and callable(wrapper):
             raise ValueError("A callable `comm_wrapper` can only wrap your own hook. Use 'fp16' or 'bf16' instead.")
         if hook and wrapper != "no" and not hook.takes_wrapper:
             notices.append(f"`comm_wrapper` {wrapper} has no effect: it wraps PowerSGD or your own, and {reason}.")
             wrapper = "no"
-        taken = hook.with_defaults({}) if hook else _lasting(self.options)
+        taken = hook.with_defaults({}) if hook else _hook_independent(self.options)
         if ignored := [name for name in self.options if name not in taken]:
             notices.append(f"`comm_state_option` {', '.join(ignored)} has no effect: {reason}.")
         if hook and self.comm_state is not None:
@@ -102,13 +127,15 @@ class Settings:
         return replace(self, wrapper=wrapper, options=options, notices=tuple(notices))
 
     def with_notice(self, notice: str, drop: str | None = None) -> "Settings":
-        """A copy with one more notice, and without the option or field `drop`."""
+        """Returns a copy with `notice` added to its warnings, and without the option or field named `drop`."""
         options, fields = ({n: v for n, v in each.items() if n != drop} for each in (self.options, self.fields))
         return replace(self, options=options, fields=fields, notices=(*self.notices, notice))
 
     def without_hook(self) -> "Settings":
-        """A copy under which everything travels exact."""
-        options = _lasting(self.options)
+        """
+        Returns a copy with no hook, wrapper or `comm_state`. Only the options that apply under any hook are kept.
+        """
+        options = _hook_independent(self.options)
         return replace(self, hook=NO_HOOK.name, wrapper="no", options=options, comm_state=None)
 
     @property
@@ -121,33 +148,36 @@ class Settings:
 
     @property
     def hook_clause(self) -> str:
-        """Names the hook, for the end of a notice."""
+        """A clause that ends a warning: "the hook is int8", for example, or "no hook is set"."""
         return f"the hook is {self.name}" if self.has_hook else "no hook is set"
 
     @property
     def built_in(self) -> Hook | None:
+        """The declaration of the chosen hook, which may be the hook `no`. `None` if the user wrote the hook."""
         return HOOKS.get(self.hook) if isinstance(self.hook, str) else None
 
     @property
     def all_options(self) -> dict[str, Any]:
+        """The value of every option that the built-in hook takes, defaults included. Empty for the user's hook."""
         return self.built_in.with_defaults(self.options) if self.built_in else {}
 
     def option(self, name: str) -> Any:
-        """The option's value, or its default."""
+        """Returns the value that the user gave for the option `name`, or else the option's default."""
         return self.options.get(name, OPTIONS[name].default)
 
     @property
     def compressing_options(self) -> dict[str, Any]:
-        """The options that ask for something other than gradients to be compressed."""
+        """The given options that turn on compression of something other than gradients, such as `weights=int8`."""
         return {n: value for n, value in self.options.items() if OPTIONS[n].compresses and value != OPTIONS[n].default}
 
     @property
     def compresses(self) -> bool:
+        """Whether a hook is set, or an option turns on compression without a hook."""
         return self.has_hook or bool(self.compressing_options)
 
     @property
     def needs_ddp(self) -> list[str]:
-        """The names of the fields in force that work under DDP alone."""
+        """The names of the fields that are turned on and that work only under DDP."""
         return [name for name in self.fields if FEATURE_FIELDS[name].needs_ddp]
 
     @property
@@ -156,7 +186,12 @@ class Settings:
         return [name for name in self.fields if FEATURE_FIELDS[name].acts_on_optimizer]
 
     def describe(self, with_defaults: bool = False) -> str:
-        """The hook with its wrapper and options. Ranks that behave alike give the same text `with_defaults`."""
+        """
+        Returns the hook's name with its wrapper and options, in the form `name (option=value, ...)`.
+
+        With `with_defaults`, options at their defaults are listed too. Two ranks then give the same text even if only
+        one of them has spelled out a default, so the text can be used to compare ranks.
+        """
         parts = [] if self.wrapper == "no" else [f"wrapper={_label(self.wrapper)}"]
         for option in self.built_in.options if self.built_in else map(OPTIONS.__getitem__, self.options):
             value = self.option(option.name)
@@ -167,16 +202,16 @@ class Settings:
         return f"{self.name} ({', '.join(parts)})" if parts else self.name
 
     def announcement(self) -> str:
-        """The line that says which hook runs."""
+        """Returns the start-up line that says which hook runs, where it was set, and when compression starts."""
         when = "it runs from step 0"
         if hook := self.built_in:
             when = f"compression starts at step {self.option(hook.start_option) if hook.start_option else 0}"
-            when = (hook.timing and hook.timing(self.all_options)) or when
+            when = (hook.describe_start and hook.describe_start(self.all_options)) or when
         return f"DDP communication hook: {self.describe()}, set by {self.source}; {when}."
 
 
 def _review_shared_options(settings: Settings) -> Settings:
-    """Adds a notice if `exclude` or `within_node` has nothing to act on."""
+    """Returns `settings`, with a notice added if `exclude` or `within_node` is set and can have no effect."""
     hook, reason = settings.built_in, settings.hook_clause
     if EXCLUDE.name in settings.options and not settings.compresses:
         settings = settings.with_notice(f"`comm_state_option` exclude has no effect: {reason}.", drop=EXCLUDE.name)

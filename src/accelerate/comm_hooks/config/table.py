@@ -1,4 +1,8 @@
-"""The one table of hooks, options and fields, gathered from the features. Parsing, prompts and `--help` read it."""
+"""
+Collects the hooks, options, fields and checkpoint keys that the core and the features declare.
+
+The parser, the questions of `accelerate config` and `--help` all read these tables, so each setting is declared once.
+"""
 
 from dataclasses import replace
 from importlib import import_module
@@ -28,6 +32,7 @@ WITHIN_NODE = within_node_option(_ROWS)
 
 
 def _with_shared_options(hook: Hook) -> Hook:
+    """Returns a copy of `hook` that also takes `exclude`, `within_node` and the options that features add to it."""
     from_features = [option for feature in FEATURES for option, is_taken_by in feature.options if is_taken_by(hook)]
     return replace(hook, options=(*hook.options, EXCLUDE, WITHIN_NODE, *from_features))
 
