@@ -1,5 +1,8 @@
 """
-What `attach` and `Accelerator.prepare` do around a model's hook: check the settings, make the handle, and record it.
+The steps that `attach` and `Accelerator.prepare` take around installing a model's hook.
 
-Start reading at `handles.py`. `idle.py` tells the user about settings that have nothing to act on.
+They check that all ranks have the same settings (`agreed_settings.py`), make the model's `Handle`, which is the object
+that owns its hook (`handles.py`), and record that handle (`registry.py`). Start reading at `handles.py`.
+
+`idle.py` tells the user about settings that have no effect. `deepspeed.py` passes a 16-bit hook on to DeepSpeed.
 """

@@ -12,6 +12,7 @@ from ..runtime.agreement import require_agreement
 
 
 def _describe(settings: Settings, in_full: bool) -> str:
+    """Returns the settings as text. With `in_full`, defaults are included, so that ranks can compare the text."""
     parts = [settings.describe(with_defaults=in_full) if settings.compresses else "no hook"]
     if not settings.compresses:
         parts += [f"{name}={value}" for name, value in settings.options.items() if value != OPTIONS[name].default]
@@ -22,7 +23,12 @@ def _describe(settings: Settings, in_full: bool) -> str:
 
 
 def agreed_settings(read: Callable[[], Settings], group: dist.ProcessGroup, device: torch.device) -> Settings:
-    """Returns what `read` gives, if that is the same on all ranks, and each can load any hook of the user's."""
+    """
+    Returns the settings that `read()` gives, after checking that all ranks of `group` have the same settings.
+
+    Every rank of `group` must call this function, which blocks on an all-gather on `device`. Every rank raises if the
+    settings differ, if `read` raises on any rank, or if any rank cannot load a hook that the user wrote.
+    """
 
     def read_and_check() -> Settings:
         if (settings := read()).built_in is None:

@@ -1,4 +1,4 @@
-"""Hands DeepSpeed, which averages gradients itself, as much of a hook as its config can say."""
+"""Translates the hooks `fp16` and `bf16` into DeepSpeed's config. DeepSpeed averages gradients without DDP's hooks."""
 
 from ..config.settings import Settings
 from ..runtime.notices import Notices
@@ -8,7 +8,11 @@ _KEY = "communication_data_type"
 
 
 def pass_hook_on(config: dict, settings: Settings, notices: Notices) -> None:
-    """Sets the type that gradients travel in, unless `config` has one, and warns of what DeepSpeed does not follow."""
+    """
+    Applies the hook `fp16` or `bf16` by setting `communication_data_type` in `config`, which is DeepSpeed's config.
+
+    A value that `config` has already is kept. Warns about each hook or option that has no effect under DeepSpeed.
+    """
     is_cast = settings.hook in ("fp16", "bf16")
     idle = f"The DDP communication hook {settings.name} has no effect under DeepSpeed"
     if is_cast and config.get(_KEY) is None:

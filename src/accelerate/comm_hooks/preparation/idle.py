@@ -1,6 +1,8 @@
 """
-Says which of an `Accelerator`'s settings take no effect. `prepare` can tell that with one process, and where no hook
-can run. Every other cause shows when an optimizer steps.
+Tells the user which of an `Accelerator`'s communication settings are idle, which means that they have no effect.
+
+Two causes are known when `prepare` is called: there is only one process, or the kind of parallel training cannot run a
+hook. `report_idle_settings` reports those two. `IdleWatch` finds every other cause at the first optimizer step.
 """
 
 import os
@@ -25,22 +27,28 @@ if TYPE_CHECKING:
 
 
 def settings_of(accelerator: "Accelerator") -> Settings:
+    """Returns the accelerator's communication settings, which are the defaults if it has no DDP handler."""
     return Settings() if accelerator.ddp_handler is None else accelerator.ddp_handler.comm_settings()
 
 
 def parallelism_of(accelerator: "Accelerator") -> str:
-    """Names what averages the gradients. A lone process counts as DDP."""
+    """
+    Returns the kind of parallel training, such as "DDP", "FSDP2" or "DeepSpeed". A single process counts as "DDP".
+    """
     kind = accelerator.distributed_type.value
     if (config := accelerator.parallelism_config) and config.tp_enabled and not accelerator.is_fsdp2:
-        # Trainer describes in this way a model that has sharded itself, as `distributed_config` makes it.
+        # transformers' Trainer sets such a config for a model that was loaded with `distributed_config`, and so is
+        # sharded already.
         return "FSDP2" if config.dp_shard_enabled and "FSDP2" in PARALLELISMS else "tensor parallelism"
-    names = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "FSDP": f"FSDP{1 + accelerator.is_fsdp2}"}
+    fsdp = "FSDP2" if accelerator.is_fsdp2 else "FSDP1"
+    names = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "FSDP": fsdp}
     return "DDP" if kind == "NO" or kind.startswith("MULTI_") else names.get(kind, kind)
 
 
 def refuse_ddp_fields(settings: Settings, parallelism: str) -> None:
     """Raises if a field is set that works only under DDP. `parallelism` names what is used in place of DDP."""
-    for name in settings.needs_ddp:
+    if settings.needs_ddp:
+        name = settings.needs_ddp[0]
         raise ValueError(
             f"`{name}` works with DDP only, and {parallelism} manages gradients and optimizer state itself. Turn "
             f"`{name}` off."
@@ -48,7 +56,15 @@ def refuse_ddp_fields(settings: Settings, parallelism: str) -> None:
 
 
 def report_idle_settings(accelerator: "Accelerator", notices: Notices) -> None:
-    """Where a model gets a handle, that reports instead, once the ranks have compared their settings."""
+    """
+    Reports the settings that have no effect because there is one process, or because no hook can run.
+
+    `prepare` calls this function. Under DeepSpeed, it also writes a 16-bit hook into DeepSpeed's config. It raises if
+    a field that needs DDP is set under another kind of parallel training.
+
+    With several processes under DDP or FSDP2, nothing is reported here. The model's handle shows the warnings instead,
+    after the ranks have compared their settings.
+    """
     parallelism = parallelism_of(accelerator)
     if parallelism == "DDP" and accelerator.num_processes > 1:
         return
@@ -62,13 +78,14 @@ def report_idle_settings(accelerator: "Accelerator", notices: Notices) -> None:
     if settings.compresses and parallelism == "DeepSpeed":
         deepspeed.pass_hook_on(accelerator.deepspeed_plugin.deepspeed_config, settings, notices)
     elif settings.compresses:
-        remedy = " It works with `fsdp_version: 2`." * (parallelism == "FSDP1" and "FSDP2" in PARALLELISMS)
+        remedy = " It works with `fsdp_version: 2`." if parallelism == "FSDP1" and "FSDP2" in PARALLELISMS else ""
         notices.warn(f"The DDP communication hook {settings.describe()} has no effect under {parallelism}.{remedy}")
     for name in settings.fields:
         notices.warn(f"`ddp_{name}` has no effect under {parallelism}. It works with {' and '.join(PARALLELISMS)}.")
 
 
 def _report_one_process(settings: Settings, notices: Notices) -> None:
+    """Prints that the settings have no effect in a single process, and how to start several processes."""
     reason = "there is only one process. For more, launch with `--multi_gpu` or `--cpu`, and `--num_processes`."
     if os.environ.get("WORLD_SIZE", "") not in ("", "1"):
         reason = (
@@ -81,25 +98,30 @@ def _report_one_process(settings: Settings, notices: Notices) -> None:
         notices.say(f"`ddp_{name}` is idle, as {reason}")
 
 
-def _trains(optimizer: Optimizer, parameters: list[Tensor]) -> bool:
-    """Whether a step is real. `torch.distributed.checkpoint` takes one at a rate of zero, to create the state."""
+def _is_training_step(optimizer: Optimizer, parameters: list[Tensor]) -> bool:
+    """
+    Returns whether an optimizer step trains: some parameter has a gradient, and not all learning rates are zero.
+
+    `torch.distributed.checkpoint` takes a step at a learning rate of zero, only to create the optimizer's state.
+    """
     rates = [group.get("lr") for group in optimizer.param_groups]
-    is_still = all(type(rate) in (int, float) and rate == 0 for rate in rates)
-    return not is_still and any(parameter.grad is not None for parameter in parameters)
+    all_rates_are_zero = all(type(rate) in (int, float) and rate == 0 for rate in rates)
+    return not all_rates_are_zero and any(parameter.grad is not None for parameter in parameters)
 
 
 class IdleWatch:
     """
-    Warns once if an optimizer steps while nothing has acted on a setting.
+    Warns once if training has begun and a communication setting has had no effect.
 
-    It goes by the outcome, so it needs no list of the ways in which a script can train around `prepare`. The first
-    real step of any optimizer decides, and the watch does nothing after that.
+    This happens when, for example, a script sets a hook but trains a model that it never passed to `prepare`. The
+    watch checks whether each setting has been used, so it needs no list of the ways in which a script can bypass
+    `prepare`. It checks once, after the first optimizer step that trains, and does nothing afterwards.
 
     Args:
-        handles: Those that the accelerator has made so far. The collection may grow.
+        handles: The handles of the models that the accelerator has prepared. The collection may grow later.
 
     Attributes:
-        is_over: Whether the watch has decided, or `prepare` has said already why the settings are idle.
+        is_over: Whether the check has been made, or `prepare` has said already why the settings have no effect.
     """
 
     def __init__(self, accelerator: "Accelerator", handles: Collection[Handle], notices: Notices) -> None:
@@ -107,14 +129,18 @@ class IdleWatch:
         self.is_over = False
         # What the hooks of earlier models have done until now says nothing about this accelerator's settings.
         for handle in process_registry().handles():
-            handle.meter.totals(reset=True, reader=self)
+            handle.counters.totals(reset=True, reader=self)
         listen_to_steps(self)
 
     def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         return
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        if self.is_over or (accelerator := self._accelerator()) is None or not _trains(optimizer, parameters):
+        if (
+            self.is_over
+            or (accelerator := self._accelerator()) is None
+            or not _is_training_step(optimizer, parameters)
+        ):
             return
         # An optimizer that trains only another accelerator's models says nothing about this accelerator's settings.
         owners = process_registry().owners(parameters)
@@ -130,11 +156,15 @@ class IdleWatch:
             )
 
     def _idle_settings(self, settings: Settings, parameters: list[Tensor]) -> Iterator[str]:
+        """
+        Yields the name of each setting that has had no effect. `parameters` belong to the optimizer that stepped.
+        """
         registry = process_registry()
-        # DDP's handles have a more exact warning for a step on gradients that have gone around them.
+        # A DDP handle that owns these parameters counts as acting. If their gradients have bypassed DDP, that handle
+        # gives a more specific warning itself.
         owners = [handle for handle in registry.owners(parameters) if handle.parallelism == "DDP"]
-        acting = [each for each in registry.handles() if each.meter.totals(reader=self)["steps"] or each in owners]
-        # If `prepare` has made a handle and has not given it the hook, it has said why.
+        acting = [each for each in registry.handles() if each.counters.totals(reader=self)["steps"] or each in owners]
+        # If `prepare` has made a handle without installing the hook, `prepare` has told the user why.
         is_explained = any(not handle.has_hook for handle in self._handles)
         if settings.has_hook and not is_explained and not any(handle.has_hook for handle in acting):
             yield f"the DDP communication hook {settings.name}"

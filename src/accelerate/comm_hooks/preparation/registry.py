@@ -1,4 +1,4 @@
-"""The one place where the `Accelerator`s of a process find each other's models and optimizers."""
+"""Records the hooked models and prepared optimizers of this process, so that all its `Accelerator`s can find them."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -14,7 +14,11 @@ from ..runtime.topology import Topology
 
 
 class SpreadState(Protocol):
-    """State of which each rank holds a part, and which one rank may ask for alone."""
+    """
+    An optimizer's state that is sharded over the ranks, and that one rank may collect without the others calling.
+
+    `expect_saves(count)` tells this rank that `count` other ranks are about to ask for its shard.
+    """
 
     topology: Topology
 
@@ -23,12 +27,14 @@ class SpreadState(Protocol):
 
 class Registry:
     """
-    Records the models that have a handle, and the prepared optimizers. An entry goes when its key is collected.
+    Records the `Handle` of each model, and the prepared optimizers.
+
+    Models and optimizers are held weakly, so an entry disappears when its model or optimizer is garbage-collected.
 
     Attributes:
         optimizers: The torch optimizers that have been prepared.
-        spread_states: That of each optimizer whose own state is spread over the ranks.
-        pending_states: By optimizer, hook state that was loaded before its model was prepared.
+        spread_states: The sharded state of each optimizer whose state is sharded over the ranks.
+        pending_states: For each optimizer, the hook state that was loaded with it before its model was prepared.
     """
 
     def __init__(self) -> None:
@@ -38,21 +44,27 @@ class Registry:
         self.pending_states: WeakKeyDictionary[Optimizer, list[HookState]] = WeakKeyDictionary()
 
     def add(self, model: nn.Module, handle: Handle) -> None:
-        """Makes `handle` the model's, and closes the one that it had."""
+        """Records `handle` as the handle of `model`. If the model had another handle, that handle is closed."""
         if (earlier := self._handles.pop(model, None)) is not None:
             earlier.close()
         self._handles[model] = handle
 
     def handles(self) -> list[Handle]:
-        """All that are open, oldest first."""
+        """Returns all handles that have not been closed, oldest first."""
         return [handle for handle in list(self._handles.values()) if handle.is_open]
 
     def handle_of(self, model: nn.Module) -> Handle | None:
+        """Returns the handle of `model`, or `None` if the model has no handle or its handle is closed."""
         handle = self._handles.get(model)
         return handle if handle is not None and handle.is_open else None
 
     def owners(self, parameters: Iterable[Tensor]) -> dict[Handle, list[Tensor]]:
-        """The handles that average `parameters`, each with its own. A module wrapped twice is the newer one's."""
+        """
+        Groups `parameters` by the handle that averages their gradients, and returns `{handle: parameters}`.
+
+        Parameters that no open handle averages are left out. If a module has been wrapped twice, its parameters are
+        listed under the newer handle.
+        """
         newest = {parameter: handle for handle in self.handles() for parameter in handle.parameters}
         found: dict[Handle, list[Tensor]] = {}
         for parameter in parameters:
@@ -62,15 +74,20 @@ class Registry:
 
     @property
     def has_state(self) -> bool:
+        """Whether any model's hook keeps state that belongs in a checkpoint."""
         return any(handle.has_state for handle in self.handles())
 
     def with_state(self, parameters: Iterable[Tensor]) -> dict[Handle, list[Tensor]]:
-        """As `owners`, but only those whose hook keeps state."""
+        """
+        Groups `parameters` by handle as `owners` does, but returns only the handles whose hook has state to save.
+        """
         owners = self.owners(parameters) if self.has_state else {}
         return {handle: own for handle, own in owners.items() if handle.has_state}
 
     def measuring(self, model: nn.Module) -> list[Handle]:
-        """The handles that keep statistics of `model`, wrapped or not, or of a part of it."""
+        """
+        Returns the handles that collect statistics for `model` or a submodule. `model` may be wrapped or unwrapped.
+        """
         found = dict.fromkeys([*self.owners(model.parameters()), *map(self.handle_of, model.modules())])
         return [handle for handle in found if handle is not None and handle.is_measured]
 
@@ -78,7 +95,9 @@ class Registry:
 @cache
 def process_registry() -> Registry:
     """
-    The registry that all sessions share. One `Accelerator` may prepare a model and another its optimizer, and a
+    Returns the one `Registry` of this process, which all `Accelerator`s share.
+
+    The registry is global because one `Accelerator` may prepare a model and another its optimizer, and because a
     prepared optimizer may be saved with no `Accelerator` at hand.
     """
     return Registry()
