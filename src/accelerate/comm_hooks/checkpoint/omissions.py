@@ -1,4 +1,4 @@
-"""Warns at a save that leaves hook state out."""
+"""Warns when the script saves a checkpoint in a way that leaves out the state of a communication hook."""
 
 import traceback
 import warnings
@@ -17,20 +17,21 @@ from ..preparation.registry import process_registry
 from ..runtime.optimizers import parameters_of
 
 
-_is_carrying = ContextVar("is_carrying", default=False)
+_is_suppressed = ContextVar("is_suppressed", default=False)
 
 
 @contextmanager
-def carrying() -> Iterator[None]:
-    """A block in which an optimizer's state dict lacks hook state only because the caller is about to add it."""
-    token = _is_carrying.set(True)
+def suppress_omission_warnings() -> Iterator[None]:
+    """Turns off the warning that a state dict lacks hook state, for a caller that saves the hook state itself."""
+    token = _is_suppressed.set(True)
     try:
         yield
     finally:
-        _is_carrying.reset(token)
+        _is_suppressed.reset(token)
 
 
 def _warn(how: str, remedy: str) -> None:
+    """Warns on rank 0 that hook state is left out. `how` names what is being saved, and `remedy` says what to do."""
     if not dist.is_initialized() or dist.get_rank() == 0:
         warnings.warn(
             f"The communication hook's state is left out of {how}, so the hook would start afresh on resuming. "
@@ -40,16 +41,22 @@ def _warn(how: str, remedy: str) -> None:
 
 
 def is_called_by_dcp() -> bool:
-    """Whether `torch.distributed.checkpoint` is on the call stack. It tells an optimizer nothing about who asks."""
+    """
+    Returns whether the current call comes from `torch.distributed.checkpoint` (DCP), directly or indirectly.
+
+    This walks the call stack because nothing else identifies the caller. DCP calls the ordinary `state_dict()` and
+    `items()` methods, with no argument or flag that sets it apart from any other caller.
+    """
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(module.startswith("torch.distributed.checkpoint") for module in modules)
 
 
 def is_left_out_by_dcp() -> bool:
     """
-    Whether `torch.distributed.checkpoint` is asking, in which case this warns.
+    Returns whether `torch.distributed.checkpoint` (DCP) is the caller, and if so warns that hook state is left out.
 
-    It keeps only the usual keys, or loads only those that the new run already has and fails on any that is missing.
+    DCP cannot carry hook state. Depending on the function, it keeps only an optimizer's standard keys, or it loads
+    only the keys that the new run has already and fails if the checkpoint lacks one of them.
     """
     if asks := is_called_by_dcp():
         _warn("`torch.distributed.checkpoint`", "`accelerator.save_state` keeps it.")
@@ -57,7 +64,15 @@ def is_left_out_by_dcp() -> bool:
 
 
 class SkippedByDCP(OrderedDict):
-    """Hook state that is empty to `torch.distributed.checkpoint`. It is pickled as a plain `OrderedDict`."""
+    """
+    A dictionary of hook state that looks empty, and warns, when `torch.distributed.checkpoint` iterates over it.
+
+    Every other caller sees the contents. The dictionary is pickled as a plain `OrderedDict`.
+
+    Attributes:
+        was_skipped: Whether `torch.distributed.checkpoint` has iterated over it. The contents were then not loaded
+            from the checkpoint, so `load_optimizer` ignores them.
+    """
 
     was_skipped = False
 
@@ -71,8 +86,8 @@ class SkippedByDCP(OrderedDict):
         return OrderedDict, (), None, None, iter(super().items())
 
 
-def _has_uncarried() -> bool:
-    """Whether a hook keeps state for a model of which no prepared optimizer has a parameter."""
+def _has_state_outside_optimizers() -> bool:
+    """Returns whether some hook that has run has state that neither a prepared optimizer nor a separate save holds."""
     registry = process_registry()
     stateful = {handle for handle in registry.handles() if handle.has_state and handle.has_run}
     for optimizer in list(registry.optimizers) if stateful else ():
@@ -80,9 +95,19 @@ def _has_uncarried() -> bool:
     return any(not handle.is_saved_separately for handle in stateful)
 
 
-def warn_if_uncarried(optimizer: Optimizer) -> None:
-    """Warns if `optimizer` seems to step copies of a model's parameters, such as master weights."""
-    if not _is_carrying.get() and _has_uncarried() and not process_registry().owners(parameters_of(optimizer)):
+def warn_if_state_has_no_optimizer(optimizer: Optimizer) -> None:
+    """
+    Warns that the state dict of `optimizer` lacks hook state, if the optimizer seems to step copies of the weights.
+
+    Hook state is saved with the optimizer that holds the model's parameters. An optimizer over copies, such as float32
+    master weights, holds none of them. The warning is given if `optimizer` holds no parameter of a hooked model, and
+    some hook's state is saved in no other way.
+    """
+    if (
+        not _is_suppressed.get()
+        and _has_state_outside_optimizers()
+        and not process_registry().owners(parameters_of(optimizer))
+    ):
         _warn(
             "this state dict, as no prepared optimizer holds the model's own parameters",
             "`accelerator.save_state` keeps it.",
@@ -90,15 +115,21 @@ def warn_if_uncarried(optimizer: Optimizer) -> None:
 
 
 def _warn_of_bare_save(optimizer: Optimizer, state_dict: StateDict) -> None:
-    if not _is_carrying.get():
+    """Runs after a torch optimizer's own `state_dict()`, and warns if the result lacks hook state."""
+    if not _is_suppressed.get():
         if any(not handle.is_saved_separately for handle in process_registry().with_state(parameters_of(optimizer))):
             _warn("this state dict", "Save the optimizer that `prepare` returns, or call `accelerator.save_state`.")
         else:
-            warn_if_uncarried(optimizer)
+            warn_if_state_has_no_optimizer(optimizer)
 
 
 class BareSaveWatch:
-    """Makes each optimizer that steps warn when it is saved without accelerate's wrapper."""
+    """
+    Warns when the script calls `state_dict()` on a plain torch optimizer, and so saves no hook state.
+
+    Only the wrapper that `prepare` returns adds hook state. This class listens to optimizer steps, and registers the
+    warning as a state dict hook on each optimizer at its first step.
+    """
 
     def __init__(self) -> None:
         self._watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()

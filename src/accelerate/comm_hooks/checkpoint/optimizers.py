@@ -1,4 +1,8 @@
-"""Carries hook state in the prepared optimizer's state dict, the seam that most ways of saving go through."""
+"""
+Adds hook state to the prepared optimizer's state dict, and restores it from there.
+
+Nearly every training loop saves the optimizer's state dict, so hook state is saved with no change to the script.
+"""
 
 from collections.abc import Mapping
 
@@ -9,14 +13,19 @@ from torch.optim.optimizer import StateDict
 from ..averaging.hook_state import KEY, HookState, decode, encode, state_for
 from ..preparation.registry import process_registry
 from ..runtime.optimizers import parameters_of
-from .omissions import SkippedByDCP, carrying, is_left_out_by_dcp, warn_if_uncarried
+from .omissions import SkippedByDCP, is_left_out_by_dcp, suppress_omission_warnings, warn_if_state_has_no_optimizer
 
 
 def save_optimizer(optimizer: Optimizer) -> StateDict:
-    """The optimizer's state dict, with that of its models' hooks added."""
+    """
+    Returns the optimizer's state dict, with the hook state of its parameters added under the key `ddp_comm_state`.
+
+    One rank may call this function alone. The key is left out if no hook has state. It is also left out, with a
+    warning, if the caller is `torch.distributed.checkpoint`.
+    """
     registry = process_registry()
-    warn_if_uncarried(optimizer)
-    with carrying():
+    warn_if_state_has_no_optimizer(optimizer)
+    with suppress_omission_warnings():
         state_dict = optimizer.state_dict()
     handles, states = registry.with_state(parameters_of(optimizer)), registry.pending_states.get(optimizer, [])
     if not (handles or states) or is_left_out_by_dcp():
@@ -26,7 +35,12 @@ def save_optimizer(optimizer: Optimizer) -> StateDict:
 
 
 def load_optimizer(optimizer: Optimizer, state_dict: StateDict) -> None:
-    """Loads what `save_optimizer` returned, or a plain state dict."""
+    """
+    Loads `state_dict` into the optimizer, and restores the hooks of the optimizer's parameters. Every rank calls it.
+
+    `state_dict` is what `save_optimizer` returned, or a plain state dict, in which case the hooks start afresh. Hook
+    state for a model that has not been prepared yet is kept until `restore_pending` can deliver it.
+    """
     registry, states = process_registry(), []
     if isinstance(state_dict, Mapping) and KEY in state_dict:
         if not getattr(state_dict[KEY], "was_skipped", False):
@@ -40,7 +54,11 @@ def load_optimizer(optimizer: Optimizer, state_dict: StateDict) -> None:
 
 
 def restore_pending(optimizer: Optimizer) -> None:
-    """Hands state that was loaded early to the models that have been prepared since."""
+    """
+    Restores hook state that was loaded with `optimizer` before its model was prepared, if the model now has a hook.
+
+    `prepare` calls this function after it has prepared a DDP model or an optimizer.
+    """
     if states := process_registry().pending_states.pop(optimizer, None):
         for handle, own in process_registry().with_state(parameters_of(optimizer)).items():
             if state_for(own, states):
@@ -49,7 +67,7 @@ def restore_pending(optimizer: Optimizer) -> None:
 
 
 def _keep_or_drop(optimizer: Optimizer, states: list[HookState]) -> None:
-    """Keeps each state whose model may yet be prepared, and warns of the others."""
+    """Keeps each unused hook state whose model may still be prepared, and warns that the other states are dropped."""
     registry = process_registry()
     for state in states:
         is_distributed = dist.is_initialized() and dist.get_world_size() > 1
