@@ -1,4 +1,9 @@
-"""The hook `auto`, which times real training steps under several hooks and keeps the most exact of the fastest."""
+"""
+The hook `auto`, which times real training steps under several hooks, and keeps the most exact one that is fast.
+
+Start reading at `policy.py`, which has the algorithm. `tuner.py` measures the steps and shares the timings among the
+ranks. `averager.py` passes each gradient bucket to the hook whose turn it is.
+"""
 
 import math
 from collections.abc import Collection
@@ -17,23 +22,24 @@ def _averager() -> type:
     return AutoAverager
 
 
-def _candidate(value: object) -> str:
+def _parse_candidate(value: object) -> str:
     return "no" if is_off(value) else choose(value, CANDIDATES, "candidate")
 
 
 def _caveat(options: Options, device: torch.device, gradient_types: Collection[torch.dtype]) -> str | None:
-    from ...runtime.clock import is_supported
+    """Returns a warning if `auto` has to time steps and cannot do so on `device`."""
+    from ...runtime.clock import can_be_timed
 
-    if options["pin"] is None and not is_supported(device):
+    if options["pin"] is None and not can_be_timed(device):
         return f"`auto` cannot time {device.type} devices. Name a hook in its place."
     return None
 
 
-def _choice_fault(value: object) -> str | None:
+def _validate_choice(value: object) -> str | None:
     return None if value is None or (isinstance(value, str) and value in CANDIDATES) else f"is {show(value)}"
 
 
-def _seconds_fault(value: object) -> str | None:
+def _validate_seconds(value: object) -> str | None:
     return None if isinstance(value, float) and math.isfinite(value) else f"is {show(value)}"
 
 
@@ -46,12 +52,15 @@ FEATURE = Feature(
             options=(
                 Option("allow_int2", boolean, False, "Let int2 take part", in_wizard=True),
                 Option(
-                    "pin", _candidate, None, "Use this candidate, which may also be int2 or int1, and never search"
+                    "pin",
+                    _parse_candidate,
+                    None,
+                    "Use this candidate, which may also be int2 or int1, and never search",
                 ),
                 RANDOM_SEED,
             ),
-            state=(StateKey("choice", None, _choice_fault), StateKey("wait_seconds", 0.0, _seconds_fault)),
-            timing=lambda options: None if options["pin"] else "trials of compression start at step 2",
+            state=(StateKey("choice", None, _validate_choice), StateKey("wait_seconds", 0.0, _validate_seconds)),
+            describe_start=lambda options: None if options["pin"] else "trials of compression start at step 2",
             caveat=_caveat,
             menu_position=0,
         ),

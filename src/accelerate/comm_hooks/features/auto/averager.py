@@ -1,4 +1,4 @@
-"""The averager of `auto`, which hands every bucket to the candidate that the tuner names."""
+"""Averages gradients for the hook `auto`, by passing each bucket to the candidate hook that `AutoTuner` selects."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -20,7 +20,12 @@ from .tuner import AutoTuner
 
 
 def _make_candidate(name: str, context: Context) -> Averager:
-    """`no` stays exact, and averages whole gradients as plain DDP does: on a fast link that may be best."""
+    """
+    Returns the averager of the candidate hook `name`.
+
+    The candidate `no` never rounds, whatever `within_node` says. For unsharded gradients it uses one flat all-reduce,
+    as plain DDP does, because that may be the fastest choice on a fast network.
+    """
     if name != NO_HOOK.name:
         return make_averager(HOOKS[name], context)
     within_node = unrounded(context.options["within_node"])
@@ -30,7 +35,13 @@ def _make_candidate(name: str, context: Context) -> Averager:
 
 
 class AutoAverager(Averager):
-    """Chooses among the stateless hooks."""
+    """
+    Averages the gradients of each backward pass with one of several candidate hooks, which `AutoTuner` selects.
+
+    The candidates keep no state between steps, so `auto` can switch among them freely. A checkpoint holds only the
+    choice and its wait time. A resumed run searches again if the number of ranks has changed, or if the saved choice
+    is no longer a candidate.
+    """
 
     average_error_bound = Int4Codec.average_error_bound
 
@@ -39,10 +50,10 @@ class AutoAverager(Averager):
         self._tuner = AutoTuner(context.options, self.transport, self.stats, context.device)
         self.has_state = not context.options["pin"]
         self._averagers = {name: _make_candidate(name, context) for name in self._tuner.candidates}
-        self.remark = self._averagers[self._tuner.candidates[-1]].remark
+        self.startup_note = self._averagers[self._tuner.candidates[-1]].startup_note
 
     @property
-    def stage(self) -> str:
+    def state_summary(self) -> str:
         return f"has chosen {choice}" if (choice := self._tuner.policy.choice) else "has not chosen yet"
 
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:

@@ -1,6 +1,6 @@
 """The hooks that `auto` chooses from."""
 
-# What `auto` chooses from, most exact first, with the bits that each sends for an element.
+# The candidates, most exact first, each with the number of bits that it sends for one gradient element.
 CANDIDATES = {"no": 32, "bf16": 16, "int8": 8, "int4": 4, "int2": 2, "int1": 1}
 # The key of `comm_stats` that has the bits of the chosen candidate, or 0 while `auto` searches.
 AUTO_BITS = "auto_bits"

@@ -1,4 +1,16 @@
-"""How `auto` decides. It sees only timings that all ranks share, so all decide alike."""
+"""
+Decides which hook `auto` uses, from the timings of training steps.
+
+Every rank runs this policy on the same timings, so all ranks make the same decisions.
+
+1. Ignore the timings of the first `WARM_UP_STEPS` steps.
+2. Let the candidate hooks take turns, one step each. Such a step is called a trial.
+3. Stop trying a candidate if even its best trial is 25% slower than the fastest candidate's median step.
+4. End the search after `TRIAL_STEPS` trials in all, or when one candidate is left.
+5. Choose the most exact candidate that is fast enough. Either its step is within 3% of the fastest candidate's, plus
+   an allowance for noise, or it waits for communication for at most 5% of its step.
+6. Keep timing the chosen hook. If its wait becomes much longer or shorter for many steps, go back to step 2.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -6,29 +18,35 @@ from statistics import median
 from typing import NamedTuple
 
 
-# DDP rebuilds its buckets during these, and caches are cold.
+# The first steps are not timed, because DDP rebuilds its buckets then and caches are cold.
 WARM_UP_STEPS = 2
 TRIAL_STEPS = 24
-# A more exact candidate wins unless it is slower than the fastest by more than this.
+# A more exact candidate wins unless its step is longer than the fastest candidate's by more than this factor.
 TOLERANCE = 1.03
-# The timings' noise widens that, by at most this share of a step: luck alone should not buy a lossy hook.
-_MOST_NOISE = 0.05
-# A candidate that waits for less than this share of its step leaves a coarser one nothing to win. Waits are far less
-# noisy than whole steps.
+# Noise in the timings is added to that tolerance, up to this share of a step, so that no lossy hook wins by luck.
+_MAX_NOISE_SHARE = 0.05
+# If a candidate waits for communication for at most this share of its step, stronger compression has nothing to gain.
+# The wait is tested on its own because it is far less noisy than the time of a whole step.
 NEGLIGIBLE_WAIT = 0.05
-# A candidate drops out early if even its best trial is this much slower than another's usual one.
-_HOPELESS = 1.25
+# A candidate drops out early if even its best trial exceeds the fastest candidate's median step by this factor.
+_DROP_OUT_RATIO = 1.25
+# How many recent steps are examined for a change in the chosen hook's wait: at first, and at most.
 _WINDOW, _LONGEST_WINDOW = 20, 60
 
 
 class Timing(NamedTuple):
     """
-    Seconds of one step on the rank that waited least, so that a straggler does not look like a slow link.
+    The timing of one training step, in seconds.
+
+    Each time is the minimum over the ranks. A slow rank makes the other ranks wait, and the minimum keeps that from
+    looking like a slow network.
 
     Args:
-        span: From the first gradients to the end of the exchange, which is all that a hook can change.
-        wait: The part of that spent waiting. Under DDP, from the last bucket to the end.
-        rest: From the end of the step before to the first gradients: data, forward, optimizer and any pause.
+        candidate: The hook that the step used.
+        span: The time from the first gradients being ready until all are averaged. A hook can change only this part.
+        wait: The part of `span` that is spent waiting for communication. Under DDP, it starts at the last bucket.
+        rest: The time from the end of the previous `span` to the start of this one. It covers the optimizer, data
+            loading, the forward pass and any pause.
     """
 
     candidate: str
@@ -39,91 +57,119 @@ class Timing(NamedTuple):
 
 class AutoPolicy:
     """
-    Tries the candidates in turn, settles on one, and searches again if its wait changes for long.
+    Tries the candidate hooks in turn, chooses one, and searches again if the chosen hook's wait changes lastingly.
+
+    Call `next_candidate` before each step, and `record` when a step's timing is known. The module's docstring lists
+    the steps of the algorithm.
 
     Args:
-        candidates: Most exact first.
+        candidates: The names of the hooks, most exact first.
+
+    Attributes:
+        choice: The chosen hook, or `None` during a search.
+        wait: How many seconds a step waited for communication under the chosen hook, at the time it was chosen.
     """
 
     def __init__(self, candidates: Sequence[str]) -> None:
         self.candidates = list(candidates)
         self.choice: str | None = None
-        # The choice's wait when it was made.
         self.wait = 0.0
         self._previous: str | None = None
         self._window = _WINDOW
         self._warm_up = WARM_UP_STEPS
         self._recent: deque[Timing] = deque(maxlen=_LONGEST_WINDOW)
-        self._search()
+        self._start_search()
 
-    def _search(self) -> None:
+    def _start_search(self) -> None:
         self._previous, self.choice = self.choice, None
         self._trials: dict[str, list[Timing]] = {candidate: [] for candidate in self.candidates}
         self._started = dict.fromkeys(self.candidates, 0)
 
     def settle(self, choice: str, wait: float) -> None:
+        """Ends the search with the hook `choice`. Later waits are compared with `wait`, its usual wait in seconds."""
         self.choice, self.wait = choice, wait
         self._recent.clear()
 
     def next_candidate(self) -> tuple[str, bool]:
-        """What the coming step uses, and whether its timing counts."""
+        """
+        Returns the hook for the next step, and whether that step's timing should be recorded. Call it once a step.
+        """
         if self._warm_up:
             self._warm_up -= 1
             return self.choice or self.candidates[0], False
         if self.choice is not None:
             return self.choice, True
-        # Taking turns spreads any drift of the machine over all candidates.
+        # The candidates take turns, so that a gradual change in the machine's speed affects all of them alike.
         candidate = min(self._contenders(), key=self._started.__getitem__)
         self._started[candidate] += 1
         return candidate, True
 
     def step_seconds(self) -> dict[str, float]:
-        """Each tried candidate's step. Medians keep an evaluation or a stall from counting."""
+        """
+        Returns the estimated seconds of a whole training step under each candidate that has been tried.
+
+        The estimate is the candidate's median `span` plus the median `rest` of all candidates. Medians keep an
+        evaluation or a stall from distorting the estimate.
+        """
         tried = {candidate: trials for candidate, trials in self._trials.items() if trials}
         rest = median(trial.rest for trials in tried.values() for trial in trials) if tried else 0.0
         return {candidate: rest + median(trial.span for trial in trials) for candidate, trials in tried.items()}
 
     def _contenders(self) -> list[str]:
+        """Returns the candidates that have not dropped out of the search for being too slow, most exact first."""
         seconds = self.step_seconds()
 
         def hopeless(candidate: str) -> bool:
             spans = [trial.span for trial in self._trials[candidate]]
-            return len(spans) >= 2 and seconds[candidate] - median(spans) + min(spans) > _HOPELESS * min(
-                seconds.values()
-            )
+            if len(spans) < 2:
+                return False
+            best_step = seconds[candidate] - median(spans) + min(spans)
+            return best_step > _DROP_OUT_RATIO * min(seconds.values())
 
         return [candidate for candidate in self.candidates if not hopeless(candidate)]
 
     def _noise(self) -> float:
-        """The median deviation of a trial, which for six trials each is about the error of two medians' difference."""
+        """
+        Returns the noise of the timings in seconds: the median distance of a trial from its candidate's median.
+
+        With six trials for each candidate, this is about the error of the difference between two candidates' medians.
+        """
         spans = [[trial.span for trial in self._trials[candidate]] for candidate in self._contenders()]
         return median(abs(span - median(own)) for own in spans for span in own)
 
     def record(self, timing: Timing) -> bool:
-        """Returns whether this timing ends a search."""
+        """
+        Takes in the timing of one step, and returns whether that timing ends a search and so sets `choice`.
+
+        After a search has ended, the timings serve to detect a change in the wait, which starts a new search.
+        """
         if self.choice is not None:
             if timing.candidate == self.choice:
-                self._watch(timing)
+                self._search_if_wait_changed(timing)
             return False
         self._trials[timing.candidate].append(timing)
         if sum(map(len, self._trials.values())) < TRIAL_STEPS and len(self._contenders()) > 1:
             return False
         seconds = self.step_seconds()
         fastest = min(seconds.values())
-        limit = TOLERANCE * fastest + min(self._noise(), _MOST_NOISE * fastest)
+        limit = TOLERANCE * fastest + min(self._noise(), _MAX_NOISE_SHARE * fastest)
         waits = {name: median(trial.wait for trial in self._trials[name]) for name in seconds}
         choice = next(
             name
             for name in self._contenders()
             if name in seconds and (seconds[name] <= limit or waits[name] <= NEGLIGIBLE_WAIT * seconds[name])
         )
-        # A search that changed nothing makes the next one harder to set off.
+        # If the search ends with the same choice as before, a change must last longer to start the next search.
         self._window = min(2 * self._window, _LONGEST_WINDOW) if choice == self._previous else _WINDOW
         self.settle(choice, waits[choice])
         return True
 
-    def _watch(self, timing: Timing) -> None:
-        """Searches again once four in five recent waits are off the same way, by enough to matter to a step."""
+    def _search_if_wait_changed(self, timing: Timing) -> None:
+        """
+        Starts a new search if 80% of the recent waits are much longer, or 80% much shorter, than `self.wait`.
+
+        A wait counts if it differs by more than a factor of 1.5, and also by more than 15% of a step and 5 ms.
+        """
         self._recent.append(timing)
         recent = list(self._recent)[-self._window :]
         if len(recent) < self._window:
@@ -132,4 +178,4 @@ class AutoPolicy:
         longer = sum(t.wait > max(self.wait + margin, 1.5 * self.wait) for t in recent)
         shorter = sum(t.wait < min(self.wait - margin, self.wait / 1.5) for t in recent)
         if max(longer, shorter) >= 0.8 * self._window:
-            self._search()
+            self._start_search()

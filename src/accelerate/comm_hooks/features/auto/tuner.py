@@ -1,4 +1,4 @@
-"""Times real steps under each of `auto`'s candidates, and tells the policy what all ranks have agreed on."""
+"""Times training steps for `auto`, and shares the timings among the ranks so that all ranks choose the same hook."""
 
 import math
 from collections.abc import Iterator
@@ -21,12 +21,14 @@ from .policy import AutoPolicy, Timing
 
 class AutoTuner:
     """
-    Names the hook for each sync. A step's timing is shared during the next step and acted on in the one after, so
-    no step waits for it.
+    Selects the hook for each backward pass that averages gradients, and feeds the timings to `AutoPolicy`.
+
+    The timing of step `n` is all-reduced during step `n + 1`, and given to the policy at the start of step `n + 2`. No
+    step therefore has to wait for that all-reduce.
 
     Attributes:
-        candidates: The hooks that it may name, most exact first.
-        current: The one for the sync that has begun.
+        candidates: The hooks that may be selected, most exact first.
+        current: The hook for the backward pass that is in progress.
     """
 
     def __init__(self, options: Options, transport: Peers, stats: Stats, device: torch.device) -> None:
@@ -42,7 +44,11 @@ class AutoTuner:
         self.restart()
 
     def restart(self, choice: str | None = None, wait: float = 0.0) -> None:
-        """Forgets all timings. With `choice`, goes on as if a search had just ended there."""
+        """
+        Discards all timings and starts a new search. If `choice` is given or a hook is pinned, uses that hook instead.
+
+        `wait` is how many seconds a step waited for communication under `choice`, at the time it was chosen.
+        """
         self.policy = AutoPolicy(self.candidates)
         if choice := choice or self._pin:
             self.policy.settle(choice, wait)
@@ -52,10 +58,16 @@ class AutoTuner:
         self._report()
 
     def _report(self) -> None:
+        """Puts the chosen hook's bits per element into the statistics, or 0 during a search."""
         self._stats.extra_figures[AUTO_BITS] = CANDIDATES[self.policy.choice] if self.policy.choice else 0
 
     def begin(self, sync: GradientSync) -> Iterator[Job]:
-        """The job that shares the last timing, if there is one. `current` is set once this has been iterated."""
+        """
+        Sets `current` for the backward pass `sync`, and yields the job that all-reduces the previous pass's timing.
+
+        Every rank calls this method at the first bucket of each pass. No job is yielded if the previous pass was not
+        timed. This is a generator, so nothing happens until the caller iterates over it.
+        """
         if self._shared is not None:
             (candidate, copy), self._shared = self._shared, None
             span, wait, rest, all_tolerate_noise = copy.get().tolist()
@@ -74,9 +86,16 @@ class AutoTuner:
 
     def _share(self, candidate: str, sync: GradientSync, earlier_end: Timestamp | None) -> Job:
         """
-        Agrees on a sync's timing, which is that of the rank that waited least, and on whether the optimizers of all
-        ranks tolerate noise. One rank alone may step an optimizer, so no rank may act on what only it has seen.
+        All-reduces the timing of the finished backward pass `sync`, and keeps the result for the next `begin`.
+
+        Each time becomes its minimum over the ranks. The same all-reduce finds out whether the optimizers of all ranks
+        tolerate noise. An optimizer may step on only one rank, so no rank may act on what it alone has seen.
+
+        Args:
+            candidate: The hook that `sync` used.
+            earlier_end: When the pass before `sync` ended.
         """
+        # A rank that has no timing sends infinity, which never wins the minimum.
         seconds = [math.inf] * 3
         if not sync.joined and sync.end and earlier_end:
             wait = sum(end.seconds_since(start) for start, end in sync.waits)
