@@ -1,4 +1,4 @@
-"""Starts several CPU processes through torchrun."""
+"""Lets `accelerate launch` start several CPU processes through torchrun, in the way that it starts GPU processes."""
 
 import argparse
 import logging
@@ -13,12 +13,20 @@ _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
 def has_outer_launcher() -> bool:
-    """Whether torchrun or mpirun has made this process a rank already."""
+    """
+    Returns whether this process is itself a rank that torchrun or mpirun has started, judging by its environment.
+    """
     return any(os.environ.get(name, "-1") not in ("", "-1") for name in (*_RANK_VARIABLES, *_SIZE_VARIABLES))
 
 
 def needs_cpu_processes(args: argparse.Namespace, defaults: BaseConfig | None) -> bool:
-    """Whether several CPU processes were asked for, and neither mpirun nor an outer launcher will start them."""
+    """
+    Returns whether `accelerate launch` has to start several CPU processes itself.
+
+    That is so if the user asks for more than one CPU process, and neither mpirun nor an outer launcher starts them.
+    Raises if FSDP is requested for CPU ranks that another launcher starts, and warns if it is requested for one CPU
+    process. `defaults` holds the config file's settings, if a file is used.
+    """
     on_cpu = args.cpu or args.use_cpu or (defaults is not None and defaults.distributed_type == "MULTI_CPU")
     several = (args.num_processes or 1) > 1
     is_started = args.mpirun_hostfile is not None or has_outer_launcher()
@@ -33,7 +41,12 @@ def needs_cpu_processes(args: argparse.Namespace, defaults: BaseConfig | None) -
 
 
 def cpu_variables(args: argparse.Namespace) -> dict[str, str]:
-    """What makes a multi-GPU launch a multi-CPU one."""
+    """
+    Returns the environment variables that make the multi-GPU launcher's processes train on CPUs.
+
+    Raises if the numbers of processes and machines do not fit, or the main machine's address is missing. If FSDP is
+    requested without a version, this function also sets `args.fsdp_version` to 2.
+    """
     if args.num_processes % args.num_machines:
         raise ValueError(
             f"`num_processes` ({args.num_processes}) is the total over all machines, so it must be a multiple of "

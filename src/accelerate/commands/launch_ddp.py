@@ -1,4 +1,4 @@
-"""The `--ddp_*` flags of `accelerate launch`, and how they and the config file reach the ranks."""
+"""Defines the `--ddp_*` flags of `accelerate launch`, and passes them and the file's `ddp_config` to the ranks."""
 
 import argparse
 import logging
@@ -17,17 +17,18 @@ from .config.reading import read_config_file
 
 
 logger = logging.getLogger(__name__)
-_SWITCHES = [name for name, field in FIELDS.items() if isinstance(field.default, bool)]
-# How the names begin of the variables that the launcher sets for CPU ranks.
+_BOOLEAN_FIELDS = [name for name, field in FIELDS.items() if isinstance(field.default, bool)]
+# The prefixes of the environment variables that the launcher sets for CPU ranks, and that mpirun must pass on.
 _SHARED_VARIABLES = ("ACCELERATE_", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS", "KMP_AFFINITY", "KMP_BLOCKTIME")
 _NODE_VARIABLE = "ACCELERATE_DDP_NODE"
 _OPEN_MPI_LIST = "OMPI_MCA_mca_base_env_list"
 
 
 def add_ddp_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds a `--ddp_<field>` flag for each communication setting. A boolean flag may be given without a value."""
     group = parser.add_argument_group("DDP Arguments", "Arguments for how DDP and FSDP2 exchange gradients.")
     for name, field in FIELDS.items():
-        note = " May be followed by true or false." * (name in _SWITCHES)
+        note = " May be followed by true or false." if name in _BOOLEAN_FIELDS else ""
         group.add_argument(f"--ddp_{name}", default=None, help=f"{field.help}.{note}")
     vars(parser)["parse_known_args"] = partial(_parse_with_bare_flag, parser.parse_known_args)
 
@@ -35,48 +36,68 @@ def add_ddp_arguments(parser: argparse.ArgumentParser) -> None:
 def _parse_with_bare_flag(
     parse: Callable, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
 ) -> tuple[argparse.Namespace, list[str]]:
-    """Lets `_SWITCHES` stand alone. As an optional value, argparse would swallow the script's name."""
+    """
+    Calls `parse`, the parser's `parse_known_args`, after adding `=true` to each boolean flag that has no value.
+
+    argparse's own optional values (`nargs="?"`) will not do: in `--ddp_shard_optimizer train.py`, argparse would take
+    the script's name as the flag's value.
+    """
     given = list(sys.argv[1:] if args is None else args)
-    flags = [f"__ddp_{name}" for name in _SWITCHES]
+    flags = [f"__ddp_{name}" for name in _BOOLEAN_FIELDS]
     completed = [
         f"{word}=true" if word.replace("-", "_") in flags and not is_boolean(following) else word
         for word, following in zip(given, [*given[1:], ""])
     ]
     parsed, unknown = parse(completed, namespace)
     if completed != given and (count := len(getattr(parsed, "training_script_args", None) or ())):
+        # The script's own arguments must reach it unchanged, even if one is spelled like a flag of the launcher.
         parsed.training_script_args = given[-count:]
     return parsed, unknown
 
 
 def launch_layers(args: argparse.Namespace) -> Layers:
+    """Parses the settings in the launch flags, the environment and the config file, as `{source: {field: value}}`."""
     flags = parse_fields({name: getattr(args, f"ddp_{name}", None) for name in FIELDS}, lambda name: f"--ddp_{name}")
     layers = read_environment(os.environ, above=flags)
     above = {**layers.get(ENVIRONMENT, {}), **layers.get(FLAG, {}), **flags}
     given = {FLAG: flags, CONFIG_FILE: parse_config_section(getattr(args, "ddp_config", None), above)}
-    # What an outer `accelerate launch` exported keeps its source, unless this one has its own.
+    # The environment may hold the flags or config file of an outer `accelerate launch`. They keep that source, unless
+    # this launch has settings from the same kind of source, which then replace them.
     return {**layers, **{source: fields for source, fields in given.items() if fields}}
 
 
 def check_ddp_arguments(args: argparse.Namespace, defaults: BaseConfig | None, default_config_file: str) -> None:
-    """Refuses bad settings before any process starts."""
+    """
+    Validates the communication settings before any process starts, and copies the file's `ddp_config` into `args`.
+
+    Raises for an invalid value, and for a field that needs DDP when FSDP, DeepSpeed or Megatron-LM is chosen. Warns if
+    the settings cannot take effect on a TPU or SageMaker, or if `--cpu` skips a default config file that has a
+    `ddp_config` section.
+
+    Args:
+        defaults: The config file's settings, or `None` if no file is used.
+        default_config_file: The path of the default config file.
+    """
     args.ddp_config = getattr(defaults, "ddp_config", None)
     settings = Settings.from_layers(launch_layers(args))
     on_gpus = {"DeepSpeed": args.use_deepspeed, "Megatron-LM": args.use_megatron_lm}
     others = {"FSDP": args.use_fsdp, **({} if args.cpu else on_gpus)}
-    for other in (name for name, used in others.items() if used):
-        for field in settings.needs_ddp:
-            raise ValueError(f"`ddp_{field}` works with DDP only, and {other} shards by itself. Turn one off.")
+    in_use = [name for name, used in others.items() if used]
+    if in_use and settings.needs_ddp:
+        field, other = settings.needs_ddp[0], in_use[0]
+        raise ValueError(f"`ddp_{field}` works with DDP only, and {other} shards by itself. Turn one off.")
     on_sagemaker = defaults is not None and defaults.compute_environment == "AMAZON_SAGEMAKER"
     if (on_sagemaker or args.tpu) and (settings.has_hook or settings.fields):
         logger.warning("The `ddp_*` settings have no effect on a TPU, and are not passed on to SageMaker.")
-    if defaults is None and not settings.has_hook and _sets_ddp(default_config_file):
+    if defaults is None and not settings.has_hook and _has_ddp_config(default_config_file):
         logger.warning(
             f"`--cpu` skips the default config file, and so its `ddp_config` and the hook there. To use it, pass "
             f"`--config_file {default_config_file}` or `--ddp_comm_hook`."
         )
 
 
-def _sets_ddp(path: str) -> bool:
+def _has_ddp_config(path: str) -> bool:
+    """Returns whether the config file at `path` can be read and has a `ddp_config` section that is not empty."""
     try:
         return bool(read_config_file(path, path.endswith(".json")).get("ddp_config"))
     except (OSError, ValueError):
@@ -84,13 +105,19 @@ def _sets_ddp(path: str) -> bool:
 
 
 def add_ddp_variables(args: argparse.Namespace, environment: dict[str, str]) -> None:
+    """Merges the settings of the flags, variables and config file, and writes them into the ranks' `environment`."""
     write_environment(launch_layers(args), environment)
 
 
 def export_through_mpirun(command: list[str], environment: dict[str, str], is_open_mpi: bool) -> None:
-    """Edits mpirun's command and environment to give every machine our variables, except `ACCELERATE_DDP_NODE`."""
+    """
+    Edits mpirun's `command` and `environment` in place, so that the ranks on every machine get accelerate's variables.
+
+    `ACCELERATE_DDP_NODE` is not passed on, because it identifies a machine and so must differ between machines.
+    """
     if is_open_mpi:
-        # Names alone, so that no value is parsed. The user's own list joins them, as Open MPI refuses it beside `-x`.
+        # `-x` gets only each variable's name, so that mpirun parses no value. Open MPI refuses `-x` together with
+        # `OMPI_MCA_mca_base_env_list`, so the entries of that list are turned into `-x` arguments too.
         names = [name for name in environment if name.startswith(_SHARED_VARIABLES) and name != _NODE_VARIABLE]
         listed = environment.pop(_OPEN_MPI_LIST, "").split(environment.get(f"{_OPEN_MPI_LIST}_delimiter") or ";")
         command[1:1] = [word for name in filter(None, names + listed) for word in ("-x", name)]
@@ -101,7 +128,12 @@ def export_through_mpirun(command: list[str], environment: dict[str, str], is_op
 
 @contextmanager
 def without_ddp_variables() -> Iterator[None]:
-    """torchrun's workers inherit this process's environment, which may hold variables that were overridden."""
+    """
+    Removes the variables that carry communication settings from `os.environ` for the duration of the block.
+
+    torchrun's workers inherit the launcher's environment. They would otherwise see a variable that the merge has
+    dropped, such as the options of a hook that a flag overrides.
+    """
     hidden = clear_variables(os.environ)
     try:
         yield

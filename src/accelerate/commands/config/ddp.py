@@ -1,4 +1,4 @@
-"""The config file's `ddp_config` section, and the questions that `accelerate config` asks to fill it."""
+"""Asks the questions of `accelerate config` that fill the `ddp_config` section, and reports misplaced keys of it."""
 
 import difflib
 from collections.abc import Callable, Iterable
@@ -13,7 +13,12 @@ from .config_utils import _ask_options
 
 
 def refuse_stray_ddp_keys(unknown_keys: Iterable[object]) -> None:
-    """The general error for an unknown key would advise an upgrade."""
+    """
+    Raises if an unknown top-level key of the config file looks like `ddp_config`, or like a key that belongs in it.
+
+    The error suggests the right key and its place. Accelerate's general error for an unknown key would advise an
+    upgrade instead. Keys that resemble none of these are left for that general error.
+    """
     keys = [f"ddp_{field}" for field in FIELDS]
     for key in (str(key) for key in unknown_keys if key != "ddp_config"):
         for nearest in difflib.get_close_matches(key.lower(), ["ddp_config", *keys], n=1, cutoff=0.8):
@@ -25,7 +30,11 @@ def refuse_stray_ddp_keys(unknown_keys: Iterable[object]) -> None:
 
 
 def _ask(question: str, parse: Callable[[str], Any], default: Any) -> Any:
-    """Unlike `_ask_field`, it says what was wrong with an answer."""
+    """
+    Asks `question` until `parse` accepts the answer, and returns the parsed value. An empty answer gives `default`.
+
+    Unlike accelerate's `_ask_field`, this function says what was wrong with an answer.
+    """
     while True:
         answer = input(question).strip()
         try:
@@ -34,19 +43,27 @@ def _ask(question: str, parse: Callable[[str], Any], default: Any) -> Any:
             print(f"Please try again: {error}")
 
 
-def _shown(default: object) -> str:
+def _format_default(default: object) -> str:
+    """Returns the text that shows a default in a prompt, such as "yes/NO" for `False`."""
     if isinstance(default, bool):
         return "YES/no" if default else "yes/NO"
     return "none" if default == () else str(default)
 
 
 def _ask_hook(is_ddp: bool) -> dict[str, Any]:
-    hooks = [hook for hook in HOOKS.values() if hook is not NO_HOOK and (is_ddp or hook.scatters)]
+    """
+    Asks for a hook, its main options and its wrapper, and returns the answers by field name.
+
+    Unless `is_ddp`, only the hooks that can reduce-scatter are offered, because FSDP2 needs that.
+    """
+    hooks = [hook for hook in HOOKS.values() if hook is not NO_HOOK and (is_ddp or hook.supports_reduce_scatter)]
     lines = [f"{hook.name}: {hook.help}" for hook in hooks]
     hook = _ask_options("Which communication hook do you want to use?", lines, lambda index: hooks[int(index)])
     answers: dict[str, Any] = {"comm_hook": hook.name}
     for option in (option for option in hook.options if option.in_wizard):
-        value = _ask(f"{option.help} ({option.name}) [{_shown(option.default)}]: ", option.parse, option.default)
+        value = _ask(
+            f"{option.help} ({option.name}) [{_format_default(option.default)}]: ", option.parse, option.default
+        )
         if value not in ((), [], ["none"]):
             answers.setdefault("comm_state_option", {})[option.name] = value
     if hook.takes_wrapper:
@@ -56,9 +73,13 @@ def _ask_hook(is_ddp: bool) -> dict[str, Any]:
     return answers
 
 
-def _answer(row: Field | Option, interview: Interview, suffix: str = "") -> Any:
-    """The value that the user chooses, or `None` for the default, or if no question is due."""
-    question = row.question
+def _ask_setting(setting: Field | Option, interview: Interview, suffix: str = "") -> Any:
+    """
+    Asks the question that a field or option declares, with `suffix` added to its text, and returns the chosen value.
+
+    Returns `None` if the user keeps the default, or if no question applies to the answers so far.
+    """
+    question = setting.question
     while question is not None and not question.when(interview):
         question = question.otherwise
     if question is None:
@@ -68,27 +89,33 @@ def _answer(row: Field | Option, interview: Interview, suffix: str = "") -> Any:
         lines = [f"{value}: {description}" for value, description in menu.items()]
         value = _ask_options(question.text + suffix, lines, lambda index: list(menu)[int(index)])
     elif question.yes is None:
-        value = _ask(f"{question.text}{suffix} [{row.default}]: ", row.parse, row.default)
+        value = _ask(f"{question.text}{suffix} [{setting.default}]: ", setting.parse, setting.default)
     else:
-        value = question.yes if _ask(f"{question.text}{suffix} [yes/NO]: ", boolean, False) else row.default
-    return None if value == row.default else value
+        value = question.yes if _ask(f"{question.text}{suffix} [yes/NO]: ", boolean, False) else setting.default
+    return None if value == setting.default else value
 
 
 def ask_ddp_config(
     distributed_type: DistributedType, num_machines: int = 1, fsdp_version: int | None = None
 ) -> dict[str, Any]:
-    """The `ddp_config` section. It is empty, and so not written, if hooks do not apply or the user declines."""
+    """
+    Asks the user about gradient communication, and returns the `ddp_config` section for the config file.
+
+    The section is empty, and so is not written, if hooks do not apply to this kind of training or the user declines
+    everything.
+    """
     is_ddp = distributed_type.value.startswith("MULTI_")
     parallelism = "DDP" if is_ddp else f"FSDP{fsdp_version}"
     if not (is_ddp or parallelism in PARALLELISMS):
         return {}
-    question = f"Do you want to compress gradients with a {'DDP ' * is_ddp}communication hook? [yes/NO]: "
+    kind = "DDP communication hook" if is_ddp else "communication hook"
+    question = f"Do you want to compress gradients with a {kind}? [yes/NO]: "
     answers = _ask_hook(is_ddp) if _ask(question, boolean, False) else {}
     interview = Interview(parallelism, num_machines, HOOKS[answers.get("comm_hook", NO_HOOK.name)], answers)
     for field in FIELDS.values():
-        if (value := _answer(field, interview)) is not None:
+        if (value := _ask_setting(field, interview)) is not None:
             answers[field.name] = value
     for option in reversed(interview.hook.options):
-        if (value := _answer(option, interview, f" ({option.name})")) is not None:
+        if (value := _ask_setting(option, interview, f" ({option.name})")) is not None:
             answers.setdefault("comm_state_option", {})[option.name] = value
     return {f"ddp_{name}": value for name, value in answers.items()}

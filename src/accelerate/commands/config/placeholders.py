@@ -1,4 +1,9 @@
-"""Judges the values of a config file that are no number or boolean, once it is known which of them a launch uses."""
+"""
+Checks placeholders in a config file, such as `machine_rank: $RANK`, where a number or a boolean is expected.
+
+A placeholder is harmless if a flag replaces it or the launch does not use it. It can therefore be judged only once the
+flags are known, and not while the file is read.
+"""
 
 import argparse
 from dataclasses import MISSING, fields
@@ -8,7 +13,12 @@ from .reading import read_value
 
 
 def refuse_used_placeholders(args: argparse.Namespace, config: BaseConfig) -> None:
-    """Raises for such a value that counts. One that a flag replaces, or that nothing reads, gets its default."""
+    """
+    Raises `ValueError` if this launch would use a value of `config` that should be a number or a boolean and is not.
+
+    Such a value is accepted if a flag in `args` replaces it, or if the launch does not read it, as with `machine_rank`
+    on one machine. The value is then reset to its default in `config`.
+    """
     unreadable = {}
     for field in fields(config):
         try:
@@ -29,10 +39,10 @@ def refuse_used_placeholders(args: argparse.Namespace, config: BaseConfig) -> No
         "tpu_use_sudo": on_tpu,
         "use_cpu": not args.cpu,
     }
-    for name, fault in unreadable.items():
+    for name, reason in unreadable.items():
         flag = getattr(args, name, None)
         if is_read.get(name, True) and (flag is None or flag is False):
             raise ValueError(
-                f"Cannot read the config file at {args.config_file or default_config_file}: {fault}. Correct it, or "
+                f"Cannot read the config file at {args.config_file or default_config_file}: {reason}. Correct it, or "
                 f"pass `--{'cpu' if name == 'use_cpu' else name}`."
             )

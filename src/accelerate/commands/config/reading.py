@@ -1,4 +1,4 @@
-"""Reads a config file as people type and save it."""
+"""Reads a YAML or JSON config file, and tolerates the variations of files that people edit by hand."""
 
 import json
 import warnings
@@ -18,7 +18,7 @@ _BOOLEANS = {"use_cpu", "debug", "same_network", "enable_cpu_affinity", "tpu_use
 _UPPER_CASE = {"compute_environment", "distributed_type", "dynamo_backend"}
 _LOWER_CASE = {"mixed_precision", "rdzv_backend"}
 _MAX_ALIASED_CHARACTERS = 100_000
-# What `accelerate config` wrote in earlier releases, and this one no longer knows.
+# Keys that `accelerate config` wrote in earlier releases, each with the reason why this release ignores it.
 _DROPPED_KEYS = {
     "ipex_config": "accelerate no longer uses Intel Extension for PyTorch",
     "tp_config": "tensor parallelism is now set in `parallelism_config`",
@@ -27,7 +27,11 @@ _RENAMED_TYPES = {"TPU": "XLA", "MPS": "NO", "TP": "MULTI_GPU"}
 
 
 def read_value(key: str, value: Any) -> Any:
-    """`value` as a number or a boolean, if `key` takes one."""
+    """
+    Converts `value` to an integer or a boolean if the config key `key` takes one, and otherwise returns it unchanged.
+
+    For example, `num_processes: "2"` gives 2. Raises `ValueError` for text that cannot be converted.
+    """
     if key in _INTEGERS and isinstance(value, (str, float)):
         return None if is_blank(value) else named(key, number(-1, whole=True), value)
     if key in _BOOLEANS and isinstance(value, str):
@@ -36,13 +40,14 @@ def read_value(key: str, value: Any) -> Any:
 
 
 def _normalize(key: str, value: Any) -> Any:
+    """Returns the value of the config key `key` in the type and letter case that the rest of accelerate expects."""
     if isinstance(value, str):
         value = value.strip()
     if key in _UPPER_CASE | _LOWER_CASE and value is not None:
         # YAML reads a bare `no` or `off` as `False`.
         text = "no" if value is False or str(value).lower() == "off" else str(value)
         return text.upper().replace("-", "_") if key in _UPPER_CASE else text.lower()
-    # What cannot be read may be a placeholder that a flag replaces. The launcher judges it, if it uses it.
+    # A value that cannot be converted may be a placeholder that a flag replaces. `placeholders.py` checks it later.
     with suppress(ValueError):
         value = read_value(key, value)
     if key == "gpu_ids" and isinstance(value, (int, list)):
@@ -55,7 +60,7 @@ def _normalize(key: str, value: Any) -> Any:
 
 
 def _repeated_keys(node: yaml.Node | None, section: str | None) -> list[str]:
-    """The keys that repeat inside `section`, or anywhere if that is `None`."""
+    """Returns the keys that a YAML mapping repeats, at any depth. If `section` is given, only that key is examined."""
     if not isinstance(node, yaml.MappingNode):
         return []
     keys = [str(key.value) for key, _ in node.value]
@@ -67,7 +72,13 @@ def _repeated_keys(node: yaml.Node | None, section: str | None) -> list[str]:
 
 
 def _expanded_size(node: yaml.Node, sizes: dict[int, int | None]) -> int:
-    """About how many characters `node` takes with its aliases written out. Each node is visited once."""
+    """
+    Estimates how many characters the YAML `node` would take if all its aliases were written out.
+
+    Nested aliases let a small file expand exponentially. `sizes` caches the result by the node's `id`, so that each
+    node is visited once. It holds `None` for a node that is still being measured, which reveals an alias that contains
+    itself.
+    """
     if id(node) not in sizes:
         sizes[id(node)] = None
         if isinstance(node, yaml.ScalarNode):
@@ -81,17 +92,22 @@ def _expanded_size(node: yaml.Node, sizes: dict[int, int | None]) -> int:
 
 
 def _read_yaml(data: bytes) -> Any:
+    """Parses YAML. Raises if its aliases expand too far, or if `ddp_config` or a key inside it is given twice."""
     root = yaml.compose(data, yaml.SafeLoader)
     if root is not None and _expanded_size(root, {}) > 2 * len(data) + _MAX_ALIASED_CHARACTERS:
         raise ValueError(f"its aliases expand to over {_MAX_ALIASED_CHARACTERS:,} characters. Write the values out")
-    # YAML keeps the last of two equal keys without a word. Older files may rely on that in other sections.
+    # PyYAML silently keeps the last of two equal keys. Older files may rely on that in other sections.
     if repeated := _repeated_keys(root, "ddp_config"):
         raise ValueError(f"`{repeated[0]}` is given twice. Keep one")
     return yaml.safe_load(data)
 
 
 def _without_dropped_settings(config: dict[str, Any], path: str | Path) -> dict[str, Any]:
-    """Makes the settings of an earlier release fit this one, and warns of each change."""
+    """
+    Returns `config` without the keys that accelerate has dropped, and with an outdated `distributed_type` renamed.
+
+    Warns about each change. `path` is used only in the warnings.
+    """
     changes = [f"`{key}` is ignored, because {reason}" for key, reason in _DROPPED_KEYS.items() if key in config]
     config = {key: value for key, value in config.items() if key not in _DROPPED_KEYS}
     if (kind := config.get("distributed_type")) in _RENAMED_TYPES:
@@ -108,7 +124,12 @@ def _without_dropped_settings(config: dict[str, Any], path: str | Path) -> dict[
 
 
 def read_config_file(path: str | Path, as_json: bool) -> dict[str, Any]:
-    """The file's settings, with the usual values in the types and letter case that the rest of accelerate expects."""
+    """
+    Reads the config file at `path`, as JSON or else as YAML, and returns its settings as a dictionary.
+
+    Common values are converted to the types and letter case that the rest of accelerate expects. Settings from earlier
+    releases are dropped or renamed, with a warning. If the contents cannot be parsed, the `ValueError` names the file.
+    """
     data = Path(path).read_bytes()
     cannot_read = f"Cannot read the config file at {path}"
     try:
