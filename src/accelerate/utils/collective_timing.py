@@ -10,12 +10,17 @@ import torch
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-# Empty unless a report has been asked for. Then it holds a function that returns a context in which to time a call.
+# Empty unless the communication report is on. The report adds a function that returns a context manager, which times
+# the code that runs inside it.
 timers: list[Callable[[], AbstractContextManager]] = []
 
 
 def timed_collective(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Marks a function of accelerate that waits for other ranks."""
+    """
+    Decorates a function that waits for other ranks, so that the communication report can time its calls.
+
+    The function runs untimed if no report is on, or while `torch.compile` is tracing it.
+    """
 
     @wraps(function)
     def timed(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:

@@ -1,4 +1,9 @@
-"""Lets `prepare_model` prepare one model for evaluation and for training, in any order, and do nothing twice."""
+"""
+Lets `Accelerator.prepare_model` prepare the same model for evaluation and for training, in either order.
+
+Trainer does so when it evaluates before it trains. These helpers keep the model from being wrapped, compiled or listed
+twice.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -11,32 +16,44 @@ from .dataclasses import DistributedType, TorchDynamoPlugin
 from .other import extract_model_from_parallel, has_repeated_blocks, is_repeated_blocks
 
 
-def _layers(model: nn.Module) -> list[nn.Module]:
-    """`model`, and what lies under its wrappers for compilation and parallelism. The bare module comes last."""
+def _wrapping_levels(model: nn.Module) -> list[nn.Module]:
+    """
+    Returns `model`, then what remains each time its compile and parallel wrappers are removed, down to the module.
+    """
     inner = extract_model_from_parallel(model, keep_torch_compile=False)
-    return [model] if inner is model else [model, *_layers(inner)]
+    return [model] if inner is model else [model, *_wrapping_levels(inner)]
 
 
 def is_decorated(model: nn.Module, decorator: Callable) -> bool:
-    """Whether `decorator` has wrapped the model's `forward`. Unlike a flag, this follows `unwrap_model`."""
+    """
+    Returns whether `decorator` has wrapped the `forward` of `model`, or of the module inside its wrappers.
+
+    The test goes by the qualified names of the functions that wrap `forward`. A flag on the model would go stale,
+    because `unwrap_model` can remove the decorator.
+    """
 
     def is_wrapper(forward: Callable) -> bool:
         return getattr(forward, "__qualname__", "").startswith(f"{decorator.__name__}.")
 
-    return any(is_wrapper(inspect.unwrap(layer.forward, stop=is_wrapper)) for layer in _layers(model))
+    return any(is_wrapper(inspect.unwrap(level.forward, stop=is_wrapper)) for level in _wrapping_levels(model))
 
 
 def add_model(models: list[nn.Module], model: nn.Module, evaluation_mode: bool) -> None:
-    """Appends `model`, unless evaluation mode has. Other repeats stay, since checkpoints number their files by it."""
-    bare = _layers(model)[-1]
-    if not (hasattr(bare, "_was_evaluated") and any(_layers(other)[-1] is bare for other in models)):
+    """
+    Appends `model` to `models`, the accelerator's list, unless it is listed and was once prepared for evaluation.
+
+    A model that is prepared twice for training is listed twice, because checkpoints number their files by position in
+    this list. With `evaluation_mode`, the model is marked as having been prepared for evaluation.
+    """
+    bare = _wrapping_levels(model)[-1]
+    if not (hasattr(bare, "_was_evaluated") and any(_wrapping_levels(other)[-1] is bare for other in models)):
         models.append(model)
     if evaluation_mode:
         vars(bare)["_was_evaluated"] = True
 
 
 def _regions(module: nn.Module) -> Iterator[nn.Module]:
-    """The modules that `compile_regions` compiles."""
+    """Yields the submodules that accelerate's `compile_regions` would compile, or `module` if it repeats no blocks."""
     if not has_repeated_blocks(module):
         yield module
     else:
@@ -45,21 +62,31 @@ def _regions(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def compile_in_place(model: nn.Module, plugin: TorchDynamoPlugin) -> None:
-    """Compiles `model` until `end_evaluation`. Trainer would take a wrapper for DDP, and train on it unwrapped."""
+    """
+    Compiles `model` for evaluation without wrapping it in another module. `end_evaluation` undoes this.
+
+    `torch.compile(model)` would return a wrapper. Trainer would mistake that wrapper for DDP, and would then train the
+    model without DDP.
+    """
     for module in _regions(model) if plugin.use_regional_compilation else [model]:
         if module._compiled_call_impl is None:
-            # `Module.compile` skips torch's own modules, such as `Sequential`. Dynamo does enter a partial.
-            is_torchs = str(getattr(module.forward, "__module__", None)).startswith("torch.")
-            call = partial(module._call_impl) if is_torchs else module._call_impl
+            # `Module.compile` skips torch's own modules, such as `Sequential`, but Dynamo does trace into a `partial`.
+            is_torch_builtin = str(getattr(module.forward, "__module__", None)).startswith("torch.")
+            call = partial(module._call_impl) if is_torch_builtin else module._call_impl
             module._compiled_call_impl = torch.compile(call, **plugin.to_kwargs())
             vars(module._compiled_call_impl)["is_for_evaluation"] = True
 
 
 def end_evaluation(model: nn.Module, models: list[nn.Module], distributed_type: DistributedType) -> None:
-    """Undoes `compile_in_place`. FSDP and DeepSpeed put their own entry in `models`, so the earlier one goes."""
+    """
+    Undoes `compile_in_place`, before `model` is prepared for training.
+
+    FSDP and DeepSpeed add their own wrapper to `models`, the accelerator's list. Under those two, the entry that was
+    added for evaluation is therefore removed.
+    """
     for module in model.modules():
         if hasattr(module._compiled_call_impl, "is_for_evaluation"):
             del module._compiled_call_impl
     is_replaced = distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
     if is_replaced and hasattr(model, "_was_evaluated") and not getattr(model, "_is_accelerate_prepared", False):
-        models[:] = [other for other in models if _layers(other)[-1] is not _layers(model)[-1]]
+        models[:] = [other for other in models if _wrapping_levels(other)[-1] is not _wrapping_levels(model)[-1]]

@@ -1,4 +1,8 @@
-"""Reads single values in the forms that people type them. Each parser raises a `ValueError` that says what fits."""
+"""
+Parses single values of settings, in the forms in which people type them.
+
+Each parser raises a `ValueError` that says which values it accepts.
+"""
 
 import difflib
 import math
@@ -13,17 +17,26 @@ _FALSE = ("false", "no", "n", "off", "0")
 
 
 def show(value: Any) -> str:
+    """Returns `repr(value)`, cut to 80 characters, for use in an error message."""
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def fold(name: str) -> str:
-    """Makes "PowerSGD", " power-sgd" and "POWER_SGD" equal."""
+    """Returns `name` in lower case without spaces, `_` and `-`, so that "PowerSGD" and "power_sgd" compare equal."""
     return re.sub(r"[\s_-]", "", name).lower()
 
 
 def choose(value: Any, choices: Iterable[str], what: str, note: str = "") -> str:
-    """The choice that `value` spells."""
+    """
+    Returns the entry of `choices` that `value` names, ignoring letter case, spaces, `_` and `-`.
+
+    If there is no such entry, raises a `ValueError` that lists the choices and suggests the nearest one.
+
+    Args:
+        what: What is being chosen, for the error's opening "Unknown {what}".
+        note: Text that the error adds after the list of choices.
+    """
     by_folded = {fold(choice): choice for choice in choices}
     folded = fold(str(value)[:200])
     if folded in by_folded:
@@ -37,25 +50,38 @@ def choose(value: Any, choices: Iterable[str], what: str, note: str = "") -> str
 
 
 def is_blank(value: Any) -> bool:
+    """Returns whether `value` is `None`, or a string that is empty or only whitespace."""
     return value is None or (isinstance(value, str) and not value.strip())
 
 
 def is_off(value: Any) -> bool:
-    """YAML reads a bare `no` or `off` as `False`."""
+    """
+    Returns whether `value` turns a setting off: `False`, or one of "no", "off", "none" and "false".
+
+    `False` counts because YAML reads a bare `no` or `off` as `False`.
+    """
     return value is False or (isinstance(value, str) and fold(value) in ("no", "off", "none", "false"))
 
 
 def is_boolean(value: Any) -> bool:
+    """Returns whether `value` spells true or false, as "yes", "off", `1` and `True` do."""
     return fold(str(value)) in _TRUE + _FALSE
 
 
 def boolean(value: Any) -> bool:
+    """Converts a value such as "yes", "off" or `1` to a `bool`, or raises `ValueError`."""
     if not is_boolean(value):
         raise ValueError(f"expected true or false, got {show(value)}")
     return fold(str(value)) in _TRUE
 
 
 def number(minimum: float, maximum: float = math.inf, whole: bool = False) -> Callable[[Any], Any]:
+    """
+    Returns a parser for finite numbers from `minimum` to `maximum`, both included. `whole` allows only integers.
+
+    The parser takes a number or a string, but no boolean. It returns an `int` for a whole value, and else a `float`.
+    """
+
     def parse(value: Any) -> float:
         parsed = math.nan
         if isinstance(value, (str, numbers.Real)) and not isinstance(value, bool):
@@ -72,6 +98,12 @@ def number(minimum: float, maximum: float = math.inf, whole: bool = False) -> Ca
 
 
 def patterns(value: Any) -> list[str]:
+    """
+    Parses patterns of parameter names, and returns them as a sorted list without repeats.
+
+    `value` is a list, tuple or set of strings, or one string such as `"bias,*.norm.*"`. In a string, the patterns are
+    separated by commas, semicolons, `|` or spaces, and may be quoted and enclosed in square brackets.
+    """
     if isinstance(value, str):
         text = value.strip()
         if text.startswith("[") and text.endswith("]"):
@@ -83,6 +115,7 @@ def patterns(value: Any) -> list[str]:
 
 
 def named(name: str, parse: Callable[[Any], Any], value: Any) -> Any:
+    """Returns `parse(value)`. If that raises `ValueError`, raises one whose message also names the setting `name`."""
     try:
         return parse(value)
     except ValueError as error:
