@@ -1,4 +1,8 @@
-"""Checks the hooks on whatever ranks it is launched on, by their gradients: NCCL on GPUs, and gloo on CPUs."""
+"""
+Checks the built-in hooks under DDP, by training small models and comparing the results.
+
+Launch this script on two or more ranks. It uses NCCL on GPUs, and gloo on CPUs.
+"""
 
 import argparse
 import copy
@@ -21,6 +25,13 @@ _FULL_RANK = {"start_powerSGD_iter": 1, "matrix_approximation_rank": 1000, "min_
 
 
 def check_hook(name: str, sharding: dict, exact: torch.Tensor) -> None:
+    """
+    Checks that the hook `name` trains close to plain DDP, lets an overflow through, and resumes from a state dict.
+
+    Args:
+        sharding: The fields that turn on sharding, if any.
+        exact: The change in the weights over the first eight steps of plain DDP.
+    """
     options = _FULL_RANK if HOOKS[name].start_option else {}
     fields = {"comm_hook": name, "comm_state_option": options, "bucket_cap_mb": 0.01, **sharding}
     # Over several steps, the order of summation alone moves the weights by more than one step's bound.
@@ -39,8 +50,10 @@ def check_hook(name: str, sharding: dict, exact: torch.Tensor) -> None:
     assert name == "no" or run.accelerator.comm_stats()["bytes_sent"] > 0
 
 
-class Demanding(nn.Module):
-    """A transposed weight, a 16-bit one and a branch that is seldom used."""
+class EdgeCaseModel(nn.Module):
+    """
+    A model with three cases that are hard for a hook: a transposed weight, a 16-bit layer, and an optional branch.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -53,12 +66,18 @@ class Demanding(nn.Module):
 
 
 def train_with_everything(fields: dict) -> torch.Tensor:
-    """With a scaler, accumulation, an overflow at step 3, and saves by the main rank alone."""
+    """
+    Trains for six steps with the settings `fields`, and returns the final weights, with one row for each rank.
+
+    The run uses a gradient scaler and gradient accumulation, overflows at step 3, and has the main rank alone ask for
+    the optimizer's state dict.
+    """
     accelerator = Accelerator(comm_hook={**fields, "find_unused_parameters": True})
     device, rank = accelerator.device, accelerator.process_index
     torch.manual_seed(0)
-    # On a GPU, under one hook, a weight is large enough to take several jobs.
-    module = Demanding(300 if device.type == "cpu" else 150_000 if fields["comm_hook"] == "int4" else 4096)
+    # On a GPU, the run with `int4` gets a weight so large that it is exchanged in several pieces.
+    gpu_width = 150_000 if fields["comm_hook"] == "int4" else 4096
+    module = EdgeCaseModel(300 if device.type == "cpu" else gpu_width)
     # A GPU's scaler cannot unscale bfloat16.
     stepped = [module.down, *module.up.parameters()]
     accelerator.scaler = torch.amp.GradScaler(device.type, init_scale=64.0)
@@ -80,7 +99,11 @@ def train_with_everything(fields: dict) -> torch.Tensor:
 
 
 def check_repeatable(name: str, sharding: dict) -> None:
-    """A race between threads or streams shows as bits that differ between ranks, or between two runs."""
+    """
+    Trains twice with the hook `name`, and checks that all ranks of both runs end with exactly the same weights.
+
+    A race between threads or streams would show as a difference.
+    """
     options = "start_powerSGD_iter=1" if HOOKS[name].start_option else "pin=int8" if name == "auto" else None
     fields = {"comm_hook": name, "comm_state_option": options, **sharding, "bucket_cap_mb": 0.01}
     weights = torch.cat(
@@ -93,12 +116,17 @@ def check_repeatable(name: str, sharding: dict) -> None:
 
 
 def train_locally(name: str) -> torch.Tensor:
-    """Each rank's weights and buffers after a step of ordinary DDP and five local steps, which end a period."""
+    """
+    Trains with `sync_every=2` under the hook `name`, and returns the weights and buffers, with one row for each rank.
+
+    The run takes one step of ordinary DDP and then five local steps. The ranks average their models at the last step,
+    so the rows should be equal.
+    """
     options = {"start_localSGD_iter": 1}
     fields = {"comm_hook": name, "comm_state_option": options, "sync_every": 2, "find_unused_parameters": True}
     accelerator = Accelerator(comm_hook=fields)
     torch.manual_seed(0)
-    (module := Demanding(300)).register_buffer("last_inputs", torch.zeros(16, 64))
+    (module := EdgeCaseModel(300)).register_buffer("last_inputs", torch.zeros(16, 64))
     model, optimizer = accelerator.prepare(module, torch.optim.AdamW(module.parameters()))
     torch.manual_seed(accelerator.process_index)
     for step in range(6):
@@ -119,14 +147,18 @@ def main(words: list[str] | None = None) -> None:
     exact = Run("no").movement(range(8))
     for name in hooks:
         Accelerator().print(f"Checking {name}.", flush=True)
-        sharded = {"shard_gradients" if HOOKS[name].scatters else "shard_optimizer": True}
-        for sharding in ({}, sharded, *[{"shard_optimizer": True}] * (name == "no")):
+        sharded = {"shard_gradients" if HOOKS[name].supports_reduce_scatter else "shard_optimizer": True}
+        shardings = [{}, sharded]
+        if name == "no":
+            shardings.append({"shard_optimizer": True})
+        for sharding in shardings:
             check_hook(name, sharding, exact)
             check_repeatable(name, sharding)
         if name in ("int8", "int4"):
             check_repeatable(name, {**sharded, "comm_state_option": {"weights": name}})
             weights = torch.cat([train_locally(name) for _ in range(2)])
             assert (weights == weights[0]).all(), f"local steps under {name} are not repeatable"
+    # Two ranks normally take a shortcut. Turning it off checks the code that three or more ranks would run.
     EncodedCollective.pairs_swap = False
     for name in hooks:
         if issubclass(HOOKS[name].implementation(), QuantizedCodec) and Accelerator().num_processes == 2:

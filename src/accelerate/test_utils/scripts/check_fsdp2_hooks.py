@@ -16,7 +16,7 @@ _WIDTH = 67
 
 
 class Block(nn.Module):
-    """A frozen weight, a branch that is seldom used, and shapes that divide by no number of ranks."""
+    """A block with cases that are hard to shard: a frozen layer, an optional branch, and sizes that split unevenly."""
 
     def __init__(self, hidden: int) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    """Its first and last weights are tied."""
+    """A small language model of two `Block`s, whose embedding and output layer share their weight."""
 
     _no_split_modules = ["Block"]
 
@@ -49,7 +49,11 @@ class Net(nn.Module):
 
 
 def sharding_accelerator(fields: dict | str | None, **settings: object) -> Accelerator:
-    """One that shards each `Block`. `settings` are the plugin's."""
+    """
+    Returns an `Accelerator` with `comm_hook=fields` that shards each `Block` with FSDP2.
+
+    `settings` are further arguments of `FullyShardedDataParallelPlugin`.
+    """
     defaults: dict = {"auto_wrap_policy": "transformer_based_wrap", "reshard_after_forward": True}
     plugin = FullyShardedDataParallelPlugin(fsdp_version=2, **{**defaults, **settings})
     accelerator = Accelerator(comm_hook=fields, fsdp_plugin=plugin)
@@ -60,18 +64,29 @@ def sharding_accelerator(fields: dict | str | None, **settings: object) -> Accel
 
 
 def batch(accelerator: Accelerator, step: int) -> torch.Tensor:
+    """Returns random tokens that depend only on `step` and the rank."""
     generator = torch.Generator().manual_seed(100 * step + accelerator.process_index)
     return torch.randint(53, (32,), generator=generator).to(accelerator.device)
 
 
 def own_shards(model: nn.Module) -> torch.Tensor:
+    """Returns this rank's shards of all parameters, as one flat tensor."""
     return torch.cat([parameter.to_local().detach().flatten() for parameter in model.parameters()])  # type: ignore[attr-defined]
 
 
 def train_with_everything(
     fields: dict, dtype: torch.dtype | None = None, hidden: int = 101, replicas: int = 1
 ) -> torch.Tensor:
-    """How far this rank's shards move, with a scaler, clipping, accumulation and an overflow at step 3."""
+    """
+    Trains for six steps under FSDP2 with the settings `fields`, and returns the change in this rank's shards.
+
+    The run uses a gradient scaler, clipping and gradient accumulation, and overflows at step 3.
+
+    Args:
+        dtype: The type for mixed precision, if any.
+        hidden: The hidden size of the first block.
+        replicas: How many copies of the sharded model there are. More than one means HSDP.
+    """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     accelerator = sharding_accelerator(fields, mixed_precision_policy=(policy := MixedPrecisionPolicy(dtype, dtype)))
@@ -100,17 +115,23 @@ def train_with_everything(
 
 
 def check_hook(name: str, weights: str, dtype: torch.dtype | None, hidden: int, replicas: int) -> None:
-    """A race between streams shows as bits that differ between two runs."""
+    """
+    Checks that two runs with the hook `name` give exactly the same weights, and that these are close to plain FSDP2's.
+
+    A race between streams would show as a difference between the two runs. `weights` is the option that says how the
+    weights are sent. The other arguments are those of `train_with_everything`.
+    """
     options = {"weights": weights, **({"pin": "int4"} if name == "auto" else {})}
     fields = {"comm_hook": name, "comm_state_option": options}
     exact, moved, again = (train_with_everything(each, dtype, hidden, replicas) for each in ({}, fields, fields))
     assert torch.equal(moved, again), f"{fields} is not repeatable"
-    bound = HOOKS[name].implementation().average_error_bound + 0.05 * (weights != "exact" or dtype is not None)
+    rounding_allowance = 0.05 if weights != "exact" or dtype is not None else 0.0
+    bound = HOOKS[name].implementation().average_error_bound + rounding_allowance
     assert 0 < (moved - exact).norm() < bound * exact.norm(), f"{fields} in {dtype} is too far from plain FSDP2"
 
 
 def main(words: list[str] | None = None) -> None:
-    names = [name for name, hook in HOOKS.items() if hook.scatters and hook is not NO_HOOK]
+    names = [name for name, hook in HOOKS.items() if hook.supports_reduce_scatter and hook is not NO_HOOK]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hooks", nargs="+", choices=names, default=names)
     parser.add_argument("--replicas", type=int, default=1, help="with more than one, it checks HSDP")
@@ -119,10 +140,9 @@ def main(words: list[str] | None = None) -> None:
         parser.error(f"--replicas must divide the {accelerator.num_processes} ranks")
     for name in arguments.hooks:
         accelerator.print(f"Checking {name} under {'HSDP' if replicas > 1 else 'FSDP2'}.", flush=True)
-        # On a GPU, under one hook, a weight is large enough to take several jobs.
-        check_hook(
-            name, "exact", None, 150_001 if name == "int4" and accelerator.device.type != "cpu" else 101, replicas
-        )
+        # On a GPU, the run with `int4` gets a weight so large that it is exchanged in several pieces.
+        hidden = 150_001 if name == "int4" and accelerator.device.type != "cpu" else 101
+        check_hook(name, "exact", None, hidden, replicas)
         dtype = torch.float16 if name in ("fp16", "int8") else torch.bfloat16
         check_hook(name, "int8" if replicas == 1 else "exact", dtype, 101, replicas)
     rank, size = accelerator.process_index, accelerator.num_processes

@@ -1,4 +1,4 @@
-"""Checks that the launcher's settings behave as `--expect HOOK` does when it is set in Python."""
+"""Checks that the launcher's settings train exactly as the hook `--expect HOOK` does when it is set in Python."""
 
 import argparse
 import json
@@ -12,6 +12,10 @@ from accelerate.comm_hooks.config.environment import VARIABLES
 
 
 class Run:
+    """
+    A small model and its optimizer, prepared with `comm_hook=fields`. With `None`, the launcher's settings apply.
+    """
+
     def __init__(self, fields: dict | str | None) -> None:
         self.accelerator = Accelerator(comm_hook=fields)
         assert self.accelerator.num_processes > 1, "launch this script on two or more ranks"
@@ -20,6 +24,7 @@ class Run:
         self.model, self.optimizer = self.accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, 0.9))
 
     def backward(self, step: int, factor: float = 1.0) -> None:
+        """Zeroes the gradients, and backpropagates `factor` times the loss on this rank's batch for `step`."""
         generator = torch.Generator().manual_seed(100 * step + self.accelerator.process_index)
         inputs = torch.randn(32, 40, generator=generator).to(self.accelerator.device)
         self.optimizer.zero_grad()
@@ -29,7 +34,9 @@ class Run:
         return torch.cat([parameter.detach().flatten() for parameter in self.model.parameters()])
 
     def movement(self, steps: range) -> torch.Tensor:
-        """How far the weights move, which is the same on every rank."""
+        """
+        Trains for `steps`, checks that all ranks end with the same weights, and returns the change in the weights.
+        """
         start = self.weights()
         for step in steps:
             self.backward(step)
@@ -41,10 +48,16 @@ class Run:
 
 
 def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Returns the relative error `norm(actual - expected) / norm(expected)`."""
     return ((actual - expected).norm() / expected.norm()).item()
 
 
 def check_launched_settings(hook: str, options: str) -> None:
+    """
+    Checks that the launcher's settings give exactly the weights that `hook` and its JSON `options` give in Python.
+
+    Also checks that the result differs from plain DDP's, unless `hook` is "no". That shows that the hook has run.
+    """
     launched = Run(None).movement(range(5))
     fields = {"comm_hook": hook, "comm_wrapper": "no", "comm_state_option": json.loads(options)}
     assert torch.equal(launched, Run(fields).movement(range(5))), f"the launched settings are not {fields}"
@@ -52,7 +65,12 @@ def check_launched_settings(hook: str, options: str) -> None:
 
 
 def check_and_turn_off_hook() -> None:
-    """For `accelerate test`: checks the configured hook, then unsets it, as later checks need exact gradients."""
+    """
+    Checks that the ranks agree under the configured hook, and then removes the hook from the environment.
+
+    `accelerate test` calls this function, because its later checks need exact gradients. It does nothing unless a hook
+    is set and DDP runs on several processes.
+    """
     accelerator = Accelerator()
     has_hook = accelerator.ddp_handler is not None and accelerator.ddp_handler.comm_settings().has_hook
     if has_hook and accelerator.distributed_type.value.startswith("MULTI_") and accelerator.num_processes > 1:
@@ -64,6 +82,7 @@ def check_and_turn_off_hook() -> None:
 
 
 def report_success() -> None:
+    """Prints that this rank has passed, and ends the process group."""
     accelerator = Accelerator()
     rank, ranks, device = accelerator.process_index, accelerator.num_processes, accelerator.device.type
     print(f"Rank {rank} of {ranks} passed on {device}.\n", end="")
