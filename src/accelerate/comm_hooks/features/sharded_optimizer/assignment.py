@@ -1,4 +1,4 @@
-"""Places an optimizer's parameters on the ranks, and asks their DDP models for the matching gradients."""
+"""Decides which rank updates which part of an optimizer's parameters, and asks DDP for the matching gradients."""
 
 from dataclasses import dataclass
 
@@ -19,32 +19,44 @@ from .placement import Placement, assign
 @dataclass
 class Assignment:
     """
-    Assigns shards of one optimizer's parameters to ranks, and adds to that as models and groups arrive.
+    Records which rank owns which shard of each parameter of one optimizer.
+
+    The record grows when a model is prepared after its optimizer, or when a parameter group is added.
 
     Args:
-        may_cut: Whether the update is elementwise. If not, each rank gets whole parameters.
-        scatters: Whether DDP should reduce-scatter the gradients.
-        known_to_be_alike: Whether the user vouches that all ranks have the same gradients. If not, a parameter is
-            placed only once a DDP model averages it.
+        group: The ranks that the optimizer is sharded over.
+        is_elementwise: Whether the optimizer updates each element independently of the others, so that a parameter can
+            be cut into shards. If not, each rank gets whole parameters.
+        scatters: Whether DDP should reduce-scatter the gradients instead of all-reducing them.
+        assumes_equal_gradients: Whether the user vouches that all ranks have the same gradients, as by choosing a
+            `ZeroRedundancyOptimizer`. If not, a parameter is sharded only once a prepared DDP model averages its
+            gradient.
     """
 
     group: dist.ProcessGroup
     settings: Settings
-    may_cut: bool
+    is_elementwise: bool
     scatters: bool
-    known_to_be_alike: bool
+    assumes_equal_gradients: bool
 
     def __post_init__(self) -> None:
-        # Whether to run the engine even with no hook. A plain `ZeroRedundancyOptimizer` leaves DDP as it is.
+        # Whether our `BucketHook` should average the gradients even if the user chose no compression. With a plain
+        # `ZeroRedundancyOptimizer`, DDP keeps its own all-reduce.
         self.uses_engine = self.scatters or "shard_optimizer" in self.settings.fields
         self.placements: dict[Tensor, Placement] = {}
-        # The parameters whose weights `exclude` keeps exact.
+        # The parameters that the option `exclude` names. Their new weights are gathered without rounding.
         self.excluded: set[Tensor] = set()
+        # How many values each rank owns so far.
         self._loads = [0] * self.group.size()
 
     def place(self, parameters: list[Tensor]) -> list[Tensor]:
-        """Places those of `parameters` that are ready and have no place yet, and returns them."""
-        ready = set(parameters) if self.known_to_be_alike else set()
+        """
+        Gives a `Placement` to each of `parameters` that is ready and has none yet, and returns the newly placed ones.
+
+        A parameter is ready once it belongs to a prepared model, or at once under `assumes_equal_gradients`. All ranks
+        must call this method, because it may register our communication hook on a model that has none.
+        """
+        ready = set(parameters) if self.assumes_equal_gradients else set()
         for handle, own in process_registry().owners(parameters).items():
             self._require_same_gradients(handle)
             ready.update(own)
@@ -53,16 +65,18 @@ class Assignment:
                 self.excluded.update(p for p, names in names_of(model).items() if exclusion.covers(names))
                 handle.notices.warn(*exclusion.warnings())
             if isinstance(handle, DDPHandle) and handle.bucket_hook is None and not handle.runs_own_hook:
-                if self.uses_engine and self.may_cut and self.group.size() > 1:
+                if self.uses_engine and self.is_elementwise and self.group.size() > 1:
                     handle.start_engine(self.settings.without_hook())
+        # Another optimizer of the same parameter may have had its gradient cut already. Both then use those bounds.
         taken = {p: each.hook.specs[p].bounds for each, own in gradients_of(parameters).items() for p in own}
         new = [parameter for parameter in parameters if parameter in ready and parameter not in self.placements]
-        # Largest first, so that the small ones even out the rest.
+        # The largest parameters go first, so that the small ones can even out the ranks' loads.
         for parameter in sorted(new, key=lambda parameter: -parameter.numel()):
-            self.placements[parameter] = assign(parameter, self._loads, self.may_cut, taken.get(parameter))
+            self.placements[parameter] = assign(parameter, self._loads, self.is_elementwise, taken.get(parameter))
         return new
 
     def _require_same_gradients(self, handle: Handle) -> None:
+        """Raises unless the model of `handle` averages its gradients over every rank that shares the optimizer."""
         ours, theirs = map(dist.get_process_group_ranks, (self.group, handle.group))
         if not set(ours) <= set(theirs):
             raise ValueError(
@@ -72,10 +86,15 @@ class Assignment:
             )
 
     def request_gradients(self, parameters: list[Tensor]) -> dict[ModelGradients, list[Tensor]]:
-        """Tells the models which shard of each gradient a rank needs, and returns each with its own parameters."""
+        """
+        Tells each DDP model where to cut the gradients of `parameters` in a reduce-scatter, or to leave them whole.
+
+        Returns each model's `ModelGradients`, mapped to those of `parameters` that belong to that model.
+        """
         found = gradients_of(parameters)
         for gradients, own in found.items():
             scatters = self.scatters and gradients.handle.group is self.group
             for parameter in own:
-                gradients.request(parameter, self.placements[parameter].bounds or None if scatters else None)
+                bounds = self.placements[parameter].bounds if scatters else ()
+                gradients.request(parameter, bounds or None)
         return found

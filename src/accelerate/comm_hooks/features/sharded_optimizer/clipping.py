@@ -1,4 +1,4 @@
-"""Clips by the true norm when each rank holds only shards of the gradients."""
+"""Clips gradients by their total norm when each rank holds only shards of them."""
 
 import math
 from collections.abc import Callable
@@ -16,12 +16,22 @@ from .placement import Placement
 
 @torch.no_grad()
 def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float, clip_whole: Callable) -> Tensor:
-    """As torch's `clip_grad_norm_`, which `clip_whole` is. If gradients are sharded, every rank must call it."""
+    """
+    Does what torch's `clip_grad_norm_` does, also if some gradients are sharded, and returns the total norm.
+
+    Each rank takes the norms of its own shards. The ranks all-gather these norms, so that each computes the same total
+    and scales by the same factor. If any gradient is sharded, this is a collective, and every rank must call it.
+
+    Args:
+        max_norm: The largest total norm to allow. With infinity, sharded gradients are only measured.
+        clip_whole: torch's `clip_grad_norm_`, which does the work if no gradient is sharded.
+    """
     gradients = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
     models = gradients_of(gradients) if process_registry().spread_states else {}
     if not any(model.are_sharded for model in models):
         return clip_whole(parameters, max_norm, norm_type=norm_type)
-    order, whole, each = float(norm_type), dict(gradients), []
+    # The loop removes the sharded gradients from `whole`. `tensor_norms` collects one norm for each gradient.
+    order, whole, tensor_norms = float(norm_type), dict(gradients), []
     for model, own in models.items():
         specs, transport = [model.hook.specs[parameter] for parameter in own if model.are_averaged], model.transport
         model.require_averaged(specs)
@@ -31,13 +41,13 @@ def clip_grad_norm(parameters: list[Tensor], max_norm: float, norm_type: float, 
             if spec.bounds is not None
         ]
         if shards:
-            # An empty shard stands in as the one value that leaves the norm as it is.
+            # Not every norm is defined for an empty shard, so use one value that leaves the total unchanged.
             shards = [shard if len(shard) else shard.new_full((1,), math.inf if order < 0 else 0) for shard in shards]
             work, received = transport.gather_vectors(norms(shards, order).to(model.handle.device))
             work.wait()
-            each.append(received.sum(0) if order == 0 else vector_norm(received, order, dim=0))
-    each += [vector_norm(gradient, order)[None] for gradient in whole.values()]
-    total = vector_norm(torch.cat([norm.to(each[0].device) for norm in each]), order)
+            tensor_norms.append(received.sum(0) if order == 0 else vector_norm(received, order, dim=0))
+    tensor_norms += [vector_norm(gradient, order)[None] for gradient in whole.values()]
+    total = vector_norm(torch.cat([norm.to(tensor_norms[0].device) for norm in tensor_norms]), order)
     if max_norm != math.inf:
         scale_each([without_guard(each) for each in gradients.values()], (max_norm / (total + 1e-6)).clamp(max=1.0))
     return total

@@ -1,4 +1,4 @@
-"""Decides whether and how an optimizer is sharded."""
+"""Decides whether an optimizer is to be sharded and how, and refuses optimizers that cannot be sharded safely."""
 
 import inspect
 import sys
@@ -27,12 +27,17 @@ _PER_PARAMETER = {"Adafactor", "Muon", "SparseAdam"}
 
 
 def _is_one_of(optimizer_class: type, names: set[str]) -> bool:
-    """Whether it is torch's or transformers' class of such a name. A subclass may change the update."""
+    """
+    Returns whether `optimizer_class` is a class of torch or transformers whose name is in `names`.
+
+    A subclass does not count, because it may change the update rule.
+    """
     packages = ("torch.optim", "transformers.optimization")
     return optimizer_class.__name__ in names and optimizer_class.__module__.startswith(packages)
 
 
 def is_zero(optimizer: Optimizer) -> bool:
+    """Returns whether `optimizer` is a `ZeroRedundancyOptimizer`, without importing torch's module for that class."""
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
 
@@ -41,25 +46,28 @@ def shard_if_asked(
     optimizer: Optimizer, settings: Settings, device: torch.device, ddp_group: dist.ProcessGroup | None
 ) -> OptimizerSharding | None:
     """
-    Shards a `ZeroRedundancyOptimizer` in place, or any other optimizer if `settings` ask for it.
+    Shards `optimizer` in place if it is a `ZeroRedundancyOptimizer`, or if `settings` turn `shard_optimizer` on.
+
+    Returns the `OptimizerSharding`, or `None` if no sharding was asked for. All ranks must call this function. The
+    parameters are only assigned to ranks afterwards, by `OptimizerSharding.connect`.
 
     Args:
-        ddp_group: The process group that a model will get if it is prepared later.
+        ddp_group: The process group that DDP will use for a model that is prepared after this optimizer.
     """
     scatters = "shard_gradients" in settings.fields
     if is_zero(optimizer):
         group = vars(optimizer)["process_group"]
         inner, overlaps = _plain_optimizer_for(optimizer, group, device)
-        scatters, known_to_be_alike = scatters or overlaps, True
+        scatters, assumes_equal_gradients = scatters or overlaps, True
     elif "shard_optimizer" in settings.fields:
         groups = [handle.group for handle in process_registry().owners(parameters_of(optimizer))]
         group = next(iter(groups), settings.all_options.get("process_group") or ddp_group or dist.group.WORLD)
-        inner, known_to_be_alike = bare_copy(optimizer), False
+        inner, assumes_equal_gradients = bare_copy(optimizer), False
         _refuse_unknown(optimizer)
     else:
         return None
-    may_cut = _is_one_of(type(inner), _ELEMENTWISE)
-    assignment = Assignment(group, settings, may_cut, scatters, known_to_be_alike)
+    is_elementwise = _is_one_of(type(inner), _ELEMENTWISE)
+    assignment = Assignment(group, settings, is_elementwise, scatters, assumes_equal_gradients)
     return OptimizerSharding(optimizer, inner, assignment, device)
 
 
@@ -69,6 +77,7 @@ def _refuse_lbfgs(optimizer_class: object) -> None:
 
 
 def _refuse_unknown(optimizer: Optimizer) -> None:
+    """Raises unless the optimizer's update rule is known to be safe to split between ranks."""
     optimizer_class = type(optimizer)
     _refuse_lbfgs(optimizer_class)
     if not _is_one_of(optimizer_class, _ELEMENTWISE | _PER_PARAMETER) or has_replaced_step(optimizer):
@@ -81,6 +90,7 @@ def _refuse_unknown(optimizer: Optimizer) -> None:
 
 
 def _refuse_overrides(zero: Optimizer) -> None:
+    """Raises if a subclass of `ZeroRedundancyOptimizer` overrides a method that sharding is about to replace."""
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     for name in ("step", "state_dict", "load_state_dict", "add_param_group"):
@@ -98,8 +108,13 @@ def _refuse_method(optimizer_class: type, name: str, *arguments: object, **keywo
     )
 
 
-def _stand_in_for_own_names(zero: Optimizer, optimizer_class: type) -> None:
-    """Gives `zero` the class's public constants, and makes its own methods refuse: accelerate skips a missing one."""
+def _expose_class_attributes(zero: Optimizer, optimizer_class: type) -> None:
+    """
+    Gives the `ZeroRedundancyOptimizer` `zero` the public attributes that only `optimizer_class` has.
+
+    A constant is copied. A method, such as the `train` of a schedule-free optimizer, becomes a function that raises.
+    Leaving the method out would be silently wrong, because accelerate skips such a call if the method is missing.
+    """
     for name in set(dir(optimizer_class)) - set(dir(zero)):
         value = getattr(optimizer_class, name)
         if not (name.startswith("_") or isinstance(value, property)):
@@ -108,17 +123,23 @@ def _stand_in_for_own_names(zero: Optimizer, optimizer_class: type) -> None:
 
 
 def _plain_optimizer_for(zero: Optimizer, group: dist.ProcessGroup, device: torch.device) -> tuple[Optimizer, bool]:
-    """A plain optimizer whose groups and state `zero` then holds, and whether `zero` was to overlap with DDP."""
+    """
+    Builds an ordinary optimizer of the class that the `ZeroRedundancyOptimizer` `zero` wraps.
+
+    Returns the new optimizer, and whether `zero` was made with `overlap_with_ddp=True`. Afterwards `zero` shares its
+    parameter groups and state with the new optimizer. The ranks broadcast any state that they have, so all must call
+    this function.
+    """
     _refuse_overrides(zero)
     optimizer_class, arguments, state, overlaps = take_over_zero(zero)
     _refuse_lbfgs(optimizer_class)
     inner = optimizer_class(zero.param_groups, **arguments)
-    # It may have been loaded or stepped before `prepare`.
+    # `zero` has state if it was loaded or stepped before `prepare`. Every rank gets all of it, to be sharded anew.
     parameters = parameters_of(zero)
     own = {index: to_cpu(state[parameter]) for index, parameter in enumerate(parameters) if state.get(parameter)}
     for rank in range(group.size()):
         inner.state.update({parameters[i]: values for i, values in broadcast_data(own, rank, group, device).items()})
     zero.param_groups, zero.defaults, zero.state = inner.param_groups, inner.defaults, inner.state
     share_scaler_support(inner, zero)
-    _stand_in_for_own_names(zero, optimizer_class)
+    _expose_class_attributes(zero, optimizer_class)
     return inner, overlaps

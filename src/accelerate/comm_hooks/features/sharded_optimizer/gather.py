@@ -1,4 +1,8 @@
-"""Gathers tensors that do not share one flat buffer, such as weights: exact, or as a step's updates in few bits."""
+"""
+All-gathers tensors that do not lie in one flat buffer, such as weights after a sharded step.
+
+The values are sent either exactly, or as the step's update in 8 or 4 bits.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -11,51 +15,76 @@ from torch import Tensor
 from ...codecs.base import Codec
 from ...codecs.cast import EXACT
 from ...collectives.segment import Segment
-from ...collectives.selection import for_shards, make_collective, runs_hierarchically
+from ...collectives.selection import make_collective, runs_hierarchically, within_node_for_shards
 from ...runtime.batched import add_each, copy_each, write_change
 from ...runtime.executor import Job, as_one_job
 from ...runtime.transport import Transport
 
 
-class Sharded(NamedTuple):
-    """A vector that `segment` describes, wherever that lies. `own` is this rank's shard of it."""
+class ShardedVector(NamedTuple):
+    """
+    A flattened tensor of which each rank is responsible for one shard.
+
+    Args:
+        flat: All values of the tensor.
+        segment: The tensor's shape and the bounds of its shards, as a collective needs them. The offset is 0, and is
+            set when the vector is packed into a buffer.
+        own: The view of `flat` that is this rank's shard.
+    """
 
     flat: Tensor
     segment: Segment
     own: Tensor
 
     @classmethod
-    def of(cls, flat: Tensor, shape: Sequence[int], key: int, bounds: Sequence[int], rank: int) -> "Sharded":
+    def of(cls, flat: Tensor, shape: Sequence[int], key: int, bounds: Sequence[int], rank: int) -> "ShardedVector":
+        """
+        Describes `flat` as cut at `bounds`. `key` seeds its rounding. Complex values are viewed as pairs of reals.
+        """
         if flat.is_complex():
             flat, shape, bounds = flat.view(flat.real.dtype), (*shape, 2), [2 * edge for edge in bounds]
         return cls(flat, Segment(0, tuple(shape), key, bounds=tuple(bounds)), flat[bounds[rank] : bounds[rank + 1]])
 
 
-def bounds_of_one(size: int, owner: int, ranks: int) -> tuple[int, ...]:
-    """The bounds of a tensor that `owner` holds whole."""
-    return tuple(size * (edge > owner) for edge in range(ranks + 1))
+def bounds_for_one_owner(size: int, owner: int, ranks: int) -> tuple[int, ...]:
+    """
+    Returns shard bounds that give all `size` values to rank `owner`, and an empty shard to every other rank.
+
+    For example, 10 values on rank 1 of 3 ranks give `(0, 0, 10, 10)`.
+    """
+    return tuple(size if edge > owner else 0 for edge in range(ranks + 1))
 
 
 def _layout(alone: tuple[Segment, ...], rank: int) -> tuple[tuple[Segment, ...], list[int], list[int]]:
-    """The segments side by side, their sizes, and the edges of `rank`'s shards."""
+    """
+    Lays tensors end to end in one buffer. `alone` describes each tensor by a segment at offset 0.
+
+    Returns the segments with their offsets in the buffer, their sizes, and the start and end of each of `rank`'s
+    shards. Splitting the buffer at those indices gives pieces of which every second one is a shard of `rank`.
+    """
     sizes = [segment.size for segment in alone]
     segments = tuple(each._replace(offset=offset) for each, offset in zip(alone, accumulate(sizes, initial=0)))
     return segments, sizes, [each.offset + edge for each in segments for edge in each.bounds[rank : rank + 2]]
 
 
 class Gather:
-    """Makes the jobs that give every rank the values that one rank holds. All ranks must construct it together."""
+    """
+    Sends the values that each rank owns to all other ranks. All ranks must construct it together.
+
+    Each method returns a job: a generator that yields every collective that it starts, and is resumed when that
+    collective has finished. Nothing is sent until the caller runs the job.
+    """
 
     def __init__(self, transport: Transport, within_node: str, codec: Codec = EXACT) -> None:
         self._transport = transport
         codec.load_kernels(transport.device)
-        self._collective = make_collective(transport, codec, within_node=for_shards(within_node))
+        self._collective = make_collective(transport, codec, within_node=within_node_for_shards(within_node))
         self._collective.connect()
         self._layout = cache(_layout)
         self._is_hierarchical = runs_hierarchically(transport.topology, within_node)
 
-    def values(self, sharded: Sequence[Sharded]) -> Job:
-        """Fills in the other ranks' shards of each vector. All must have one type."""
+    def values(self, sharded: Sequence[ShardedVector]) -> Job:
+        """Fills in the other ranks' shards of each vector, in one all-gather. All vectors must have the same dtype."""
         flats, alone, own = zip(*sharded)
         segments, sizes, cuts = self._layout(alone, self._transport.rank)
         buffer = flats[0].new_empty(sum(sizes))
@@ -63,13 +92,22 @@ class Gather:
         yield from as_one_job(self._collective.all_gather(buffer, segments))
         torch.split_with_sizes_copy(buffer, sizes, out=list(flats))
 
-    def updates(self, sharded: Sequence[Sharded], old: Tensor) -> Job:
+    def updates(self, sharded: Sequence[ShardedVector], old: Tensor) -> Job:
         """
-        Sends how each shard has changed since `old`, which holds this rank's end to end. This follows SDP4Bit (Jia et
-        al., 2024, https://arxiv.org/abs/2410.15526).
+        Brings all ranks' vectors up to date by sending the quantized change of each shard instead of its new values.
 
-        Every rank, the owner too, adds the decoded update to the old values. So ranks stay identical, the error is
-        unbiased and as small as the update, and nothing is kept between steps.
+        This follows SDP4Bit (Jia et al., 2024, https://arxiv.org/abs/2410.15526):
+
+        1. The owner of a shard computes `change = new - old`, in at least float32.
+        2. The owner puts the old values back into the shard.
+        3. The ranks all-gather the quantized changes.
+        4. Every rank, the owner too, adds the decoded changes to the old values.
+
+        So the ranks stay identical. The rounding error is unbiased, and scales with the update and not with the
+        weight. Nothing is kept between steps.
+
+        Args:
+            old: This rank's shards as they were before the optimizer's step, concatenated.
         """
         flats, alone, own = zip(*sharded)
         segments, sizes, cuts = self._layout(alone, self._transport.rank)
@@ -83,12 +121,14 @@ class Gather:
         add_each(flats, buffer.split(sizes))
 
     def broadcast(self, tensor: Tensor, source: int) -> Job:
-        """Fills `tensor`, whatever its strides, from rank `source`."""
-        flat, transport = (dense := tensor.contiguous()).as_strided((tensor.numel(),), (1,)), self._transport
-        # NCCL's own broadcast enters each node once, and gloo's several times.
+        """Overwrites `tensor` on every rank with the values of rank `source`. The tensor may have any strides."""
+        dense, transport = tensor.contiguous(), self._transport
+        flat = dense.as_strided((tensor.numel(),), (1,))
+        # NCCL's broadcast sends the data to each node once, but gloo's does so several times. Our hierarchical
+        # all-gather avoids that.
         if self._is_hierarchical and transport.sends_directly(flat):
-            bounds = bounds_of_one(len(flat), source, transport.size)
-            yield from self.values([Sharded.of(flat, flat.shape, 0, bounds, transport.rank)])
+            bounds = bounds_for_one_owner(len(flat), source, transport.size)
+            yield from self.values([ShardedVector.of(flat, flat.shape, 0, bounds, transport.rank)])
         else:
             yield transport.broadcast(flat.view(torch.uint8), source)
         tensor.copy_(dense)

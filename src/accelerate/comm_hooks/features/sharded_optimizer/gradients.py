@@ -1,8 +1,16 @@
 """
-Has DDP reduce-scatter a model's gradients, and guards them between backward passes.
+Makes DDP reduce-scatter a model's gradients, and keeps those gradients safe to use between backward passes.
 
-Before another backward adds to such a gradient, its shard is multiplied by the world size and the rest is zeroed. The
-next average is then the old one plus the new one, as under plain DDP.
+After a reduce-scatter, a gradient holds the average only in this rank's shard. On W ranks it is treated like this:
+
+1. When the backward pass ends, the rest of the gradient is filled with NaN, and `.grad` becomes a `ShardedGradient`,
+   which raises on any use that needs the rest.
+2. If another backward pass is about to add to the gradient, the shard is multiplied by W and the rest is zeroed. The
+   mean of these tensors over the ranks is then the old average.
+3. So the next reduce-scatter gives the old average plus the new one, as gradient accumulation does under plain DDP.
+
+Under a lossy hook, the old average is subtracted before step 3 and added back afterwards, so that it is not rounded a
+second time.
 """
 
 import math
@@ -24,57 +32,75 @@ from ...runtime.clock import refuse_capture
 from ...runtime.torch_internals import after_backward
 from ...runtime.transport import Transport
 from .guard import without_guard
-from .guarded_gradient import Contents, ShardedGradient
+from .guarded_gradient import GradientContents, ShardedGradient
 from .optim_internals import is_view
 from .placement import Placement
 from .state import ShardedState
 
 
 def _cut(rank: int, order: tuple[int, ...], bounds: tuple[int, ...]) -> tuple[Placement, tuple[int, int, int]]:
-    """A gradient's placement, and how many of its values lie before, in and after the shard of `rank`."""
+    """Returns a gradient's `Placement`, and how many of its values lie before, in and after the shard of `rank`."""
     return Placement(order, bounds), (bounds[rank], bounds[rank + 1] - bounds[rank], bounds[-1] - bounds[rank + 1])
 
 
 class ModelGradients:
     """
-    Listens to the buckets of one DDP model whose optimizer may be sharded.
+    Manages the sharded gradients of one DDP model. It is a listener of the model's `BucketHook`.
+
+    Optimizers say through `request` where each gradient is to be cut. The hook calls `before_sending` for each bucket.
 
     Attributes:
-        states: Those of the model's sharded optimizers.
-        are_averaged: Whether no backward has run since the last exchange. It is the same on every rank.
+        states: The `ShardedState` of each sharded optimizer of this model.
+        are_averaged: Whether the sharded gradients have been reduce-scattered, and no backward pass has added to them
+            since. The value is the same on every rank.
     """
 
     def __init__(self, handle: DDPHandle) -> None:
         assert handle.bucket_hook is not None and handle.settings.built_in is not None
         self.handle, self.hook = handle, handle.bucket_hook
-        self.transport = Transport(handle.group, handle.topology, handle.meter.count_bytes, handle.device)
+        self.transport = Transport(handle.group, handle.topology, handle.counters.count_bytes, handle.device)
         self.states: WeakSet[ShardedState] = WeakSet()
         self.are_averaged = False
-        self._scatters = handle.settings.built_in.scatters
+        self._supports_reduce_scatter = handle.settings.built_in.supports_reduce_scatter
         self._cut = cache(partial(_cut, handle.group.rank()))
         self._requested: set[ParameterSpec] = set()
         self._watches: dict[ParameterSpec, AccumulationWatch] = {}
-        self._contents: dict[ParameterSpec, Contents] = {}
-        # This rank's shards of averages that are being added to, which a lossy hook must not encode again.
+        self._contents: dict[ParameterSpec, GradientContents] = {}
+        # During gradient accumulation, copies of this rank's shards of the earlier average. A lossy hook must not
+        # round those values a second time.
         self._earlier: dict[ParameterSpec, Tensor] = {}
 
     @property
     def are_sharded(self) -> bool:
+        """Whether any gradient of the model is reduce-scattered."""
         return any(spec.bounds is not None for spec in self._watches)
 
     def request(self, parameter: Tensor, bounds: tuple[int, ...] | None) -> None:
-        """Asks for a reduce-scatter at `bounds`. With `None`, or if two optimizers disagree, the gradient is whole."""
+        """
+        Asks that the gradient of `parameter` be reduce-scattered, with rank `r` getting `bounds[r]:bounds[r + 1]`.
+
+        The gradient is all-reduced instead, and so stays whole, in these cases:
+
+        - `bounds` is `None`, or an earlier request asked for something else.
+        - The hook cannot reduce-scatter.
+        - The gradient is sparse or complex, or the bucket stores it in another memory order than the parameter has.
+        """
         spec = self.hook.specs[parameter]
-        conflicts = spec in self._requested and spec.bounds != bounds or spec.order != memory_order(parameter)
+        conflicts = (spec in self._requested and spec.bounds != bounds) or spec.order != memory_order(parameter)
         self._requested.add(spec)
-        shardable = self._scatters and not (spec.sparse or parameter.is_complex())
+        shardable = self._supports_reduce_scatter and not (spec.sparse or parameter.is_complex())
         spec.bounds = bounds if shardable and not conflicts else None
         self.hook.layouts.clear()
         if spec not in self._watches and spec.bounds is not None:
             self._watches[spec] = AccumulationWatch(parameter, partial(self._before_accumulating, spec))
 
     def sharded(self, spec: ParameterSpec) -> ShardedGradient | None:
-        """The parameter's gradient, unless it is whole. It is guarded again if DDP has moved it to a new bucket."""
+        """
+        Returns the parameter's `.grad` if that is sharded, and `None` if it is missing or whole.
+
+        When DDP rebuilds its buckets, it may replace `.grad` with a plain view of a new bucket. This method then wraps
+        that view in a `ShardedGradient` again.
+        """
         if (gradient := spec.parameter.grad) is None:
             return None
         if (contents := self._contents.get(spec)) is not None and contents.moved_to is gradient:
@@ -87,7 +113,7 @@ class ModelGradients:
         return gradient
 
     def require_averaged(self, specs: Iterable[ParameterSpec]) -> None:
-        """Raises unless each of their gradients is whole, or holds this rank's shard of an average."""
+        """Raises if a backward pass has added to the sharded gradient of any of `specs` since its reduce-scatter."""
         if any(gradient.contents.state != "averaged" for gradient in map(self.sharded, specs) if gradient is not None):
             raise RuntimeError(
                 "A backward pass that DDP did not synchronise has added to sharded gradients, so the optimizer cannot "
@@ -95,6 +121,7 @@ class ModelGradients:
             )
 
     def _before_accumulating(self, spec: ParameterSpec, new_gradients: tuple) -> None:
+        """Takes step 2 of the module's docstring. Autograd calls it just before adding to the parameter's `.grad`."""
         self.are_averaged = False
         if not self._earlier and spec.parameter.grad is None:
             return
@@ -108,6 +135,11 @@ class ModelGradients:
                 raise ShardedGradient.refusal("Keeping a gradient in a view of the script's own buffer")
 
     def _prepare_to_average(self, spec: ParameterSpec, values: Tensor, placement: Placement) -> None:
+        """
+        Multiplies this rank's shard of `values` by the world size and zeroes the rest, in place.
+
+        Under a lossy hook it first saves a copy of the shard, which `before_sending` keeps out of the compression.
+        """
         flat, rank = flatten(values, placement.order), self.transport.rank
         if self.hook.is_lossy:
             self._earlier[spec] = flat[placement.bounds[rank] : placement.bounds[rank + 1]].clone()
@@ -117,30 +149,42 @@ class ModelGradients:
         values.mul_(self.transport.size)
 
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
+        """
+        Prepares a bucket's sharded gradients for the reduce-scatter. The hook calls it during the backward pass.
+
+        It raises in situations that sharding cannot handle, such as torch's `Join`. For the last bucket, it schedules
+        `_guard` to run when the backward pass ends.
+        """
         if bucket.is_first and self._watches:
             refuse_capture(self.handle.device, "A backward pass under `shard_gradients`")
-            # The gradients are guarded when the backward pass ends, where DDP would not have written them yet.
+            # `_guard` runs when the backward pass ends. With manual finalization, DDP has not written the gradients by
+            # then.
             if getattr(self.handle.model(), "require_manual_backward_finalization", False) and self.are_sharded:
                 raise RuntimeError("With `shard_gradients`, turn `require_manual_backward_finalization` off.")
-        if sync.in_join and (self.are_sharded or sync.joined and not all(state.is_whole for state in self.states)):
+        if sync.in_join and (self.are_sharded or (sync.joined and not all(state.is_whole for state in self.states))):
             raise RuntimeError(
                 "A rank that has joined never steps its shards. Use `accelerator.join_uneven_inputs`, with "
                 "`shard_gradients` off."
             )
-        # Averages that this rank's backward did not reach.
+        # A gradient that is still "averaged" belongs to a parameter that this rank's backward pass did not use.
+        # `_before_accumulating` has not run for it, so it is prepared here, in the bucket.
         for spec, where in bucket.layout.slices.items() if self._watches else ():
             if (gradient := self.sharded(spec)) is not None and gradient.contents.state == "averaged":
                 values = unflatten(bucket.buffer[where], gradient.shape, spec.order)
                 self._prepare_to_average(spec, values, gradient.contents.placement)
             if gradient is not None and spec in self._earlier and spec.bounds is not None:
-                shard = bucket.buffer[spec.segment(where.start).kept_by(self.transport.rank)]
+                shard = bucket.buffer[spec.segment(where.start).result_slice(self.transport.rank)]
                 sync.take_out(shard, self._earlier[spec], times=self.transport.size)
         if bucket.is_last and self._watches:
             after_backward(self._guard)
 
     @torch.no_grad()
     def _guard(self) -> None:
-        """Guards the gradients that DDP has just written, and fills them with NaN outside this rank's shards."""
+        """
+        Wraps each gradient that was just reduce-scattered in a `ShardedGradient`, with NaN outside this rank's shard.
+
+        It runs at the end of the backward pass, after DDP has written the results to `.grad`.
+        """
         self._earlier.clear()
         self.are_averaged = True
         outside: list[Tensor] = []
@@ -154,18 +198,19 @@ class ModelGradients:
             placement, sizes = self._cut(spec.order, spec.bounds)
             before, own, after = flat.split_with_sizes(sizes)
             outside += before, after
-            # A gradient that the script laid out in another order gives way to the copy.
+            # If the script gave the gradient another memory order, `flat` is a copy. The copy becomes the gradient,
+            # and the original is filled with NaN.
             if flat.data_ptr() != values.data_ptr():
                 outside.append(values)
                 gradient = unflatten(flat, values.shape, spec.order)
-            contents = Contents(spec.parameter, placement, self.transport)
+            contents = GradientContents(spec.parameter, placement, self.transport)
             if isinstance(gradient, ShardedGradient):
-                # In place, for the aliases that the script may hold.
+                # Updated in place, because the script may hold aliases that share this object.
                 vars(gradient.contents).update(vars(contents))
             else:
                 spec.parameter.grad = gradient = ShardedGradient.of(gradient, contents)
             self._contents[spec], gradient.own = gradient.contents, own
-        # torch has no kernel that fills a list of tensors.
+        # torch has no kernel that fills a list of tensors, so they are multiplied by NaN.
         scale_each(outside, torch.full((), math.nan, device=self.handle.device))
 
     def close(self) -> None:
@@ -176,7 +221,11 @@ class ModelGradients:
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> dict[ModelGradients, list[Tensor]]:
-    """Groups `parameters` by model, leaving out models whose buckets the engine does not average."""
+    """
+    Groups `parameters` by their DDP model, and returns a dictionary from each model's `ModelGradients` to its group.
+
+    A model's `ModelGradients` is created on first use. Models that do not run our `BucketHook` are left out.
+    """
     found = {}
     for handle, own in process_registry().owners(parameters).items():
         if isinstance(handle, DDPHandle) and handle.bucket_hook is not None:

@@ -1,4 +1,4 @@
-"""The base class of tensors of which a rank holds only its shard. They raise on any use that needs the rest."""
+"""Defines `Guard`, the base class of the tensors that hold only this rank's shard, and helpers for its subclasses."""
 
 from collections.abc import Callable, Iterator
 from typing import ClassVar, Self
@@ -10,26 +10,32 @@ from .optim_internals import Operator, alias_as, without_dispatch
 
 
 class Guard(Tensor):
-    """A tensor whose ATen operators all go through `_run`."""
+    """
+    A tensor that holds valid values for only this rank's shard, and raises on any use that needs the other shards.
 
-    # The end of every error: the cause, and a way out.
+    Without it, a script that takes the norm of a sharded gradient, for example, would silently get a wrong number.
+    Every ATen operator is passed to `_run`, where a subclass allows or refuses it.
+    """
+
+    # The text that ends each of the subclass's error messages. It gives the cause and a way out.
     explanation: ClassVar[str]
-    # Python functions to refuse. These read the values without calling an operator.
+    # The names of Python methods to refuse. They read the values without an ATen operator, so `_run` never sees them.
     refused: ClassVar[set[str]] = {"data_ptr", "numpy", "tolist", "__array__", "__dlpack__", "__reduce_ex__"}
-    # Whether it has been overwritten, so that every value is right.
+    # Whether the whole tensor has been overwritten, so that all of its values are valid again.
     is_whole = False
 
     @classmethod
     def refusal(cls, use: str) -> RuntimeError:
+        """Returns the error to raise for a forbidden use. `use` names that use, and begins the message."""
         return RuntimeError(f"{use} would give a wrong result: {cls.explanation}")
 
     @classmethod
     def _run(cls, operator: Operator, args: tuple, kwargs: dict) -> object:
-        """Returns the operator's result, or `NotImplemented` to refuse it."""
+        """Runs an ATen operator on guarded arguments and returns its result, or returns `NotImplemented` to refuse."""
         raise NotImplementedError
 
     def _assign(self, data: Tensor) -> None:
-        """Runs `self.data = data`."""
+        """Carries out `self.data = data`. No operator reports that assignment, so subclasses override this method."""
         Tensor.data.__set__(self, data)  # type: ignore[attr-defined]
 
     @classmethod
@@ -47,7 +53,7 @@ class Guard(Tensor):
     ) -> object:
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
         with without_subclasses():
-            # Under `inference_mode`, operators such as `reshape` arrive before torch has broken them up.
+            # Under `inference_mode`, composite operators such as `reshape` arrive before torch has decomposed them.
             result = operator.decompose(*args, **kwargs)
             if result is NotImplemented and len(types) == 1:
                 with without_dispatch():
@@ -67,12 +73,12 @@ class Guard(Tensor):
 
 
 def without_guard(tensor: Tensor) -> Tensor:
-    """An ordinary tensor on the same memory."""
+    """Returns an ordinary tensor that shares the memory of `tensor`, and on which every operator is allowed."""
     return alias_as(Tensor, tensor) if isinstance(tensor, Guard) else tensor
 
 
 def tensors_in(*values: object) -> Iterator[Tensor]:
-    """The tensors among `values`, and in those that are lists."""
+    """Yields the tensors among `values`, including those in nested lists and tuples."""
     for value in values:
         if isinstance(value, Tensor):
             yield value
@@ -81,12 +87,16 @@ def tensors_in(*values: object) -> Iterator[Tensor]:
 
 
 def sharded_in(*values: object) -> list:
-    """Those of `tensors_in` that are right only in this rank's shard."""
+    """Returns the guarded tensors among `values` that are valid only in this rank's shard. It searches lists too."""
     return [tensor for tensor in tensors_in(*values) if isinstance(tensor, Guard) and not tensor.is_whole]
 
 
 def calls_in(name: str, args: tuple) -> list[tuple]:
-    """The arguments of each call that a `_foreach_` operator stands for, or else just `args`."""
+    """
+    Splits the arguments of the `_foreach_` operator `name` into those of the single calls that it stands for.
+
+    For example, `([a, b], 2)` becomes `[(a, 2), (b, 2)]`. For any other operator, the result is `[args]`.
+    """
     if not name.startswith("_foreach_"):
         return [args]
     count = next(len(value) for value in args if isinstance(value, list))

@@ -1,6 +1,8 @@
 """
-What a script finds in `.grad` under `shard_gradients`. It has the parameter's shape, and NaN outside this rank's
-shard, so that a route which torch hides from a subclass, such as `other.data = gradient`, gives no plausible number.
+Defines `ShardedGradient`, the tensor that a script finds in `.grad` under `shard_gradients`.
+
+The tensor has the parameter's shape, and holds NaN outside this rank's shard. torch does not report every use to a
+tensor subclass: `other.data = gradient` is an example. Such a use then reads NaN, and not a plausible wrong number.
 """
 
 from dataclasses import dataclass, replace
@@ -18,20 +20,22 @@ from .placement import Placement
 
 _READS_NO_VALUES = ("is_pinned", "is_same_size", "record_stream", "new_")
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
-# Only a linear operator commutes with an average that is still to come.
+# An "accumulated" gradient has yet to be averaged. Scaling it before the average gives the same result as scaling it
+# afterwards, but clamping does not.
 _LINEAR, _CLAMPS = {"mul", "div", "zero", "fill"}, {"clamp", "clamp_min", "clamp_max"}
 _ALLOWED = {"averaged": _LINEAR | _CLAMPS, "accumulated": _LINEAR}
 
 
 @dataclass
-class Contents:
+class GradientContents:
     """
-    Describes a gradient's memory, for all tensors on it.
+    Says what a sharded gradient's memory holds at present. All aliases of the gradient share one such object.
 
     Args:
-        state: "averaged" after the reduce-scatter. "accumulated" once another backward has added to it, when no value
-            is right until the next reduce-scatter. "whole" once it has been overwritten.
-        moved_to: The view of a rebuilt bucket that DDP has put in the gradient's place.
+        state: "averaged" after the reduce-scatter, when this rank's shard holds the average. "accumulated" once
+            another backward pass has added to the gradient, when no value is valid until the next reduce-scatter.
+            "whole" once the gradient has been overwritten, as by `zero_()`, when all values are valid.
+        moved_to: If DDP has rebuilt its buckets, the view of a new bucket that DDP has copied the gradient to.
     """
 
     parameter: Tensor
@@ -42,7 +46,12 @@ class Contents:
 
 
 class ShardedGradient(Guard):
-    """A reduce-scattered gradient. It can be scaled, clamped, zeroed, unscaled and accumulated into, as a whole."""
+    """
+    A gradient after a reduce-scatter. It has the parameter's shape, but only this rank's shard holds the average.
+
+    A script may scale, clamp or zero the entire tensor, unscale it with `GradScaler`, and run further backward passes.
+    Any other use of its values raises.
+    """
 
     explanation = (
         "under `shard_gradients` or `overlap_with_ddp=True`, each rank holds only a shard of this gradient. You may "
@@ -50,14 +59,16 @@ class ShardedGradient(Guard):
         "`max_norm=float('inf')` to only measure. To update weights, pass the optimizer to `accelerator.prepare`. For "
         "anything else, use `shard_optimizer` alone or a plain `ZeroRedundancyOptimizer`, which keep gradients whole."
     )
-    # Autograd and DDP add and copy from C++. A script's own hook must not.
+    # `_run` lets `add_` and `copy_` through in a backward pass, for autograd and DDP, which call them from C++.
+    # Refusing the Python methods keeps a script's own backward hook from doing the same.
     refused = Guard.refused | {"add_", "__iadd__", "copy_", "__setitem__"}
-    contents: Contents
-    # A view of this rank's shard, if the guard had one at hand.
+    contents: GradientContents
+    # A cached view of this rank's shard, set by `ModelGradients._guard`. It saves the step from making another view.
     own: Tensor | None = None
 
     @classmethod
-    def of(cls, tensor: Tensor, contents: Contents) -> "ShardedGradient":
+    def of(cls, tensor: Tensor, contents: GradientContents) -> "ShardedGradient":
+        """Returns a `ShardedGradient` that shares the memory of `tensor`."""
         guarded = alias_as(cls, tensor)
         guarded.contents = contents
         return guarded
@@ -67,6 +78,7 @@ class ShardedGradient(Guard):
         return self.contents.state == "whole"
 
     def shard(self) -> Tensor:
+        """Returns this rank's shard of the gradient as an ordinary, flat tensor."""
         if self.own is not None and not self.is_whole:
             return self.own
         return self.contents.placement.shard_of(without_guard(self), self.contents.transport.rank)
@@ -83,37 +95,52 @@ class ShardedGradient(Guard):
             return cls.of(operator(*args), args[0].contents)
         if not sharded or name.startswith(_READS_NO_VALUES) or name.endswith("_like"):
             return operator(*args, **kwargs)
-        if is_in_backward() and (name == "copy_" or name == "add_" and sharded[0].contents.state == "accumulated"):
+        # Autograd accumulates into the gradient, and DDP copies it to and from its bucket.
+        if is_in_backward() and (name == "copy_" or (name == "add_" and sharded[0].contents.state == "accumulated")):
             return operator(*args, **kwargs)
+        # DDP is moving the gradient into a rebuilt bucket. `ModelGradients.sharded` guards the new tensor later.
         if name == "copy_" and is_before_ddp_forward():
             args[1].contents.moved_to = args[0]
             return operator(*args, **kwargs)
         if name == _UNSCALE and all(gradient.contents.state == "averaged" for gradient in sharded):
             _unscale(operator, *args)
             return None
-        args = args[::-1] if name == "mul" and not sharded_in(args[0]) else args
+        # `factor * gradient` is treated as `gradient * factor`.
+        if name == "mul" and not sharded_in(args[0]):
+            args = args[::-1]
         kind, calls = name.removeprefix("_foreach_").removesuffix("_"), calls_in(name, args)
         if any(value is not None for value in kwargs.values()) or not all(_is_allowed(kind, *call) for call in calls):
             return NotImplemented
         result = operator(*args, **kwargs)
-        for gradient in sharded if name.endswith(("zero_", "fill_")) else ():
-            gradient.contents.state = "whole"
+        if name.endswith(("zero_", "fill_")):
+            for gradient in sharded:
+                gradient.contents.state = "whole"
         if name.endswith("_"):
             return result
+        # A new tensor that was computed from a sharded gradient is sharded too.
         pairs = zip(tensors_in(result), calls)
         results = [cls.of(new, replace(old.contents)) if sharded_in(old) else new for new, (old, *_) in pairs]
         return results[0] if isinstance(result, Tensor) else results
 
 
 def _is_allowed(kind: str, target: object, *operands: object) -> bool:
-    """Whether the operator is on the list, and its other operands are single numbers."""
+    """
+    Returns whether the operator `kind`, such as "mul", gives a valid result on `target` and `operands`.
+
+    On a sharded gradient, the operator must be in `_ALLOWED` for the gradient's state, and every other operand must be
+    a single number. On any other target, no operand may be sharded.
+    """
     if not isinstance(target, ShardedGradient) or target.is_whole:
         return not sharded_in(target, operands)
     return kind in _ALLOWED[target.contents.state] and all(tensor.numel() == 1 for tensor in tensors_in(operands))
 
 
 def _unscale(operator: Operator, gradients: list, found_inf: Tensor, inverse_scale: Tensor) -> None:
-    """GradScaler's check of this rank's shards. The ranks then agree on an overflow, so that all skip the step."""
+    """
+    Runs `GradScaler`'s operator, which unscales gradients and looks for infs and NaNs, on this rank's shards.
+
+    `found_inf` is then all-reduced, so that all ranks skip the step if any shard has overflowed. This blocks.
+    """
     shards = [each.shard() if sharded_in(each) else each for each in gradients]
     operator([shard for shard in shards if shard.numel()], found_inf, inverse_scale)
     for transport in dict.fromkeys(each.contents.transport for each in sharded_in(gradients)):

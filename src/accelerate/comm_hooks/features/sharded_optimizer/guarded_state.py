@@ -1,4 +1,4 @@
-"""What a script finds in a sharded `optimizer.state`: this rank's shard of a tensor, flat."""
+"""Defines `StateShard`, the tensor that a script finds in a sharded `optimizer.state`, and tracks edits to it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -14,22 +14,35 @@ from .guard import Guard, calls_in, sharded_in, tensors_in, without_guard
 from .optim_internals import Operator, alias_as
 
 
-# Elementwise, though not every version of torch tags them so.
+# These operators are elementwise, though not every version of torch tags them as `pointwise`.
 _UNTAGGED = {"_to_copy", "clone", "copy", "fill", "floor_divide", "lerp", "masked_fill", "where", "zero"}
 _FILLS = {"empty_like", "full_like", "ones_like", "zeros_like"}
 
 
 @dataclass
-class History:
+class EditHistory:
     """
-    Says how a shard came about, so that a rank which saves alone can ask its peers for the same revision.
+    Tracks the script's edits to one shard of optimizer state. The pair `(origin, edits)` is the shard's revision.
+
+    Revisions exist because one rank may call `state_dict()` alone. That rank asks its peers for their shards, and a
+    background thread of each peer answers, wherever the peer's script has got to. Suppose that the script runs
+    `exp_avg.mul_(0.5)` on every rank, and rank 0 then saves. A slower peer has not halved its shard yet, and a faster
+    peer may have made the next edit. Without revisions, the checkpoint would silently mix these values.
+
+    All ranks run the same script, so the same edits lead to the same revision on every rank. The saving rank sends its
+    revision with the request. The answer of a peer that is behind waits until the peer has caught up. If a peer is
+    ahead, the save raises. If the saving rank has made no edit, each peer serves the values that the last step left.
 
     Args:
-        cut: Takes this rank's shard of a tensor of the parameter's shape.
-        lock: Held while a copy is made for a peer.
-        origin: Names the tensor that a step or a load left, from which this one derives.
-        before_change: Called before the memory is changed or may be dropped.
-        edits: The number of the operator that last changed the values. `counter` numbers all that share an origin.
+        cut: Returns this rank's shard of a tensor that has the parameter's shape.
+        lock: Held during an edit, and while the shard is copied for a peer, so that no peer gets half an edit.
+        origin: Names the state tensor that this shard derives from, and the step or load that left that tensor. An
+            example is "7/exp_avg".
+        before_change: Called before the shard's memory is changed or may be dropped. It keeps a copy of the unedited
+            values for peers.
+        edits: The serial number of the operator that last changed the values, or 0 if none has.
+        counter: Hands out those serial numbers. All tensors that derive from one origin share the counter.
+        edited_at: Marks the last edit on the device's stream. The thread that serves peers waits for that mark.
     """
 
     parameter: Tensor
@@ -42,25 +55,35 @@ class History:
     edited_at: Timestamp | None = None
 
     def restart(self, origin: str, before_change: Callable[[], None]) -> None:
-        """Called when a step has updated the shard in place. Making a new object for every shard would be slow."""
+        """
+        Resets the history after an optimizer step has updated the shard in place.
+
+        The object is reused, because making a new one for every shard in every step would be slow.
+        """
         self.origin, self.before_change = origin, before_change
         self.edits, self.counter, self.edited_at = 0, count(1), None
 
 
 class StateShard(Guard):
-    """A shard of optimizer state. It allows elementwise operators, and cuts an operand of the parameter's shape."""
+    """
+    This rank's shard of a tensor of optimizer state, such as Adam's `exp_avg`. The shard is flat.
+
+    Elementwise operators are allowed. An operand that has the parameter's shape, or broadcasts to it, is first cut
+    down to this rank's shard. Any other operator, such as indexing or a sum, raises.
+    """
 
     explanation = (
         "the optimizer is sharded, and `optimizer.state` holds only this rank's shard of this tensor. You may edit it "
         "elementwise, or assign a tensor of the parameter's shape. For anything else, read `optimizer.state_dict()`, "
         "which is whole, and load it back on every rank."
     )
-    history: History
+    history: EditHistory
     # An ordinary tensor on the same memory, for the optimizer to step on.
     plain: Tensor
 
     @classmethod
-    def of(cls, tensor: Tensor, history: History) -> "StateShard":
+    def of(cls, tensor: Tensor, history: EditHistory) -> "StateShard":
+        """Returns a `StateShard` that shares the memory of `tensor`."""
         guarded = alias_as(cls, tensor)
         guarded.history, guarded.plain = history, without_guard(tensor)
         return guarded
@@ -80,8 +103,8 @@ class StateShard(Guard):
             return cls.of(operator(*args), args[0].history)
         if not _is_elementwise(name) or list(tensors_in(*kwargs.values())):
             return NotImplemented
-        calls, writes, many = calls_in(name, args), name.endswith("_"), name.startswith("_foreach_")
-        if not all(_fits(call, writes) for call in calls):
+        calls, writes, is_foreach = calls_in(name, args), name.endswith("_"), name.startswith("_foreach_")
+        if not all(_can_run_on_shards(call, writes) for call in calls):
             return NotImplemented
 
         def on_one(call: list) -> Tensor:
@@ -89,11 +112,17 @@ class StateShard(Guard):
             return call[0] if writes else next(tensors_in(result))
 
         results = [_apply(on_one, call, writes, copies=name in ("_to_copy", "clone")) for call in calls]
-        return results[0] if not many else None if writes else results
+        if not is_foreach:
+            return results[0]
+        # An in-place `_foreach_` operator returns nothing.
+        return None if writes else results
 
 
 @cache
 def _is_elementwise(name: str) -> bool:
+    """
+    Returns whether the ATen operator `name`, or the one whose in-place or `_foreach_` form it is, is elementwise.
+    """
     name = name.removeprefix("_foreach_").removesuffix("_")
     packet = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
@@ -101,8 +130,13 @@ def _is_elementwise(name: str) -> bool:
     return name in _UNTAGGED | _FILLS or (is_tagged and name != "equal")
 
 
-def _fits(call: tuple, writes: bool) -> bool:
-    """Whether all shards are of one parameter, other operands broadcast to its shape, and only a shard is written."""
+def _can_run_on_shards(call: tuple, writes: bool) -> bool:
+    """
+    Returns whether an elementwise operator with the arguments `call` can run on this rank's shards alone.
+
+    All shards must belong to one parameter, and all other tensors must broadcast to that parameter's shape. If the
+    operator is in place (`writes`), its target must be a shard.
+    """
     parameters = {shard.history.parameter for shard in sharded_in(call)}
     if len(parameters) != 1:
         return not parameters
@@ -115,7 +149,13 @@ def _fits(call: tuple, writes: bool) -> bool:
 
 
 def _apply(function: Callable[[list], Tensor], call: tuple, writes: bool, copies: bool) -> Tensor:
-    """Runs `function` on this rank's shards of the operands, and counts the edit."""
+    """
+    Runs `function` on this rank's shards of the arguments in `call`, and records the edit in the result's history.
+
+    Args:
+        writes: Whether the operator changes its first argument in place.
+        copies: Whether the operator is `clone` or `to`. A copy that keeps the dtype does not count as an edit.
+    """
     if not (shards := sharded_in(call)):
         return function(list(call))
     history = shards[0].history

@@ -1,4 +1,4 @@
-"""The private parts of torch's optimizers and tensor subclasses that sharding relies on."""
+"""Holds the private parts of torch's optimizers and tensor subclasses that sharding relies on."""
 
 import inspect
 import traceback
@@ -16,18 +16,19 @@ from torch.optim import Optimizer
 from ...runtime.torch_internals import check_torch, without_subclasses
 
 
-# What `__torch_dispatch__` is called with. Plain DDP imports this file too, and must need no private name.
+# The type of the operator that `__torch_dispatch__` receives. Training without sharding imports this file too, so the
+# import must not depend on a private name of torch.
 if TYPE_CHECKING:
     from torch._ops import OpOverload as Operator
 else:
     Operator = type(torch.ops.aten.add.Tensor)
-# What `Optimizer.step` takes.
+# The type of the argument of `Optimizer.step`.
 Closure = Callable[[], object] | None
 _TensorClass = TypeVar("_TensorClass", bound=Tensor)
 
 
 def check_torch_for_sharding() -> None:
-    """Raises if this torch lacks a private name that this file or the core needs."""
+    """Raises if the installed torch lacks a private name that this file or `runtime/torch_internals.py` uses."""
     read = attrgetter(
         "_C._DisableTorchDispatch",
         "nn.parallel.DistributedDataParallel._pre_forward",
@@ -39,12 +40,14 @@ def check_torch_for_sharding() -> None:
 
 
 def without_dispatch() -> AbstractContextManager:
-    """A block in which operators treat a subclass with `__torch_dispatch__` as an ordinary tensor."""
+    """
+    Returns a context manager in which operators skip `__torch_dispatch__`, and treat subclasses as plain tensors.
+    """
     return torch._C._DisableTorchDispatch()
 
 
 def alias_as(tensor_class: type[_TensorClass], tensor: Tensor) -> _TensorClass:
-    """A tensor of that class on the same memory."""
+    """Returns a tensor of class `tensor_class` that shares the memory of `tensor`."""
     if type(tensor) is Tensor:
         return Tensor._make_subclass(tensor_class, tensor)
     with without_subclasses(), without_dispatch():
@@ -56,15 +59,23 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def is_before_ddp_forward() -> bool:
-    """Whether DDP is getting ready for a forward pass, which is when it rebuilds its buckets."""
+    """
+    Returns whether the caller is running inside DDP's `_pre_forward`, which is where DDP rebuilds its buckets.
+
+    The rebuild may copy each gradient into a new bucket, and a sharded gradient must allow that `copy_` while it
+    refuses the script's. Both reach the tensor subclass as the same operator, and DDP has no hook or flag for the
+    rebuild. So only the call stack can tell the two apart.
+    """
     code = DistributedDataParallel._pre_forward.__code__
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
 def take_over_zero(zero: Optimizer) -> tuple[type[Optimizer], dict, dict, bool]:
     """
-    Strips a `ZeroRedundancyOptimizer` of its local optimizer. Returns the optimizer class that the user named, its
-    arguments, this rank's state, and whether it was to overlap with DDP.
+    Removes the local optimizer from a `ZeroRedundancyOptimizer`, and returns what is needed to build a replacement.
+
+    The result is the optimizer class that the user named, the keyword arguments for that class, this rank's optimizer
+    state, and the value of `overlap_with_ddp`.
     """
     from torch.distributed.optim.utils import functional_optim_map
 
@@ -77,12 +88,16 @@ def take_over_zero(zero: Optimizer) -> tuple[type[Optimizer], dict, dict, bool]:
 
 
 def share_scaler_support(source: Optimizer, target: Optimizer) -> None:
-    """Copies the flag by which GradScaler leaves unscaling and skipping to a fused optimizer."""
+    """
+    Copies from `source` to `target` the flag that tells `GradScaler` to leave unscaling to a fused optimizer.
+
+    With that flag, the optimizer also skips the step by itself after an overflow.
+    """
     vars(target)["_step_supports_amp_scaling"] = getattr(source, "_step_supports_amp_scaling", False)
 
 
 def bare_copy(optimizer: Optimizer) -> Optimizer:
-    """An optimizer of the same class and settings, with none of the user's hooks."""
+    """Returns a shallow copy of `optimizer` without the user's hooks, and without any wrapper around its `step`."""
     copy = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if name != "step":
@@ -91,19 +106,31 @@ def bare_copy(optimizer: Optimizer) -> Optimizer:
 
 
 def bare_step(optimizer: Optimizer) -> None:
-    """One step, without the global hooks and the profiler span, which belong to the user's call."""
+    """
+    Runs the `step` of the optimizer's class, without step hooks and without the profiler's span.
+
+    The hooks and the span belong to the script's one call of `step()`, during which this function may run many times.
+    """
     step = type(optimizer).step
     (vars(step)["__wrapped__"] if getattr(step, "hooked", False) else step)(optimizer)
 
 
 def has_replaced_step(optimizer: Optimizer) -> bool:
-    """Whether something other than a scheduler has put a function in place of `step`."""
+    """Returns whether something other than a learning rate scheduler has set `optimizer.step` to a plain function."""
     step = vars(optimizer).get("step")
     return not (step is None or inspect.ismethod(step) or hasattr(step, "_wrapped_by_lr_sched"))
 
 
 def as_step(reference: Callable[[], Optimizer], run: Callable[[Closure], object]) -> Callable:
-    """Makes `run(closure)` fit to be an optimizer's `step`: hooks fire once, and schedulers see that it was called."""
+    """
+    Wraps `run(closure)` so that it can be assigned to `optimizer.step`.
+
+    The wrapper fires the optimizer's step hooks once for each call, and lets learning rate schedulers see that a step
+    was taken.
+
+    Args:
+        reference: Returns the optimizer. Holding the optimizer itself would make a reference cycle.
+    """
 
     # Dynamo cannot trace locks and collectives, so a compiled caller runs this eagerly.
     @torch.compiler.disable
@@ -120,4 +147,5 @@ def as_step(reference: Callable[[], Optimizer], run: Callable[[Closure], object]
 
 
 def share_state_dict_hooks(source: Optimizer, target: Optimizer) -> None:
+    """Makes `target` run the same hooks as `source` before and after `state_dict` and `load_state_dict`."""
     vars(target).update({name: hooks for name, hooks in vars(source).items() if "state_dict_" in name})

@@ -1,4 +1,8 @@
-"""Takes over an optimizer's `step` and state dict in place, so that schedulers and scalers keep working."""
+"""
+Replaces an optimizer's `step`, `state_dict` and `load_state_dict` with sharded versions.
+
+The optimizer object itself stays the same, so schedulers and gradient scalers that refer to it keep working.
+"""
 
 import operator
 import warnings
@@ -32,10 +36,15 @@ from .stepping import Stepper
 
 class OptimizerSharding:
     """
-    Shards one optimizer, which holds it. It holds the optimizer only weakly, so that dropping that frees the state.
+    Shards one optimizer in place, by replacing methods on the instance. All ranks must construct it together.
+
+    The optimizer keeps this object alive through those methods. This object refers to the optimizer only weakly, so
+    dropping the optimizer frees its state.
 
     Args:
-        inner: A real torch optimizer of the same class and settings, to do the work.
+        optimizer: The optimizer that the script holds.
+        inner: A real torch optimizer of the user's class and settings, which does the arithmetic.
+        assignment: Records which rank owns which shard. `connect` fills it in.
     """
 
     def __init__(self, optimizer: Optimizer, inner: Optimizer, assignment: Assignment, device: torch.device) -> None:
@@ -50,9 +59,9 @@ class OptimizerSharding:
         server = StateServer(assignment.group, device, "the sharded optimizer's state")
         close_with(optimizer, server.release)
         self._state = ShardedState(self._inner, assignment.placements, server)
-        self._meter: Stats | None = None
+        self._counters: Stats | None = None
         self._gradients: list[tuple[ModelGradients, list[ParameterSpec]]] = []
-        # What the last step saw of the models' exchanges, and of the parameters' types.
+        # As of the last step: how often each model had averaged its gradients, and each parameter's dtype and device.
         self._last_seen: tuple[list[int], list[tuple]] = ([], [])
         self._known_parameters = 0
         self._unsharded_steps = 0
@@ -60,7 +69,7 @@ class OptimizerSharding:
             step=as_step(self._optimizer, self._step),
             state_dict=lambda: self._state.as_unsharded(self._optimizer()),
             load_state_dict=lambda state_dict: self._state.load(self._optimizer(), state_dict),
-            # The next step shards it.
+            # The next step shards the new group's parameters.
             add_param_group=lambda param_group: self._forward("add_param_group", param_group),
             consolidate_state_dict=lambda to=0: None,
             # A copy or a pickle of the optimizer is an unsharded one.
@@ -75,26 +84,38 @@ class OptimizerSharding:
         return optimizer
 
     def _forward(self, method: str, *arguments: object, **keywords: object) -> None:
-        """Calls a method that touches no state, as the user's class defines it."""
+        """
+        Calls `method` of the user's optimizer class on the script's parameter groups. It must not need any state.
+        """
         optimizer = self._optimizer()
         with self._inner.holding(optimizer.param_groups, {}) as inner:
             getattr(inner, method)(*arguments, **keywords)
 
     def expect_saves(self, count: int) -> None:
-        """Notes that `count` other ranks are saving. It raises if this rank could not serve them."""
+        """
+        Notes that `count` other ranks are about to ask for this rank's shards, in order to save a checkpoint.
+
+        This rank then stays to answer them even if it is exiting. The method raises if this rank's state cannot be
+        saved, as after an interrupted step.
+        """
         self._state.expect_saves(count)
 
     def _count_bytes(self, within_node: float, between_nodes: float) -> None:
-        if self._meter is not None:
-            self._meter.count_bytes(within_node, between_nodes)
+        if self._counters is not None:
+            self._counters.count_bytes(within_node, between_nodes)
 
     def connect(self) -> list[Handle]:
-        """Shards the parameters that are ready for it, and returns their models' handles. All ranks call it."""
+        """
+        Shards the parameters that have become ready, and tells their DDP models which gradients each rank needs.
+
+        It runs when the optimizer or a model is prepared, and in the first step after a parameter group was added. All
+        ranks must call it. Returns the handles of the models that run our `BucketHook`.
+        """
         parameters = parameters_of(self._optimizer())
         self._known_parameters = len(parameters)
         self._state.keep_own_shards(self._optimizer(), self.assignment.place(parameters))
         found = self.assignment.request_gradients(parameters)
-        self._meter = list(found)[-1].handle.meter if found else self._meter
+        self._counters = list(found)[-1].handle.counters if found else self._counters
         self._gradients = [(each, [each.hook.specs[p] for p in own]) for each, own in found.items()]
         for each in found:
             each.states.add(self._state)
@@ -102,20 +123,27 @@ class OptimizerSharding:
         return [each.handle for each in found]
 
     def _check(self, parameters: list[Tensor]) -> None:
-        """Raises before a step that would not be the unsharded optimizer's."""
+        """Raises if the coming step would not give the same weights as an unsharded optimizer. All ranks call it."""
         placements = self.assignment.placements
         require_unchanged(placements)
         for gradients, specs in self._gradients:
             gradients.require_averaged(specs)
         exchanges, types = [each.hook.syncs for each, _ in self._gradients], [(p.dtype, p.device) for p in parameters]
         exchanges_before, types_before = self._last_seen
-        # Comparing costs a collective, so only if DDP may not have run. A new type or device detaches its hooks.
+        # Comparing the ranks' gradients costs a collective, so it is done only if DDP may not have averaged them. That
+        # is so if a model has not synchronised since the last step, or if a parameter has a new dtype or device, which
+        # detaches DDP's autograd hook.
         suspect = types != types_before or any(map(operator.eq, exchanges, exchanges_before))
         if suspect and placements and self.assignment.uses_engine:
             require_alike([p for p in parameters if p in placements], self._transport, self._device)
         self._last_seen = (exchanges, types)
 
     def _step(self, closure: Closure) -> object:
+        """
+        Runs in place of `optimizer.step`: updates this rank's shards, and then gathers the new weights on all ranks.
+
+        All ranks must call it. Inside `joining` it is an ordinary, unsharded step that sends nothing.
+        """
         refuse_capture(self._device, "A sharded optimizer's step")
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -133,16 +161,19 @@ class OptimizerSharding:
             warnings.warn("`shard_optimizer` has no effect: no model of these parameters was prepared.", stacklevel=1)
         with self._state.updating(optimizer), torch.no_grad():
             waits = self.stepper.step_and_gather(optimizer)
-        if self._meter is not None:
+        if self._counters is not None:
             for wait in waits:
-                self._meter.add_wait(*wait)
+                self._counters.add_wait(*wait)
         return loss
 
     @contextmanager
     def joining(self) -> Iterator[None]:
         """
-        A block in which ranks may take different numbers of steps, as each holds the whole state. As DDP does with the
-        weights, it then keeps the state and learning rates of the last rank to finish.
+        Unshards the optimizer for the duration of a `join_uneven_inputs` block. All ranks must enter the block.
+
+        Inside the block every rank holds the whole state, so the ranks may take different numbers of steps. At the
+        end, all ranks adopt the state and learning rates of the rank that took the most steps, as DDP does with the
+        weights. The state is then sharded again.
         """
         if self.assignment.scatters:
             raise ValueError(
@@ -154,6 +185,7 @@ class OptimizerSharding:
         state.is_whole, self._unsharded_steps = True, 0
         state.load(optimizer, state_dict)
         yield
+        # The maximum of `steps * size + rank` picks the rank with the most steps, and the highest rank among equals.
         last = torch.tensor([self._unsharded_steps * transport.size + transport.rank], device=self._device)
         transport.all_reduce(last, dist.ReduceOp.MAX).wait()
         own = state.as_unsharded(optimizer)

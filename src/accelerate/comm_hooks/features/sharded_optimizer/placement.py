@@ -1,4 +1,6 @@
-"""Decides which rank steps which shard of a parameter. It follows from the parameters alone, never from buckets."""
+"""
+Decides which rank updates which shard of a parameter. The choice never depends on DDP's buckets, which can change.
+"""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,12 +17,15 @@ _GRANULE = 256
 @dataclass(frozen=True)
 class Placement:
     """
-    How one parameter is spread over the ranks: in shards, or whole on one.
+    Says how one parameter is divided among the ranks. It is either cut into shards, or owned whole by one rank.
 
     Args:
-        bounds: Rank `r` owns elements `bounds[r]:bounds[r + 1]`, in the memory order `order`.
-        owner: The rank whose step of the parameter counts, if it is not cut.
-        is_held_by_all: Whether every rank keeps state for it: a shard, which may be empty, or a copy.
+        order: The parameter's dimensions in memory order, outermost first. The parameter is flattened in this order.
+        bounds: Rank `r` owns the elements `bounds[r]:bounds[r + 1]` of the flattened parameter. The tuple is empty if
+            the parameter is not cut.
+        owner: If the parameter is not cut, the rank that sends the new weights to the others.
+        is_held_by_all: Whether every rank keeps optimizer state for the parameter. That state is a shard, which may be
+            empty, or a full copy if the parameter is not cut. If false, only `owner` keeps state.
     """
 
     order: tuple[int, ...]
@@ -29,28 +34,40 @@ class Placement:
     is_held_by_all: bool = True
 
     def shard_of(self, tensor: Tensor, rank: int) -> Tensor:
+        """
+        Returns `rank`'s flat shard of `tensor`, which has the parameter's shape. It is a view if the strides allow.
+        """
         values = tensor.detach() if tensor.requires_grad else tensor
         return flatten(values, self.order)[self.bounds[rank] : self.bounds[rank + 1]]
 
     def is_held_by(self, rank: int) -> bool:
+        """Returns whether `rank` keeps optimizer state for the parameter, and steps it."""
         return self.is_held_by_all or rank == self.owner
 
 
-def assign(parameter: Tensor, loads: list[int], may_cut: bool, bounds: tuple[int, ...] | None) -> Placement:
+def assign(parameter: Tensor, loads: list[int], is_elementwise: bool, bounds: tuple[int, ...] | None) -> Placement:
     """
-    Places `parameter`, at `bounds` if another optimizer has cut it there, and adds it to `loads`, the number of values
-    that each rank owns. What does not divide evenly goes to the ranks that own least so far.
+    Returns the `Placement` of `parameter`, and adds each rank's share of the parameter to `loads`.
+
+    The parameter is cut into nearly equal shards, and the remainder goes to the ranks that own least so far. It goes
+    whole to the rank that owns least if the optimizer is not elementwise, if it has at most one element, or if its
+    memory has gaps or overlaps.
+
+    Args:
+        loads: How many values each rank owns so far. The list is updated in place.
+        is_elementwise: Whether the optimizer updates each element independently of the others.
+        bounds: Where another optimizer has already cut this parameter, if any has. The same cuts are then used.
     """
     size, order = parameter.numel(), memory_order(parameter)
     by_load = sorted(range(len(loads)), key=loads.__getitem__)
-    if not (may_cut and size > 1 and parameter.permute(order).is_contiguous()):
+    if not (is_elementwise and size > 1 and parameter.permute(order).is_contiguous()):
         loads[by_load[0]] += size
-        return Placement(order, owner=by_load[0], is_held_by_all=may_cut)
+        return Placement(order, owner=by_load[0], is_held_by_all=is_elementwise)
     if bounds is None:
         granule = _GRANULE if size >= 4 * _GRANULE else 1
         each, spare = divmod(-(-size // granule), len(loads))
-        lucky = set(by_load[:spare])
-        sizes = [(each + (rank in lucky)) * granule for rank in range(len(loads))]
+        ranks_with_extra = set(by_load[:spare])
+        sizes = [(each + (rank in ranks_with_extra)) * granule for rank in range(len(loads))]
         bounds = tuple(min(edge, size) for edge in accumulate(sizes, initial=0))
     loads[:] = [load + bounds[rank + 1] - bounds[rank] for rank, load in enumerate(loads)]
     return Placement(order, bounds)

@@ -1,4 +1,4 @@
-"""What `Accelerator` and `LocalSGD` call, to shard optimizers and to connect them with their models."""
+"""Holds the functions that `Accelerator` and `LocalSGD` call to shard optimizers and connect them to their models."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,12 +27,17 @@ def _sharding_of(optimizer: object) -> OptimizerSharding | None:
 
 
 def is_sharded(accelerator: "Accelerator") -> bool:
-    """Whether any prepared optimizer is sharded."""
+    """Returns whether any optimizer that `accelerator` has prepared is sharded."""
     return any(map(_sharding_of, prepared_optimizers(accelerator)))
 
 
 def shard_optimizer(accelerator: "Accelerator", optimizer: Optimizer) -> bool:
-    """Shards `optimizer` in place if that was asked for. Returns whether it is sharded."""
+    """
+    Shards `optimizer` in place if the settings ask for that, or if it is a `ZeroRedundancyOptimizer`.
+
+    `Accelerator` calls it on every rank when it prepares an optimizer. Returns whether the optimizer is sharded, which
+    it can only be under DDP.
+    """
     if parallelism_of(accelerator) != "DDP":
         return False
     if _sharding_of(optimizer) is None:
@@ -46,14 +51,22 @@ def shard_optimizer(accelerator: "Accelerator", optimizer: Optimizer) -> bool:
                     f", and its updates are gathered as {each}" for each in settings.compressing_options.values()
                 )
                 notices.say(f"The optimizer's state is sharded over {assignment.group.size()} processes{how}. {route}")
-                if assignment.scatters and not assignment.may_cut:
+                if assignment.scatters and not assignment.is_elementwise:
                     notices.warn("`shard_gradients` leaves gradients whole, as this optimizer is not elementwise.")
     connect(accelerator, [optimizer])
     return _sharding_of(optimizer) is not None
 
 
 def connect(accelerator: "Accelerator", new: list[Optimizer] | None = None) -> None:
-    """Tells models what the optimizers need of them: the `new` ones, or all. The two may be prepared in any order."""
+    """
+    Tells the prepared DDP models which gradients the optimizers need: a shard on each rank, or the whole gradient.
+
+    A model and its optimizer may be prepared in either order, so this runs after each of them, on every rank. An
+    unsharded optimizer always asks for whole gradients.
+
+    Args:
+        new: The optimizers that are being prepared now. By default, every prepared optimizer is connected again.
+    """
     optimizers = prepared_optimizers(accelerator)
     for sharding in filter(None, map(_sharding_of, optimizers if new is None else new)):
         for handle in sharding.connect():
@@ -72,7 +85,11 @@ def refuse_local_sgd(accelerator: "Accelerator") -> None:
 
 @contextmanager
 def join(accelerator: "Accelerator", joinables: Iterable[object], enable: bool, join_class: type) -> Iterator[None]:
-    """Enters torch's `Join`. Meanwhile every rank holds the whole state of each sharded optimizer."""
+    """
+    Enters torch's `Join` for `join_uneven_inputs`, with every sharded optimizer unsharded until the block ends.
+
+    Sharded optimizers are removed from `joinables`, because inside the block they run no collectives.
+    """
     joinables = [item for item in joinables if _sharding_of(getattr(item, "optimizer", item)) is None]
     with ExitStack() as stack:
         for sharding in filter(None, map(_sharding_of, prepared_optimizers(accelerator) if enable else ())):

@@ -1,4 +1,16 @@
-"""Guards a sharded optimizer's state between steps, and saves and loads it in the plain optimizer's form."""
+"""
+Keeps a sharded optimizer's state between steps, and saves and loads that state in the unsharded optimizer's format.
+
+One rank may call `state_dict()` alone, so a save cannot use a collective. It goes like this instead:
+
+1. The saving rank lists the shards that it needs, each with a revision if the script has edited the shard.
+   `EditHistory` explains why revisions are needed.
+2. The `StateServer` thread of every rank answers with CPU copies of that rank's shards.
+3. The saving rank merges the shards into whole tensors.
+4. A temporary, ordinary optimizer that holds these tensors builds the state dict.
+
+A load sends nothing, because every rank is given the whole state dict and cuts out its own shards.
+"""
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,14 +25,14 @@ from ...runtime.optimizers import parameters_of
 from ...runtime.state_server import NotCaughtUp, StateServer
 from ...runtime.torch_internals import version_of
 from .guard import without_guard
-from .guarded_state import History, StateShard
+from .guarded_state import EditHistory, StateShard
 from .inner_optimizer import InnerOptimizer
 from .placement import Placement
-from .state_format import PER_ELEMENT, ParameterState, cut, cut_tensor, paste, require_whole, to_cpu
+from .state_format import PER_ELEMENT, ParameterState, cut, cut_tensor, merge_into_whole, require_whole, to_cpu
 
 
 class _HeldElsewhere(dict):
-    """Stands for the state of a parameter that another rank steps."""
+    """The empty entry in `optimizer.state` of a parameter that another rank owns. Indexing it raises a clear error."""
 
     def __missing__(self, name: str) -> object:
         raise RuntimeError(
@@ -31,36 +43,45 @@ class _HeldElsewhere(dict):
 
 class ShardedState:
     """
-    Keeps this rank's shards in `optimizer.state`, and serves them to a peer that saves.
+    Keeps this rank's shards in `optimizer.state`, and sends them to any rank that asks for them in order to save.
 
     Args:
-        placements: The assignment's, which may grow.
+        placements: The dictionary `Assignment.placements` itself, which grows as more parameters are sharded.
+        server: Answers other ranks' requests on a background thread, and makes this rank's requests.
     """
 
     def __init__(self, inner: InnerOptimizer, placements: Mapping[Tensor, Placement], server: StateServer) -> None:
         self._inner = inner
         self._placements = placements
         self._server = server
-        # Set while every rank holds the whole state.
+        # True inside `join_uneven_inputs`, where every rank holds the whole state.
         self.is_whole = False
-        # The whole state from the last load, until the next step: a peer may not have loaded it yet.
+        # The whole state from the last load, kept until the next step. A save in between reads this copy, because a
+        # peer may not have done its own load yet.
         self._loaded: dict[Tensor, ParameterState] | None = None
-        # The state that this load replaced, which a slower rank may yet ask for.
+        # The state from before the load, which a slower rank may still ask for. This list and the next have at most
+        # one item. They are lists so that `answer` sees a new item without holding on to `self`.
         self._replaced: list[Mapping] = []
         # `optimizer.state`, to serve from once a script that is done has dropped the optimizer.
         self._latest: list[Mapping] = []
         # Counts steps and loads, to tell a shard of the present state from an older one.
-        self._epoch = 0
-        # Empty aliases of the tensors that state dicts have held since the last step or load, with their versions.
+        self._generation = 0
+        # An empty alias of each tensor that `state_dict()` has returned since the last step or load, with the tensor's
+        # version counter at that time. `updating` raises if the script has edited such a copy in place.
         self._handed_out: list[tuple[Tensor, int]] = []
 
     @property
-    def _in_force(self) -> Mapping[Tensor, Placement]:
+    def _active_placements(self) -> Mapping[Tensor, Placement]:
         return {} if self.is_whole else self._placements
 
     def _own_shards(self, optimizer: Optimizer) -> Iterator[tuple[ParameterState, str, Tensor, Tensor]]:
-        """Each tensor in the state that is cut or should be: the dictionary, its name, itself, and its parameter."""
-        for parameter in [p for p, placement in self._in_force.items() if placement.bounds]:
+        """
+        Yields each state tensor that is a shard, or that the script has assigned whole and that has yet to be cut.
+
+        Each item is the parameter's state dictionary, the tensor's name in that dictionary, the tensor, and the
+        parameter.
+        """
+        for parameter in [p for p, placement in self._active_placements.items() if placement.bounds]:
             values = optimizer.state.get(parameter, {})
             for name in PER_ELEMENT.intersection(values):
                 if isinstance(values[name], Tensor):
@@ -68,7 +89,12 @@ class ShardedState:
 
     @contextmanager
     def updating(self, optimizer: Optimizer) -> Iterator[None]:
-        """A block in which all ranks change the state. Meanwhile it holds this rank's shards as ordinary tensors."""
+        """
+        Opens a block in which all ranks change the state together, as an optimizer step does.
+
+        On entry it waits for all ranks, and replaces each `StateShard` with an ordinary tensor, which the real
+        optimizer can work on. On exit it wraps the shards again, and offers the new state to ranks that save.
+        """
         handed_out, self._handed_out = self._handed_out, []
         if any(version_of(alias) != version for alias, version in handed_out):
             raise RuntimeError(
@@ -76,7 +102,7 @@ class ShardedState:
                 "copy. Pass it to `load_state_dict` on every rank, or edit `optimizer.state`."
             )
         rank, found = self._server.rank, list(self._own_shards(optimizer))
-        _require_fit(found)
+        _require_valid_tensors(found)
         # A rank that is still saving must find its peers' state as it was.
         with self._server.changing(fence=True):
             self._server.publish(None)
@@ -98,33 +124,53 @@ class ShardedState:
             self._publish(optimizer, served)
 
     def _guard(self, optimizer: Optimizer, guards: Mapping[int, StateShard]) -> dict[Tensor, ParameterState]:
-        """Guards the shards, and returns them by parameter and name. `guards` has the old ones, by `id(plain)`."""
-        self._epoch, self._latest[:] = self._epoch + 1, [optimizer.state]
+        """
+        Wraps each shard in `optimizer.state` in a `StateShard` with no edits, after a step or a load.
+
+        Returns the unwrapped shards by parameter and name, for `_publish` to serve.
+
+        Args:
+            guards: The wrappers from before the step, by the `id` of the ordinary tensor in each. They are reused.
+        """
+        self._generation, self._latest[:] = self._generation + 1, [optimizer.state]
         served: dict[Tensor, ParameterState] = {}
         for values, name, shard, parameter in self._own_shards(optimizer):
             own = served.setdefault(parameter, {})
             own[name] = shard
-            origin, keep = f"{self._epoch}/{name}", partial(_keep_for_peers, own, name, shard)
+            origin, keep = f"{self._generation}/{name}", partial(_keep_for_peers, own, name, shard)
             if (guard := guards.get(id(shard))) is not None and guard.history.parameter is parameter:
-                # In place, for the aliases that the script may hold.
+                # The wrapper is reused, because the script may still hold a reference to it.
                 guard.history.restart(origin, keep)
             else:
                 own_shard = partial(self._placements[parameter].shard_of, rank=self._server.rank)
-                guard = StateShard.of(shard, History(parameter, own_shard, self._server.amending(), origin, keep))
+                guard = StateShard.of(shard, EditHistory(parameter, own_shard, self._server.amending(), origin, keep))
             values[name] = guard
         return served
 
     def _publish(self, optimizer: Optimizer, served: dict[Tensor, ParameterState]) -> None:
+        """
+        Gives the server the function that answers requests for this rank's state, until the next step.
+
+        Args:
+            served: This rank's shards as the step left them. They are sent when a request names no revision.
+        """
         reference, parameters, replaced = weakref.ref(optimizer), parameters_of(optimizer), self._replaced
         latest = self._latest
 
         def answer(wanted: list) -> dict[int, ParameterState]:
-            """Each index comes with the revision of each shard, or with none for all that its owner holds."""
+            """
+            Returns CPU copies of the requested state, by parameter index. The server's thread calls it for peers.
+
+            Each item of `wanted` is a parameter's index, and a dictionary from the names of shards to their revisions.
+            An empty dictionary asks for all the state that this rank holds for the parameter.
+            """
             state, found = getattr(reference(), "state", latest[0]), {}
             for index, revisions in wanted:
                 parameter = parameters[index]
                 shards = {
-                    name: _at(state.get(parameter, {}).get(name), *revision) if revision else served[parameter][name]
+                    name: _values_at_revision(state.get(parameter, {}).get(name), *revision)
+                    if revision
+                    else served[parameter][name]
                     for name, revision in revisions.items()
                 }
                 found[index] = to_cpu(shards or (replaced[0] if replaced else state).get(parameter, {}))
@@ -133,11 +179,19 @@ class ShardedState:
         self._server.publish(answer)
 
     def expect_saves(self, count: int) -> None:
-        """Notes that `count` other ranks are saving. It raises if this rank could not serve them."""
+        """
+        Notes that `count` other ranks are about to save, and raises if this rank's state cannot be saved.
+
+        Between a load and the next step no request is expected, because every rank still has the loaded state.
+        """
         self._server.expect_requests(count if self._loaded is None else 0)
 
     def keep_own_shards(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        """Cuts the whole state of `parameters` down to this rank's shards, and puts all state on the right device."""
+        """
+        Replaces the whole state of the newly sharded `parameters` with this rank's shards. All ranks must call it.
+
+        It also moves all state to the right device, by loading the state through the optimizer's `load_state_dict`.
+        """
         rank, placements = self._server.rank, self._placements
         kept = {p: cut(optimizer.state[p], p, placements[p], rank) for p in parameters if p in optimizer.state}
         for parameter in parameters:
@@ -149,19 +203,20 @@ class ShardedState:
                 optimizer.state = inner.state
 
     def _collect(self, optimizer: Optimizer) -> dict[Tensor, ParameterState]:
-        """The whole state, on the CPU."""
-        _require_fit(self._own_shards(optimizer))
-        parameters, placements = parameters_of(optimizer), self._in_force
+        """Returns the whole state of every parameter, on the CPU. It blocks while other ranks send their shards."""
+        _require_valid_tensors(self._own_shards(optimizer))
+        parameters, placements = parameters_of(optimizer), self._active_placements
         whole, wanted, loaded = {}, [], self._loaded
         for index, parameter in enumerate(parameters):
             is_elsewhere = parameter in placements and not placements[parameter].is_held_by(self._server.rank)
             values = dict(((loaded or {}) if is_elsewhere else optimizer.state).get(parameter, {}))
-            # The revision of each shard. `None` asks for what the last step left, whatever a peer has done since.
+            # The revision to ask the peers for, by the shard's name. `None` asks for the values that the last step
+            # left, whatever a peer has done since.
             revisions: dict[str, tuple[str, int] | None] = {}
             for name, value in values.items():
                 if isinstance(value, StateShard):
                     revision = value.history.origin, value.history.edits
-                    is_edited = revision != (f"{self._epoch}/{name}", 0)
+                    is_edited = revision != (f"{self._generation}/{name}", 0)
                     if is_edited or loaded is None:
                         values[name], revisions[name] = None, revision if is_edited else None
                     else:
@@ -171,29 +226,42 @@ class ShardedState:
                 wanted.append((index, revisions))
         for rank, answer in self._server.collect(wanted) if wanted else ():
             for index, served in answer.items():
-                paste(whole[parameters[index]], served, parameters[index], placements[parameters[index]], rank)
+                merge_into_whole(
+                    whole[parameters[index]], served, parameters[index], placements[parameters[index]], rank
+                )
         return {parameter: values for parameter, values in whole.items() if values}
 
     def as_unsharded(self, optimizer: Optimizer, method: str = "state_dict") -> StateDict:
-        """What `method` of an unsharded optimizer would return. One rank may call it alone, on any thread."""
+        """
+        Returns what `method`, which is `state_dict` or `__getstate__`, would return on an unsharded optimizer.
+
+        The state's tensors are whole copies on the CPU. One rank may call this method alone, on any thread. It blocks
+        until the other ranks' background threads have sent their shards.
+        """
         with self._server.reading():
             groups = [dict(group) for group in optimizer.param_groups]
             copy = self._inner.copy_holding(groups, self._collect(optimizer))
         for value in (value for values in copy.state.values() for value in values.values()):
             if isinstance(value, Tensor) and not value.is_sparse:
                 alias = value.detach()
-                # It goes on sharing the version, but not the memory.
+                # The alias goes on sharing the tensor's version counter, but no longer keeps its memory alive.
                 alias.data = value.new_empty(0)
                 self._handed_out.append((alias, version_of(alias)))
         return getattr(copy, method)()
 
     def load(self, optimizer: Optimizer, state_dict: StateDict) -> None:
-        """Keeps this rank's shards of an unsharded optimizer's `state_dict`."""
+        """
+        Loads the `state_dict` of an unsharded optimizer, and keeps this rank's shards of it in `optimizer.state`.
+
+        Every rank must load the same state dict, but the call does not wait for other ranks. A whole copy stays on the
+        CPU until the next step.
+        """
         saved = [index for group in state_dict["param_groups"] for index in group["params"]]
         parameters = dict(zip(saved, parameters_of(optimizer)))
         whole = {index: values for index, values in state_dict["state"].items() if index in parameters and values}
         kept = {
-            i: cut(v, parameters[i], self._in_force.get(parameters[i]), self._server.rank) for i, v in whole.items()
+            i: cut(v, parameters[i], self._active_placements.get(parameters[i]), self._server.rank)
+            for i, v in whole.items()
         }
         with self._server.replacing(), self._inner.holding(optimizer.param_groups, {}) as inner:
             inner.load_state_dict({**state_dict, "state": {index: values for index, values in kept.items() if values}})
@@ -206,8 +274,8 @@ class ShardedState:
             self._loaded = None if self.is_whole else {parameters[i]: to_cpu(v) for i, v in whole.items()}
 
 
-def _require_fit(shards: Iterable[tuple[ParameterState, str, Tensor, Tensor]]) -> None:
-    """Raises if the script has put a tensor into the state that is neither whole nor that parameter's own shard."""
+def _require_valid_tensors(shards: Iterable[tuple[ParameterState, str, Tensor, Tensor]]) -> None:
+    """Raises if the script has put a tensor of the wrong shape, or another parameter's shard, into the state."""
     for _, name, value, parameter in shards:
         if not isinstance(value, StateShard):
             require_whole(name, value, parameter)
@@ -215,8 +283,13 @@ def _require_fit(shards: Iterable[tuple[ParameterState, str, Tensor, Tensor]]) -
             raise value.refusal("Moving it to another parameter")
 
 
-def _at(shard: object, origin: str, edits: int) -> Tensor:
-    """The values of `shard`, if the script has edited it as often as on the rank that asks."""
+def _values_at_revision(shard: object, origin: str, edits: int) -> Tensor:
+    """
+    Returns the values of `shard` for a saving rank, provided that the shard is at the revision `(origin, edits)`.
+
+    If this rank's script has yet to make those edits, it raises `NotCaughtUp`, and the server tries again for a while.
+    If the script has made further edits, the requested values are gone, and it raises `RuntimeError`.
+    """
     if not isinstance(shard, StateShard) or shard.history.origin != origin or shard.history.edits < edits:
         raise NotCaughtUp("has not made the same edits to `optimizer.state`")
     if shard.history.edits > edits:
@@ -227,6 +300,10 @@ def _at(shard: object, origin: str, edits: int) -> Tensor:
 
 
 def _keep_for_peers(served: ParameterState, name: str, shard: Tensor) -> None:
-    """Serves a copy of `shard` from now on, since the script is about to change or move it."""
+    """
+    Replaces `served[name]` with a CPU copy of `shard`, just before the script first changes or moves the shard.
+
+    A slower rank may still ask for the values that the last step left.
+    """
     if served[name] is shard:
         served[name] = shard.to("cpu", copy=True)

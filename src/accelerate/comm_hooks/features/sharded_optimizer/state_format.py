@@ -1,4 +1,4 @@
-"""Converts a parameter's optimizer state between the plain optimizer's form and one rank's shard of it."""
+"""Converts a parameter's optimizer state between the unsharded optimizer's format and one rank's shard of it."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,8 @@ from .placement import Placement
 
 # An optimizer's state for one parameter, by name.
 ParameterState = dict[str, object]
-# What torch's elementwise optimizers keep for each element. Whatever else a script puts beside it stays whole.
+# The names of the state tensors in which torch's elementwise optimizers keep one value for each element of a
+# parameter. Only these tensors are sharded. Any other entry, such as one that a script adds, stays whole.
 PER_ELEMENT = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "grad_avg"}
     | {"acc_delta", "ax", "prev", "step_size", "sum"}
@@ -20,11 +21,12 @@ PER_ELEMENT = frozenset(
 
 
 def to_cpu(values: Mapping[str, object]) -> ParameterState:
-    """A copy on the CPU."""
+    """Returns a copy of one parameter's state, with every tensor copied to the CPU."""
     return {name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value for name, value in values.items()}
 
 
 def require_whole(name: str, value: Tensor, parameter: Tensor) -> None:
+    """Raises unless `value`, the state tensor called `name`, has the shape of `parameter`."""
     if value.shape != parameter.shape:
         raise ValueError(
             f"The sharded optimizer's state `{name}` has shape {tuple(value.shape)}, but its parameter has "
@@ -33,13 +35,19 @@ def require_whole(name: str, value: Tensor, parameter: Tensor) -> None:
 
 
 def cut_tensor(name: str, value: Tensor, parameter: Tensor, placement: Placement, rank: int) -> Tensor:
-    """A copy of `rank`'s shard of a whole tensor."""
+    """Returns a flat copy of `rank`'s shard of the state tensor `value`, which must have the parameter's shape."""
     require_whole(name, value, parameter)
     return placement.shard_of(without_guard(value).to_dense(), rank).clone()
 
 
 def cut(values: ParameterState, parameter: Tensor, placement: Placement | None, rank: int) -> ParameterState:
-    """A copy of what `rank` keeps of a parameter's whole state."""
+    """
+    Returns a copy of the part of a parameter's whole state, `values`, that `rank` keeps.
+
+    Tensors with one value for each element, such as `exp_avg`, are cut down to the rank's shard if the parameter is
+    cut. Other entries, such as `step`, are kept whole. The result is empty if only another rank holds the parameter's
+    state.
+    """
     if placement is not None and not placement.is_held_by(rank):
         return {}
     kept = dict(values)
@@ -50,8 +58,15 @@ def cut(values: ParameterState, parameter: Tensor, placement: Placement | None, 
     return kept
 
 
-def paste(whole: ParameterState, served: ParameterState, parameter: Tensor, placement: Placement, rank: int) -> None:
-    """Adds to `whole` what `rank` served: its shards of a parameter that is cut, or else all that it holds."""
+def merge_into_whole(
+    whole: ParameterState, served: ParameterState, parameter: Tensor, placement: Placement, rank: int
+) -> None:
+    """
+    Writes the state that `rank` has sent, `served`, into `whole`, the parameter's state that is being assembled.
+
+    If the parameter is cut, each tensor in `served` is a shard, and is copied to its place in a tensor of the
+    parameter's shape. Otherwise the entries are taken as they are, and only from the parameter's owner.
+    """
     for name, value in served.items():
         if placement.bounds and isinstance(value, Tensor):
             if not isinstance(target := whole.get(name), Tensor):

@@ -1,4 +1,4 @@
-"""Steps this rank's shards with the real optimizer, and gathers the new weights."""
+"""Steps this rank's shards with the real optimizer, and gathers the new weights on all ranks."""
 
 from collections.abc import Sequence
 from itertools import chain, compress, count
@@ -17,7 +17,7 @@ from ...runtime.executor import Job, Schedule, wait_for_each
 from ...runtime.optimizers import parameters_of
 from ...runtime.transport import Transport
 from .assignment import Assignment
-from .gather import Gather, Sharded, bounds_of_one
+from .gather import Gather, ShardedVector, bounds_for_one_owner
 from .guard import without_guard
 from .guarded_gradient import ShardedGradient
 from .inner_optimizer import InnerOptimizer
@@ -45,7 +45,7 @@ class _Entry(NamedTuple):
     group: int
     placement: Placement | None = None
     shard: Tensor | None = None
-    sharded: Sharded | None = None
+    sharded: ShardedVector | None = None
     is_rounded: bool = False
     is_copy: bool = False
 
@@ -55,19 +55,21 @@ class _Chunk(NamedTuple):
     Parameters that are stepped together, and whose new weights are then sent while the next chunk is stepped.
 
     Args:
-        exact: The vectors that are gathered exactly, in lists of one type.
+        exact: The vectors that are gathered exactly, in lists of one dtype.
         rounded: Likewise, the vectors whose updates are gathered in few bits.
         broadcasts: Each parameter that one rank steps whole and sends, with that rank.
     """
 
     entries: list[_Entry]
-    exact: list[list[Sharded]]
-    rounded: list[list[Sharded]]
+    exact: list[list[ShardedVector]]
+    rounded: list[list[ShardedVector]]
     broadcasts: list[tuple[Tensor, int]]
 
     @classmethod
     def of(cls, entries: list[_Entry]) -> "_Chunk":
-        def vectors(is_rounded: bool) -> list[list[Sharded]]:
+        """Returns the chunk of `entries`, with the parameters sorted by how their new weights are sent."""
+
+        def vectors(is_rounded: bool) -> list[list[ShardedVector]]:
             alike = [entry for entry in entries if entry.sharded and entry.is_rounded == is_rounded]
             runs = in_chunks(alike, itemgetter(0), _CPU_CHUNK_BYTES)
             return [[entry.sharded for entry in run if entry.sharded] for run in runs]
@@ -81,6 +83,7 @@ class _Chunk(NamedTuple):
 
 
 def _shard_of(gradient: Tensor, placement: Placement, rank: int) -> Tensor:
+    """Returns `rank`'s flat shard of `gradient`, whether the gradient is whole or has been reduce-scattered."""
     if isinstance(gradient, ShardedGradient) and gradient.contents.placement.bounds == placement.bounds:
         if not gradient.is_whole:
             return gradient.shard()
@@ -95,7 +98,15 @@ def _copy_back(chunks: Sequence[_Chunk]) -> None:
 
 
 class Stepper:
-    """Steps this rank's shards a chunk at a time, while the weights of earlier chunks are gathered."""
+    """
+    Runs a sharded optimizer's step. All ranks must construct it together.
+
+    The parameters are split into chunks, so that arithmetic and communication overlap. For each chunk:
+
+    1. If updates are to be quantized, this rank's shards of the weights are copied.
+    2. The real optimizer steps this rank's shards.
+    3. The all-gather of the new weights starts, and goes on while the next chunk is stepped.
+    """
 
     def __init__(self, inner: InnerOptimizer, transport: Transport, assignment: Assignment) -> None:
         self._inner, self._transport, self._assignment = inner, transport, assignment
@@ -103,7 +114,9 @@ class Stepper:
         self.round_updates(assignment.settings.option("weights"))
 
     def round_updates(self, weights: str) -> None:
-        """Follows this value of the option `weights` from now on. All ranks must call it."""
+        """
+        Sets how later steps gather the weights: "exact", or as updates in "int8" or "int4". All ranks must call it.
+        """
         settings, self._rounding = self._assignment.settings, None
         if weights != "exact":
             codec = HOOKS[weights].implementation().seeded(settings.option("random_seed"))
@@ -113,10 +126,10 @@ class Stepper:
 
     def _plan(self, optimizer: Optimizer) -> list[_Chunk]:
         """
-        Returns the chunks of a step.
+        Returns the trained parameters, split into the chunks in which they are stepped and gathered.
 
-        Making a view takes the host longer than a GPU takes to step it. So the chunks are kept for as long as the same
-        parameters are trained and lie in the same memory.
+        Making a view of a shard takes the CPU longer than a GPU takes to step that shard. So the chunks and their
+        views are cached for as long as the same parameters are trained and lie in the same memory.
         """
         parameters, sizes = parameters_of(optimizer), [len(group["params"]) for group in optimizer.param_groups]
         is_stepped = [each.requires_grad or each.grad is not None for each in parameters]
@@ -126,13 +139,16 @@ class Stepper:
             self._chunks = []
             groups = [index for index, size in enumerate(sizes) for _ in range(size)]
             entries = [self._entry(key, parameters[key], groups[key]) for key in compress(count(), is_stepped)]
-            # An optimizer that we do not know may count its calls, so it gets one.
-            runs = in_chunks(entries, itemgetter(0), _CPU_CHUNK_BYTES) if self._assignment.may_cut else [entries]
+            # An optimizer that is not known to be elementwise may count the calls of `step`, so it gets one chunk.
+            runs = (
+                in_chunks(entries, itemgetter(0), _CPU_CHUNK_BYTES) if self._assignment.is_elementwise else [entries]
+            )
             self._chunks = list(map(_Chunk.of, runs))
             self._planned_for = None if any(entry.is_copy for entry in entries) else situation
         return self._chunks
 
     def _entry(self, key: int, parameter: Tensor, group: int) -> _Entry:
+        """Returns the views with which `parameter` is stepped and gathered. `key` is its index in the optimizer."""
         if (placement := self._assignment.placements.get(parameter)) is None or not parameter.numel():
             return _Entry(parameter, group, placement)
         rank, is_rounded = self._transport.rank, bool(self._rounding) and parameter not in self._assignment.excluded
@@ -141,13 +157,18 @@ class Stepper:
         if placement.owner is not None:
             if not (is_rounded and is_view):
                 return _Entry(parameter, group, placement)
-            bounds = bounds_of_one(len(flat), placement.owner, self._transport.size)
+            bounds = bounds_for_one_owner(len(flat), placement.owner, self._transport.size)
         shard = flat[bounds[rank] : bounds[rank + 1]] if placement.bounds else None
-        sharded = Sharded.of(flat, [parameter.shape[each] for each in placement.order], key, bounds, rank)
+        sharded = ShardedVector.of(flat, [parameter.shape[each] for each in placement.order], key, bounds, rank)
         return _Entry(parameter, group, placement, shard, sharded, is_rounded, not is_view)
 
     def _jobs(self, chunk: _Chunk) -> list[Job]:
-        """Returns the jobs that gather the chunk's new weights. Call it before the step, and run the jobs after."""
+        """
+        Returns the jobs (generators of collectives) that gather the chunk's new weights.
+
+        Call it before the chunk is stepped, since it copies the old weights if updates are quantized. Run the jobs
+        after.
+        """
         jobs = list(map(self._exact.values, chunk.exact))
         for vectors in chunk.rounded:
             assert self._rounding is not None
@@ -155,7 +176,11 @@ class Stepper:
         return jobs + [self._exact.broadcast(parameter.detach(), owner) for parameter, owner in chunk.broadcasts]
 
     def step_and_gather(self, optimizer: Optimizer) -> list[tuple[Timestamp, Timestamp]]:
-        """Steps the parameters, and brings all ranks the new weights. Returns the intervals spent in gathering."""
+        """
+        Steps this rank's shards, and gathers the new weights. All ranks must call it, and then have the same weights.
+
+        Returns the start and end of each interval that was spent on gathering, for the statistics.
+        """
         chunks, schedule, device, waits = self._plan(optimizer), Schedule(), self._transport.device, []
         for chunk in chunks:
             jobs = self._jobs(chunk)
@@ -163,17 +188,24 @@ class Stepper:
             start = Timestamp(device)
             wait_for_each(chain(*map(schedule.add, jobs), schedule.drain() if chunk is chunks[-1] else ()))
             waits.append((start, Timestamp(device)))
+        # `_plan` caches no plan in which some weights are copies. Those copies must be written back.
         if self._planned_for is None:
             _copy_back(chunks)
             self._chunks = []
         return waits
 
     def step_whole(self, optimizer: Optimizer) -> None:
+        """Steps every parameter whole and sends nothing, as an unsharded optimizer does."""
         groups = enumerate(optimizer.param_groups)
         self._step(optimizer, [_Entry(parameter, index) for index, group in groups for parameter in group["params"]])
 
     def _step(self, optimizer: Optimizer, entries: Sequence[_Entry]) -> None:
-        """Steps this rank's shards. A parameter without a placement is stepped whole."""
+        """
+        Runs the real optimizer once, on this rank's part of the parameters in `entries` that have a gradient.
+
+        A parameter that is cut is represented by its shard, a flat tensor that gets the matching shard of the gradient
+        as its `.grad`. Any other parameter is stepped whole, unless only another rank holds its state.
+        """
         rank, pairs = self._transport.rank, []
         groups = [{**group, "params": []} for group in optimizer.param_groups]
         for parameter, group, placement, shard, _, _, _ in entries:
@@ -184,7 +216,7 @@ class Stepper:
                 pairs.append((parameter, stand_in))
         state = {stand_in: own for p, stand_in in pairs if (own := optimizer.state.get(p)) is not None}
         with self._inner.holding(groups, state) as inner:
-            # What GradScaler hands to a fused optimizer.
+            # `GradScaler` sets these two attributes on the script's optimizer, for a fused optimizer to read.
             vars(inner).update({name: getattr(optimizer, name, None) for name in ("grad_scale", "found_inf")})
             try:
                 bare_step(inner)
