@@ -1,10 +1,23 @@
-"""Compresses the reduce-scatters and all-gathers of FSDP2."""
+"""
+Compresses the collectives of FSDP2, and of HSDP, in which several replicas of a model are each sharded by FSDP2.
+
+FSDP2 has no buckets and takes no DDP communication hook. It does let a program replace the collectives of each
+parameter group, that is, of the parameters of one `fully_shard` call. This package installs such replacements:
+
+1. The all-gather of the weights, before the forward and backward passes, sends 8 bits a value if `weights=int8`.
+2. The reduce-scatter of the gradients uses the hook's codec.
+3. Under HSDP, so does the all-reduce between replicas, on torch 2.16 or later.
+
+Start reading at `handle.py`, which installs the replacements, and go on to `comms.py`, which defines them. This file
+only declares the option `weights` and the feature.
+"""
 
 from ....utils.value_parsers import choose
 from ...config.schema import Feature, Option, Question
 
 
-# A sharded optimizer gathers weights too, and follows the same option. Only that feature can round them to `int4`.
+# The values of the option `weights`, as `accelerate config` describes them. The sharded optimizer gathers weights too,
+# and follows the same option. `int4` works only there, and not under FSDP2.
 _UPDATES = {
     "exact": "as the optimizer left them",
     "int8": "4x fewer bytes: each step's update, in 8 bits",

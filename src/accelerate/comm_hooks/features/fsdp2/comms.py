@@ -1,4 +1,4 @@
-"""The collectives that take the place of one parameter group's own."""
+"""Defines the all-gather, reduce-scatter and all-reduce that FSDP2 calls in place of its own collectives."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,16 +23,20 @@ from .fsdp_internals import Comm, ParameterGroup, ShardedParameter
 from .layout import TensorInfos, gradient_segments, weight_segments
 
 
-# Which parameters are unused may change with every step, and each set needs a plan of its own.
+# How many results of `_make_plan` a reduction caches. FSDP2 leaves unused parameters out of its flat input, so the
+# layout may change from step to step.
 _PLANS_KEPT = 8
 
 
 class Replacement:
     """
-    Stands in for one of a parameter group's collectives.
+    The base class of the objects that FSDP2 calls in place of one of a parameter group's collectives.
 
     Args:
-        native: FSDP2's own, which still allocates the tensors and sends whatever stays exact.
+        compression: The codecs and statistics that all parameter groups of the model share.
+        params: The parameter group that this collective serves.
+        infos: For each parameter, the key that seeds its rounding, and whether it must be sent exactly.
+        native: FSDP2's own collective. It still allocates the buffers, and sends whatever is not compressed.
     """
 
     def __init__(self, compression: Compression, params: ParameterGroup, infos: TensorInfos, native: Comm) -> None:
@@ -44,8 +48,12 @@ class Replacement:
         self._infos = infos
 
     @contextmanager
-    def _waiting(self, waits: list[tuple[Timestamp, Timestamp]]) -> Iterator[None]:
-        """Times the block, and keeps the script's autocast away from the codecs."""
+    def _timed(self, waits: list[tuple[Timestamp, Timestamp]]) -> Iterator[None]:
+        """
+        Adds the block's start and end time to `waits` and to the statistics.
+
+        It also turns autocast off, so that the script's autocast cannot change the dtypes in which the codecs compute.
+        """
         device, stats = self._compression.device, self._compression.stats
         start = Timestamp(device)
         with torch.autocast(device.type, enabled=False):
@@ -55,7 +63,14 @@ class Replacement:
 
 
 class _Reduction(Replacement):
-    """Averages a parameter group's gradients. As in plain FSDP2, an inf reaches only those that hold its shard."""
+    """
+    The base class of the two collectives that average a parameter group's gradients.
+
+    As in plain FSDP2, an inf in a gradient reaches only the ranks that hold that shard.
+
+    Attributes:
+        between_replicas: True for HSDP's all-reduce between replicas, and false for the reduce-scatter between shards.
+    """
 
     between_replicas: ClassVar[bool]
 
@@ -66,36 +81,49 @@ class _Reduction(Replacement):
     def _make_plan(
         self, parameters: tuple[ShardedParameter, ...], length: int, group: dist.ProcessGroup, codec: Codec
     ) -> tuple[PerTensorCollective, tuple[Segment, ...]]:
+        """
+        Returns the collective to run, and where each parameter's gradient lies in a flat input of `length` values.
+        """
         segments = gradient_segments(parameters, self._infos, 1 if self.between_replicas else group.size(), length)
         return self._compression.for_gradients(group, codec, self.between_replicas), segments
 
     def _average(self, flat: Tensor, group: dist.ProcessGroup, hook: Codec | None) -> bool:
-        """Returns whether it has averaged `flat`. If not, that is to travel exact."""
+        """
+        Averages the gradients in `flat` over `group` with compression, in place, and returns whether it has done so.
+
+        All ranks of `group` must call it. After a reduce-scatter, only this rank's row of `flat` holds the average. If
+        no codec applies, or `flat` holds no floats, nothing is sent, and the caller must use FSDP2's own collective.
+
+        Args:
+            hook: The codec that the hook uses in this backward pass, or `None` if it uses none.
+        """
         compression, params = self._compression, self._params
         codec = compression.codec_for(params, hook, self.between_replicas)
         if codec is None or not (flat.is_floating_point() and len(flat)):
             return False
         collective, segments = self._plan(params.reduced_parameters(), len(flat), group, codec)
         jobs = (collective.all_reduce if self.between_replicas else collective.reduce_scatter)(flat, segments)
+        # If HSDP's all-reduce will round these gradients again, the measurement of the error has to know that.
         following = (
             params.replicate_group if not self.between_replicas and compression.may_round(params, True) else None
         )
         transport, replicas = compression.mesh.transport(group), 0 if following is None else following.size()
-        # The first quantizer turns starved values into zeros, and a second one would take those for true zeros.
+        # Of two quantizers in a row, only the first checks for lost values. The first rounds very small values to
+        # zero, and the second would take those for true zeros.
         earlier = compression.codec_for(params, hook) if self.between_replicas else None
-        is_first = codec.can_starve and not (earlier and earlier.can_starve)
-        run_overlapped([compression.sampler.checking(jobs, transport, flat, segments, replicas, is_first)])
+        is_first = codec.loses_small_values and not (earlier and earlier.loses_small_values)
+        run_overlapped([compression.sampler.run_and_compare(jobs, transport, flat, segments, replicas, is_first)])
         return True
 
 
 class AllReduce(_Reduction):
-    """Averages or sums the shards of HSDP's replicas, in place."""
+    """Replaces HSDP's all-reduce: averages or sums a shard of the gradients over the replicas, in place."""
 
     between_replicas = True
 
     def __call__(self, tensor: Tensor, group: dist.ProcessGroup, op: dist.ReduceOp, async_op: bool = False) -> None:
-        sync, hook = self._compression.join_sync()
-        with self._waiting(sync.waits):
+        sync, hook = self._compression.current_sync()
+        with self._timed(sync.waits):
             if not (is_done := self._average(tensor, group, hook)):
                 self.send_exact(tensor, group, op)
             elif op == dist.ReduceOp.SUM:
@@ -104,6 +132,8 @@ class AllReduce(_Reduction):
 
 
 class ReduceScatter(_Reduction):
+    """Replaces FSDP2's reduce-scatter: gives each rank the reduced gradients of its own shard of the parameters."""
+
     between_replicas = False
 
     def __call__(
@@ -115,29 +145,39 @@ class ReduceScatter(_Reduction):
         async_op: bool = False,
     ) -> None:
         compression, params = self._compression, self._params
-        sync, hook = compression.join_sync()
-        with self._waiting(sync.waits):
+        sync, hook = compression.current_sync()
+        with self._timed(sync.waits):
             if is_done := self._average(input_tensor, group, hook):
                 average = input_tensor.view(group.size(), -1)[group.rank()]
                 torch.mul(average, self._factor(op, group.size()), out=output_tensor)
             else:
                 self.send_exact(output_tensor, input_tensor, group, op)
-        # gloo has no reduce-scatter, and all-reduces instead.
+        # The bytes that plain FSDP2 sends: half of an all-reduce's, except on gloo, which runs a reduce-scatter as an
+        # all-reduce.
         plain = all_reduce_bytes(input_tensor, group.size()) / (1 if is_gloo(group, input_tensor.device) else 2)
         compression.count_plain(group, plain, is_sent=not is_done)
-        compression.awaits_all_reduce = params.replicate_group is not None and not params.all_reduces
-        if (replicas := params.replicate_group) is not None and params.all_reduces and not params.takes_all_reduce:
+        compression.awaits_all_reduce = params.replicate_group is not None and not params.runs_all_reduce
+        if (replicas := params.replicate_group) is not None and params.runs_all_reduce and not params.takes_all_reduce:
             compression.count_plain(
                 replicas, all_reduce_bytes(output_tensor, replicas.size()), True, is_all_reduce=True
             )
             self._end = sync.waits[-1][1]
 
     def after_all_reduce(self, gradients: Tensor) -> None:
-        """Counts the time of HSDP's all-reduce, on a torch that does not let it be replaced."""
+        """
+        Adds the duration of HSDP's all-reduce to the statistics, on a torch that does not let us replace it.
+
+        FSDP2 calls this method after that all-reduce. The time is counted from the end of the reduce-scatter.
+        """
         self._compression.stats.add_wait(self._end, Timestamp(self._compression.device))
 
     def _factor(self, op: dist.ReduceOp, ranks: int) -> float:
-        """What turns the average into the result of `op`. FSDP2 sums float16, and premultiplies by a user's factor."""
+        """
+        Returns the factor that turns the average over `ranks` ranks into the result that `op` asks for.
+
+        FSDP2 asks for a sum if the gradients are float16, and for a premultiplied sum if the script has set a gradient
+        divide factor.
+        """
         if op == dist.ReduceOp.AVG:
             return 1
         return ranks if op == dist.ReduceOp.SUM else ranks / self._params.divide_factor
@@ -145,24 +185,27 @@ class ReduceScatter(_Reduction):
 
 class AllGather(Replacement):
     """
-    Gathers a parameter group's weights, in training as `int8` if asked. It rounds only FSDP2's copy of them. The
-    same shard always rounds the same way, so backward sees what forward saw.
+    Replaces FSDP2's all-gather of a parameter group's weights. Under `weights=int8`, training gathers them in 8 bits.
+
+    Only FSDP2's gathered copy is rounded, and never the shards that the optimizer updates. The same shard always
+    rounds to the same values, so the backward pass sees the weights that the forward pass saw.
     """
 
     def __init__(self, compression: Compression, params: ParameterGroup, infos: TensorInfos, native: Comm) -> None:
         super().__init__(compression, params, infos, native)
-        # By which parameters are trained.
+        # The cached collective and layout. The key says which parameters require gradients, because that decides which
+        # weights are rounded.
         self._plans: dict[tuple[bool, ...], tuple[Collective, dict[torch.dtype, tuple[Segment, ...]]]] = {}
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
     ) -> dist.Work | None:
         compression, params, work = self._compression, self._params, None
-        # Partly resharded weights have been rounded already.
+        # Weights that FSDP2 has only partly resharded after the forward pass have been rounded already.
         stays_exact = params.is_partly_resharded or any(parameter.gathers_itself for parameter in params.parameters)
         rounds = not stays_exact and compression.may_round(params) and compression.rounding.applies_to(params)
         codec = compression.weight_codec if rounds else None
-        with self._waiting([]):
+        with self._timed([]):
             if codec is None:
                 work = self.send_exact(output_tensor, input_tensor, group, async_op)
             else:
@@ -171,7 +214,10 @@ class AllGather(Replacement):
         return work
 
     def _gather(self, flat: Tensor, group: dist.ProcessGroup, codec: Codec) -> None:
-        """FSDP2's input is this rank's row of `flat`."""
+        """
+        All-gathers the weights through `codec`, in place. FSDP2 has already put this rank's shards in its row of
+        `flat`.
+        """
         trained = tuple(parameter.requires_grad for parameter in self._params.parameters)
         if trained not in self._plans:
             by_type = weight_segments(self._params.parameters, self._infos, group.size(), flat)

@@ -1,4 +1,4 @@
-"""What the parameter groups of one FSDP2 model share: codecs, the choice of `auto`, and the statistics."""
+"""Holds what all parameter groups of one FSDP2 model share: the codecs, the choice of `auto`, and the statistics."""
 
 import torch
 import torch.distributed as dist
@@ -8,7 +8,7 @@ from ...averaging.codec_policy import CodecPolicy, PerTensorCollective
 from ...averaging.error_sample import ErrorSampler
 from ...codecs.base import Codec
 from ...collectives.base import Collective
-from ...collectives.selection import for_shards, intra_node_codec, make_collective, runs_hierarchically
+from ...collectives.selection import intra_node_codec, make_collective, runs_hierarchically, within_node_for_shards
 from ...config.engine_options import UNROUNDED
 from ...config.settings import Settings
 from ...config.table import HOOKS, NO_HOOK
@@ -24,14 +24,19 @@ from .rounding import WeightRounding
 
 class Compression:
     """
-    The codecs of one FSDP2 model, and the backward pass that is under way. All ranks of `mesh` must construct it.
+    Chooses the codec for each collective of one FSDP2 model, and tracks the backward pass that is under way.
 
-    FSDP2 never waits for a reduce-scatter's handle, so each collective runs to its end on the calling thread. On a GPU
-    that only queues it on FSDP2's side stream, where it overlaps with compute as FSDP2's own would.
+    All ranks of `mesh` must construct it together.
+
+    FSDP2 never waits for the `Work` that a reduce-scatter returns, so each of our collectives runs to its end on the
+    calling thread. On a GPU that only queues the work on FSDP2's side stream, where it overlaps with compute as
+    FSDP2's own collective would.
 
     Attributes:
-        remark: A sentence for the start-up line, or nothing.
-        awaits_all_reduce: Whether the script has put off HSDP's all-reduce. The sync then lasts until that has run.
+        weight_codec: The codec for gathering weights under `weights=int8`, or else `None`.
+        startup_note: A sentence about the codecs' kernels for the start-up message, or an empty string.
+        awaits_all_reduce: Whether the script has put off HSDP's all-reduce with `set_requires_all_reduce(False)`. All
+            backward passes up to the one that runs the all-reduce then count as one step.
     """
 
     def __init__(
@@ -50,9 +55,9 @@ class Compression:
         self.rounding = WeightRounding()
         has_levels = runs_hierarchically(mesh.topology, within_node)
         self._intra_node = intra_node_codec(within_node) if has_levels and within_node not in UNROUNDED else None
-        # Now, rather than in the middle of a backward pass that `auto` may be timing.
+        # The kernels are loaded now, and not in the middle of a backward pass that `auto` may be timing.
         codecs = filter(None, (*self._codecs.values(), self.weight_codec, self._intra_node))
-        self.remark = max((codec.load_kernels(device) for codec in codecs), default="")
+        self.startup_note = max((codec.load_kernels(device) for codec in codecs), default="")
         for codec in self._codecs.values():
             policy.note_codec(codec)
         self.sampler = ErrorSampler(stats, device, settings.has_hook, policy, mesh)
@@ -60,7 +65,11 @@ class Compression:
         self.awaits_all_reduce = False
 
     def connect(self, params: ParameterGroup) -> None:
-        """Has the backend set up what the collectives of `params` will need."""
+        """
+        Sets up, before training starts, the connections that the compressed collectives of `params` will need.
+
+        All ranks must call it.
+        """
         for codec in self._codecs.values():
             for group, between_replicas in ((params.shard_group, False), (params.replicate_group, True)):
                 if group is not None and (own := self.codec_for(params, codec, between_replicas)):
@@ -69,37 +78,74 @@ class Compression:
             self.for_weights(params.shard_group, self.weight_codec).connect()
 
     def _is_intra_node(self, params: ParameterGroup, between_replicas: bool) -> bool:
+        """
+        Returns whether the option `within_node`, and not the hook, chooses the codec for this traffic.
+
+        That is so under HSDP on several machines, if the traffic stays inside a machine and `within_node` is not
+        "flat".
+        """
         is_hybrid = params.shard_group is not None and params.replicate_group is not None
         return is_hybrid and self._within_node != "flat" and self.mesh.is_intra_node[between_replicas]
 
     def may_round(self, params: ParameterGroup, between_replicas: bool = False) -> bool:
-        """Whether to compress the traffic between shards or between replicas. Within a machine, `within_node` says."""
+        """
+        Returns whether one kind of the parameter group's traffic can be compressed.
+
+        The answer is no if there is no such traffic, or if torch does not let us replace its collective. HSDP's
+        traffic inside one of several machines is compressed only if the option `within_node` asks for that.
+
+        Args:
+            between_replicas: Whether the question is about HSDP's all-reduce between replicas. If not, it is about the
+                reduce-scatter and all-gather between shards.
+        """
         exists = params.takes_all_reduce if between_replicas else params.shard_group is not None
         return exists and (self._intra_node is not None or not self._is_intra_node(params, between_replicas))
 
     def codec_for(self, params: ParameterGroup, hook: Codec | None, between_replicas: bool = False) -> Codec | None:
-        """The codec of that traffic's gradients under `hook`, unless FSDP2 is to send them itself."""
+        """
+        Returns the codec for the group's gradients in the reduce-scatter or, with `between_replicas`, in the
+        all-reduce.
+
+        The result is normally `hook`, the hook's codec. For HSDP's traffic inside a machine, it is the codec that
+        `within_node` names. It is `None` if FSDP2's own collective is to send the gradients exactly.
+        """
         if hook is None or not self.may_round(params, between_replicas):
             return None
         return self._intra_node if self._is_intra_node(params, between_replicas) else hook
 
     def for_gradients(self, group: dist.ProcessGroup, codec: Codec, between_replicas: bool) -> PerTensorCollective:
-        within_node = self._within_node if between_replicas else for_shards(self._within_node)
+        """Returns a new collective that averages gradients over `group` with `codec`."""
+        within_node = self._within_node if between_replicas else within_node_for_shards(self._within_node)
         return PerTensorCollective(self.mesh.transport(group), codec, self.stats.timing, within_node, self._policy)
 
     def for_weights(self, group: dist.ProcessGroup, codec: Codec) -> Collective:
-        return make_collective(self.mesh.transport(group), codec, self.stats.timing, for_shards(self._within_node))
+        """Returns a new collective that all-gathers weights over `group` with `codec`."""
+        return make_collective(
+            self.mesh.transport(group), codec, self.stats.timing, within_node_for_shards(self._within_node)
+        )
 
     def count_plain(self, group: dist.ProcessGroup, amount: float, is_sent: bool, is_all_reduce: bool = False) -> None:
-        """Counts the bytes that plain FSDP2 sends. With `is_sent`, they did travel that way."""
+        """
+        Adds `amount` to the bytes that FSDP2 would have sent without compression, which the statistics compare with.
+
+        Args:
+            is_sent: Whether FSDP2's own collective did run, so that the bytes also count as sent.
+            is_all_reduce: Whether the collective is an all-reduce. That affects the share that crosses between
+                machines.
+        """
         transport = self.mesh.transport(group)
         fraction = transport.all_reduce_fraction if is_all_reduce else transport.ring_fraction
         self.stats.count_plain(amount, fraction)
         if is_sent:
             transport.count(amount, fraction)
 
-    def join_sync(self) -> tuple[GradientSync, Codec | None]:
-        """This backward pass, and the codec of the hook if it has one."""
+    def current_sync(self) -> tuple[GradientSync, Codec | None]:
+        """
+        Returns the record of this backward pass's gradient exchange, and the hook's codec, which may be `None`.
+
+        Every reduction calls it. The first call of a backward pass starts the record, and lets `auto` choose its
+        codec. That call may run collectives, so all ranks must make it.
+        """
         if self._sync is None:
             if self._tuner:
                 refuse_capture(self.device, "The auto hook")
@@ -111,7 +157,12 @@ class Compression:
         return self._sync, self._codecs.get(self._tuner.current if self._tuner else self._hook)
 
     def finish_sync(self) -> None:
-        """Called at the end of every backward pass, also of one that sent no gradient."""
+        """
+        Ends the record that `current_sync` started, and counts one step in the statistics.
+
+        It is called at the end of every backward pass. It does nothing if no gradient was sent, or if HSDP's
+        all-reduce has been put off.
+        """
         if self._sync is not None and not self.awaits_all_reduce:
             self._sync.end, self._sync = Timestamp(self.device), None
             self.sampler.finish()

@@ -1,4 +1,4 @@
-"""Every private part of FSDP2 that the hooks rely on. Look here first when torch changes."""
+"""Holds every use of FSDP2's private names. Look here first when a new version of torch breaks the feature."""
 
 import inspect
 import sys
@@ -19,7 +19,7 @@ _DEFAULT_COMMS = ("DefaultReduceScatter", "DefaultAllGather", "DefaultAllReduce"
 
 
 class Comm(Protocol):
-    """A collective, as FSDP2 calls it."""
+    """The interface of a collective that FSDP2 calls: it allocates its buffers, and is then called to run."""
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor: ...
 
@@ -27,20 +27,30 @@ class Comm(Protocol):
 
 
 def takes_custom_collectives() -> bool:
-    """Whether this torch is new enough. If a later one lacks the method, `read_fsdp_names` finds that."""
+    """
+    Returns whether this torch lets a program replace FSDP2's reduce-scatter and all-gather, as 2.9 and later do.
+
+    The answer is also yes for a later torch that has lost the method, so that `read_fsdp_names` reports the change.
+    """
     return hasattr(FSDPModule, "set_custom_reduce_scatter") or is_torch_version(">=", "2.9")
 
 
 def takes_custom_all_reduce() -> bool:
+    """Returns whether this torch lets a program replace HSDP's all-reduce between replicas, as 2.16 and later do."""
     return hasattr(FSDPModule, "set_custom_all_reduce")
 
 
 def read_fsdp_names(model: nn.Module) -> None:
-    """Reads each private name that this file needs, for `check_torch`. It finds the classes' properties by itself."""
+    """
+    Reads each private name of FSDP2 that this file uses, so that a missing name raises `AttributeError` at start-up.
+
+    `check_torch` calls it, and turns that error into a clear message. Every property of `ParameterGroup` and
+    `ShardedParameter` is read too, so a new property needs no entry here.
+    """
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
     attrgetter("set_custom_reduce_scatter", "set_custom_all_gather", "set_all_reduce_hook")(FSDPModule)
-    attrgetter(*_DEFAULT_COMMS[: 2 + takes_custom_all_reduce()])(_fsdp_collectives)
+    attrgetter(*(_DEFAULT_COMMS if takes_custom_all_reduce() else _DEFAULT_COMMS[:2]))(_fsdp_collectives)
     if "fsdp_params" not in inspect.signature(_fsdp_collectives.foreach_reduce).parameters:
         raise AttributeError("`foreach_reduce` has no argument `fsdp_params`")
     for group in parameter_groups_of(model):
@@ -50,18 +60,18 @@ def read_fsdp_names(model: nn.Module) -> None:
 
 
 def is_default(comm: Comm) -> bool:
-    """Whether `comm` is FSDP2's own."""
+    """Returns whether `comm` is one of FSDP2's default collectives, and not one that a program has set."""
     return type(comm).__name__ in _DEFAULT_COMMS
 
 
 class ShardedParameter:
     """
-    A parameter that FSDP2 manages.
+    Describes one parameter that FSDP2 manages. It wraps torch's private `FSDPParam`.
 
     Attributes:
-        shape: Its own, or under tensor parallelism that of this rank's slice.
-        shard_shape: That of each rank's shard, with the padding that makes them equal.
-        places: Each module that holds it, with its name there.
+        shape: The shape before FSDP2's sharding. Under tensor parallelism, that is the shape of this rank's slice.
+        shard_shape: The shape of each rank's shard, including the padding that makes all shards the same size.
+        places: Each module that holds the parameter, with the parameter's name there. A tied parameter has several.
     """
 
     def __init__(self, managed: Any) -> None:
@@ -85,13 +95,19 @@ class ShardedParameter:
 
     @property
     def gathered_dtype(self) -> torch.dtype:
-        """The type in which it is all-gathered. Until the first forward pass, FSDP2 only declares the attribute."""
+        """
+        The dtype in which the parameter is all-gathered: the mixed precision policy's, or else the parameter's own.
+
+        FSDP2 sets the policy's dtype only in the first forward pass. Before that, this is the parameter's own dtype.
+        """
         is_pending = "param_dtype" in type(self._managed).__annotations__ and not hasattr(self._managed, "param_dtype")
         return self.dtype if is_pending else self._managed.param_dtype or self.dtype
 
     @property
     def gradient_dtype(self) -> torch.dtype:
-        """The type in which its gradient reaches the reduce-scatter, unless another in its group has a wider one."""
+        """
+        The dtype in which the gradient reaches the reduce-scatter, unless another in its group has a wider dtype.
+        """
         policy = self._managed.mp_policy
         # Before torch 2.15, the default was the type that the model computes in.
         default = self._managed.sharded_param.grad_dtype if is_torch_version(">=", "2.15") else None
@@ -99,17 +115,20 @@ class ShardedParameter:
 
     @property
     def gathers_itself(self) -> bool:
-        """Whether it is of a tensor subclass that chooses what is gathered, as torchao's are."""
+        """Whether the parameter is a tensor subclass that decides what FSDP2 gathers for it, as torchao's do."""
         return hasattr(self._managed._sharded_local_tensor, "fsdp_pre_all_gather")
 
 
 class ParameterGroup:
     """
-    The parameters that FSDP2 gathers and reduces together: those of one call of `fully_shard`.
+    The parameters that FSDP2 gathers and reduces together, which are those of one call of `fully_shard`.
+
+    It wraps torch's private `FSDPParamGroup`, and has nothing to do with an optimizer's parameter groups.
 
     Attributes:
-        shard_group: The ranks that they are sharded over, if there are several.
-        replicate_group: Under HSDP, the ranks that hold the same shard, if there are several.
+        shard_group: The process group that the parameters are sharded over, or `None` if that is a single rank.
+        replicate_group: Under HSDP, the process group of the ranks that hold the same shard. It is `None` if there is
+            only one replica.
     """
 
     def __init__(self, module: FSDPModule, group: Any) -> None:
@@ -125,17 +144,19 @@ class ParameterGroup:
 
     @property
     def takes_all_reduce(self) -> bool:
-        """Whether it has an all-reduce between replicas, and torch lets that be replaced."""
+        """Whether the group has an all-reduce between replicas, and this torch lets us replace that all-reduce."""
         return self.replicate_group is not None and takes_custom_all_reduce()
 
     @property
-    def is_alone(self) -> bool:
-        """Whether its module has no other group, as FSDP2 demands of one with collectives of its own."""
+    def is_only_group_of_module(self) -> bool:
+        """Whether the module has no other parameter group. FSDP2 accepts custom collectives only for such a module."""
         return len(_groups_of(self.module)) == 1
 
     @property
     def comms(self) -> list[Comm]:
-        """Its reduce-scatter, its all-gather, and its all-reduce if it `takes_all_reduce`."""
+        """
+        The group's current collectives: the reduce-scatter, the all-gather and, if `takes_all_reduce`, the all-reduce.
+        """
         between_replicas = [self._group._all_reduce_comm] if self.takes_all_reduce else []
         return [self._group._reduce_scatter_comm, self._group._all_gather_comm, *between_replicas]
 
@@ -144,8 +165,8 @@ class ParameterGroup:
         return self._group.gradient_divide_factor
 
     @property
-    def all_reduces(self) -> bool:
-        """Whether HSDP's all-reduce follows the reduce-scatter."""
+    def runs_all_reduce(self) -> bool:
+        """Whether HSDP's all-reduce follows the reduce-scatter. `set_requires_all_reduce(False)` makes this false."""
         return self._group.all_reduce_grads
 
     @property
@@ -163,16 +184,32 @@ class ParameterGroup:
 
     @property
     def training_state(self) -> str:
-        """`FORWARD` or `PRE_BACKWARD` while it gathers for that pass, also ahead of time."""
+        """
+        The name of FSDP2's state for this group.
+
+        It is "FORWARD" while the weights are gathered for a forward pass, and "PRE_BACKWARD" while they are gathered
+        for a backward pass. That also holds when they are prefetched.
+        """
         return self._group._training_state.name
 
     @property
     def is_partly_resharded(self) -> bool:
-        """Whether `reshard_after_forward` is a number, and the next all-gather is among that many ranks."""
+        """
+        Whether the weights are sharded over fewer ranks at present, because `reshard_after_forward` is a number.
+
+        The next all-gather is then among only that many ranks.
+        """
         return self._group.is_sharded_post_forward
 
     def reduced_parameters(self) -> tuple[ShardedParameter, ...]:
-        """The parameters in the running reduction, in order. FSDP2 passes none, so this reads its frame."""
+        """
+        Returns the parameters whose gradients are in the reduction that FSDP2 is running, in their order in the
+        buffer.
+
+        It must be called from within that reduction. FSDP2 leaves out frozen and unused parameters, and passes a
+        custom collective only the flat tensor. The list exists only as an argument of FSDP2's `foreach_reduce`, so
+        this method walks the call stack to read it there.
+        """
         frame = sys._getframe()
         while frame.f_code.co_name != "foreach_reduce":
             if frame.f_back is None:
@@ -182,13 +219,20 @@ class ParameterGroup:
 
 
 def _groups_of(module: FSDPModule) -> list[Any]:
+    """
+    Returns torch's parameter groups of `module`. Older versions of torch keep at most one, and newer ones a list.
+    """
     state: Any = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]
 
 
 def is_root(module: Any) -> bool:
-    """Whether no other FSDP2 module calls it. Before the first forward pass, that is true of all."""
+    """
+    Returns whether `module` is an outermost FSDP2 module, which no other FSDP2 module calls.
+
+    FSDP2 finds that out in the first forward pass. Until then, the result is true for every module.
+    """
     return module._get_fsdp_state()._is_root is not False
 
 
@@ -197,15 +241,19 @@ def fsdp_modules(model: nn.Module) -> Iterator[FSDPModule]:
 
 
 def parameter_groups_of(model: nn.Module) -> list[ParameterGroup]:
-    """All parameter groups in `model`. Modules that were sharded as a list have one in common."""
+    """
+    Returns all FSDP2 parameter groups in `model`, each once. Modules that were sharded as a list share one group.
+    """
     modules = {group: module for module in fsdp_modules(model) for group in _groups_of(module)}
     return [ParameterGroup(module, group) for group, module in modules.items()]
 
 
 def after_each_backward(module: FSDPModule, callback: Callable[[], None]) -> None:
     """
-    Runs `callback`, in place of any earlier one, once FSDP2 has finished a backward pass whose root is `module`.
-    Autograd's own callbacks would also run at the end of each reentrant checkpoint.
+    Arranges for `callback` to run whenever FSDP2 has finished a backward pass whose root is `module`.
+
+    The callback replaces any that an earlier call has set. It is attached to FSDP2's own final callback, because one
+    queued with autograd would also run at the end of each reentrant activation checkpoint.
     """
     state: Any = module._get_fsdp_state()
 
@@ -215,11 +263,13 @@ def after_each_backward(module: FSDPModule, callback: Callable[[], None]) -> Non
             callback()
 
     state._root_post_backward_final_callback = partial(finish, type(state)._root_post_backward_final_callback, False)
-    # A script may choose to end the pass itself. Some reduce-scatters then run only in this method.
+    # A script may choose to end the backward pass itself, with `finalize_backward`. Some reduce-scatters then run only
+    # in that method, so the callback must follow it instead.
     if hasattr(state, "finalize_backward"):
         state.finalize_backward = partial(finish, type(state).finalize_backward, True)
 
 
 def forget_after_each_backward(module: FSDPModule) -> None:
+    """Removes the callback that `after_each_backward` has set on `module`, if there is one."""
     for name in ("_root_post_backward_final_callback", "finalize_backward"):
         vars(module._get_fsdp_state()).pop(name, None)

@@ -1,4 +1,4 @@
-"""The handle of an FSDP2 model. It replaces the collectives of each parameter group, and says which stay exact."""
+"""Installs the compressed collectives on an FSDP2 model, and tells the user which traffic stays exact."""
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
@@ -38,11 +38,15 @@ _OLD_TORCH = f"compressing between replicas needs torch 2.16 or later, and this 
 
 
 class FSDP2Handle(Handle):
-    """The handle of a model that `fully_shard` has sharded. With no hook and no statistics, it touches nothing."""
+    """
+    Attaches a hook and statistics to a model that `fully_shard` has sharded, and can take them off again.
+
+    Both work by replacing the collectives of each parameter group. If neither is asked for, the model is left alone.
+    """
 
     parallelism = "FSDP2"
     traffic = ("gradients", "weights")
-    # Whether the option `weights` would send less over the slow link. It is known once the model is measured.
+    # Whether the option `weights` would send less over the slow link. It is set when the collectives are replaced.
     can_round_weights = False
 
     def __init__(self, model: nn.Module, settings: Settings, notices: Notices) -> None:
@@ -61,7 +65,7 @@ class FSDP2Handle(Handle):
         if not meshes:
             return group, torch.accelerator.current_accelerator() or torch.device("cpu")
         mesh = max(meshes, key=lambda mesh: mesh.size())
-        # Ranks outside the model's mesh may be preparing something else.
+        # Ranks outside the model's mesh may be preparing something else, so they must not be waited for.
         if mesh.size() < group.size():
             group = max(mesh.get_all_groups(), key=lambda group: group.size())
         if mesh.device_type == "cpu":
@@ -75,19 +79,27 @@ class FSDP2Handle(Handle):
         return model
 
     def install_hook(self, settings: Settings) -> None:
+        """
+        Replaces the model's collectives with compressed ones, as `settings` ask. Every rank must call it.
+
+        If the hook cannot work under FSDP2, this warns and leaves the model as it is. It also warns of each part of
+        the traffic that stays exact.
+        """
         if not settings.compresses:
             return
         if (weights := settings.option("weights")) not in ("exact", "int8"):
             raise ValueError(f"`weights={weights}` is for a sharded optimizer's updates. Under FSDP2, use `int8`.")
-        if reason := _why_refused(settings) or self._why_idle():
+        if reason := _why_refused(settings) or self._why_nothing_is_replaceable():
             self.notices.warn(f"The DDP communication hook {settings.describe()} has no effect under FSDP2: {reason}.")
             self.settings = settings.without_hook()
             return
         self.settings, groups = settings, parameter_groups_of(self._root)
         compression = self._replace_collectives(groups)
-        if what := _acts_on(settings, compression, [group for group in groups if not _why_exact(group)]):
+        if what := _describe_compressed_traffic(
+            settings, compression, [group for group in groups if not _why_left_exact(group)]
+        ):
             self.has_hook, route = True, announce_route(settings, self.topology, self.notices)
-            self._announce(f"It acts on FSDP2's {what}.", route, compression.remark)
+            self._announce(f"It acts on FSDP2's {what}.", route, compression.startup_note)
         self.notices.warn(*_caveats(settings, groups))
         if settings.compressing_options and not self.can_round_weights:
             self.notices.warn(
@@ -96,35 +108,47 @@ class FSDP2Handle(Handle):
             )
 
     def measure(self) -> None:
+        """
+        Replaces the collectives, unless a hook already has, so that their traffic is counted. Every rank must call it.
+        """
         if self.is_measured:
             return
-        if reason := self._why_idle():
+        if reason := self._why_nothing_is_replaceable():
             self.notices.warn(
                 f"Measuring the traffic, as `ddp_comm_report` does, has no effect under FSDP2: {reason}."
             )
         else:
             self._replace_collectives(parameter_groups_of(self._root))
 
-    def _why_idle(self) -> str | None:
-        """Why no collective can be replaced, if none can. Every rank must call it."""
+    def _why_nothing_is_replaceable(self) -> str | None:
+        """
+        Returns the reason why none of the model's collectives can be replaced, or `None` if some can.
+
+        Every rank must call it, because the ranks check their torch together.
+        """
         if not takes_custom_collectives():
             return f"it needs torch 2.9 or later, and this is {torch.__version__}"
         self.check_torch(lambda: read_fsdp_names(self._root))
-        reasons = list(map(_why_exact, parameter_groups_of(self._root))) or ["the model has no sharded parameter"]
+        reasons = list(map(_why_left_exact, parameter_groups_of(self._root))) or ["the model has no sharded parameter"]
         return reasons[0] if all(reasons) else None
 
     def _replace_collectives(self, groups: Sequence[ParameterGroup]) -> Compression:
-        hooked = [group for group in groups if not _why_exact(group)]
+        """
+        Installs our collectives on each of `groups` that can take them, and returns the `Compression` that they share.
+
+        Every rank must call it. Removing the handle restores FSDP2's own collectives.
+        """
+        hooked = [group for group in groups if not _why_left_exact(group)]
         dimensions = max((_dimensions(group) for group in hooked), key=lambda each: (len(each), each[0].size()))
-        mesh, self.group = Mesh(dimensions, self.device, self.meter.count_bytes), dimensions[0]
+        mesh, self.group = Mesh(dimensions, self.device, self.counters.count_bytes), dimensions[0]
         exclusion, names = Exclusion(self.settings.option("exclude")), _names(self._root, hooked)
         infos = {each: TensorInfo(key, exclusion.covers(names[each])) for key, each in enumerate(names)}
         policy = CodecPolicy({key: own[0] for key, own in enumerate(names.values())}, self.notices)
-        compression = Compression(self.settings, mesh, self.device, self.meter, policy)
+        compression = Compression(self.settings, mesh, self.device, self.counters, policy)
         self.topology, self.is_measured = mesh.topology, True
         self.can_round_weights = any(map(compression.may_round, hooked))
         if not any(compression.may_round(group, between) for group in hooked for between in (False, True)):
-            self.obstacle = _OLD_TORCH
+            self.no_compression_reason = _OLD_TORCH
         for group in {tuple(_dimensions(group)): group for group in hooked}.values():
             compression.connect(group)
         self.notices.warn(*exclusion.warnings())
@@ -138,7 +162,8 @@ class FSDP2Handle(Handle):
         return compression
 
     def _watch_forward(self, module: nn.Module, rounding: WeightRounding) -> None:
-        # The removable handle holds the module only weakly, as this handle must.
+        """Lets `rounding` see each forward pass of `module` before FSDP2 gathers the weights for it."""
+        # This object must not keep the model alive. torch's `RemovableHandle` refers to the hooks only weakly.
         self._undo.callback(module.register_forward_pre_hook(rounding.before_forward, prepend=True).remove)
 
     def _restore_collectives(self) -> None:
@@ -149,35 +174,45 @@ class FSDP2Handle(Handle):
                 forget_after_each_backward(module)
 
     def _gradient_types(self) -> set[torch.dtype]:
-        hooked = [group for group in parameter_groups_of(self._root) if not _why_exact(group)]
+        """Returns the dtypes in which gradients reach our collectives. Each parameter group uses its widest dtype."""
+        hooked = [group for group in parameter_groups_of(self._root) if not _why_left_exact(group)]
         by_group = [[each.gradient_dtype for each in group.parameters if each.requires_grad] for group in hooked]
         return {reduce(torch.promote_types, types) for types in by_group if types}
 
 
 def _dimensions(group: ParameterGroup) -> list[dist.ProcessGroup]:
+    """Returns those of the group's `shard_group` and `replicate_group` that exist, in that order."""
     return [each for each in (group.shard_group, group.replicate_group) if each is not None]
 
 
-def _acts_on(settings: Settings, compression: Compression, groups: Sequence[ParameterGroup]) -> str:
-    """Names the traffic that is compressed, if any is."""
+def _describe_compressed_traffic(
+    settings: Settings, compression: Compression, groups: Sequence[ParameterGroup]
+) -> str:
+    """Returns words for the start-up message, such as "gradients and weights", or "" if nothing is compressed."""
     shards, replicas = (any(compression.may_round(group, between) for group in groups) for between in (False, True))
     where = {(True, True): " within and between replicas", (False, True): " between replicas"}.get((shards, replicas))
-    gradients = [f"gradients{where or ''}"] * (settings.has_hook and (shards or replicas))
-    return " and ".join(gradients + ["weights"] * (shards and bool(settings.compressing_options)))
+    parts = []
+    if settings.has_hook and (shards or replicas):
+        parts.append(f"gradients{where or ''}")
+    if shards and settings.compressing_options:
+        parts.append("weights")
+    return " and ".join(parts)
 
 
 def _replace(compression: Compression, group: ParameterGroup, infos: TensorInfos) -> None:
-    # A submodule may have had a handle of its own.
+    """Puts our collectives in place of those of one parameter group."""
+    # The group may already have replacements, if its submodule was given a handle of its own.
     _restore(group)
     kinds = ReduceScatter, AllGather, AllReduce
     comms: list = [kind(compression, group, infos, native) for kind, native in zip(kinds, group.comms)]
-    # The script's own hook stays.
+    # An all-reduce that cannot be replaced is timed by a hook, unless the script has set a hook of its own.
     if group.replicate_group is not None and not group.takes_all_reduce and group.all_reduce_hook is None:
         group.module.set_all_reduce_hook(comms[0].after_all_reduce)
     group.set_comms(*comms)
 
 
 def _restore(group: ParameterGroup) -> None:
+    """Gives a parameter group back the collectives that `_replace` took from it, if it took any."""
     if isinstance(getattr(group.all_reduce_hook, "__self__", None), Replacement):
         group.remove_all_reduce_hook()
     if any(isinstance(comm, Replacement) for comm in group.comms):
@@ -185,21 +220,24 @@ def _restore(group: ParameterGroup) -> None:
 
 
 def _native_comms(group: ParameterGroup) -> list:
+    """Returns the collectives that the parameter group would have without our replacements."""
     return [comm.native if isinstance(comm, Replacement) else comm for comm in group.comms]
 
 
 def _why_refused(settings: Settings) -> str | None:
+    """Returns the reason why the hook that `settings` name cannot work under FSDP2, or `None` if it can."""
     if settings.built_in is None:
         return "a hook of your own takes DDP's buckets, and FSDP2 has none. Use `int8` or `int4`"
-    if not settings.built_in.scatters:
+    if not settings.built_in.supports_reduce_scatter:
         return "PowerSGD needs the whole average on every rank. Use `int8` or `int4`"
     return None
 
 
-def _why_exact(group: ParameterGroup) -> str | None:
+def _why_left_exact(group: ParameterGroup) -> str | None:
+    """Returns the reason why the collectives of `group` are not replaced, or `None` if they can be."""
     if group.shard_group is None and not group.takes_all_reduce:
         return "the parameters are sharded over one rank only" if group.replicate_group is None else _OLD_TORCH
-    if not group.is_alone:
+    if not group.is_only_group_of_module:
         return "torch takes no hook for a module whose parameters are on several meshes"
     if not all(map(is_default, _native_comms(group))):
         return "the script has set collectives of its own"
@@ -207,7 +245,7 @@ def _why_exact(group: ParameterGroup) -> str | None:
 
 
 def _names(model: nn.Module, groups: Sequence[ParameterGroup]) -> dict[ShardedParameter, list[str]]:
-    """Each parameter's names, of which a tied one has several."""
+    """Returns each parameter's full names in `model`, such as "layers.0.weight". A tied parameter has several."""
     prefixes: dict[nn.Module, list[str]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         prefixes.setdefault(module, []).append(f"{prefix}." if prefix else "")
@@ -219,9 +257,10 @@ def _names(model: nn.Module, groups: Sequence[ParameterGroup]) -> dict[ShardedPa
 
 
 def _caveats(settings: Settings, groups: Sequence[ParameterGroup]) -> Iterator[str]:
+    """Yields a warning for each part of the traffic that stays exact, and for each setting that has no effect."""
     for group in groups:
         name = type(group.module).__name__.removeprefix("FSDP")
-        if reason := _why_exact(group):
+        if reason := _why_left_exact(group):
             yield f"The traffic of {name} stays exact: {reason}."
         elif settings.compressing_options and any(parameter.gathers_itself for parameter in group.parameters):
             yield f"`weights=int8` has no effect on {name}, whose weights choose themselves how they are gathered."

@@ -1,4 +1,4 @@
-"""The ranks of an FSDP2 model: those that it is sharded over, and under HSDP its replicas."""
+"""Describes the ranks of an FSDP2 model: those that the model is sharded over and, under HSDP, its replicas."""
 
 from functools import cached_property
 
@@ -14,13 +14,17 @@ from ...runtime.transport import ByteCounter, Transport
 
 class Mesh:
     """
-    All its ranks must construct it together.
+    The ranks that train one FSDP2 model, seen as a grid with one row for each replica.
+
+    All of those ranks must construct the mesh together.
 
     Args:
-        groups: The group that the model is sharded over, that of its replicas, or both in that order.
+        groups: The process group that the model is sharded over, the group of its replicas, or both in that order.
+        count: A function that adds the bytes sent to the statistics.
 
     Attributes:
-        topology: That of all its ranks.
+        topology: Says which machine each rank of the mesh is on.
+        rank: This rank's index in the mesh, counted row by row.
     """
 
     def __init__(self, groups: list[dist.ProcessGroup], device: torch.device, count: ByteCounter) -> None:
@@ -31,7 +35,7 @@ class Mesh:
         self.rank = groups[0].rank() + sum(groups[0].size() * group.rank() for group in groups[1:])
 
     def transport(self, group: dist.ProcessGroup) -> Transport:
-        """All ranks of `group` must make the first call together."""
+        """Returns the `Transport` of `group`. The first call for a group is a collective of all that group's ranks."""
         if group not in self._transports:
             topology = Topology.discover(group, self._device)
             self._transports[group] = Transport(group, topology, self._count, self._device)
@@ -39,13 +43,20 @@ class Mesh:
 
     @cached_property
     def is_intra_node(self) -> tuple[bool, bool]:
-        """Whether the traffic between shards, and that between replicas, stays inside each of several machines."""
+        """
+        Two flags: whether traffic between shards stays inside a machine, and whether traffic between replicas does.
+
+        Both are false unless the mesh has two dimensions and spans several machines.
+        """
         if len(self._groups) == 1 or len(self.topology.nodes) == 1:
             return False, False
         nodes = numpy.reshape(self.topology.node_of, (-1, self._groups[0].size()))
         return bool((nodes == nodes[:, :1]).all()), bool((nodes == nodes[:1]).all())
 
     def all_reduce(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Work:
+        """
+        All-reduces `tensor` over the whole mesh, one dimension after the other, and returns the last one's `Work`.
+        """
         for transport in self._dimensions[:-1]:
             transport.all_reduce(tensor, operation).wait()
         return self._dimensions[-1].all_reduce(tensor, operation)
