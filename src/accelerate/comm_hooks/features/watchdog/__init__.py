@@ -1,14 +1,19 @@
 """
-The watchdog makes a job on several machines start, or say what is wrong and where. It runs in every job that has a
-`ddp_*` setting, and has four parts:
+The watchdog explains why a distributed job does not start, why it hangs, or that its ranks hold different weights.
 
-- `interface` has gloo use the network interface that reaches the main machine.
-- `start` says which machines have not joined.
-- `monitor` says which ranks a waiting rank waits for. It learns that from the `heartbeat` of each rank.
-- `drift` compares the weights of the ranks.
+It runs in every job that has a `ddp_*` setting, and has four parts:
 
-The parts talk through the store that torch has opened already, in JSON. The rest of accelerate calls `launch`
-before the process group exists, and `entry` afterwards.
+- `interface.py` makes gloo use the network interface that reaches the main machine.
+- `start.py` prints which machines have not joined while torch waits for them.
+- `monitor.py` notices that this rank is stuck in a collective, and prints which ranks it is waiting for. For that,
+  each rank publishes its state regularly (`heartbeat.py`), and one rank compares the states (`roll_call.py`).
+- `drift.py` warns if the weights differ between ranks.
+
+The ranks exchange this information as JSON through the `TCPStore` that torch has opened for its own rendezvous. The
+store still works when a collective hangs.
+
+Start reading at the two modules that the rest of accelerate calls: `launch.py` before the process group exists, and
+`entry.py` afterwards.
 """
 
 from typing import TYPE_CHECKING

@@ -1,8 +1,9 @@
 """
-Tells, from another thread, where the training thread is and whether it is blocked in a collective.
+Finds out, from another thread, where the training thread is and whether it is blocked in a collective.
 
-It reads the call stacks, because nothing else knows the script's line, and because a script may wait in any of torch's
-collectives, which no hook sees. It also costs the training thread nothing.
+This module reads the call stacks of the process, and nothing else will do. Only the stack shows the script's current
+line. A script may also wait in any of torch's collectives, and no hook sees those calls. Reading the stack from
+another thread adds no code to the training thread.
 """
 
 import gc
@@ -16,19 +17,23 @@ from typing import NamedTuple
 from ...runtime.recorder_internals import has_unfinished_collective
 
 
-_COMMUNICATES = ("torch.distributed.", "accelerate.comm_hooks.")
-# These also wait inside C++ calls: DDP at the end of backward and in its forward pass, and functional collectives.
-_MAY_WAIT = (*_COMMUNICATES, "torch.autograd", "torch.nn.parallel.", "torch._ops", "torch.futures")
+_COMMUNICATION_MODULES = ("torch.distributed.", "accelerate.comm_hooks.")
+# The further modules wait inside C++ calls, where no `.wait(` is visible. DDP does so at the end of backward and in
+# its forward pass, and so do functional collectives.
+_WAITING_MODULES = (*_COMMUNICATION_MODULES, "torch.autograd", "torch.nn.parallel.", "torch._ops", "torch.futures")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Activity(NamedTuple):
     """
+    A snapshot of what the training thread is doing.
+
     Args:
-        place: The script's file and line, for people to read.
-        instruction: Stays the same for as long as the training thread is inside one call.
-        communicates: Whether any thread is waiting for a transfer.
-        is_blocked: Whether the training thread itself can go no further until a transfer has finished.
+        place: The script's file and line, as text for a message.
+        instruction: The id of the innermost frame's code object, and the frame's bytecode offset. The pair stays the
+            same while the training thread is inside one call.
+        communicates: Whether any thread of the process is waiting for a transfer.
+        is_blocked: Whether the training thread itself cannot continue until a transfer has finished.
     """
 
     place: str = ""
@@ -42,20 +47,24 @@ def _module(frame: FrameType) -> str:
 
 
 def _calls_wait(frame: FrameType) -> bool:
+    """Returns whether the source line that `frame` is executing contains a call of `.wait(...)`."""
     return ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
 
 
 def _waits_for_transfer(frame: FrameType) -> bool:
-    return _module(frame).startswith(_COMMUNICATES) and _calls_wait(frame)
+    """Returns whether `frame` belongs to `torch.distributed` or to this package, and is calling `.wait(...)`."""
+    return _module(frame).startswith(_COMMUNICATION_MODULES) and _calls_wait(frame)
 
 
 def _is_script(frame: FrameType) -> bool:
+    """Returns whether `frame` runs the user's code, and not the standard library or an installed package."""
     path = frame.f_code.co_filename
     is_installed = path.startswith((_STANDARD_LIBRARY, "<")) or "site-packages" in path or "dist-packages" in path
     return _module(frame) == "__main__" or not (is_installed or _module(frame).startswith(("accelerate.", "torch.")))
 
 
 def _place(innermost: FrameType) -> str:
+    """Returns the file and line of the user's innermost frame, and the library function that is running, if any."""
     frames = [frame for frame, _ in traceback.walk_stack(innermost)]
     script = next(filter(_is_script, frames), innermost)
     inside = "" if script is innermost else f", inside {_module(innermost)}.{innermost.f_code.co_name}"
@@ -63,9 +72,10 @@ def _place(innermost: FrameType) -> str:
 
 
 def _innermost_frames() -> dict[int, FrameType]:
+    """Returns the frame that each thread is executing, by thread id."""
     if sys.version_info >= (3, 11, 9) or not gc.isenabled():
         return sys._current_frames()
-    # In earlier releases, a garbage collection inside this call can deadlock (CPython's issue 106883).
+    # In earlier releases of Python, a garbage collection inside this call can deadlock (CPython's issue 106883).
     gc.disable()
     try:
         return sys._current_frames()
@@ -73,15 +83,21 @@ def _innermost_frames() -> dict[int, FrameType]:
         gc.enable()
 
 
-def activity_of(thread: int, on_cpu: bool, is_sure: bool) -> Activity:
+def activity_of(thread: int, on_cpu: bool, thorough: bool) -> Activity:
     """
+    Returns where a thread is in the user's script, and whether the thread is blocked in a collective.
+
+    The monitor's thread calls this function. The `Activity` is empty if the thread does not exist.
+
     Args:
-        thread: The identity of the training thread.
-        on_cpu: Whether the model is. On a GPU the host does not block in the collective, but in any later read.
-        is_sure: Whether to spend time on ruling out a collective that only seems to be unfinished.
+        thread: The `ident` of the training thread.
+        on_cpu: Whether the model is on the CPU. With a GPU, the host does not block in the collective itself but in
+            any later read from the device, so the thread can be blocked on any line.
+        thorough: Whether to read torch's whole list of collectives, which is slow. The quick check can take a finished
+            collective for an unfinished one.
     """
     frames = _innermost_frames()
-    # Our own frame would make a cycle with `frames`, which would keep the other threads' tensors alive.
+    # This function's frame would form a reference cycle with `frames`, and keep the other threads' tensors alive.
     frames = {key: each for key, each in frames.items() if each.f_globals is not globals()}
     frame = frames.get(thread)
     while frame is not None and _module(frame) == "threading":
@@ -90,6 +106,6 @@ def activity_of(thread: int, on_cpu: bool, is_sure: bool) -> Activity:
         return Activity()
     communicates = any(map(_waits_for_transfer, [frame, *frames.values()]))
     # A script that has started a collective with `async_op=True` may be busy with something else.
-    may_wait = not on_cpu or _module(frame).startswith(_MAY_WAIT) or _calls_wait(frame)
-    is_blocked = may_wait and (communicates or has_unfinished_collective(is_sure))
+    may_wait = not on_cpu or _module(frame).startswith(_WAITING_MODULES) or _calls_wait(frame)
+    is_blocked = may_wait and (communicates or has_unfinished_collective(thorough))
     return Activity(_place(frame), (id(frame.f_code), frame.f_lasti), communicates or is_blocked, is_blocked)

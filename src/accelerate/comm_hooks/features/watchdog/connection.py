@@ -1,4 +1,4 @@
-"""A connection to the store for a background thread, which may outlive the process that hosts the store."""
+"""A connection to the job's `TCPStore` for a background thread, which may outlive the store's process."""
 
 import json
 import socket
@@ -7,34 +7,38 @@ import torch.distributed as dist
 
 
 class StoreClosed(ConnectionError):
-    """The process that hosted the store has ended."""
+    """Raised when the store is used after the process that hosted it has ended."""
 
 
 class Connection:
     """
-    A client of the `TCPStore` at `host` and `port`. Opening it raises `OSError` or `RuntimeError` if nothing answers.
+    A separate client of the `TCPStore` at `host` and `port`, which reads and writes JSON under the watchdog's prefix.
 
-    In a healthy job, the store's process may end before the others. torch prints a C++ stack trace for any call after
-    that, so a second, idle socket is kept open to the same port, and its end tells that the store has gone.
+    The constructor raises `OSError` or `RuntimeError` if the store does not answer.
+
+    Even in a healthy job, the process that hosts the store may end before the other ranks. torch prints a C++ stack
+    trace for any call to the store after that. To avoid such a call, this class keeps a second, idle socket open to
+    the same port. When the other side has closed that socket, the methods raise `StoreClosed` without calling the
+    store.
     """
 
     def __init__(self, host: str, port: int, connect_seconds: float) -> None:
-        self._idle = socket.create_connection((host, port), connect_seconds)
-        self._idle.setblocking(False)
+        self._idle_socket = socket.create_connection((host, port), connect_seconds)
+        self._idle_socket.setblocking(False)
         self.address = f"{host}:{port}"
         try:
-            # A long timeout, as a call that times out ruins the connection, and a link that is down may return.
+            # The timeout is long because a call that times out ruins the connection, and a dead link may come back.
             self._root = dist.TCPStore(host, port, wait_for_workers=False, timeout=dist.constants.default_pg_timeout)
         except RuntimeError:
-            self._idle.close()
+            self._idle_socket.close()
             raise
         self._store = dist.PrefixStore("comm_hooks/watchdog", self._root)
 
     @property
     def store(self) -> dist.Store:
-        """The store, for one call. Raises `StoreClosed` if it has gone."""
+        """Returns the store, or raises `StoreClosed` if the store has gone. Read this property anew for each call."""
         try:
-            self._idle.recv(1)
+            self._idle_socket.recv(1)
         except BlockingIOError:
             return self._store
         except OSError:
@@ -45,27 +49,30 @@ class Connection:
         self.store.set(key, json.dumps(value))
 
     def read(self, key: str) -> object:
-        """The value that `write` has left, or `None`. Unlike `Store.get`, it does not wait for the key."""
-        # With two empty values, this changes nothing that exists, and returns the current value in one round trip.
+        """Returns the value that `write` stored, or `None`. Unlike `Store.get`, it does not wait for the key."""
+        # With two empty strings, `compare_set` changes no existing value, and returns that value in one round trip.
         return parse(self.store.compare_set(key, "", ""))
 
     def append(self, key: str, value: object) -> None:
+        """Adds `value` to the list under `key`. Several ranks may append to the same key."""
         self.store.append(key, json.dumps(value) + "\n")  # type: ignore[attr-defined]
 
     def read_appended(self, key: str) -> list:
+        """Returns all values that any rank has appended under `key` so far, without waiting for the key."""
         return [parse(line) for line in self.store.compare_set(key, "", "").splitlines()]
 
-    def has_foreign_key(self, key: str) -> bool:
-        """Whether torch itself has written `key`."""
+    def has_torch_key(self, key: str) -> bool:
+        """Returns whether `key` exists outside the watchdog's prefix, where torch writes its own keys."""
+        # Reading `self.store` raises if the store has gone.
         return self.store is not None and self._root.check([key])
 
     def close(self) -> None:
-        self._idle.close()
+        self._idle_socket.close()
         del self._root, self._store
 
 
 def parse(text: bytes) -> object:
-    """What a peer has written, or `None` if it is not JSON."""
+    """Decodes the JSON that a rank has written to the store. Returns `None` if `text` is not valid JSON."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

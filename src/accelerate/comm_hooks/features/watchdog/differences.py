@@ -1,19 +1,21 @@
-"""Finds, and puts into words, what differs between the fingerprints of the ranks."""
+"""Compares the fingerprints that the ranks took of their weights, and writes a warning for each difference."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .messages import listed
+from .messages import format_numbers
 
 
 class Fingerprint(NamedTuple):
     """
-    What one rank holds at one step.
+    A small summary of one rank's weights, learning rates and datasets at one step.
 
     Args:
-        shard: Ranks hold the same weights only if this text is the same. It is empty under DDP.
-        hashes: One for each parameter, or zero for a parameter that was left out.
-        rates: The learning rates of the last step.
+        rank: The global rank that took the fingerprint.
+        shard: Identifies the FSDP2 shard that the rank holds. Only ranks with the same `shard` are expected to hold
+            the same weights. It is empty under DDP.
+        hashes: A hash for each parameter. Zero stands for a parameter that was not hashed.
+        rates: The learning rates of the last optimizer step.
         dataset_sizes: The length of each prepared dataloader's dataset.
     """
 
@@ -24,25 +26,36 @@ class Fingerprint(NamedTuple):
     dataset_sizes: list[int]
 
 
-def _who_has_what(everyone: Sequence[Fingerprint], read: Callable[[Fingerprint], list]) -> str | None:
-    """As in "rank 0: 0.1; ranks 1, 2: 0.3", or `None` if the ranks agree or their lists cannot be paired."""
+def _describe_disagreement(everyone: Sequence[Fingerprint], read: Callable[[Fingerprint], list]) -> str | None:
+    """
+    Returns which ranks have which values, as in "rank 0: 0.1; ranks 1, 2: 0.3", for at most four different values.
+
+    `read` picks the list of values to compare from a fingerprint. The result is `None` if all ranks agree, or if their
+    lists differ in length and so cannot be compared.
+    """
     if len({len(read(each)) for each in everyone}) > 1:
         return None
     ranks: dict[str, list[int]] = {}
     for each in everyone:
         ranks.setdefault(", ".join(f"{value:.12g}" for value in read(each)), []).append(each.rank)
-    text = "; ".join(f"{listed('rank', alike)}: {values}" for values, alike in list(ranks.items())[:4])
+    text = "; ".join(f"{format_numbers('rank', alike)}: {values}" for values, alike in list(ranks.items())[:4])
     return text if len(ranks) > 1 else None
 
 
 def _differing_weights(everyone: Sequence[Fingerprint], names: Sequence[str]) -> str | None:
-    first_of: dict[str, Fingerprint] = {}
+    """
+    Returns a sentence that names the ranks whose weights differ and the first such parameter, or `None` if none do.
+
+    Each rank is compared with the lowest rank that holds the same shard. A rank with another number of parameters is
+    skipped, and so is a parameter that either of the two ranks did not hash.
+    """
+    first_by_shard: dict[str, Fingerprint] = {}
     ranks, references, tensors = [], set(), set()
     for each in sorted(everyone):
-        first = first_of.setdefault(each.shard, each)
-        pairs = (
-            enumerate(zip(first.hashes, each.hashes)) if len(each.hashes) == len(first.hashes) == len(names) else ()
-        )
+        first = first_by_shard.setdefault(each.shard, each)
+        if not len(each.hashes) == len(first.hashes) == len(names):
+            continue
+        pairs = enumerate(zip(first.hashes, each.hashes))
         if found := {index for index, (one, other) in pairs if one and other and one != other}:
             ranks.append(each.rank)
             references.add(first.rank)
@@ -51,28 +64,38 @@ def _differing_weights(everyone: Sequence[Fingerprint], names: Sequence[str]) ->
         return None
     others = f" and {len(tensors) - 1} more of {len(names)} tensors" if len(tensors) > 1 else ""
     return (
-        f"The weights of {listed('rank', ranks)} differ from those of {listed('rank', references)}, in "
-        f"`{names[min(tensors)]}`{others}"
+        f"The weights of {format_numbers('rank', ranks)} differ from those of {format_numbers('rank', references)}, "
+        f"in `{names[min(tensors)]}`{others}"
     )
 
 
 def differences(everyone: Sequence[Fingerprint], names: Sequence[str], when: str) -> dict[str, str]:
-    """Returns a warning for each kind of difference. `names` are the parameters', and `when` is as "after step 4"."""
+    """
+    Compares the fingerprints of all ranks, and returns the text of a warning for each kind of difference.
+
+    The key "training" is present if the weights differ or, under FSDP2, if the learning rates do. The key "data" is
+    present if the datasets differ in length.
+
+    Args:
+        everyone: One fingerprint from each rank.
+        names: The names of the parameters, in the order of the hashes.
+        when: The words for when the fingerprints were taken, such as "after step 4".
+    """
     found = {}
-    rates = _who_has_what(everyone, lambda each: each.rates)
+    rates = _describe_disagreement(everyone, lambda each: each.rates)
     if weights := _differing_weights(everyone, names):
         found["training"] = (
             f"{weights}, {when}. The ranks now train different models. The usual causes are another learning rate, "
             "precision, optimizer or checkpoint on one machine, a parameter that was unfrozen after `prepare`, and an "
             "update from gradients that were not averaged."
         ) + (f" Here the learning rates are not the same ({rates})." if rates else "")
-    # Under FSDP2 no two ranks may hold the same weights, and only the rates can tell.
+    # Under FSDP2 each rank may hold a different shard. Then only the learning rates can reveal a mistake.
     elif rates and everyone[0].shard:
         found["training"] = (
             f"The learning rates differ between ranks {when} ({rates}), so each rank updates its shard of the weights "
             "in another way. Give every machine the same arguments and the same checkpoint."
         )
-    if sizes := _who_has_what(everyone, lambda each: each.dataset_sizes):
+    if sizes := _describe_disagreement(everyone, lambda each: each.dataset_sizes):
         found["data"] = (
             f"The datasets of the prepared dataloaders differ in their numbers of samples ({sizes}). If one rank "
             "runs out of batches first, the job hangs or crashes. Give every machine the same data: "

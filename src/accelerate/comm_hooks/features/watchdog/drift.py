@@ -1,9 +1,14 @@
 """
 Warns if ranks that should hold the same weights do not.
 
-Each rank hashes its weights at steps 1, 2, 4, 8 and so on, and after a load. The hashes travel through the store, and
-the first rank compares them. There is no collective and no wait for a GPU, so a comparison cannot hang a job. A rank
-that misses a comparison only leaves that one undone.
+1. After steps 1, 2, 4, 8 and so on, and after weights were loaded, each rank hashes its parameters where they lie.
+2. Once the hashes have reached the host, the training thread queues them as a `Fingerprint`.
+3. The heartbeat's thread writes the fingerprint to the store.
+4. The first rank of the group compares the fingerprints when all ranks have written theirs.
+5. The training thread of the first rank issues a warning for each kind of difference, once.
+
+A comparison uses no collective and never waits for a GPU, so it cannot hang a job. If a rank misses a comparison, only
+that comparison is left undone.
 """
 
 import time
@@ -33,24 +38,31 @@ from .differences import Fingerprint, differences
 from .watchdog_internals import load_pre_hooks
 
 
-# A loop with no optimizer is compared from this step on. Until then, its optimizer may just not have stepped yet.
-_FIRST_STEP_BY_HAND = 4
-_MOST_PENDING = 16
-_MOST_WAIT_SECONDS = 0.5
+# A loop that updates the weights without an optimizer is compared from this step on. Before this step, the loop may
+# have an optimizer that has not stepped yet.
+_FIRST_STEP_WITHOUT_OPTIMIZER = 4
+_MAX_PENDING = 16
+_MAX_WAIT_SECONDS = 0.5
 _HOOK_KEY = "comm_hook_drift"
 
 
-class _Hook:
+class _WeakHook:
     """
-    A hook of a module, which holds its comparer weakly.
+    A module hook that calls a `Comparer`'s method without arguments, and does nothing once the comparer has gone.
+
+    Like `TransientHook` in `ddp/registration.py`, it leaves nothing of accelerate in a copy or a pickle of the model.
+    It differs in two ways. It holds the method weakly, so the hook does not keep the comparer alive. And
+    `torch.compile` is disabled for the whole of `__call__`, not only for the callback, so Dynamo traces no part of a
+    hook that every watched model has.
 
     Args:
-        inert: An object and the name of a harmless method of it. That method takes the hook's place in a copy or a
-            pickle of the model, which then loads without accelerate.
+        method: The bound method to call.
+        stand_in: An object and the name of a harmless method of that object. That method takes the hook's place in a
+            copy or a pickle of the model, which therefore loads without accelerate.
     """
 
-    def __init__(self, method: Callable[[], None], inert: tuple) -> None:
-        self._method, self._inert = weakref.WeakMethod(method), inert
+    def __init__(self, method: Callable[[], None], stand_in: tuple) -> None:
+        self._method, self._stand_in = weakref.WeakMethod(method), stand_in
 
     @torch.compiler.disable
     def __call__(self, *arguments: object) -> None:
@@ -58,11 +70,20 @@ class _Hook:
             method()
 
     def __reduce__(self) -> tuple:
-        return getattr, self._inert
+        return getattr, self._stand_in
 
 
-class _Taken(NamedTuple):
-    """A fingerprint whose hashes the device may still be computing. `when` is its key, and the words for it."""
+class _Snapshot(NamedTuple):
+    """
+    A fingerprint whose hashes the device may still be computing.
+
+    Args:
+        when: Words such as "after step 4". They appear in the warning, and are also part of the key in the store.
+        fingerprint: The fingerprint, with an empty list in place of the hashes.
+        hashes: The hashes, on their way to the host.
+        names: The names of the parameters, in the order of the hashes.
+        time: The value of `time.monotonic()` when the snapshot was taken.
+    """
 
     when: str
     fingerprint: Fingerprint
@@ -72,7 +93,12 @@ class _Taken(NamedTuple):
 
 
 def _replicated_part(parameter: Tensor) -> Tensor | None:
-    """What some other rank holds too, or `None` for a parameter that FSDP2 has only sharded."""
+    """
+    Returns the local values of `parameter` if another rank holds the same values, or else `None`.
+
+    An ordinary tensor is returned whole. Under FSDP2, the local shard is returned only if the device mesh replicates
+    the shard, as in HSDP.
+    """
     if not isinstance(parameter, DTensor):
         return parameter
     has_replicas = any(each.is_replicate() for each in parameter.placements)
@@ -80,20 +106,28 @@ def _replicated_part(parameter: Tensor) -> Tensor | None:
 
 
 def _shard_of(parameter: DTensor) -> str:
+    """Returns this rank's coordinates along the mesh dimensions that shard `parameter`. Replicas get equal text."""
     place = zip(parameter.device_mesh.get_coordinate() or (), parameter.placements)
     return str([index for index, placement in place if not placement.is_replicate()])
 
 
 class Comparer:
     """
-    Compares one model's weights. All ranks of `group` must construct it together.
+    Checks now and then that all ranks hold the same weights of one model, and warns on the first rank if they do not.
 
-    The weights are read when the first training forward pass after an optimizer's step begins. Ranks may differ by
-    design at other times: within a step under SAM or local steps, and in a sharded optimizer's own step hooks.
+    All ranks of `group` must construct a comparer together, because the constructor agrees on a key prefix through a
+    collective. The comparer then drives itself through hooks on the model and on the optimizers.
+
+    The weights are hashed at the start of the first training forward pass after an optimizer step. At other times the
+    ranks may differ by design: within a step under SAM (sharpness-aware minimization) or local steps, and in the step
+    hooks of a sharded optimizer.
 
     Args:
-        wake: Has the heartbeat's thread call `exchange` soon.
-        dataset_sizes: Returns the lengths of the datasets that the ranks are to share. It is asked once.
+        handle: The handle of the model.
+        group: The ranks whose weights are compared.
+        wake: Makes the heartbeat's thread call `exchange` soon.
+        dataset_sizes: Returns the lengths of the datasets that are divided among the ranks. Only the first fingerprint
+            calls it.
     """
 
     def __init__(
@@ -106,135 +140,168 @@ class Comparer:
         model = handle.model()
         assert model is not None
         self._handle, self._wake, self._dataset_sizes = weakref.ref(handle), wake, dataset_sizes
-        self._name = shared_name(group, handle.device)
-        self._is_first, self._others = group.rank() == 0, group.size() - 1
-        self._identities = set(map(id, handle.parameters))
+        self._key_prefix = shared_name(group, handle.device)
+        self._is_first, self._other_rank_count = group.rank() == 0, group.size() - 1
+        self._parameter_ids = set(map(id, handle.parameters))
         self._rates: list[float] = []
         self._has_optimizer = self._has_stepped = self._is_stepping = self._is_loaded = self._was_loaded = False
         self._updates = self._last_step = self._loads = 0
-        self._due, self._last_pass_synced = 1, True
-        self._on_device: deque[_Taken] = deque()
-        # Filled by the training thread, and emptied by the heartbeat's.
-        self._ready: deque[tuple[_Taken, Fingerprint]] = deque(maxlen=_MOST_PENDING)
-        self._posted: deque[tuple[_Taken, Fingerprint]] = deque(maxlen=_MOST_PENDING)
+        self._next_due_step, self._last_pass_synced = 1, True
+        self._on_device: deque[_Snapshot] = deque()
+        # The training thread fills this queue, and the heartbeat's thread empties it.
+        self._ready: deque[tuple[_Snapshot, Fingerprint]] = deque(maxlen=_MAX_PENDING)
+        # On the first rank, its own fingerprints for which it still awaits those of the other ranks.
+        self._posted: deque[tuple[_Snapshot, Fingerprint]] = deque(maxlen=_MAX_PENDING)
         self._warnings: deque[str] = deque()
         self._kinds_found: set[str] = set()
         listen_to_steps(self)
-        # Before all other hooks, as that of local steps swaps the replica's own weights in.
+        # This hook must run first, because the hook of local steps swaps in weights that differ between replicas.
         hooks = forward_pre_hooks(model)
-        hooks[_HOOK_KEY] = _Hook(self._before_forward, ({}, "get"))
+        hooks[_HOOK_KEY] = _WeakHook(self._before_forward, ({}, "get"))
         hooks.move_to_end(_HOOK_KEY, last=False)  # type: ignore[attr-defined]
         inner = model.module if isinstance(model, DistributedDataParallel) else model
-        load_pre_hooks(inner)[_HOOK_KEY] = _Hook(self._before_load, ("", "format"))
+        load_pre_hooks(inner)[_HOOK_KEY] = _WeakHook(self._before_load, ("", "format"))
         handle.on_close(self.warn)
 
     @property
     def is_finished(self) -> bool:
-        """Whether its model has gone, and it has nothing left to say."""
+        """Whether the comparer can be dropped: its handle is closed or gone, and no work or warning is pending."""
         handle = self._handle()
-        return (handle is None or not handle.is_open) and not (self._ready or self._warnings or self._is_hurried())
+        return (handle is None or not handle.is_open) and not (
+            self._ready or self._warnings or self._expects_fingerprints()
+        )
 
     def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        if not self._identities.isdisjoint(map(id, parameters)):
+        """Records the learning rates and that a step has begun, if `optimizer` trains this model."""
+        if not self._parameter_ids.isdisjoint(map(id, parameters)):
             self._has_optimizer = self._is_stepping = True
             self._rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        if not self._identities.isdisjoint(map(id, parameters)):
+        """Records that the weights have been updated, if `optimizer` trains this model."""
+        if not self._parameter_ids.isdisjoint(map(id, parameters)):
             self._has_stepped, self._is_stepping = True, False
 
     def _before_forward(self) -> None:
+        """
+        Hashes the weights if a comparison is due, and issues pending warnings. Runs before each forward pass.
+
+        It does nothing in a pass without gradients, or while a CUDA graph is being captured.
+        """
         handle = self._handle()
         if handle is None or not handle.is_open or not torch.is_grad_enabled() or is_capturing(handle.device):
             return
-        # Under local steps, an optimizer's closure finds the replica's own weights in the model.
+        # Under local steps, a forward pass in an optimizer's closure sees weights that differ between replicas.
         if self._is_stepping and period_of(handle) > 1:
             return
         if self._has_stepped or (not self._has_optimizer and period_of(handle) == 1):
             self._updates += self._has_stepped
             self._has_stepped = False
-            # Synchronised backward passes are the better clock: it stays the same on a rank that skips an update.
-            step = round(handle.meter.totals(reader=self)["steps"]) if handle.is_measured else self._updates
-            # Under `no_sync`, the update was made from this rank's own gradients, as `LocalSGD` means it to be.
-            is_shared = self._last_pass_synced and step > self._last_step
-            if is_shared and (self._has_optimizer or step >= _FIRST_STEP_BY_HAND):
+            # The count of synchronized backward passes is preferred, as it agrees even if a rank skips an update.
+            step = round(handle.counters.totals(reader=self)["steps"]) if handle.is_measured else self._updates
+            # After `no_sync`, as in `LocalSGD`, the update used only this rank's gradients, so the ranks may differ.
+            used_averaged_gradients = self._last_pass_synced and step > self._last_step
+            if used_averaged_gradients and (self._has_optimizer or step >= _FIRST_STEP_WITHOUT_OPTIMIZER):
                 self._last_step = step
                 # A loop that loads weights at every step is compared only the first time.
-                if step >= self._due or (self._is_loaded and not self._was_loaded):
-                    self._due = 2 ** step.bit_length()
+                if step >= self._next_due_step or (self._is_loaded and not self._was_loaded):
+                    self._next_due_step = 2 ** step.bit_length()
                     self._take(handle, f"after step {step}", with_frozen=self._is_loaded)
                 self._is_loaded, self._was_loaded = False, self._is_loaded
         self._last_pass_synced = getattr(handle.model(), "require_backward_grad_sync", True)
         self.warn()
 
     def _before_load(self) -> None:
-        """Has the weights compared after the next step, whatever its number."""
+        """Requests a comparison after the next step, whatever its number. Runs before each `load_state_dict`."""
         self._is_loaded = True
 
     def compare_loaded(self) -> None:
-        """Compares the weights now. Called when `load_state` has loaded them."""
+        """Starts a comparison of all weights, frozen ones included. Called at the end of `load_state`."""
         if (handle := self._handle()) is not None and handle.is_open:
             self._loads += 1
             self._take(handle, f"after call {self._loads} of `load_state`", with_frozen=True)
             self.warn()
 
     def _take(self, handle: Handle, when: str, with_frozen: bool) -> None:
+        """
+        Starts to hash this rank's weights, and queues the snapshot. It does not wait for the device.
+
+        Args:
+            when: Words such as "after step 4". Snapshots of different ranks are compared if these words are equal.
+            with_frozen: Whether to hash the parameters that are not trained too.
+        """
         model = handle.model()
         is_ddp = isinstance(model, DistributedDataParallel)
-        # Ranks that run out of inputs stop counting steps.
+        # Inside DDP's `join`, ranks that run out of inputs stop counting steps.
         if model is None or len(self._kinds_found) > 2 or (is_ddp and is_in_join(model)):  # type: ignore[arg-type]
             return
         named = dict(_named_parameters(model))
         parts = [
-            _replicated_part(each) if with_frozen or each.requires_grad or id(each) in self._identities else None
+            _replicated_part(each) if with_frozen or each.requires_grad or id(each) in self._parameter_ids else None
             for each in named.values()
         ]
         parts = [each if each is not None and has_digest(each) and not each.is_meta else None for each in parts]
-        # Not the handle's device: weights that are offloaded to the CPU are hashed there.
+        # This can differ from the handle's device, because weights that are offloaded to the CPU are hashed there.
         device = next((each.device for each in parts if each is not None), torch.device("cpu"))
         shards = sorted({_shard_of(each) for each in named.values() if isinstance(each, DTensor)})
-        sizes, self._dataset_sizes = self._dataset_sizes(), list
+        sizes = self._dataset_sizes()
+        # Only the first fingerprint carries the sizes. From now on, the call returns an empty list.
+        self._dataset_sizes = list
         fingerprint = Fingerprint(dist.get_rank(), "".join(shards), [], self._rates, sizes)
         hashes = HostCopy(digests(parts, device))
-        self._on_device.append(_Taken(when, fingerprint, hashes, list(named), time.monotonic()))
+        self._on_device.append(_Snapshot(when, fingerprint, hashes, list(named), time.monotonic()))
         if sizes and self._is_first:
             self._await_comparison()
 
     def _await_comparison(self) -> None:
         """
-        Gives the first comparison a moment to finish. A short epoch with unequal datasets can otherwise abort the
-        process before the warning is out. Hashes that are still on a GPU are not waited for.
+        Blocks the first rank for at most half a second, so that the first comparison can finish.
+
+        With unequal datasets and a short epoch, the process could otherwise abort before the warning is printed.
+        Hashes that are still on a GPU are not waited for.
         """
-        self._pass_on_hashes()
-        deadline = time.monotonic() + _MOST_WAIT_SECONDS
+        self._queue_finished_hashes()
+        deadline = time.monotonic() + _MAX_WAIT_SECONDS
         while (self._ready or self._posted) and time.monotonic() < deadline:
             time.sleep(0.005)
 
-    def _pass_on_hashes(self) -> None:
+    def _queue_finished_hashes(self) -> None:
+        """Hands each snapshot whose hashes have reached the host to the heartbeat's thread."""
         while self._on_device and self._on_device[0].hashes.arrival.has_passed():
             taken = self._on_device.popleft()
             self._ready.append((taken, taken.fingerprint._replace(hashes=taken.hashes.get().tolist())))
             self._wake()
 
     def warn(self) -> None:
-        """Passes on the hashes that the device has finished, and gives the warnings that have come back."""
-        self._pass_on_hashes()
+        """
+        Issues the warnings of finished comparisons, and queues the hashes that the device has finished.
+
+        It does not block. It is called before forward passes, after a load, when the handle closes, and at exit.
+        """
+        self._queue_finished_hashes()
         while self._warnings:
             warnings.warn(self._warnings.popleft(), stacklevel=1)
 
     def exchange(self, connection: Connection) -> bool:
-        """Posts this rank's fingerprints or, on the first rank, compares those that all ranks have posted."""
+        """
+        Writes this rank's queued fingerprints to the store or, on the first rank, compares them with the others'.
+
+        The heartbeat's thread calls this method. The first rank compares a fingerprint only once all other ranks have
+        written theirs, and does not wait for that. Differences are queued for `warn`. Returns whether the method
+        should be called again before the next regular heartbeat.
+        """
         while self._ready:
             taken, own = self._ready[0]
             if self._is_first:
                 self._posted.append((taken, own))
             else:
-                connection.append(f"{self._name}/{taken.when}", own)
-                connection.store.add(f"{self._name}/{taken.when}/count", 1)
+                connection.append(f"{self._key_prefix}/{taken.when}", own)
+                connection.store.add(f"{self._key_prefix}/{taken.when}/count", 1)
             self._ready.popleft()
         for taken, own in list(self._posted):
-            key = f"{self._name}/{taken.when}"
-            if connection.store.add(f"{key}/count", 0) >= self._others:
+            key = f"{self._key_prefix}/{taken.when}"
+            if connection.store.add(f"{key}/count", 0) >= self._other_rank_count:
+                # A record of another shape raises `TypeError`, and the comparison is then skipped.
                 with suppress(TypeError):
                     everyone = [own, *(Fingerprint(*each) for each in connection.read_appended(key))]
                     found = differences(everyone, taken.names, taken.when)
@@ -242,15 +309,15 @@ class Comparer:
                     self._kinds_found |= found.keys()
                 connection.store.delete_key(key)
                 self._posted.remove((taken, own))
-        return self._is_hurried()
+        return self._expects_fingerprints()
 
-    def _is_hurried(self) -> bool:
-        """Whether the other ranks are likely to post at any moment."""
+    def _expects_fingerprints(self) -> bool:
+        """Returns whether a comparison less than a second old still lacks the other ranks' fingerprints."""
         return any(time.monotonic() < taken.time + 1 for taken, _ in list(self._posted))
 
 
 def _named_parameters(model: nn.Module) -> list[tuple[str, Tensor]]:
-    """The parameters that the wrapper is to keep alike, as opposed to those that it was told to ignore."""
+    """Returns the names and parameters that DDP or FSDP2 manages, without those that it was told to ignore."""
     if isinstance(model, DistributedDataParallel):
         return [
             (name, each) for name, each in model.module.named_parameters() if name not in model.parameters_to_ignore

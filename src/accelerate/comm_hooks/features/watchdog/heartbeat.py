@@ -1,8 +1,16 @@
 """
-Posts this rank's state to the store, and reads what the other ranks have found out.
+A background thread that publishes this rank's state in the store, and reads what the other ranks have found out.
 
-Each beat takes a fixed number of small calls. Only a roll call reads every rank's beat, and one rank holds it on
-behalf of all, so the store's traffic grows in proportion to the ranks.
+The record that a rank publishes is a `Beat`. A *roll call* finds the ranks that hold up the job:
+
+1. A rank that has waited too long claims the next roll call by incrementing a counter in the store. Only the first
+   rank to claim it goes on.
+2. That rank reads the beats of all ranks, and reads them again some seconds later.
+3. `find_missing` compares the two readings. A rank whose beat has not changed no longer answers.
+4. The rank writes the `Findings` to the store, where every rank reads them with its next beat.
+
+A beat takes a fixed number of small calls to the store, and only one rank reads all beats. So the store's traffic
+grows in proportion to the number of ranks, not to its square.
 """
 
 import os
@@ -20,12 +28,18 @@ from .start import VERDICT_KEY
 _SOON_SECONDS = 0.02
 
 
-class Errand(Protocol):
+class StoreTask(Protocol):
+    """Other work that needs the store and runs on the heartbeat's thread. `Comparer` is such a task."""
+
     def exchange(self, connection: Connection) -> bool:
-        """Uses the store, on the heartbeat's thread. Returns whether to be called again before the next beat."""
+        """
+        Does the task's pending reads and writes. Returns whether to be called again before the next regular beat.
+        """
 
 
 class _FirstReading(NamedTuple):
+    """The beats of all ranks at the start of the roll call `number`, and the time at which they were read."""
+
     number: int
     time: float
     beats: dict[int, Beat]
@@ -33,20 +47,28 @@ class _FirstReading(NamedTuple):
 
 class Heartbeat:
     """
-    The only thread of the watchdog that calls the store. If the main machine loses power, such a call blocks for
-    minutes, so other threads only set and read the attributes.
+    Starts a thread that writes this rank's state to the store once per `period`, and takes part in roll calls.
+
+    Once the constructor has returned, no other thread uses `connection`. If the main machine loses power, a call to
+    the store blocks for minutes. The other threads therefore only set and read the attributes below.
 
     Args:
+        connection: The connection to the store. The thread closes it when it ends.
+        rank: This process's global rank.
+        size: The number of ranks in the job.
         describe: Returns this rank's current state.
-        errands: Other users of the store. The caller may change the list later.
+        store_tasks: Further work to run after each beat. The caller may change the list later.
 
     Attributes:
-        period: The seconds between beats.
+        period: The seconds between two beats.
         expected: The ranks that should have a heartbeat.
-        listen_seconds: Set it to ask for roll calls, in which a rank has this long to show that it is alive.
-        findings: Those of the job's latest roll call.
-        verdict: The message with which a rank is ending the job, if one is.
-        main: The latest beat of rank 0, kept for when its machine and the store have gone.
+        listen_seconds: Set it to a number to request roll calls, and to `None` to stop. It is the time between the two
+            readings of a roll call, in which each rank must show that it is alive.
+        findings: The result of the job's latest roll call.
+        verdict: The message with which some rank is ending the job, or `None`. Setting it tells all ranks to exit.
+        main: The latest beat of rank 0. It is kept for the case that rank 0's machine, and the store with it, goes
+            away.
+        is_closed: Whether the thread has ended, because it was stopped or because the store has gone.
     """
 
     def __init__(
@@ -55,12 +77,12 @@ class Heartbeat:
         rank: int,
         size: int,
         describe: Callable[[], Beat],
-        errands: Sequence[Errand] = (),
+        store_tasks: Sequence[StoreTask] = (),
     ) -> None:
         self._connection, self._rank, self._size, self._describe = connection, rank, size, describe
         self.period = 1.0
         self.expected: frozenset[int] = frozenset()
-        self._errands = errands
+        self._store_tasks = store_tasks
         self.listen_seconds: float | None = None
         self.verdict: str | None = None
         self.main: Beat | None = None
@@ -68,8 +90,8 @@ class Heartbeat:
         # After a restart, the store still holds what the last attempt wrote.
         self.findings = decode(Findings, connection.read("findings")) or Findings()
         self._old_verdict = connection.read(VERDICT_KEY)
-        self._beats = 0
-        self._post()
+        self._beat_count = 0
+        self._write_beat()
         self._answered_at = time.monotonic()
         self._first_reading: _FirstReading | None = None
         self._last_claim, self._claimed_at = 0, 0.0
@@ -80,15 +102,15 @@ class Heartbeat:
 
     @property
     def silent_seconds(self) -> float:
-        """How long an answer of the store is overdue."""
+        """The seconds by which the store's next answer is overdue. It is negative until that answer is due."""
         return time.monotonic() - self._answered_at - self.period
 
     def wake(self) -> None:
-        """Brings the next beat forward to now."""
+        """Makes the thread send its next beat now, without waiting for the rest of the period."""
         self._woken.set()
 
     def stop(self) -> None:
-        """Posts a last beat. It waits only briefly, as the store may be out of reach."""
+        """Makes the thread send a last beat and end. Waits at most two seconds, as the store may be out of reach."""
         self._is_stopped = True
         self.wake()
         self._thread.join(0 if self.silent_seconds > 2 else 2)
@@ -96,28 +118,30 @@ class Heartbeat:
     def _run(self) -> None:
         with suppress(OSError, RuntimeError), closing(self._connection):
             while not self._is_stopped:
-                self._post()
-                self._listen()
-                self._call_the_roll()
-                is_hurried = self._run_errands()
-                self._woken.wait(_SOON_SECONDS if is_hurried else self.period)
+                self._write_beat()
+                self._read_shared_state()
+                self._advance_roll_call()
+                run_again_soon = self._run_store_tasks()
+                self._woken.wait(_SOON_SECONDS if run_again_soon else self.period)
                 self._woken.clear()
-            self._post()
-            self._run_errands()
+            self._write_beat()
+            self._run_store_tasks()
         self.is_closed = True
 
-    def _run_errands(self) -> bool:
-        return any([errand.exchange(self._connection) for errand in list(self._errands)])
+    def _run_store_tasks(self) -> bool:
+        """Runs every task once. Returns whether any task wants to run again soon."""
+        return any([task.exchange(self._connection) for task in list(self._store_tasks)])
 
-    def _post(self) -> None:
-        self._beats += 1
-        self._connection.write(f"beat/{self._rank}", self._describe()._replace(number=self._beats))
+    def _write_beat(self) -> None:
+        self._beat_count += 1
+        self._connection.write(f"beat/{self._rank}", self._describe()._replace(number=self._beat_count))
 
-    def _listen(self) -> None:
+    def _read_shared_state(self) -> None:
+        """Publishes this rank's verdict if it has one, then reads the job's verdict, findings and rank 0's beat."""
         connection = self._connection
         if self.verdict is not None and not self._has_posted_verdict:
             self._has_posted_verdict = True
-            # The random text tells it from an equal verdict before a restart.
+            # The random text distinguishes this verdict from an equal one that was written before a restart.
             connection.write(VERDICT_KEY, [os.urandom(8).hex(), self.verdict])
         if (verdict := connection.read(VERDICT_KEY)) != self._old_verdict and isinstance(verdict, list):
             self._has_posted_verdict, self.verdict = True, self.verdict or str(verdict[-1])
@@ -125,8 +149,13 @@ class Heartbeat:
         self.main = decode(Beat, connection.read("beat/0"))
         self._answered_at = time.monotonic()
 
-    def _call_the_roll(self) -> None:
-        """Takes this rank's roll call one stage further, or starts one if this rank is the first to want it."""
+    def _advance_roll_call(self) -> None:
+        """
+        Takes the next step of a roll call, if `listen_seconds` requests roll calls. It does not sleep.
+
+        If this rank holds a roll call and the second reading is due, this method publishes the findings. If no rank
+        holds a roll call, this method tries to claim the next one and takes the first reading.
+        """
         now, seconds = time.monotonic(), self.listen_seconds
         if seconds is None:
             self._first_reading = None
@@ -135,7 +164,7 @@ class Heartbeat:
                 self._publish(
                     find_missing(first.number, first.beats, self._read_all(), now - first.time, self.expected)
                 )
-        # A rank that has claimed a roll call may have died or stopped waiting since.
+        # A claim expires, because the rank that made it may have died or stopped waiting since.
         elif self._last_claim <= self.findings.number or now > self._claimed_at + seconds + 3 * self.period:
             self._last_claim, self._claimed_at = max(self._last_claim, self.findings.number) + 1, now
             if self._connection.store.add(f"claim/{self._last_claim}", 1) == 1:
@@ -146,6 +175,7 @@ class Heartbeat:
         self.findings, self._first_reading = findings, None
 
     def _read_all(self) -> dict[int, Beat]:
+        """Returns the latest beat of each rank, leaving out ranks that have not written a valid beat."""
         keys = [f"beat/{rank}" for rank in range(self._size)]
         # `multi_get` would wait for a key that is missing.
         if self._connection.store.check(keys):

@@ -1,4 +1,8 @@
-"""What the launcher and each rank call before a process group exists. Without a `ddp_*` setting, nothing happens."""
+"""
+The watchdog's entry points before a process group exists, for `accelerate launch` and for each rank.
+
+Without a `ddp_*` setting, these functions do nothing.
+"""
 
 import argparse
 import os
@@ -18,35 +22,48 @@ from .start import Member, StartWatch, end_frozen_workers, workers
 _start_watch: StartWatch | None = None
 
 
-def is_chosen(settings: Settings | None = None) -> bool:
+def is_enabled(settings: Settings | None = None) -> bool:
     """
-    Whether `settings`, or else the environment's, ask for more than stock accelerate does. Stock takes
-    `bucket_cap_mb` from Python too.
+    Returns whether the watchdog should run, which is whenever the settings ask for more than stock accelerate offers.
+
+    If `settings` is `None`, the settings are read from the environment, and invalid ones give `False`. A
+    `bucket_cap_mb` that was passed in Python does not count, because stock accelerate accepts that too.
     """
     try:
         settings = settings or Settings.from_layers(read_environment(os.environ))
     except ValueError:
-        # `Accelerator` and `attach` report bad settings, on every rank.
+        # Invalid settings are ignored here, because `Accelerator` and `attach` report them on every rank.
         return False
     return settings.compresses or bool(settings.fields) or settings.sources.get("bucket_cap_mb", PYTHON) != PYTHON
 
 
 def _main_address() -> tuple[str, int] | None:
+    """Returns the host and port of the main machine from `MASTER_ADDR` and `MASTER_PORT`, or `None`."""
     with suppress(KeyError, ValueError):
         return os.environ["MASTER_ADDR"], int(os.environ.get("MASTER_PORT") or 29500)
     return None
 
 
 def choose_interface(settings: Settings | None = None) -> None:
-    """`import accelerate` calls this in a launched process, since the script may open the process group itself."""
-    if is_chosen(settings) and (address := _main_address()):
+    """
+    Makes gloo use the network interface that reaches `MASTER_ADDR`, if the watchdog is enabled.
+
+    In a launched process, `import accelerate` already calls this function, because the script may open the process
+    group itself.
+    """
+    if is_enabled(settings) and (address := _main_address()):
         choose_gloo_interface(*address)
 
 
 def before_process_group(settings: Settings | None = None) -> None:
-    """Chooses the interface, and watches the start of the default process group, which is about to be opened."""
+    """
+    Chooses gloo's interface and, on several machines, starts a thread that reports ranks that do not join.
+
+    Each rank calls this function just before it opens the default process group. The function does not block, and does
+    nothing if that group exists already.
+    """
     global _start_watch
-    if not dist.is_available() or dist.is_initialized() or not is_chosen(settings):
+    if not dist.is_available() or dist.is_initialized() or not is_enabled(settings):
         return
     choose_interface(settings)
     own, address = get_cpu_distributed_information(), _main_address()
@@ -60,8 +77,13 @@ def before_process_group(settings: Settings | None = None) -> None:
 
 @contextmanager
 def watching_launch(args: argparse.Namespace) -> Iterator[None]:
-    """The block in which `accelerate launch` runs torchrun, with the ranks' variables in the environment."""
-    has_peers = is_chosen() and args.num_machines > 1 and args.main_process_ip
+    """
+    Runs a thread in the launcher that reports machines that do not join, and kills frozen ranks of a stalled job.
+
+    `accelerate launch` runs torchrun inside this context, after it has put the ranks' variables in the environment. No
+    thread starts unless the watchdog is enabled and the job has several machines.
+    """
+    has_peers = is_enabled() and args.num_machines > 1 and args.main_process_ip
     # torch's other rendezvous backends have no store at the main address.
     if not has_peers or (backend := args.rdzv_backend or "static") not in ("static", "c10d"):
         yield

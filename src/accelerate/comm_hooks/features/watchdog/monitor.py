@@ -1,4 +1,17 @@
-"""Notices that this rank has waited too long for others, says for whom, and ends the job at `stall_timeout`."""
+"""
+Notices that this rank has waited too long for other ranks, names those ranks, and enforces `stall_timeout`.
+
+A background thread does the following:
+
+1. Twice per heartbeat, it checks whether the training thread has made progress. If the training thread is still
+   blocked in the same collective, the time counts as waiting.
+2. Shortly before the wait reaches `PATIENCE_SECONDS`, or `stall_timeout` if that is less, it requests a roll call. In
+   a roll call, one rank reads the state of all ranks from the store (see `heartbeat.py`).
+3. If data is still moving, the transfer is only slow, and the count starts again. Otherwise the thread prints the
+   ranks that hold up the job, once.
+4. If the wait reaches `stall_timeout`, it publishes a message through the store, called the verdict. Every rank that
+   reads the verdict prints it and exits.
+"""
 
 import os
 import socket
@@ -20,21 +33,27 @@ from ...runtime.peer_failures import is_caused_by_peer
 from ...runtime.transport import Channel
 from .activity import Activity, activity_of
 from .connection import Connection
-from .heartbeat import Errand, Heartbeat
-from .messages import tell
+from .heartbeat import Heartbeat, StoreTask
+from .messages import print_message
 from .roll_call import NEVER_REPORTED, Beat, Findings
 from .watchdog_internals import collectives_started
 
 
+# How long a rank waits before it prints which ranks it is waiting for.
 PATIENCE_SECONDS = 60
-# A longer gap between two looks means that this process was suspended, most likely with the rest of the job.
+# A longer gap between two checks means that this process was suspended, most likely with the rest of the job.
 _LONGEST_GAP_SECONDS = 3
-# The beats that a live rank is given to show itself in a roll call, at the least.
-_FEWEST_BEATS = 2.5
+# A roll call lasts at least this many heartbeat periods, so that every live rank has time to send a new beat.
+_MIN_ROLL_CALL_BEATS = 2.5
 
 
 def _bytes_sent(on_cpu: bool) -> int:
-    """Linux counts gloo's bytes for each process, but NCCL's only for the whole machine."""
+    """
+    Returns a running count of bytes sent, which tells a slow transfer from a stalled one, or 0 if there is no count.
+
+    For CPU training on Linux, the count is all that this process has written, which includes gloo's traffic. Otherwise
+    it is the network traffic of the whole machine, because Linux does not count NCCL's bytes by process.
+    """
     with suppress(AttributeError, OSError, ValueError, psutil.Error):
         if on_cpu and sys.platform == "linux":
             return psutil.Process().io_counters().write_chars
@@ -44,13 +63,19 @@ def _bytes_sent(on_cpu: bool) -> int:
 
 class Monitor:
     """
-    Watches the thread that constructs it, from a thread of its own. A process has one for its default process group.
+    Watches the training thread from a background thread, and reports when this rank is stuck waiting for other ranks.
 
-    It runs for as long as that group and any of its owners exist: an `Accelerator`'s session, or a model's open
-    handle.
+    A process has one monitor, for its default process group. The training thread is the thread that last called the
+    constructor or `add_owner`. The monitor runs for as long as the process group and at least one *owner* exist. An
+    owner is an object that wants the monitoring, such as an `Accelerator`'s session or a model's open handle.
+
+    Args:
+        connection: The connection to the store, which the monitor's `Heartbeat` takes over.
+        owner: The first owner. It is held weakly.
+        store_tasks: Further work for the heartbeat's thread.
     """
 
-    def __init__(self, connection: Connection, owner: object, errands: Sequence[Errand]) -> None:
+    def __init__(self, connection: Connection, owner: object, store_tasks: Sequence[StoreTask]) -> None:
         self.rank, self._size, self._host = dist.get_rank(), dist.get_world_size(), socket.gethostname()
         self._group = weakref.ref(dist.group.WORLD)
         self._address = connection.address
@@ -59,39 +84,57 @@ class Monitor:
         self._owners: weakref.WeakKeyDictionary[object, float | None] = weakref.WeakKeyDictionary({owner: None})
         self._lock = threading.RLock()
         self._timeout = float("inf")
-        self._steps_of: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._steps_by_optimizer: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._step = 0
+        # The optimizer steps, transfers and collectives at the previous check.
         self._counts: tuple[int, ...] = (0,)
         self._activity = Activity()
+        # How long the training thread has made no progress, and how long it has also been blocked by a transfer.
         self._still_seconds = self._waited_seconds = 0.0
         # The number of the last roll call before this rank asked for one.
         self._asked_after: int | None = None
-        self._has_told = self._has_noticed = False
+        self._has_reported_wait = self._failed_by_peer = False
         self._ending = ""
         self._stopped = threading.Event()
-        self.heartbeat = Heartbeat(connection, self.rank, self._size, self._beat, errands)
+        self.heartbeat = Heartbeat(connection, self.rank, self._size, self._current_beat, store_tasks)
         listen_to_steps(self)
         self._thread = threading.Thread(target=self._run, name="comm-hook-monitor", daemon=True)
         self._thread.start()
 
     def add_owner(self, owner: object, timeout: float | None, ranks: Iterable[int], device: torch.device) -> bool:
-        """Watches for as long as `owner` exists, which `ranks` share. Returns `False` if it has stopped already."""
+        """
+        Keeps the monitor running for as long as `owner` exists, and makes the calling thread the one that is watched.
+
+        Returns `False` if the monitor has stopped or the default process group was replaced. The caller then needs a
+        new monitor.
+
+        Args:
+            owner: The object that wants the monitoring. It is held weakly.
+            timeout: The owner's `stall_timeout` in seconds, or `None`. The shortest timeout of all owners applies.
+            ranks: The ranks that have such an owner too, and so should have a heartbeat.
+            device: The device on which the model trains.
+        """
         with self._lock:
             if self._stopped.is_set() or self._group() is not dist.group.WORLD:
                 return False
             self._owners[owner] = timeout
             # A script that prepares another model has survived any error so far.
-            self._ending, self._has_noticed = "", False
+            self._ending, self._failed_by_peer = "", False
             self._training_thread, self._on_cpu = threading.current_thread(), device.type == "cpu"
             self.heartbeat.expected |= frozenset(ranks)
-            return self._follow_owners()
+            return self._refresh_from_owners()
 
     def remove_owner(self, owner: object) -> None:
         with self._lock:
             self._owners.pop(owner, None)
 
-    def _follow_owners(self) -> bool:
-        """Takes on the owners' shortest timeout. Returns whether there is still anything to watch."""
+    def _refresh_from_owners(self) -> bool:
+        """
+        Adopts the shortest timeout of the open owners, and sets the heartbeat's period to suit it.
+
+        Stops the monitor if no open owner is left, or if the process group has gone. Returns whether the monitor still
+        runs.
+        """
         with self._lock:
             timeouts = [each for owner, each in list(self._owners.items()) if getattr(owner, "is_open", True)]
             if not timeouts or not dist.is_initialized() or self._group() is not dist.group.WORLD:
@@ -104,13 +147,15 @@ class Monitor:
         return
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        self._steps_of[optimizer] = steps = self._steps_of.get(optimizer, 0) + 1
+        """Counts an optimizer step. With several optimizers, the rank's step number is the highest of their counts."""
+        self._steps_by_optimizer[optimizer] = steps = self._steps_by_optimizer.get(optimizer, 0) + 1
         self._step = max(self._step, steps)
 
-    def _beat(self) -> Beat:
+    def _current_beat(self) -> Beat:
+        """Returns this rank's state for the heartbeat to publish. It runs on the heartbeat's thread."""
         place, _, waits, _ = self._activity
         sent = _bytes_sent(self._on_cpu) if waits else 0
-        return Beat(self._host, 0, self._step, place, waits, sent, self._ending, self._has_noticed)
+        return Beat(self._host, 0, self._step, place, waits, sent, self._ending, self._failed_by_peer)
 
     def _run(self) -> None:
         try:
@@ -121,58 +166,78 @@ class Monitor:
 
     def _watch(self) -> None:
         last = time.monotonic()
-        while not self._stopped.wait(self.heartbeat.period / 2) and self._follow_owners():
+        while not self._stopped.wait(self.heartbeat.period / 2) and self._refresh_from_owners():
             last, gap = time.monotonic(), time.monotonic() - last
-            self._look(min(gap, _LONGEST_GAP_SECONDS))
-            if self._waited_seconds and not self._has_noticed:
-                self._judge_the_wait()
+            self._check_progress(min(gap, _LONGEST_GAP_SECONDS))
+            if self._waited_seconds and not self._failed_by_peer:
+                self._handle_long_wait()
             if self.heartbeat.verdict is not None:
                 self._end_the_job()
 
-    def _look(self, seconds: float) -> None:
-        """Adds `seconds` to the wait if the training thread is blocked where it was at the last look."""
+    def _check_progress(self, seconds: float) -> None:
+        """
+        Adds `seconds` to the wait if the training thread is blocked where it was at the previous check.
+
+        Any progress resets the wait: an optimizer step, a new transfer or collective, or a move to another
+        instruction.
+        """
         counts, before = (self._step, Channel.swaps_started, collectives_started()), self._activity
         if counts[0] != self._counts[0]:
             # Training is moving, so the stacks need not be read.
             self._activity = Activity()
         else:
             thread = self._training_thread if self._training_thread.is_alive() else threading.main_thread()
-            is_sure = self._still_seconds >= min(10, self._timeout / 3)
-            self._activity = activity_of(thread.ident or 0, self._on_cpu, is_sure)
+            thorough = self._still_seconds >= min(10, self._timeout / 3)
+            self._activity = activity_of(thread.ident or 0, self._on_cpu, thorough)
         is_still = counts == self._counts and self._activity.instruction == before.instruction
-        self._counts, self._still_seconds = counts, self._still_seconds + seconds if is_still else 0
+        self._counts = counts
+        self._still_seconds = self._still_seconds + seconds if is_still else 0
         if is_still and self._activity.is_blocked:
             self._waited_seconds += seconds
-        elif not self._has_noticed:
-            self._forget_the_wait()
+        elif not self._failed_by_peer:
+            self._reset_wait()
 
-    def _forget_the_wait(self) -> None:
-        self._waited_seconds, self._has_told = 0, False
+    def _reset_wait(self) -> None:
+        self._waited_seconds, self._has_reported_wait = 0, False
         self._asked_after = self.heartbeat.listen_seconds = None
 
-    def _judge_the_wait(self) -> None:
+    def _handle_long_wait(self) -> None:
+        """
+        Requests a roll call when the wait nears its next limit, and acts on the findings once the limit is reached.
+
+        At the first limit, this method prints the ranks that hold up the job. At the second limit, `stall_timeout`, it
+        sets the verdict that ends the job. If the roll call finds that data is still moving, the wait is reset
+        instead.
+        """
         period, waited = self.heartbeat.period, self._waited_seconds
-        # The wait began up to two looks before the count did.
+        # The wait began up to two checks before it was first counted.
         patience = min(PATIENCE_SECONDS, self._timeout) - 1.5 * period
-        listen = min(max(patience / 4, _FEWEST_BEATS * period), 10)
-        due = self._timeout if self._has_told else patience
+        listen = min(max(patience / 4, _MIN_ROLL_CALL_BEATS * period), 10)
+        due = self._timeout if self._has_reported_wait else patience
         if waited < due - listen - 3 * period:
             self._asked_after = self.heartbeat.listen_seconds = None
-        elif (findings := self._ask(listen)) is not None and waited >= due:
+        elif (findings := self._request_roll_call(listen)) is not None and waited >= due:
             if not findings.text:
-                return self._forget_the_wait()
+                return self._reset_wait()
             wait = f"Rank {self.rank} has waited {min(PATIENCE_SECONDS, self._timeout):g} seconds"
-            if self._has_told:
+            if self._has_reported_wait:
                 self.heartbeat.verdict = (
                     f"Ending the job, as rank {self.rank} has waited for longer than `stall_timeout`, "
                     f"{self._timeout:g} seconds:\n{findings.text}"
                 )
             else:
-                self._has_told = True
-                tell(f"{wait} for other ranks:\n{findings.text}\n  Rank {self.rank} waits at {self._activity.place}.")
+                self._has_reported_wait = True
+                print_message(
+                    f"{wait} for other ranks:\n{findings.text}\n  Rank {self.rank} waits at {self._activity.place}."
+                )
 
-    def _ask(self, listen_seconds: float) -> Findings | None:
-        """Asks for a roll call. Returns the findings once there are any that are newer than the question."""
+    def _request_roll_call(self, listen_seconds: float) -> Findings | None:
+        """
+        Requests a roll call without blocking. Returns `None` until there are findings newer than the request.
+
+        The caller repeats the call until it gets findings. If the store has closed or has not answered for
+        `listen_seconds`, no roll call is possible, and the findings say what is known of rank 0 and the store.
+        """
         heartbeat = self.heartbeat
         if self._asked_after is None:
             self._asked_after, heartbeat.listen_seconds = heartbeat.findings.number, listen_seconds
@@ -180,7 +245,12 @@ class Monitor:
         if not heartbeat.is_closed and heartbeat.silent_seconds < listen_seconds:
             return heartbeat.findings if heartbeat.findings.number > self._asked_after else None
         # The main machine may have exited only because it found another rank gone.
-        if heartbeat.is_closed and heartbeat.findings.is_anyone_gone and heartbeat.main and heartbeat.main.has_noticed:
+        if (
+            heartbeat.is_closed
+            and heartbeat.findings.is_anyone_gone
+            and heartbeat.main
+            and heartbeat.main.failed_by_peer
+        ):
             return heartbeat.findings
         if (main := heartbeat.main) is None:
             return Findings(0, f"  rank 0 {NEVER_REPORTED}, and its store at {self._address} no longer answers", True)
@@ -195,10 +265,15 @@ class Monitor:
         )
 
     def _end_the_job(self) -> None:
-        """No exception can reach a thread that is blocked in a collective, so the process exits from this thread."""
-        tell(str(self.heartbeat.verdict))
+        """
+        Prints the verdict, and exits the process with status 1 three seconds later.
+
+        The exit comes from the monitor's thread, because no exception can reach a thread that is blocked in a
+        collective.
+        """
+        print_message(str(self.heartbeat.verdict))
         self.heartbeat.wake()
-        # The store may go with this machine, and the other ranks and launchers must first read the verdict there.
+        # The store may end with this process, so the other ranks and launchers get time to read the verdict first.
         time.sleep(3)
         with suppress(OSError, ValueError):
             sys.stdout.flush()
@@ -206,30 +281,41 @@ class Monitor:
 
     def explain(self, error: BaseException) -> str:
         """
-        Called when `error` has failed an exchange or is ending the process. If another rank has caused the error, this
-        holds a roll call, which takes some seconds, and returns a line for each rank that is missing.
+        Returns a line of text for each rank that is missing, if another rank has caused `error`.
+
+        It is called when `error` has made a transfer fail or is ending the process. It blocks for some seconds while
+        it holds a roll call. If the error is this rank's own, the method publishes the error for the other ranks'
+        messages, and returns an empty string. The result is also empty if an earlier error was handled already, or if
+        the monitor has stopped.
         """
-        if self._stopped.is_set() or self._ending or self._has_noticed:
+        if self._stopped.is_set() or self._ending or self._failed_by_peer:
             return ""
         if not is_caused_by_peer(error):
             self._ending = f"has failed with {type(error).__name__}: {str(error)[:200]!r}"
             self.heartbeat.wake()
             return ""
-        self._has_noticed, self._asked_after, period = True, None, self.heartbeat.period
-        deadline = time.monotonic() + 4 * _FEWEST_BEATS * period
-        while (findings := self._ask(_FEWEST_BEATS * period)) is None and time.monotonic() < deadline:
+        self._failed_by_peer, self._asked_after, period = True, None, self.heartbeat.period
+        deadline = time.monotonic() + 4 * _MIN_ROLL_CALL_BEATS * period
+        while (
+            findings := self._request_roll_call(_MIN_ROLL_CALL_BEATS * period)
+        ) is None and time.monotonic() < deadline:
             time.sleep(period / 20)
         self.heartbeat.listen_seconds = None
         if self._size > 2 and not self.heartbeat.is_closed:
-            # As in `_end_the_job`.
+            # The store may end with this process, so the other ranks get time to read the findings first.
             time.sleep(1.5 * period)
         return findings.text if findings else ""
 
-    def note_the_end(self) -> None:
-        """Called when the script has ended. The process may still serve a checkpoint, so the heartbeat goes on."""
+    def mark_script_ended(self) -> None:
+        """
+        Records that the script has ended, so that a roll call reports this rank as ended.
+
+        The heartbeat continues, because the process may still serve its state for another rank's checkpoint.
+        """
         self._ending = self._ending or "has ended"
 
     def stop(self) -> None:
+        """Stops the monitor and its heartbeat, and waits for the monitor's thread to end."""
         self._stopped.set()
-        # This lasts until the process exits if the job is being ended.
+        # If the thread is in `_end_the_job`, this call blocks until the process exits.
         self._thread.join()

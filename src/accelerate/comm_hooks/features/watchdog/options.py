@@ -1,4 +1,4 @@
-"""The one setting of the watchdog."""
+"""Declares `stall_timeout`, the only setting of the watchdog."""
 
 from ....utils.value_parsers import number
 from ...config.schema import Field

@@ -1,4 +1,8 @@
-"""Works out which ranks hold the others up, from two readings of every rank's heartbeat."""
+"""
+Works out which ranks hold up the job, from two readings of the state that each rank publishes in the store.
+
+Taking and comparing the two readings is called a roll call. `heartbeat.py` takes the readings.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple, TypeVar
@@ -8,7 +12,7 @@ NEVER_REPORTED = (
     "has never reported (it may have stock accelerate, an earlier release of this fork or no `ddp_*` setting, or may "
     "not have made its `Accelerator` yet)"
 )
-_MOST_LINES = 8
+_MAX_LINES = 8
 # A rank that sends more bytes a second than this is in a slow transfer, and has not stalled.
 _TRANSFER_RATE = 50_000
 _Record = TypeVar("_Record", "Beat", "Findings")
@@ -16,16 +20,17 @@ _Record = TypeVar("_Record", "Beat", "Findings")
 
 class Beat(NamedTuple):
     """
-    What a rank posts about itself.
+    The state that a rank publishes in the store with each heartbeat.
 
     Args:
-        number: Counts the rank's beats, so it stops changing when the rank does.
-        step: The optimizer steps that it has taken.
-        place: The script's file and line, if the rank has been within one step for a moment.
-        waits: Whether it is waiting for a transfer.
-        sent: A running count of bytes sent.
-        ending: How the rank has ended or failed, in words, if it has.
-        has_noticed: Whether it has failed only because of another rank.
+        host: The name of the rank's machine.
+        number: Counts the rank's heartbeats. If it stops growing, the rank is dead, frozen or cut off.
+        step: The number of optimizer steps that the rank has taken.
+        place: The script's current file and line. It is empty if the rank has just finished a step.
+        waits: Whether the rank is waiting for a transfer.
+        sent: A running count of bytes sent. It is zero unless the rank is waiting.
+        ending: Words that say how the rank has ended or failed. It is empty while the rank runs.
+        failed_by_peer: Whether the rank has failed only because of another rank.
     """
 
     host: str = ""
@@ -35,17 +40,17 @@ class Beat(NamedTuple):
     waits: bool = False
     sent: int = 0
     ending: str = ""
-    has_noticed: bool = False
+    failed_by_peer: bool = False
 
 
 class Findings(NamedTuple):
     """
-    The outcome of a roll call, which one rank holds on behalf of all.
+    The result of a roll call, in which one rank checks on behalf of all which ranks hold up the job.
 
     Args:
-        number: Counts the job's roll calls.
-        text: Who is missing, with a line for each. It is empty if nobody is, and data is on its way.
-        is_anyone_gone: Whether a rank has ended, failed or fallen silent.
+        number: Counts the job's roll calls, so that a reader can tell new findings from old ones.
+        text: A line for each rank that holds up the job. It is empty if no rank does, as when a transfer is only slow.
+        is_anyone_gone: Whether a rank has ended, has failed or no longer answers.
     """
 
     number: int = 0
@@ -54,12 +59,17 @@ class Findings(NamedTuple):
 
 
 def decode(kind: type[_Record], values: object) -> _Record | None:
-    """Makes a record of what a peer has posted. Returns `None` if the values have another shape."""
+    """
+    Converts a JSON list that a rank has written to the store into a `Beat` or `Findings`, as `kind` says.
+
+    Returns `None` unless the list matches the record's fields in number and type.
+    """
     fits = isinstance(values, list) and list(map(type, values)) == list(map(type, kind()))
     return kind._make(values) if fits and isinstance(values, list) else None
 
 
-def _state(beat: Beat, is_silent: bool) -> str:
+def _describe_state(beat: Beat, is_silent: bool) -> str:
+    """Returns the words that follow a rank's name in a message, such as "is busy after step 7 at ..."."""
     place = f" at {beat.place}" if beat.place else ""
     if beat.ending and not beat.waits:
         return f"{beat.ending} after step {beat.step}"
@@ -69,23 +79,36 @@ def _state(beat: Beat, is_silent: bool) -> str:
 
 
 def _as_text(lines: list[str]) -> str:
-    more = [f"and {len(lines) - _MOST_LINES} more ranks"] if len(lines) > _MOST_LINES else []
-    return "\n".join(f"  {line}" for line in lines[:_MOST_LINES] + more)
+    """Joins the first `_MAX_LINES` lines into an indented block, and says how many ranks were left out."""
+    more = [f"and {len(lines) - _MAX_LINES} more ranks"] if len(lines) > _MAX_LINES else []
+    return "\n".join(f"  {line}" for line in lines[:_MAX_LINES] + more)
 
 
 def find_missing(
     number: int, before: Mapping[int, Beat], after: Mapping[int, Beat], seconds: float, expected: Collection[int]
 ) -> Findings:
     """
+    Compares two readings of all ranks' heartbeats, and returns which ranks hold up the job.
+
+    1. Ranks that have ended, no longer answer, are busy outside a collective or never had a heartbeat are listed.
+    2. If there is no such rank, all ranks are waiting. If any of them is still sending data, the transfer is only
+       slow, and the findings have no text.
+    3. Otherwise the waiting ranks are listed with the likely cause: mismatched collectives, or a dead link.
+
+    A rank that has failed only because of another rank is never listed.
+
     Args:
-        before, after: The beats by rank, read `seconds` apart.
+        number: The number of this roll call.
+        before: The first reading, by rank.
+        after: The second reading, by rank.
+        seconds: The time between the two readings.
         expected: The ranks that should have a heartbeat.
     """
     gone, busy, waiting = [], [], {}
     for rank, beat in after.items():
         is_silent = rank in before and before[rank].number == beat.number
-        line = f"rank {rank} on {beat.host} {_state(beat, is_silent)}"
-        if beat.has_noticed:
+        line = f"rank {rank} on {beat.host} {_describe_state(beat, is_silent)}"
+        if beat.failed_by_peer:
             continue
         if is_silent or (beat.ending and not beat.waits):
             gone.append(line)
@@ -98,7 +121,8 @@ def find_missing(
         return Findings(number, _as_text(gone + busy + unseen), bool(gone))
     if any(after[rank].sent - before.get(rank, after[rank]).sent > _TRANSFER_RATE * seconds for rank in waiting):
         return Findings(number)
-    # One line for each different place comes first, so that the odd rank out is never cut from the list.
+    # The lowest rank at each distinct step and line comes first. A rank that waits in another place than all the
+    # others is then not lost when the list is cut short.
     first_at = {(after[rank].step, after[rank].place): rank for rank in reversed(waiting)}.values()
     lines = [waiting[rank] for rank in sorted(waiting, key=lambda rank: rank not in first_at)]
     cause = (
@@ -106,6 +130,5 @@ def find_missing(
         if len(first_at) > 1
         else "The link that carries their collectives may be down"
     )
-    return Findings(
-        number, f"{_as_text(lines)}\n  Every rank is waiting, and no data moves. {cause}." if lines else ""
-    )
+    text = f"{_as_text(lines)}\n  Every rank is waiting, and no data moves. {cause}." if lines else ""
+    return Findings(number, text)

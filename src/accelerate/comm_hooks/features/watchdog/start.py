@@ -1,4 +1,13 @@
-"""Says why a job has not started, while torch waits in silence for the other machines."""
+"""
+Explains why a job on several machines has not started, while torch waits silently for the other machines.
+
+Each launcher, or each rank, runs a `StartWatch` thread:
+
+1. The thread connects to the store on the main machine. If it cannot after `PATIENCE_SECONDS`, it says what to check.
+2. The thread writes its machine's name to the store, under its `machine_rank` or rank.
+3. The thread of number 0 reads these names. After `PATIENCE_SECONDS`, it prints the numbers that are absent.
+4. If the user gave two machines the same number, every process prints an error and exits.
+"""
 
 import os
 import socket
@@ -12,26 +21,30 @@ import psutil
 
 from .connection import Connection
 from .interface import is_own_address, local_address_towards
-from .messages import listed, tell
+from .messages import format_numbers, print_message
 
 
+# How long the start may take before a message is printed.
 PATIENCE_SECONDS = 30
-# A rank that is ending the job writes its reason here.
+# A rank that ends the job because of `stall_timeout` writes its message under this key of the store.
 VERDICT_KEY = "verdict"
 _POLL_SECONDS, _CONNECT_SECONDS = 0.5, 2
-# How long a worker is given to obey the end of a stalled job by itself.
+# How long a rank of a stalled job has to exit by itself before the launcher kills it.
 _GRACE_SECONDS = 8
 
 
 @dataclass
 class Member:
     """
-    One of the processes that must meet at the store: a machine's launcher, or else a rank.
+    One of the processes that must connect to the store before a job can start: a machine's launcher, or a rank.
 
     Args:
-        noun: What its number is called, `"machine_rank"` or `"rank"`. Number 0 hosts the store.
-        count: How many there must be.
-        has_fixed_number: Whether the user has given out the numbers, so that two alike are a mistake.
+        noun: The name of `number` in messages and keys: `"machine_rank"` for a launcher, and `"rank"` for a rank.
+        number: The process's machine rank or rank. Number 0 hosts the store.
+        count: How many such processes the job needs.
+        host: The address of the store.
+        port: The port of the store.
+        has_fixed_number: Whether the user assigned the numbers, so that two equal numbers are a mistake.
     """
 
     noun: str
@@ -43,17 +56,22 @@ class Member:
 
     @property
     def is_elastic_launcher(self) -> bool:
-        """Whether its number means nothing, because torchrun numbers the machines as they come."""
+        """Whether this is a launcher whose `number` means nothing, because torchrun numbers machines as they join."""
         return self.noun == "machine_rank" and not self.has_fixed_number
 
 
 class StartWatch:
     """
-    A thread that signs `member` in at the store. Number 0 reads who has signed in, and names the rest.
+    Starts a thread that registers `member` in the store, and prints what is wrong if the job is slow to start.
+
+    The thread of member 0 reads which members have registered, and names the absent ones. If two machines have the
+    same number, the thread exits the process. The constructor does not block.
 
     Args:
-        has_started: Whether torch's own rendezvous is over.
-        afterwards: What the thread goes on to do then, with its connection and the event that stops it.
+        member: Describes this process.
+        has_started: Returns whether torch's own rendezvous is over.
+        afterwards: Runs on the same thread after the rendezvous. It receives the connection to the store, and the
+            event that `stop` sets.
     """
 
     def __init__(
@@ -73,8 +91,8 @@ class StartWatch:
         self._stopped.set()
         self._thread.join(1)
 
-    def _is_time_to_speak(self) -> bool:
-        """True once, when the start has taken too long."""
+    def _is_time_to_warn(self) -> bool:
+        """Returns `True` at the first call after the deadline has passed, and `False` at every other call."""
         if time.monotonic() < self._deadline:
             return False
         self._deadline = float("inf")
@@ -89,6 +107,7 @@ class StartWatch:
                     self._afterwards(connection, self._stopped)
 
     def _connect(self) -> Connection | None:
+        """Retries until the store answers. Returns `None` if the watch is stopped or the job starts without that."""
         member = self._member
         while not self._stopped.is_set():
             had_started = self._has_started()
@@ -97,54 +116,67 @@ class StartWatch:
             except (OSError, RuntimeError, UnicodeError) as error:
                 if had_started:
                     break
-                if self._is_time_to_speak():
-                    tell(_unreachable(member, error))
+                if self._is_time_to_warn():
+                    print_message(_unreachable_message(member, error))
             self._stopped.wait(_POLL_SECONDS)
         return None
 
     def _wait_for_the_others(self, connection: Connection) -> None:
+        """Registers this member, and polls until the job starts. Exits the process if two machines share a number."""
         member = self._member
         name = f"{socket.gethostname()} ({local_address_towards(member.host)})"
         key = member.noun if member.is_elastic_launcher else f"{member.noun}/{member.number}"
         connection.append(key, name)
-        clash = _clash(member, member.number, connection.read_appended(key))
+        duplicate = _duplicate_message(member, member.number, connection.read_appended(key))
         while not (self._stopped.wait(_POLL_SECONDS) or self._has_started()):
             if member.number == 0:
-                self._take_attendance(connection)
+                self._check_who_joined(connection)
             if refusal := connection.read("refusal"):
-                tell(str(refusal))
-                # The others must read it before the store goes. No training has begun, so nothing is lost.
+                print_message(str(refusal))
+                # The other members must read the error before the store ends with this process. No training has
+                # begun, so the exit loses nothing.
                 time.sleep(4 * _POLL_SECONDS)
                 os._exit(1)
-        # The job had started before this member came, so nobody has refused it.
-        if clash:
-            tell(clash)
+        # If the job had started before this member registered, member 0 has not seen the duplicate number.
+        if duplicate:
+            print_message(duplicate)
 
-    def _take_attendance(self, connection: Connection) -> None:
+    def _check_who_joined(self, connection: Connection) -> None:
+        """
+        Reads which members have registered, and prints the absent ones if it is time to. Only member 0 calls it.
+
+        If two machines have the same number, it writes an error under the key "refusal", which makes all members exit.
+        """
         member, absent = self._member, []
         waited = f"After {PATIENCE_SECONDS} seconds at {member.host}:{member.port}, this job has not started"
         if member.is_elastic_launcher:
-            if self._is_time_to_speak():
+            if self._is_time_to_warn():
                 names = sorted(map(str, connection.read_appended(member.noun)))
-                tell(f"{waited}. It needs {member.count} machines, and these have joined: {', '.join(names)}.")
+                print_message(
+                    f"{waited}. It needs {member.count} machines, and these have joined: {', '.join(names)}."
+                )
             return
         for number in range(member.count):
             names = connection.read_appended(f"{member.noun}/{number}")
-            if clash := _clash(member, number, names):
-                connection.write("refusal", clash)
-            # The second key is torchrun's own, and shows a launcher that has joined without signing in.
+            if duplicate := _duplicate_message(member, number, names):
+                connection.write("refusal", duplicate)
+            # torchrun writes the second key itself. That key reveals a launcher that has joined without a watchdog.
             elif not names and not (
-                member.noun == "machine_rank" and connection.has_foreign_key(f"none/torchelastic/role_info/{number}")
+                member.noun == "machine_rank" and connection.has_torch_key(f"none/torchelastic/role_info/{number}")
             ):
                 absent.append(number)
         if not absent and not self._is_everyone_in:
             self._is_everyone_in, self._deadline = True, time.monotonic() + PATIENCE_SECONDS
-        if self._is_time_to_speak():
-            tell(f"{waited}: {_absence(member, absent)} Still waiting.")
+        if self._is_time_to_warn():
+            print_message(f"{waited}: {_absence_message(member, absent)} Still waiting.")
 
 
-def _clash(member: Member, number: int, names: list) -> str | None:
-    """The message if several machines have signed in as `number`. One machine may do so twice, after a new launch."""
+def _duplicate_message(member: Member, number: int, names: list) -> str | None:
+    """
+    Returns an error message if different machines have registered as `number`, or else `None`.
+
+    `names` are the machines that have registered. One machine may appear twice, if the job was launched there again.
+    """
     if not member.has_fixed_number or len(machines := sorted(set(map(str, names)))) < 2:
         return None
     return (
@@ -153,13 +185,15 @@ def _clash(member: Member, number: int, names: list) -> str | None:
     )
 
 
-def _absence(member: Member, absent: list[int]) -> str:
+def _absence_message(member: Member, absent: list[int]) -> str:
+    """Returns the text that names the `absent` members, or that blames the firewall if none is absent."""
     if not absent:
         return (
             "everyone has joined, but the connections between them do not open. gloo and NCCL use ports of their own "
             "choice, so the firewall must pass all ports between the machines."
         )
-    who = f"{listed(member.noun, absent)} {'have' if absent[1:] else 'has'} not joined, of {member.count} in all."
+    verb = "have" if len(absent) > 1 else "has"
+    who = f"{format_numbers(member.noun, absent)} {verb} not joined, of {member.count} in all."
     if member.noun == "rank":
         return f"{who} A rank may still be loading, may not have been started, or may have stock accelerate."
     return (
@@ -168,7 +202,8 @@ def _absence(member: Member, absent: list[int]) -> str:
     )
 
 
-def _unreachable(member: Member, error: Exception) -> str:
+def _unreachable_message(member: Member, error: Exception) -> str:
+    """Returns the message for a member that cannot connect to the store, with advice on what to check."""
     if member.number != 0 and is_own_address(member.host):
         advice = f"That address is this machine's own, and the main machine must have {member.noun} 0."
     else:
@@ -184,7 +219,7 @@ def _unreachable(member: Member, error: Exception) -> str:
 
 
 def workers() -> list[psutil.Process]:
-    """The ranks that torchrun has started from this process."""
+    """Returns the child processes that torchrun has started from this launcher, which are this machine's ranks."""
     found = []
     for child in psutil.Process().children():
         with suppress(psutil.Error):
@@ -195,16 +230,21 @@ def workers() -> list[psutil.Process]:
 
 def end_frozen_workers(connection: Connection, stopped: threading.Event) -> None:
     """
-    Runs in the launcher for as long as the job does. When `stall_timeout` ends the job, each rank exits by itself, but
-    a rank that is frozen or stuck with the GIL cannot. Its launcher would wait for ever, and so kills it.
+    Kills this machine's ranks that have not exited some seconds after `stall_timeout` has ended the job.
+
+    This function runs on a thread of the launcher, and polls the store until `stopped` is set. When `stall_timeout`
+    ends the job, each rank normally exits by itself. A rank that is frozen, or stuck while it holds the GIL, cannot
+    exit, and the launcher would wait for that rank for ever.
     """
     seen = connection.read(VERDICT_KEY)
     while not stopped.wait(2 * _POLL_SECONDS):
         if (message := connection.read(VERDICT_KEY)) != seen:
-            # Listed now, since torchrun may start new ones meanwhile.
-            seen, doomed = message, workers()
+            # The ranks are listed before the wait, because torchrun may start new ranks during it.
+            seen, old_workers = message, workers()
             stopped.wait(_GRACE_SECONDS)
-            for worker in doomed:
+            for worker in old_workers:
                 with suppress(psutil.Error):
                     worker.kill()
-                    tell(f"Killed process {worker.pid}, which did not answer when `stall_timeout` ended the job.")
+                    print_message(
+                        f"Killed process {worker.pid}, which did not answer when `stall_timeout` ended the job."
+                    )
