@@ -1,4 +1,10 @@
-"""All advice on hooks: the report's, from the waits of one run, and `comm-bench`'s, from the timings of each hook."""
+"""
+Chooses and words all advice on communication settings.
+
+The communication report calls the `advise_on_*` functions with the waiting times of one run. `accelerate comm-bench`
+calls `recommend` with the step times of every hook. A setting that "costs loss" is one that can leave the final
+training loss higher than without compression.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,32 +20,52 @@ from ..fsdp2.handle import FSDP2Handle
 from ..local_steps.options import period_of
 
 
-# What a hook must gain to be worth its rounding, as a share of a step. `auto` judges by the same figure.
+# The share of a step's time that a hook must save to be worth its rounding error. `auto` uses the same figure.
 LEAST_GAIN = NEGLIGIBLE_WAIT
-# The share of a step from which a wait is worth a change. The mildest hook wins back half of it.
+# A wait gets advice if it takes at least this share of a step. Even the mildest hook saves half of the wait.
 LEAST_WAIT = 2 * LEAST_GAIN
-# How many times as fast a setting that costs loss must make a step, to be advised.
+# A setting that can raise the loss is advised only if it makes a step at least this many times as fast.
 LEAST_LOSSY_GAIN = 1.3
-# The share of a step's compute for which backward hides a transfer.
-_HIDDEN = 2 / 3
+# The share of a step's compute time that can overlap with a transfer, which is that of the backward pass.
+_OVERLAPPED_SHARE = 2 / 3
 _NEXT_HOOK = {"fp16": "int8", "bf16": "int8", "int8": "int4", "int4": "int2"}
-# The bytes of `int4` over those of other hooks.
-_INT4_OVER = {"no": 1 / 7.5, "fp16": 1 / 3.8, "bf16": 1 / 3.8, "int8": 1 / 1.9}
-_STRONG = ("int4", "int2", "int1")
+# The bytes that `int4` sends, divided by the bytes that each other hook sends.
+_INT4_BYTE_RATIO = {"no": 1 / 7.5, "fp16": 1 / 3.8, "bf16": 1 / 3.8, "int8": 1 / 1.9}
+_INT4_OR_STRONGER = ("int4", "int2", "int1")
 LOCAL_STEPS = (
-    "Even int4 waits for this link. `--ddp_comm_hook int4 --ddp_sync_every 16` sends a sixteenth as much, but can "
-    "cost loss."
+    "This link is too slow even for int4 alone. `--ddp_comm_hook int4 --ddp_sync_every 16` sends a sixteenth as much, "
+    "but can cost loss."
 )
 
 
 def _flags(hook: str | None, options: Mapping[str, object]) -> str:
+    """Returns the flags of `accelerate launch` that select `hook` and `options`. Either may be empty or `None`."""
     pairs = ",".join(f"{name}={value}" for name, value in options.items())
-    return " ".join([f"--ddp_comm_hook {hook}"] * bool(hook) + [f"--ddp_comm_state_option {pairs}"] * bool(pairs))
+    flags = []
+    if hook:
+        flags.append(f"--ddp_comm_hook {hook}")
+    if pairs:
+        flags.append(f"--ddp_comm_state_option {pairs}")
+    return " ".join(flags)
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What advice needs to know of a model, as its `Handle` has it. The model may be gone when that is printed."""
+    """
+    The facts about a model's communication that the advice depends on.
+
+    They are copied from the model's `Handle`, because the model may be gone when the last report is printed.
+
+    Args:
+        settings: The communication settings in force.
+        parallelism: The kind of parallel training, such as "DDP" or "FSDP2".
+        traffic: What the ranks send each other, such as `("gradients", "weights")`.
+        runs_own_hook: Whether the hook is one that the user wrote.
+        overlaps_waits: Whether the device may compute during the measured waits, which are then upper bounds.
+        can_round_weights: Whether weights are sent too, so that the option `weights=int8` would save bytes.
+        no_compression_reason: Why no hook can make this model send less, if that is so.
+        period: The setting `sync_every`. It is 1 without local steps.
+    """
 
     settings: Settings
     parallelism: str = "DDP"
@@ -47,39 +73,48 @@ class Setup:
     runs_own_hook: bool = False
     overlaps_waits: bool = False
     can_round_weights: bool = False
-    obstacle: str | None = None
+    no_compression_reason: str | None = None
     period: int = 1
 
     @classmethod
     def of(cls, handle: Handle) -> "Setup":
+        """Returns the current setup of the handle's model."""
+        if isinstance(handle, FSDP2Handle):
+            can_round_weights = handle.can_round_weights
+        else:
+            can_round_weights = "weights" in handle.traffic
         return cls(
             handle.settings,
             handle.parallelism,
             handle.traffic,
             handle.runs_own_hook,
             handle.overlaps_waits,
-            can_round_weights=handle.can_round_weights
-            if isinstance(handle, FSDP2Handle)
-            else "weights" in handle.traffic,
-            obstacle=handle.obstacle,
+            can_round_weights=can_round_weights,
+            no_compression_reason=handle.no_compression_reason,
             period=period_of(handle),
         )
 
     @property
     def could_step_locally(self) -> bool:
+        """Whether local steps may be advised: the model uses DDP, has no local steps yet, and sends no weights."""
         return self.parallelism == "DDP" and self.period == 1 and not self.can_round_weights
 
 
-def for_a_slow_link(
+def advise_on_slow_link(
     setup: Setup, tolerates_noise: bool, first_step: int, gain: float, on_interface: str, is_mostly_local: bool
 ) -> str:
     """
-    What to try next.
+    Returns the report's lines on what to try when the network link is the bottleneck.
 
     Args:
-        gain: How much faster a step would be without the wait, from `first_step` on.
-        on_interface: What to check in the network, which costs no loss and so comes before any setting.
-        is_mostly_local: Whether most steps were local. If not, a longer `sync_every` would save little.
+        setup: The model's settings and kind of parallel training.
+        tolerates_noise: Whether the optimizer is known to train well on gradients of fewer than 8 bits.
+        first_step: The first step that was measured. If the hook had not begun to compress by then, the advice says
+            only that.
+        gain: How many times as fast a step would be without the wait for the link.
+        on_interface: Advice on the network interface. It comes before any setting, because it cannot raise the loss.
+        is_mostly_local: Whether most measured steps were local steps, which do not average gradients between replicas.
+            If not, a larger `sync_every` would save little.
     """
     settings = setup.settings
     hook = settings.built_in
@@ -87,8 +122,8 @@ def for_a_slow_link(
         return f"{hook.name} compresses only from step {start}. To start sooner, lower `{hook.start_option}`."
     still = "still " if settings.has_hook or setup.period > 1 else ""
     lines = [f"The link is {still}slow. Without that wait, a step would be {gain:.1f}x as fast.", on_interface]
-    if setup.obstacle:
-        lines.append(f"No hook can mend that here: {setup.obstacle}.")
+    if setup.no_compression_reason:
+        lines.append(f"No hook can mend that here: {setup.no_compression_reason}.")
     elif setup.period > 1 and settings.has_hook and not is_mostly_local:
         lines.append("Most steps still averaged their gradients. Read the report again once local steps have begun.")
     else:
@@ -99,18 +134,32 @@ def for_a_slow_link(
 
 
 def _gain_of_half_the_bytes(gain: float) -> float:
-    """`gain` is that of sending nothing. Times are in units of a step's compute, a part of which hides a transfer."""
-    transfer = gain - 1 + _HIDDEN
-    return gain / (1 + max(transfer / 2 - _HIDDEN, 0))
+    """
+    Estimates how many times as fast a step would be if it sent half as many bytes.
+
+    `gain` is the speed-up from sending nothing. With a step's compute time as the unit, the step now takes `gain`. Its
+    transfer takes `gain - 1 + _OVERLAPPED_SHARE`, because part of the transfer overlaps with the backward pass.
+    """
+    transfer = gain - 1 + _OVERLAPPED_SHARE
+    return gain / (1 + max(transfer / 2 - _OVERLAPPED_SHARE, 0))
 
 
 def _gain_over_int4(hook: str, gain: float) -> float:
-    """The most that local steps could gain once the hook is `int4` or stronger. `gain` is the most under `hook`."""
-    return gain if hook in _STRONG else 1 + (gain - 1) * _INT4_OVER.get(hook, 1) - _HIDDEN
+    """
+    Estimates the largest speed-up that local steps could add to `int4`, or to `hook` if that is at least as strong.
+
+    `gain` is the speed-up from removing the whole wait for the link under the current `hook`.
+    """
+    return gain if hook in _INT4_OR_STRONGER else 1 + (gain - 1) * _INT4_BYTE_RATIO.get(hook, 1) - _OVERLAPPED_SHARE
 
 
 def _next_setting(setup: Setup, tolerates_noise: bool, gain: float) -> str:
-    """The setting that goes one step further than those in force. One that costs loss must be worth that."""
+    """
+    Returns a sentence that advises the next stronger setting after the current ones, such as `int8` after `fp16`.
+
+    A setting that can raise the loss is advised only if halving the bytes would make a step at least
+    `LEAST_LOSSY_GAIN` times as fast. If no setting is left to advise, the sentence suggests larger batches.
+    """
     settings, first_hook = setup.settings, "int4" if tolerates_noise else "int8"
     is_worth_loss = _gain_of_half_the_bytes(gain) >= LEAST_LOSSY_GAIN
     larger_steps = "Accumulate gradients over more batches, or use larger ones."
@@ -118,24 +167,30 @@ def _next_setting(setup: Setup, tolerates_noise: bool, gain: float) -> str:
         if not settings.has_hook:
             return f"Try `{_flags(first_hook, {})}`."
         return f"Try `--ddp_sync_every {2 * setup.period}`, which can cost loss." if is_worth_loss else larger_steps
-    following = _NEXT_HOOK.get(settings.name)
+    next_hook = _NEXT_HOOK.get(settings.name)
     if setup.can_round_weights and not settings.compressing_options:
         remedy = f"`{_flags(None if settings.has_hook else first_hook, {'weights': 'int8'})}`"
     elif not settings.has_hook or setup.runs_own_hook:
         remedy = f"`{_flags('auto', {})}`"
-    elif following is None or not (tolerates_noise or following in FINE_HOOKS):
+    elif next_hook is None or not (tolerates_noise or next_hook in FINE_HOOKS):
         return larger_steps
-    elif not HOOKS[following].costs_loss:
-        remedy = f"`{_flags(following, {})}`"
+    elif not HOOKS[next_hook].costs_loss:
+        remedy = f"`{_flags(next_hook, {})}`"
     elif is_worth_loss:
-        remedy = f"`{_flags(following, {})}`, which can cost a little loss"
+        remedy = f"`{_flags(next_hook, {})}`, which can cost a little loss"
     else:
         return larger_steps
     return f"Try {remedy}, or compare all hooks: put `comm-bench` in place of `launch`."
 
 
-def for_script_collectives(token_share: float, late_rank: int | None) -> str:
-    """`token_share` is the part of their time that is Trainer's count of tokens. `late_rank` makes the others wait."""
+def advise_on_script_collectives(token_share: float, late_rank: int | None) -> str:
+    """
+    Returns the advice for a script that spends much time in collectives that it calls itself, such as `gather`.
+
+    Args:
+        token_share: The share of that time in which transformers' Trainer gathers the number of tokens in a batch.
+        late_rank: The rank that the other ranks wait for in these collectives, or `None` if there is no such rank.
+    """
     if late_rank is not None:
         return f"In the script's own collectives, the others wait for rank {late_rank}. Look at its data loading."
     if token_share > 0.5:
@@ -152,26 +207,44 @@ def for_script_collectives(token_share: float, late_rank: int | None) -> str:
 
 
 def still_waits(over_floor: float, speedup: float) -> bool:
-    """Whether a hook's timed step is far from the floor, and plain training's is further still, as on a slow link."""
+    """
+    Returns whether a hook that `comm-bench` has timed is still held up by a slow link.
+
+    Args:
+        over_floor: The hook's step time, divided by the time of a step without any communication.
+        speedup: The step time without a hook, divided by the hook's step time. A high value shows that the link is
+            slow.
+    """
     return over_floor > 1.5 and speedup > 2
 
 
-def for_repeated_syncs(syncs: int) -> str:
+def advise_on_repeated_syncs(syncs: int) -> str:
+    """Returns the advice for a loop that averages gradients `syncs` times in each optimizer step."""
     return (
         f"Each step exchanges gradients {syncs} times. If they add up, `accelerator.accumulate` or `no_sync` would "
         f"save {syncs - 1} of these exchanges."
     )
 
 
-def for_a_slow_rank(rank: int | None) -> str:
-    """`rank` is the one that is mostly last, if there is one."""
+def advise_on_slow_rank(rank: int | None) -> str:
+    """Returns the advice for ranks that wait for a late rank. `rank` is `None` if no rank is usually the last."""
     if rank is None:
         return "The ranks take turns at being late, which no hook can mend. Even out their batches, as by length."
     return f"Rank {rank} is slow, which no hook can mend. Look at its data loading and its device."
 
 
 class Candidate(NamedTuple):
-    """A hook that was timed, with its median step, the steps' interquartile range and its gradient error."""
+    """
+    The result of timing one hook in `comm-bench`.
+
+    Args:
+        name: The name of the row in the table of results.
+        hook: The hook that was timed.
+        options: The options that the hook ran with.
+        step: The median time of a step, in milliseconds.
+        spread: The interquartile range of the step times, in milliseconds.
+        error: The relative error that the hook causes in the averaged gradients.
+    """
 
     name: str
     hook: Hook
@@ -185,8 +258,20 @@ def recommend(
     candidates: Sequence[Candidate], plain_name: str, tolerates_noise: bool = True, period: int = 1
 ) -> tuple[str | None, str]:
     """
-    Returns the most exact of the fastest candidates that keep the loss, if any pays, and the advice in words. One of
-    `candidates` must have no hook, and `plain_name` says what that is. The others ran under `sync_every=period`.
+    Chooses the hook that `comm-bench` recommends. Returns its name, or `None` if no hook pays, and the text to print.
+
+    1. `auto` is left out, and so are hooks that can raise the loss. The text mentions the latter if they are much
+       faster.
+    2. A hook pays if it beats training without a hook by more than `LEAST_GAIN` of its own step time, and by more than
+       the noise in the timings.
+    3. Among the paying hooks that are within `TOLERANCE` of the fastest, the hook with the smallest error wins.
+
+    Args:
+        candidates: The timings. One candidate must be training without a hook.
+        plain_name: The words for training without a hook, such as "plain DDP".
+        tolerates_noise: Whether the optimizer is known to train well on gradients of fewer than 8 bits. If not, only
+            `FINE_HOOKS` can be recommended.
+        period: The value of `sync_every` with which the hooks were timed.
     """
     plain = next(each for each in candidates if each.name == NO_HOOK.name)
     keeps_loss = [
@@ -206,19 +291,17 @@ def recommend(
         if each not in keeps_loss and each.name != "auto" and LEAST_LOSSY_GAIN * each.step <= best.step
     ]
     costs = "known to cost loss" if tolerates_noise else "likely to cost loss under this optimizer"
-    caveat = f"Faster a step but {costs}, so compare a full run first: {', '.join(lossy)}.\n" * bool(lossy)
+    caveat = f"Faster a step but {costs}, so compare a full run first: {', '.join(lossy)}.\n" if lossy else ""
     if best is plain:
         return None, f"{caveat}No hook pays on this link and workload. Keep {plain_name}."
     options = "".join(f"\n    {name}: {value}" for name, value in best.options.items())
-    section = f"ddp_config:\n  ddp_comm_hook: {best.hook.name}" + f"\n  ddp_comm_state_option:{options}" * bool(
-        options
-    )
-    is_local = period > 1
-    return best.name, (
-        f"{caveat}Recommendation: {best.name}, {plain.step / best.step:.2f}x as fast as {plain_name}.\n"
-        + "That is with local steps, which can cost loss, so compare a full run first.\n" * is_local
-        + f"As a flag:\n  accelerate launch {_flags(best.hook.name, best.options)}"
-        + f" --ddp_sync_every {period}" * is_local
-        + f" ...\nIn the config file:\n{section}"
-        + f"\n  ddp_sync_every: {period}" * is_local
-    )
+    flags = _flags(best.hook.name, best.options)
+    section = f"ddp_config:\n  ddp_comm_hook: {best.hook.name}"
+    if options:
+        section += f"\n  ddp_comm_state_option:{options}"
+    summary = f"{caveat}Recommendation: {best.name}, {plain.step / best.step:.2f}x as fast as {plain_name}.\n"
+    if period > 1:
+        summary += "That is with local steps, which can cost loss, so compare a full run first.\n"
+        flags += f" --ddp_sync_every {period}"
+        section += f"\n  ddp_sync_every: {period}"
+    return best.name, f"{summary}As a flag:\n  accelerate launch {flags} ...\nIn the config file:\n{section}"

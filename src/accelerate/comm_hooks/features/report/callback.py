@@ -1,4 +1,4 @@
-"""The callback for transformers' Trainer. Only this module imports transformers."""
+"""Defines `CommStatsCallback` for transformers' Trainer. No other module of this package imports transformers."""
 
 import inspect
 import warnings
@@ -12,13 +12,14 @@ from ...runtime.stats import Stats, summarize
 
 
 def _stats_of(model: nn.Module) -> list[Stats]:
-    return [handle.meter for handle in process_registry().measuring(model)]
+    """Returns the communication counters of each measured handle that belongs to `model`."""
+    return [handle.counters for handle in process_registry().measuring(model)]
 
 
 class CommStatsCallback(TrainerCallback):
     """
     Adds the figures of [`~Accelerator.comm_stats`] to Trainer's logs, and so to TensorBoard and the other trackers.
-    Each is named `comm/<key>`, and covers the steps since the last log.
+    Each figure is named `comm/<key>`, and covers the steps since the previous log.
 
     Example:
 
@@ -32,7 +33,12 @@ class CommStatsCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, *, model: nn.Module, **_: object
     ) -> None:
-        # Trainer calls its trackers before the user's callbacks, and tells a callback nothing of that list.
+        """
+        Moves this callback to the front of Trainer's callbacks, resets its counts, and warns if nothing is measured.
+        """
+        # Trainer calls its trackers before the user's callbacks, so the trackers would miss the added figures unless
+        # this callback comes first. Trainer gives a callback no reference to itself or to its list of callbacks, so
+        # the call stack is the only way to reach that list.
         for caller in inspect.stack(0):
             if isinstance(handler := caller.frame.f_locals.get("self"), CallbackHandler):
                 handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
@@ -55,7 +61,8 @@ class CommStatsCallback(TrainerCallback):
         logs: dict[str, float],
         **_: object,
     ) -> None:
-        # Evaluations and the closing summary have no `loss`.
+        """Adds the statistics since the previous training log to `logs`, and to the last entry of the log history."""
+        # Only training logs have the key `loss`. Evaluations and the closing summary get no figures.
         if "loss" in logs and (stats := _stats_of(model)):
             figures = {f"comm/{key}": value for key, value in summarize(stats, reset=True, reader=self).items()}
             logs.update(figures)

@@ -1,16 +1,31 @@
-"""Tells a slow link from a slow rank, and writes the report."""
+"""
+Works out from the ranks' waiting times whether the link or a rank is slow, and writes the text of the report.
+
+An all-reduce cannot finish before the last rank has joined it. So, in each step:
+
+1. The shortest wait of any rank is that of the last rank to arrive. This time is due to the network link.
+2. The longest wait minus the shortest wait is the time that the first rank spends waiting for the last rank.
+3. If the same rank has nearly the shortest wait in most steps, that rank is the slow one.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from .advice import LEAST_WAIT, Setup, for_a_slow_link, for_a_slow_rank, for_repeated_syncs, for_script_collectives
+from .advice import (
+    LEAST_WAIT,
+    Setup,
+    advise_on_repeated_syncs,
+    advise_on_script_collectives,
+    advise_on_slow_link,
+    advise_on_slow_rank,
+)
 from .network import Network
 from .recorder import Step
 
 
-# A step that takes this many times the median has held an evaluation, a save or a compilation.
-_INTERRUPTED = 5
+# A step that takes over this many times the median is assumed to contain an evaluation, a save or a compilation.
+_INTERRUPTED_FACTOR = 5
 # Seconds by rank, and then by the step's number.
 Waits = Mapping[int, Mapping[int, float]]
 
@@ -18,18 +33,23 @@ Waits = Mapping[int, Mapping[int, float]]
 @dataclass(frozen=True)
 class Diagnosis:
     """
-    Means over the steps from `first` to `last`.
+    Where the time of a training step goes, as means over the measured steps.
 
     Args:
-        link: The seconds that even the last rank to arrive waits, which only fewer bytes can shorten.
-        lag: The further seconds that the first rank waits, for the last to arrive.
-        syncs: How often a model's gradients are exchanged in a step.
-        slow_rank: The one that is mostly last, if there is one.
-        mbit: The rate of the exchanges while they were under way, or zero if their bytes are unknown.
-        script: The seconds in the script's own collectives, as a mean over the ranks.
-        token_share: The share of this rank's time in them that went to Trainer's count of tokens.
-        late_in_script: The rank that the others wait for in them, if that is what makes them slow.
-        local_share: The share of the steps that were local.
+        first: The number of the first measured step.
+        last: The number of the last measured step.
+        seconds: The duration of a step.
+        link: The seconds that even the last rank to arrive waits. This wait is due to the link, so sending fewer bytes
+            shortens it.
+        lag: The additional seconds that the first rank to arrive waits for the last rank.
+        slow_rank: The rank that usually arrives last, or `None` if there is no such rank.
+        bytes_sent: The bytes that this rank sends in a step.
+        syncs: How often a model's gradients are averaged in one optimizer step, as a median.
+        mbit: The rate of the transfers while they were under way, in Mbit/s. It is zero if their bytes are unknown.
+        script: The seconds in collectives that the script calls itself, as a mean over the ranks.
+        token_share: The share of this rank's time in the script's collectives in which Trainer counted tokens.
+        late_in_script: The rank that the other ranks wait for in the script's collectives, or `None`.
+        local_share: The share of the steps that were local steps, which do not average gradients between replicas.
     """
 
     first: int
@@ -50,20 +70,35 @@ class Diagnosis:
 def diagnose(
     steps: Sequence[Step], waits: Waits, period: int = 1, script_waits: Waits | None = None
 ) -> Diagnosis | None:
-    """Uses the last whole periods that all ranks have. `script_waits` are those in the script's own collectives."""
+    """
+    Splits the waiting time of a step into the part due to the link and the part due to a late rank.
+
+    It uses the steps that every rank has reported, in whole periods counted back from the latest step. A period that
+    took more than five times the median is dropped as interrupted. Returns `None` if there is no whole period.
+
+    Args:
+        steps: This rank's measured steps, oldest first.
+        waits: The seconds that each rank waited for communication, as `waits[rank][step_number]`.
+        period: The setting `sync_every`. Under local steps, the steps within a period send unequal amounts, so only
+            whole periods give a fair mean.
+        script_waits: The seconds in collectives that the script calls itself, in the same form as `waits`.
+    """
     steps = [step for step in steps if all(step.number in own for own in waits.values())]
     periods = [steps[start : start + period] for start in range(len(steps) % period, len(steps), period)]
     if not periods:
         return None
     lengths = [sum(step.seconds for step in each) for each in periods]
     usual = median(lengths)
-    periods = [each for each, length in zip(periods, lengths) if length <= _INTERRUPTED * usual]
+    periods = [each for each, length in zip(periods, lengths) if length <= _INTERRUPTED_FACTOR * usual]
     steps = [step for each in periods for step in each]
-    by_step = [
+    # One row for each period, with each rank's mean wait per step. A wait counts for at most the step's duration.
+    waits_by_period = [
         [fmean(min(own[step.number], step.seconds) for step in each) for own in waits.values()] for each in periods
     ]
-    link, most = (fmean(map(extreme, by_step)) for extreme in (min, max))
-    least, rank = min((fmean(own), rank) for rank, own in zip(waits, zip(*by_step)))
+    link = fmean(map(min, waits_by_period))
+    longest_wait = fmean(map(max, waits_by_period))
+    # The rank that waits least on average is the one that tends to arrive last.
+    least_mean_wait, last_rank = min((fmean(own), rank) for rank, own in zip(waits, zip(*waits_by_period)))
     sending = link + fmean(step.overlap for step in steps)
     script = {rank: fmean(own[step.number] for step in steps) for rank, own in (script_waits or {}).items()} or {0: 0}
     last_in_script = min(script, key=script.__getitem__)
@@ -72,8 +107,8 @@ def diagnose(
         steps[-1].number,
         seconds=fmean(step.seconds for step in steps),
         link=link,
-        lag=most - link,
-        slow_rank=rank if least - link < (most - link) / 4 else None,
+        lag=longest_wait - link,
+        slow_rank=last_rank if least_mean_wait - link < (longest_wait - link) / 4 else None,
         bytes_sent=fmean(step.bytes_sent for step in steps),
         syncs=round(median(step.syncs for step in steps)),
         mbit=8e-6 * fmean(step.link_bytes for step in steps) / sending if sending else 0,
@@ -84,23 +119,38 @@ def diagnose(
     )
 
 
-def _size(amount: float) -> str:
+def _format_bytes(amount: float) -> str:
+    """Returns a number of bytes as text in MB, or in kB if it is below 0.1 MB."""
     return f"{amount / 1e6:,.1f} MB" if amount >= 1e5 else f"{amount / 1e3:.1f} kB"
 
 
 def describe(found: Diagnosis, setup: Setup, tolerates_noise: bool = True, network: Network | None = None) -> str:
-    """The text of the report, with advice for each wait that is long enough to matter."""
+    """
+    Returns the text of the report: the measured times, then advice for each wait of at least `LEAST_WAIT` of a step.
+
+    Args:
+        found: The result of `diagnose`.
+        setup: The model's settings and kind of parallel training.
+        tolerates_noise: Whether the optimizer is known to train well on gradients of fewer than 8 bits.
+        network: This machine's network interfaces. If it is `None`, the report says nothing about them.
+    """
     settings, has_own_hook, overlaps = setup.settings, setup.runs_own_hook, setup.overlaps_waits
-    plain = f"plain {setup.parallelism}"
-    under = "your own hook" if has_own_hook else settings.describe() if settings.compresses else plain
-    under += f" with sync_every={setup.period}" * (setup.period > 1)
-    sent = "Its bytes are not counted" if has_own_hook else f"This rank sends {_size(found.bytes_sent)} a step"
+    if has_own_hook:
+        under = "your own hook"
+    elif settings.compresses:
+        under = settings.describe()
+    else:
+        under = f"plain {setup.parallelism}"
+    if setup.period > 1:
+        under += f" with sync_every={setup.period}"
+    sent = "Its bytes are not counted" if has_own_hook else f"This rank sends {_format_bytes(found.bytes_sent)} a step"
     link, lag = found.link / found.seconds, found.lag / found.seconds
     script, network = found.script / found.seconds, network or Network()
+    at_most = "at most " if overlaps else ""
     lines = [
         f"Communication report, steps {found.first} to {found.last}, under {under}:",
         f"A step takes {1000 * found.seconds:,.1f} ms, and waits for {' and '.join(setup.traffic)} for "
-        f"{'at most ' * overlaps}{link + lag:.0%} of it: {link:.0%} for the link, {lag:.0%} for a slower rank.",
+        f"{at_most}{link + lag:.0%} of it: {link:.0%} for the link, {lag:.0%} for a slower rank.",
     ]
     if script >= 0.005:
         tokens = f", of which {found.token_share:.0%} is Trainer's count of tokens" if found.token_share else ""
@@ -110,15 +160,18 @@ def describe(found: Diagnosis, setup: Setup, tolerates_noise: bool = True, netwo
     if setup.period > 1:
         lines.append(f"{found.local_share:.0%} of these steps were local.")
     gain, is_mostly_local = 1 / max(1 - link, 1e-9), found.local_share >= 0.5
-    for_the_link = for_a_slow_link(
+    for_the_link = advise_on_slow_link(
         setup, tolerates_noise, found.first, gain, network.advice(found.mbit), is_mostly_local
     )
     advice = [
         (link, for_the_link),
-        (lag, for_a_slow_rank(found.slow_rank)),
-        (script, for_script_collectives(found.token_share, found.late_in_script)),
+        (lag, advise_on_slow_rank(found.slow_rank)),
+        (script, advise_on_script_collectives(found.token_share, found.late_in_script)),
     ]
     needed = [text for share, text in sorted(advice, reverse=True) if share >= LEAST_WAIT]
-    is_fine = f"The link is no bottleneck, so {'a stronger' if settings.compresses else 'a'} hook would gain little."
-    lines += [for_repeated_syncs(found.syncs)] * (found.syncs > 1)
-    return "\n".join([*lines, *(needed or [is_fine])]).replace("\n", "\n  ")
+    no_bottleneck = (
+        f"The link is no bottleneck, so {'a stronger' if settings.compresses else 'a'} hook would gain little."
+    )
+    if found.syncs > 1:
+        lines.append(advise_on_repeated_syncs(found.syncs))
+    return "\n".join([*lines, *(needed or [no_bottleneck])]).replace("\n", "\n  ")

@@ -1,4 +1,4 @@
-"""Sets the rate that the exchanges have reached beside what the network interface is made for."""
+"""Compares the measured transfer rate with the rated speed of the network interface, and advises what to check."""
 
 import os
 from collections.abc import Mapping
@@ -11,17 +11,20 @@ from ...runtime.gloo import gloo_interface
 from ..watchdog.interface import has_one_machine, interface_towards
 
 
-# These join only containers or virtual machines, and claim a rate that they make up.
-_VIRTUAL = ("lo", "docker", "veth", "br-", "virbr", "cali", "cni", "tap", "tun")
+# Interfaces with these prefixes are virtual, as for containers, and the speed that they report means nothing.
+_VIRTUAL_PREFIXES = ("lo", "docker", "veth", "br-", "virbr", "cali", "cni", "tap", "tun")
 
 
 class Network(NamedTuple):
     """
+    What the report knows about this machine's network interfaces. The defaults describe a job on one machine.
+
     Args:
-        interface: The one that gloo uses, or `None` if the job has one machine.
-        towards_main: The interface that reaches the main address.
-        speeds: In Mbit/s, of the interfaces that are up and for which Linux tells one.
-        is_gloo: Whether gloo carries the exchanges. NCCL chooses an interface by itself, and does not tell which.
+        interface: The name of the interface that gloo uses. It is `None` if that is unknown or the job has one
+            machine.
+        towards_main: The name of the interface that reaches the main machine, if known.
+        speeds: The rated speed in Mbit/s of each interface that is up and reports a speed.
+        is_gloo: Whether gloo carries the gradients. NCCL chooses an interface by itself, and does not say which.
     """
 
     interface: str | None = None
@@ -31,6 +34,7 @@ class Network(NamedTuple):
 
     @classmethod
     def find(cls, is_gloo: bool) -> "Network":
+        """Looks up this machine's interfaces and their speeds. On one machine, it returns the defaults."""
         if (interface := gloo_interface()) is None or has_one_machine():
             return cls()
         main, speeds = None, {}
@@ -41,15 +45,25 @@ class Network(NamedTuple):
         return cls(interface, main, speeds, is_gloo)
 
     def describe_rate(self, mbit: float) -> str:
-        """`mbit` is a lower bound, as the link may have been idle for a part of backward."""
-        reached = f"The exchanges reach at least {mbit:,.{0 if mbit >= 10 else 1}f} Mbit/s"
+        """
+        Returns a sentence with the measured rate `mbit`, in Mbit/s, and with gloo's interface and its speed if known.
+
+        The sentence says "at least", because the link may have been idle during a part of the backward pass.
+        """
+        decimals = 0 if mbit >= 10 else 1
+        reached = f"The exchanges reach at least {mbit:,.{decimals}f} Mbit/s"
         if self.interface is None or not self.is_gloo:
             return f"{reached}."
         rating = f", which is rated at {self.speeds[self.interface]:,} Mbit/s" if self.interface in self.speeds else ""
         return f"{reached} on the interface {self.interface}{rating}."
 
     def advice(self, mbit: float) -> str:
-        """What to check before sending fewer bytes over a slow link. There is no text on one machine."""
+        """
+        Returns what to check about the network interface before compressing more, given the measured Mbit/s.
+
+        For example, gloo may use the wrong interface, or the machine may have a faster one. The text is empty if
+        `interface` is `None`, as on one machine.
+        """
         name, first = self.interface, "First check the network interface"
         if name is None:
             return ""
@@ -62,7 +76,7 @@ class Network(NamedTuple):
             )
         if name not in self.speeds:
             return f"{first}: is {name} the fastest between the machines? `main_process_ip` chooses it."
-        real = {other: speed for other, speed in self.speeds.items() if not other.startswith(_VIRTUAL)}
+        real = {other: speed for other, speed in self.speeds.items() if not other.startswith(_VIRTUAL_PREFIXES)}
         if faster := [other for other, speed in real.items() if speed > self.speeds[name]]:
             return (
                 f"{first}: {faster[0]} is rated at {real[faster[0]]:,} Mbit/s. If it joins the machines too, make the "

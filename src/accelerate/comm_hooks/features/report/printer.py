@@ -1,4 +1,4 @@
-"""Prints the report of `--ddp_comm_report`: after some steps, and again at the end or at `close`."""
+"""Prints the report of `--ddp_comm_report`: once early in training, and again at the end or at `close`."""
 
 import time
 import weakref
@@ -23,20 +23,27 @@ from .network import Network
 from .recorder import WARM_UP_STEPS, Step, StepRecorder
 
 
+# The first report comes after this many measured steps, and a report covers this many of the latest steps. Both
+# numbers grow with a long period of local steps.
 _FIRST_REPORT, _STEPS_KEPT = 10, 200
-# The most writes a second that all ranks together make to the store.
-_WRITES = 100
+# After the first steps, all ranks together write to the store at most this often per second.
+_MAX_WRITES_PER_SECOND = 100
 
 
-# An `Accelerator`'s models share their notices, and so one report.
+# The models of one `Accelerator` share a `Notices` object, so that object serves as the key of their printer.
 _printers: "weakref.WeakKeyDictionary[Notices, ReportPrinter]" = weakref.WeakKeyDictionary()
 
 
 def report_on(handle: Handle) -> None:
-    """Has the report cover the handle's model. Every rank must call it."""
+    """
+    Starts to measure the handle's model, and adds the model to the communication report.
+
+    Every rank must call this function, because it may run collectives. The models of one `Accelerator` share one
+    report. A model that cannot be measured is left out.
+    """
     handle.measure()
     if handle.is_measured:
-        # `prepare` gives its own notices to a handle that `attach` has made.
+        # `prepare` replaces the `Notices` of a handle that `attach` made, so the handle itself is looked for first.
         printer = next((each for each in _printers.values() if handle in each.handles), _printers.get(handle.notices))
         if printer is None or not printer.handles:
             printer = ReportPrinter(handle, handle.notices.is_main)
@@ -45,24 +52,38 @@ def report_on(handle: Handle) -> None:
 
 
 def print_last_report(notices: Notices) -> None:
-    """Prints the report of the models that share `notices`, which would otherwise wait for the exit."""
+    """
+    Prints the final report now, and not at exit, for the models of the `Accelerator` that owns `notices`.
+
+    `Accelerator.end_training` calls this function. It does nothing if there is no report, or if the final report has
+    been printed.
+    """
     if notices in _printers:
         _printers[notices].finish()
 
 
 class ReportPrinter:
     """
-    Reports on the models of one `Accelerator`, or on one of `attach`. All ranks must construct it together.
+    Collects the step timings of all ranks and prints the report, for an `Accelerator`'s models or one `attach`ed
+    model.
 
-    Ranks share their waits through the process group's store. Unlike a collective, that cannot hang when one of them
-    has run out of inputs or has ended.
+    All ranks must construct a printer together, because the constructor agrees on a key prefix through a collective.
+    After that, the ranks write their waiting times to the process group's store, and the printing rank reads them
+    there. Unlike a collective, that cannot hang when a rank has run out of inputs or has ended.
+
+    Args:
+        handle: The handle of the first model, which gives the process group and the device.
+        prints: Whether this rank is the one that prints.
+
+    Attributes:
+        finish: Call it to print the final report. It runs at exit otherwise, and only ever once.
     """
 
     def __init__(self, handle: Handle, prints: bool) -> None:
         group = handle.peers
         self._store = dist.PrefixStore(shared_name(group, handle.device), group_store(group))
         self._rank = dist.get_rank()
-        self._others = [str(rank) for rank in dist.get_process_group_ranks(group) if rank != self._rank]
+        self._other_rank_keys = [str(rank) for rank in dist.get_process_group_ranks(group) if rank != self._rank]
         self._prints, self._is_gloo = prints, is_gloo(group, handle.device)
         self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._steps: deque[Step] = deque(maxlen=max(_STEPS_KEPT, 3 * period_of(handle)))
@@ -70,27 +91,35 @@ class ReportPrinter:
         self.recorder = StepRecorder(lambda: self.handles, handle.device, self._on_step)
         listen_to_steps(self.recorder)
         self._optimizers = OptimizerWatch()
-        # It prints once, whether this or the exit calls it.
         self.finish = at_exit(self._print_last, priority=2)
 
     def watch(self, handle: Handle) -> None:
+        """Adds the handle's model to the report, until the handle is closed."""
         self.handles.add(handle)
         self._note_setup(handle)
         handle.on_close(self._forget_closed)
 
     def _forget_closed(self) -> None:
+        """Drops the handles that have been closed, and prints the final report if none is left."""
         self.handles -= {handle for handle in self.handles if not handle.is_open}
         if not self.handles:
             self.finish()
 
     def _note_setup(self, handle: Handle) -> None:
-        """Keeps what the report says of the model, which may be gone by the end."""
+        """Copies the facts that the report needs from the handle, because the model may be gone by the end."""
         self._setup = Setup.of(handle)
 
     def _on_step(self, steps: list[Step]) -> None:
+        """
+        Stores newly measured steps. The recorder calls this method after each optimizer step, on every rank.
+
+        The printing rank prints the first report once it has enough steps. The other ranks write their waiting times
+        to the store, at a limited rate. Warm-up steps are left out, and the steps so far are dropped while the `auto`
+        hook is still trying hooks.
+        """
         self._steps.extend(step for step in steps if step.number > WARM_UP_STEPS)
         for handle in self.handles:
-            if is_searching(handle.meter):
+            if is_searching(handle.counters):
                 self._steps.clear()
             self._note_setup(handle)
         if not self._steps:
@@ -99,37 +128,46 @@ class ReportPrinter:
         if self._prints:
             if len(self._steps) > first_report and not self._has_printed:
                 self._has_printed = self._print()
-        elif len(self._steps) <= first_report or time.monotonic() > self._shared_at + len(self._others) / _WRITES:
+        elif (
+            len(self._steps) <= first_report
+            or time.monotonic() > self._shared_at + len(self._other_rank_keys) / _MAX_WRITES_PER_SECOND
+        ):
             self._shared_at = time.monotonic()
+            # The record holds the first step's number, and then `wait` and `script_wait` for each step.
             pairs = (seconds for step in self._steps for seconds in (step.wait, step.script_wait))
             waits = array("d", [self._steps[0].number, *pairs])
             self._store.set(str(self._rank), waits.tobytes())  # type: ignore[arg-type]
 
     def _print(self) -> bool:
-        """Returns whether there was anything to print."""
-        if not self._store.check(self._others):
+        """
+        Reads the other ranks' waiting times from the store and prints the report, without waiting for any rank.
+
+        Returns `False`, and prints nothing, if the ranks have not yet reported enough steps in common.
+        """
+        if not self._store.check(self._other_rank_keys):
             return False
         waits = {self._rank: {step.number: step.wait for step in self._steps}}
         script_waits = {self._rank: {step.number: step.script_wait for step in self._steps}}
-        for rank, shared in zip(self._others, self._store.multi_get(self._others)):
+        for rank, shared in zip(self._other_rank_keys, self._store.multi_get(self._other_rank_keys)):
             first, *values = array("d", shared)
             waits[int(rank)] = dict(enumerate(values[::2], int(first)))
             script_waits[int(rank)] = dict(enumerate(values[1::2], int(first)))
         if found := diagnose(self._steps, waits, self._setup.period, script_waits):
             text = describe(found, self._setup, self._optimizers.tolerate_noise, Network.find(self._is_gloo))
-            # A progress bar may have left its line open.
+            # The newline ends the line of a progress bar.
             print(f"\n{text}", flush=True)
         return found is not None
 
     def _print_last(self) -> None:
+        """On the printing rank, prints the final report, or a note that there were too few steps for a report."""
         self._steps.extend(step for step in self.recorder.finished() if step.number > WARM_UP_STEPS)
-        # The store goes with the process that hosts it.
+        # The process that hosts the store may have ended already.
         with suppress(dist.DistError):
             if self._prints and not self._print():
-                print(
+                text = (
                     f"Communication report: {self.recorder.count} optimizer steps on averaged gradients were too few "
                     f"to time. It leaves out the first {WARM_UP_STEPS}, and those in which `auto` searches."
-                    + f" It needs a whole period of {self._setup.period} more."
-                    * (self._setup.period > 1),
-                    flush=True,
                 )
+                if self._setup.period > 1:
+                    text += f" It needs a whole period of {self._setup.period} more."
+                print(text, flush=True)

@@ -1,4 +1,4 @@
-"""Cuts a training run into optimizer steps, whatever its loop looks like."""
+"""Measures the duration, waiting time and traffic of each optimizer step, without help from the training loop."""
 
 import weakref
 from collections import deque
@@ -15,22 +15,26 @@ from ...runtime.stats import Wait
 from .script_waits import Call, ScriptWaits
 
 
-# A script's first steps allocate, compile, and rebuild DDP's buckets.
+# The first steps are left out of timings, because they allocate memory, compile, and rebuild DDP's buckets.
 WARM_UP_STEPS = 3
 
 
 class Step(NamedTuple):
     """
-    From one optimizer step to the next, with all the backward passes between.
+    The measurements of one rank from one optimizer step to the next, including all backward passes in between.
 
     Args:
-        number: Counts from 1.
-        wait: The seconds in which training waited for exchanges.
-        overlap: The seconds before those waits in which the exchanges were under way already.
-        link_bytes: What crossed the slowest link: from this machine to others, or else from this rank.
-        script_wait: The seconds in the script's own collectives.
-        token_wait: The part of that in which Trainer counted tokens.
-        local_share: The share of its backward passes that were local steps.
+        number: The number of the step, counted from 1.
+        seconds: The duration of the step.
+        wait: The seconds in which training waited for gradients or weights to be transferred.
+        bytes_sent: The bytes that this rank sent.
+        syncs: The number of synchronized backward passes. With several models, it is the highest count.
+        overlap: The seconds for which the transfers had already been under way when the waits began.
+        link_bytes: The bytes that crossed the slowest link. These are the bytes from this machine to other machines
+            or, if there were none, the bytes that this rank sent.
+        script_wait: The seconds in collectives that the script called itself, such as `gather`.
+        token_wait: The part of `script_wait` in which transformers' Trainer gathered the number of tokens in a batch.
+        local_share: The share of the backward passes that were local steps, which do not average between replicas.
     """
 
     number: int
@@ -45,7 +49,9 @@ class Step(NamedTuple):
     local_share: float = 0
 
 
-class _Pending(NamedTuple):
+class _PendingStep(NamedTuple):
+    """A step that the host has finished. Its times cannot be read until the device has passed `end`."""
+
     number: int
     start: Timestamp
     end: Timestamp
@@ -59,15 +65,19 @@ class _Pending(NamedTuple):
 
 class StepRecorder:
     """
-    Listens to all optimizers. Of several, it follows the one that steps most often after gradients were averaged.
+    Divides training into optimizer steps, and measures each step. Register it with `listen_to_steps`.
+
+    A step ends when an optimizer steps after gradients have been averaged. If the script has several optimizers, the
+    recorder follows the optimizer that steps most often, so that an iteration is not counted twice.
 
     Args:
-        handles: Gives those of the models to measure.
-        device: The one that they train on.
-        on_step: Called at the end of each step, with those steps that the device has newly got through.
+        handles: Returns the handles of the models to measure.
+        device: The device on which the models train.
+        on_step: Called at the end of each step with a list of newly measured steps. A GPU runs behind the host, so the
+            list may be empty or hold earlier steps.
 
     Attributes:
-        count: The steps so far. The first has no start, and so is never recorded.
+        count: The number of steps so far. The first step is counted but not measured, because its start is unknown.
     """
 
     def __init__(
@@ -77,44 +87,54 @@ class StepRecorder:
         self._script_waits = ScriptWaits(device)
         self._handles = handles
         self._on_step = on_step
-        self._followed: Callable[[], Optimizer | None] = lambda: None
-        # The other optimizers that have stepped since, each with the count of syncs when it did.
-        self._others: weakref.WeakKeyDictionary[Optimizer, float] = weakref.WeakKeyDictionary()
+        self._followed_optimizer: Callable[[], Optimizer | None] = lambda: None
+        # The other optimizers that have stepped during the current step. Each maps to the number of synchronized
+        # backward passes at the time when it first did.
+        self._other_optimizers: weakref.WeakKeyDictionary[Optimizer, float] = weakref.WeakKeyDictionary()
         self._start: Timestamp | None = None
-        self._pending: deque[_Pending] = deque()
+        self._pending: deque[_PendingStep] = deque()
 
     def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         return
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        """
+        Ends the current step if gradients have been averaged during it, and `optimizer` is the one to follow.
+
+        Another optimizer becomes the followed one if it steps twice, with an averaging in between, while the followed
+        optimizer does not step.
+        """
         handles = list(self._handles())
         if any(is_capturing(handle.device) for handle in handles):
             return
-        syncs = sum(handle.meter.totals(reader=self)["steps"] for handle in handles)
-        is_followed = self._followed() in (None, optimizer)
-        if syncs and (is_followed or self._others.setdefault(optimizer, syncs) < syncs):
-            self._followed = weakref.ref(optimizer)
-            self._others.clear()
+        syncs = sum(handle.counters.totals(reader=self)["steps"] for handle in handles)
+        is_followed = self._followed_optimizer() in (None, optimizer)
+        if syncs and (is_followed or self._other_optimizers.setdefault(optimizer, syncs) < syncs):
+            self._followed_optimizer = weakref.ref(optimizer)
+            self._other_optimizers.clear()
             self._end_step(handles)
 
     def _end_step(self, handles: list[Handle]) -> None:
+        """Queues the counts and timestamps of the step that has just ended, starts the next, and calls `on_step`."""
         self.count += 1
         start, self._start = self._start, Timestamp(handles[0].device)
-        totals = [handle.meter.totals(reset=True, reader=self) for handle in handles]
-        waits = [wait for handle in handles for wait in handle.meter.take_waits(self)]
+        totals = [handle.counters.totals(reset=True, reader=self) for handle in handles]
+        waits = [wait for handle in handles for wait in handle.counters.take_waits(self)]
         calls = self._script_waits.take()
         if start is not None:
             sent = sum(total["bytes_within_node"] + total["bytes_between_nodes"] for total in totals)
-            between = sum(total["bytes_between_nodes"] * _ranks_here(each) for total, each in zip(totals, handles))
+            between = sum(
+                total["bytes_between_nodes"] * _ranks_on_first_machine(each) for total, each in zip(totals, handles)
+            )
             syncs = max(each["steps"] for each in totals)
             local = sum(each["local_steps"] for each in totals) / sum(each["steps"] for each in totals)
             self._pending.append(
-                _Pending(self.count, start, self._start, waits, calls, sent, between or sent, syncs, local)
+                _PendingStep(self.count, start, self._start, waits, calls, sent, between or sent, syncs, local)
             )
         self._on_step(self.finished())
 
     def finished(self) -> list[Step]:
-        """The steps that the device has got through since the last call. It never waits for the device."""
+        """Returns the steps that the device has completed since the previous call. It never waits for the device."""
         steps = []
         while self._pending and self._pending[0].end.has_passed():
             number, start, end, waits, calls, sent, link_bytes, syncs, local = self._pending.popleft()
@@ -129,6 +149,6 @@ class StepRecorder:
         return steps
 
 
-def _ranks_here(handle: Handle) -> int:
-    """The ranks that share the first machine's link, which is that of the rank that prints."""
+def _ranks_on_first_machine(handle: Handle) -> int:
+    """Returns the number of ranks on the first machine. They share the link of the rank that prints the report."""
     return len(handle.topology.nodes[0])

@@ -1,4 +1,8 @@
-"""Times the collectives that the script itself calls through accelerate, such as `gather` and `wait_for_everyone`."""
+"""
+Times the collectives that the script itself calls through accelerate, such as `gather` and `wait_for_everyone`.
+
+No communication hook can shorten these calls, so the report lists their time separately.
+"""
 
 import sys
 import threading
@@ -17,54 +21,66 @@ from ...runtime.clock import Timestamp, is_capturing
 
 
 # The methods in which releases of Trainer gather the number of tokens in a batch.
-_COUNTS_TOKENS = ("_get_num_items_in_batch", "get_batch_samples")
+_TOKEN_COUNTING_METHODS = ("_get_num_items_in_batch", "get_batch_samples")
 _FRAMES_TO_CALLER = 8
-# An evaluation may gather for hours without a step.
-_MOST_CALLS = 2**12
+# This bounds the memory, because an evaluation may call `gather` for hours without an optimizer step.
+_MAX_CALLS = 2**12
 
 
 class Call(NamedTuple):
+    """One timed collective. `counts_tokens` says whether Trainer called it to count the tokens of a batch."""
+
     start: Timestamp
     end: Timestamp
     counts_tokens: bool
 
 
 class ScriptWaits:
-    """Collects such calls for as long as this object exists."""
+    """
+    Records the start and end of each of accelerate's own collectives, such as `gather`, while this object exists.
+
+    Direct calls of `torch.distributed` are not seen. Only the latest `_MAX_CALLS` calls are kept.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.calls: deque[Call] = deque(maxlen=_MOST_CALLS)
+        self.calls: deque[Call] = deque(maxlen=_MAX_CALLS)
         _collectors.add(self)
         collective_timing.timers[:] = [_timed]
 
     def take(self) -> list[Call]:
-        """The calls since it was last asked."""
+        """Returns the calls that were recorded since the previous `take`, and forgets them."""
         return [self.calls.popleft() for _ in range(len(self.calls))]
 
 
 _collectors: weakref.WeakSet[ScriptWaits] = weakref.WeakSet()
-_threads_inside: set[int] = set()
+_threads_in_collective: set[int] = set()
 
 
 def _is_count_of_tokens() -> bool:
-    """Trainer's gather looks like any other, so only its caller can tell."""
+    """
+    Returns whether transformers' Trainer has called the current collective to count the tokens of a batch.
+
+    It walks the call stack because nothing else can tell: Trainer calls the same `gather` as any script does, with an
+    ordinary tensor.
+    """
     callers = islice(traceback.walk_stack(sys._getframe()), _FRAMES_TO_CALLER)
-    return any(frame.f_code.co_name in _COUNTS_TOKENS for frame, _ in callers)
+    return any(frame.f_code.co_name in _TOKEN_COUNTING_METHODS for frame, _ in callers)
 
 
 @contextmanager
 def _timed() -> Iterator[None]:
-    # One of accelerate's collectives may call another.
-    if (thread := threading.get_ident()) in _threads_inside:
+    """Times the enclosed collective, and adds the call to every `ScriptWaits`. A call that raises is not recorded."""
+    # One of accelerate's collectives may call another, and only the outer call is timed.
+    if (thread := threading.get_ident()) in _threads_in_collective:
         yield
         return
     starts = {each: Timestamp(each.device) for each in list(_collectors) if not is_capturing(each.device)}
     counts_tokens = _is_count_of_tokens()
-    _threads_inside.add(thread)
+    _threads_in_collective.add(thread)
     try:
         yield
     finally:
-        _threads_inside.discard(thread)
+        _threads_in_collective.discard(thread)
     for collector, start in starts.items():
         collector.calls.append(Call(start, Timestamp(collector.device), counts_tokens))
