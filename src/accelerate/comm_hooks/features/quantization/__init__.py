@@ -1,5 +1,9 @@
 """
-The INT hooks, which quantize gradients to 8, 4, 2 or 1 bits a value. Start reading at `codecs.py`.
+Provides the hooks `int8`, `int4`, `int2` and `int1`, which quantize gradients to that many bits a value.
+
+Start reading at `codecs.py`, which has one codec class for each hook. `kernels/torch_ops.py` writes the algorithm out
+as numbered steps, and `wire_format.py` describes the bytes that are sent. `fused.py` runs a whole bucket through
+Triton's kernels on a GPU.
 """
 
 from functools import partial
@@ -9,12 +13,14 @@ from ...config.schema import Feature, Hook
 
 
 def _codec(bits: int) -> type:
+    """Returns the codec class for `bits` bits a value. The import waits until a hook is used."""
     from .codecs import Int1Codec, Int2Codec, Int4Codec, Int8Codec
 
     return {8: Int8Codec, 4: Int4Codec, 2: Int2Codec, 1: Int1Codec}[bits]
 
 
 def _fused_classes() -> list[type]:
+    """Returns this feature's subclasses of core classes, which do the same work with Triton's kernels."""
     from .fused import FusedScaler, FusedTables
 
     return [FusedTables, FusedScaler]

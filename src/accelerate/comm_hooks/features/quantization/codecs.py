@@ -1,11 +1,14 @@
 """
-The codecs of the INT hooks.
+Defines the codecs of the INT hooks. `kernels/torch_ops.py` writes their algorithm out as numbered steps.
 
-Adam divides each weight's gradient by its own history, so a small gradient matters as much as a large neighbour. Each
-codec therefore first balances a tile: it divides it by a scale for each row and each column, until all are of about
-one size. The error of a value then follows its own row and column, and a row or column of zeros stays zero.
+Adam divides each weight's gradient by that weight's own history, so a small gradient matters as much as a large
+gradient next to it. Each codec therefore first *balances* a tile, which is a piece of a gradient matrix. The codec
+divides the tile by a scale for each row and a scale for each column, so that all rows and columns have about the same
+size. A value's error is then proportional to the size of its own row and column, and a row or column of zeros stays
+zero.
 
-The random numbers are seeded by the values' mantissas. So they need no state, and ignore a doubled loss scale.
+The random numbers are seeded from the mantissas of the values. A codec therefore has no state to save, and doubling
+the loss scale does not change how any value is rounded.
 """
 
 import math
@@ -27,20 +30,24 @@ from .wire_format import GOLDEN, MIX_FIRST, ROTATED_BLOCK, Format
 @dataclass(frozen=True)
 class QuantizedCodec(Codec):
     """
-    An unbiased codec of a few bits a value. It computes in float32.
+    The base class of the codecs that quantize gradients to a few bits a value.
+
+    The rounding is random, and its error averages to zero. The codecs compute in float32, whatever the gradient's
+    type. A subclass only chooses the `format` and states the errors that the tests hold it to.
 
     Args:
-        seed: Changes every random draw.
+        seed: The option `random_seed`. Another seed gives other random numbers.
     """
 
     format: ClassVar[Format]
-    # A balanced block's error is at most this fraction of its largest value, or for a rotating format of its norm.
+    # After balancing, a block's error is at most this fraction of the block's largest value. For a format that
+    # rotates, it is a fraction of the block's norm.
     error_bound: ClassVar[float]
-    # The norm of the error over that of a tile of Gaussian values.
+    # `norm(error) / norm(tile)` for a tile of Gaussian values.
     typical_error: ClassVar[float]
-    # Smaller tensors are few of the bytes, and norms and biases are sensitive.
+    # Smaller tensors are sent uncompressed. They add few bytes, and normalization weights and biases are sensitive.
     smallest_tensor = 1024
-    can_starve = True
+    loses_small_values = True
     seed: int = 0
 
     @classmethod
@@ -52,9 +59,16 @@ class QuantizedCodec(Codec):
         return self.format
 
     def salt(self, sender: int) -> int:
+        """Returns a 32-bit number that goes into each tile's seed, so that each `sender` rounds independently."""
         return (sender * GOLDEN + self.seed * MIX_FIRST) % 2**32
 
     def load_kernels(self, device: torch.device) -> str:
+        """
+        Compiles or loads the kernels for `device`, and returns a sentence that tells the user which kernels will run.
+
+        Triton compiles a kernel at its first launch, so this method encodes and decodes a tiny tile. If that fails,
+        the codecs fall back to torch operations before training starts.
+        """
         if triton_for(device):
             tile = Tile(0, 2, 2, 2)
             tables = FusedTables({self: TileTable([tile], [0])})
@@ -65,16 +79,31 @@ class QuantizedCodec(Codec):
         return f"The INT codecs run on {describe_kernels(device)}."
 
     def keeping_zeros(self) -> Codec:
+        """
+        Returns a codec that decodes each zero as zero: this codec, or `int4` if this codec rotates its blocks.
+
+        A rotation spreads the rounding error over all values of a block, including the zeros.
+        """
         return Int4Codec(self.seed) if self.format.rotates else self
 
     def fold(self, shape: Sequence[int]) -> tuple[int, int]:
-        """Of all ways to fold `shape`, the one that needs the fewest scales."""
+        """
+        Returns the rows and columns of the matrix as which a tensor of `shape` is quantized.
+
+        The leading dimensions become the rows, and the remaining dimensions the columns. Each row and column costs a
+        scale, so the split with the smallest `rows + columns` is chosen. For example, `(64, 32, 3, 3)` gives
+        `(64, 288)`.
+        """
         size = math.prod(shape)
         rows = min((math.prod(shape[:cut]) for cut in range(len(shape) + 1)), key=lambda rows: rows + size // rows)
         return rows, size // rows
 
     def for_vectors(self, dtype: torch.dtype) -> Codec:
-        """16 bits, since a vector has no rows and columns by which to balance its values."""
+        """
+        Returns the codec for data of a single row, such as a bias: bfloat16, or `dtype` itself if that has 16 bits.
+
+        A vector is not quantized, because it has no rows and columns by which its values could be balanced.
+        """
         return CastCodec(torch.bfloat16).for_vectors(dtype)
 
     def encoded_bytes(self, tile: Tile) -> int:
@@ -89,8 +118,10 @@ class QuantizedCodec(Codec):
 
 class Int8Codec(QuantizedCodec):
     """
-    Stochastic rounding to 255 evenly spaced levels that cover the block, which keeps a zero at zero. This is QSGD
-    (Alistarh et al., 2017, https://arxiv.org/abs/1610.02132), scaled by the largest value, without entropy coding.
+    Rounds each value up or down at random, to one of 255 evenly spaced levels. A zero stays zero.
+
+    The levels cover the largest magnitude in each block of 256 values. This is QSGD (Alistarh et al., 2017,
+    https://arxiv.org/abs/1610.02132), scaled by the largest value and without entropy coding.
     """
 
     format = Format(bits=8, block=256, rotates=False)
@@ -100,7 +131,12 @@ class Int8Codec(QuantizedCodec):
 
 
 class Int4Codec(QuantizedCodec):
-    """QSGD as in `Int8Codec`, with 15 levels. Shorter blocks keep the levels closer together."""
+    """
+    Rounds each value up or down at random, to one of 15 evenly spaced levels. A zero stays zero.
+
+    This is QSGD, as in `Int8Codec`. A block has only 128 values, because a shorter block tends to have a smaller
+    largest value, which keeps the levels closer together.
+    """
 
     format = Format(bits=4, block=128, rotates=False)
     error_bound = 1.01 / 7
@@ -110,9 +146,12 @@ class Int4Codec(QuantizedCodec):
 
 class Int2Codec(QuantizedCodec):
     """
-    Applies a randomized Hadamard transform, which makes any block look Gaussian, and keeps the nearest of four evenly
-    spaced levels. The step size makes the error orthogonal to the block, so that it averages to zero over rotations.
-    This follows EDEN (Vargaftik et al., 2022, https://arxiv.org/abs/2108.08842).
+    Rotates each block of 256 values at random, and rounds each result to one of four evenly spaced levels.
+
+    The rotation is a randomized Hadamard transform, after which any block looks Gaussian. The step size is chosen so
+    that the error is orthogonal to the block, and the error therefore averages to zero over rotations. This follows
+    EDEN (Vargaftik et al., 2022, https://arxiv.org/abs/2108.08842). Unlike EDEN's levels, these are evenly spaced, so
+    that decoding can work in integers.
     """
 
     format = Format(bits=2, block=ROTATED_BLOCK, rotates=True)
@@ -122,7 +161,11 @@ class Int2Codec(QuantizedCodec):
 
 
 class Int1Codec(QuantizedCodec):
-    """As `Int2Codec`, with signs only. This is DRIVE (Vargaftik et al., 2021, https://arxiv.org/abs/2105.08339)."""
+    """
+    Rotates each block of 256 values at random, as `Int2Codec` does, and sends only the sign of each result.
+
+    This is DRIVE (Vargaftik et al., 2021, https://arxiv.org/abs/2105.08339).
+    """
 
     format = Format(bits=1, block=ROTATED_BLOCK, rotates=True)
     error_bound = 1.0
@@ -130,5 +173,10 @@ class Int1Codec(QuantizedCodec):
     average_error_bound = 0.95
 
     def for_averages(self) -> Codec:
-        """Two bits, since the senders' errors shrink as they are averaged, and the average's own error does not."""
+        """
+        Returns the 2-bit codec, which the second half of an all-reduce uses to send the averages to all ranks.
+
+        The errors in the ranks' own gradients partly cancel when they are averaged. The error from encoding the
+        average does not, so the average gets a second bit.
+        """
         return Int2Codec(self.seed)

@@ -1,4 +1,13 @@
-"""Implementations of the quantized wire format. Each reads what any other wrote, and decodes it to the same bits."""
+"""
+Holds the three implementations of the quantizer, and chooses the fastest one that works on a device.
+
+- `torch_ops.py` is the reference and runs on any device. Start reading there, since it lists the algorithm's steps.
+- `numba_cpu.py` runs on CPUs, if numba is installed.
+- `triton_gpu.py` launches the kernels of the other `triton_*.py` files on GPUs, if Triton works.
+
+Ranks with different implementations can train together. Each implementation decodes what any other has encoded, and
+all of them decode to exactly the same bits.
+"""
 
 import importlib
 import sys
@@ -10,13 +19,14 @@ import torch
 from . import torch_ops
 
 
-# By type of device. ROCm's devices are of type "cuda" too.
+# Whether to use Triton, for each type of device. ROCm's devices have the type "cuda" too.
 _uses_triton = {"cuda": True}
 _TRITON_KERNELS = f"{__name__}.triton_gpu"
 
 
 @cache
 def _choose(device_type: str) -> tuple[ModuleType, str]:
+    """Returns numba's kernels for a CPU that can import them, or else `torch_ops`, with a description for the user."""
     if device_type != "cpu":
         return torch_ops, "torch operations"
     try:
@@ -29,7 +39,11 @@ def _choose(device_type: str) -> tuple[ModuleType, str]:
 
 
 def triton_for(device: torch.device) -> bool:
-    """Whether Triton's kernels run on `device`. They take whole payloads, through `FusedTables`."""
+    """
+    Returns whether Triton's kernels should be used on `device`. If so, `FusedTables` and `FusedScaler` launch them.
+
+    The first call for a GPU imports the kernels. If that import fails, the call prints why and returns false.
+    """
     uses_triton = _uses_triton.get(device.type, False)
     if uses_triton and _TRITON_KERNELS not in sys.modules:
         try:
@@ -41,24 +55,39 @@ def triton_for(device: torch.device) -> bool:
 
 
 def give_up_on_triton(device: torch.device, error: Exception) -> None:
+    """
+    Turns Triton off for all devices of this type in this process, and prints the root cause of `error`.
+
+    Called when Triton's kernels fail to import, compile or launch. The codecs then use torch operations.
+    """
     _uses_triton[device.type] = False
     while isinstance(error.__cause__, Exception):
         error = error.__cause__
     # A compiler's error quotes the source, and ends with the cause.
-    cause = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:200]}"
+    last_line = str(error).strip().rpartition("\n")[2]
+    cause = f"{type(error).__name__}: {last_line[:200]}"
     print(f"Triton is missing or cannot compile ({cause}), so the codecs run on slower torch operations.", flush=True)
 
 
 def use_triton_on_cpus(enabled: bool) -> None:
-    """For checks without a GPU. Triton's interpreter must be on: TRITON_INTERPRET=1."""
+    """
+    Turns Triton's kernels on or off for CPU tensors, so that the kernels can be checked without a GPU.
+
+    Triton runs on a CPU only in its interpreter, so the environment must have `TRITON_INTERPRET=1`.
+    """
     _uses_triton["cpu"] = enabled
 
 
 def kernels_for(device: torch.device) -> ModuleType:
-    """The module with the fastest `encode` and `decode` for `device`. The first call compiles it, or loads it."""
+    """
+    Returns the module whose `encode` and `decode` a codec calls on `device`: `numba_cpu` or `torch_ops`.
+
+    The first call for a CPU compiles numba's kernels, or loads them from the disk cache. Triton's kernels are never
+    returned, because `FusedTables` launches them without going through the codec.
+    """
     return _choose(device.type)[0]
 
 
 def describe_kernels(device: torch.device) -> str:
-    """Names the kernels that a hook uses, and says how to get faster ones if there are any."""
+    """Returns words for the user that name the kernels used on `device`, and say how to get numba's if needed."""
     return "Triton's fused kernels" if triton_for(device) else _choose(device.type)[1]

@@ -1,8 +1,11 @@
 """
-The wire format as fused loops for CPUs. Each takes one tile through all its passes while it is in the cache.
+Implements the quantizer for CPUs, as loops that numba compiles. The step numbers refer to `torch_ops.py`.
 
-numba widens integers to 64 bits, so the casts in the loops are what lets them vectorise. Decoding allows no fast-math:
-it must give the bits that `torch_ops` gives.
+The loops take one tile (a piece of a gradient matrix) through all steps while the tile is in the CPU's cache. An array
+named `blocks` has the shape `[block length, number of blocks]`, so each column is one block.
+
+numba widens integers to 64 bits, and the loops vectorize only because they cast them back. Decoding must give exactly
+the bits that `torch_ops` gives, so no decoding loop may use fast-math.
 """
 
 from collections.abc import Callable
@@ -21,15 +24,21 @@ from .. import wire_format as wire
 if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
     raise ImportError("NUMBA_DISABLE_JIT is set")
 
-# Its type stubs lack some options.
+# numba's type stubs lack some of the options that are used below.
 _njit: Callable = numba.njit
-# Only kernels call these loops, so they need no wrappers for Python, which take long to compile.
+# For functions that only compiled code calls. They need no wrappers for Python, which take long to compile.
 _loop: Callable = partial(_njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-# A sum vectorises only if its terms may be reordered.
+# For loops that add up floats. A sum vectorizes only if the compiler may reorder its terms.
 _sum: Callable = partial(_loop, fastmath={"reassoc", "nsz"})
 
 
 def kernel(signature: str) -> Callable[[Callable], Callable]:
+    """
+    Returns a decorator that compiles a function for `signature` at once. The compiled function releases the GIL.
+
+    The machine code is cached on disk if numba finds a place where it may write.
+    """
+
     def compile(function: Callable) -> Callable:
         try:
             return numba.njit(signature, nogil=True, error_model="numpy", cache=True)(function)
@@ -42,6 +51,7 @@ def kernel(signature: str) -> Callable[[Callable], Callable]:
 
 @_loop
 def _mix(word: int) -> int:
+    """Hashes the low 32 bits of `word` with MurmurHash3's finalizer."""
     word &= 0xFFFFFFFF
     word = (word ^ word >> 16) * wire.MIX_FIRST & 0xFFFFFFFF
     word = (word ^ word >> 13) * wire.MIX_SECOND & 0xFFFFFFFF
@@ -50,16 +60,19 @@ def _mix(word: int) -> int:
 
 @_loop
 def _draw(seed: int, position: int) -> int:
+    """Returns the random 32-bit word at `position` in the sequence that `seed` defines."""
     return _mix(seed + position * wire.GOLDEN)
 
 
 @_loop
 def _sign(seed: int, position: int, bit: int) -> int16:
+    """Returns a random 1 or -1, chosen by bit number `bit` of the random word at `position`."""
     return int16(1 - 2 * (_draw(seed, position) >> bit & 1))
 
 
 @_loop
 def _inverse(scale: float32) -> float32:
+    """Returns `1 / scale`. A scale below `TINY` counts as `TINY`, so that the result is finite."""
     return float32(1) / max(scale, float32(wire.TINY))
 
 
@@ -75,6 +88,11 @@ def _at_most_one(scale: float32) -> float32:
 
 @_loop
 def _scale_code(mean_size: float32, mean_square: float32) -> uint8:
+    """
+    Returns the byte whose scale is nearest to `mean_size * sqrt(mean_square)`, for one row or column.
+
+    The byte is 0 only if `mean_size`, the mean magnitude, is zero.
+    """
     scale = max(mean_size, float32(wire.TINY)) * numpy.sqrt(mean_square)
     nearest = (float32(scale).view(int32) + (1 << wire.SCALE_SHIFT - 1) >> wire.SCALE_SHIFT) - wire.SCALE_BIAS
     return uint8(min(max(int(nearest), 1), 255) if mean_size > 0 else 0)
@@ -82,11 +100,13 @@ def _scale_code(mean_size: float32, mean_square: float32) -> uint8:
 
 @_loop
 def _scale(code: uint8) -> float32:
+    """Returns the scale of a row or column that the byte `code` stands for."""
     return int32((code + wire.SCALE_BIAS << wire.SCALE_SHIFT) * (code != 0)).view(float32)
 
 
 @_sum
 def _mean_sizes(tile: ndarray, gain: float32, means: ndarray) -> None:
+    """Multiplies `tile` in place by `gain`, and writes the mean magnitude of each row into `means`."""
     rows, columns = tile.shape
     for i in range(rows):
         total = float32(0)
@@ -98,6 +118,7 @@ def _mean_sizes(tile: ndarray, gain: float32, means: ndarray) -> None:
 
 @_sum
 def _mean_squares(tile: ndarray, row_gains: ndarray, column_gains: ndarray, means: ndarray) -> None:
+    """Writes into `means` each row's mean of `(value * row gain * column gain) ** 2`."""
     rows, columns = tile.shape
     for i in range(rows):
         total, gain = float32(0), row_gains[i]
@@ -114,7 +135,12 @@ def _square(value: float32, row_gain: float32, column_gain: float32) -> float32:
 
 @_loop
 def _gather(words: ndarray, offset: int, stride: int, tile: ndarray) -> tuple[int32, uint32]:
-    """Copies a tile's bits. Returns those of its largest magnitude, and the sum of its mantissas."""
+    """
+    Copies one tile out of a flat float32 tensor, whose bits are `words`, into the contiguous array `tile`.
+
+    The tile starts at `offset`, and its rows lie `stride` values apart. Returns the bits of the tile's largest
+    magnitude, and the sum of all mantissas, which goes into the random seed.
+    """
     rows, columns = tile.shape
     peak, mantissas = int32(0), uint32(0)
     for i in range(rows):
@@ -128,7 +154,12 @@ def _gather(words: ndarray, offset: int, stride: int, tile: ndarray) -> tuple[in
 
 @_loop
 def _balance(tile: ndarray, unit: float32, row_codes: ndarray, column_codes: ndarray) -> None:
-    """Each pass ends before the next begins, so that no row waits for the division of its own sum."""
+    """
+    Divides `tile` in place by `unit` and by a scale for each row and each column (steps 2 and 3).
+
+    The scales are written into `row_codes` and `column_codes`, as one byte each. Each pass over the tile ends before
+    the next pass begins, so that the CPU never stalls on the division of a sum that it has just computed.
+    """
     rows, columns = tile.shape
     by_row, by_column = numpy.empty((3, rows), float32), numpy.zeros((3, columns), float32)
     row_means, row_gains, row_squares = by_row[0], by_row[1], by_row[2]
@@ -159,6 +190,12 @@ def _balance(tile: ndarray, unit: float32, row_codes: ndarray, column_codes: nda
 
 @_loop
 def _round_stochastically(blocks: ndarray, bits: int, seed: int, steps: ndarray, codes: ndarray) -> None:
+    """
+    Rounds each value of `blocks` up or down at random, to a multiple of its block's step size (step 5).
+
+    Writes each block's step size into `steps`, as the bits of a bfloat16. Writes each value's multiple into `codes`,
+    with `2 ** (bits - 1)` added so that no code is negative.
+    """
     length, count = blocks.shape
     half = int32(1 << bits - 1)
     peaks, gains, draws = numpy.zeros(count, int32), numpy.empty(count, float32), numpy.empty(count, int32)
@@ -180,7 +217,11 @@ def _round_stochastically(blocks: ndarray, bits: int, seed: int, steps: ndarray,
 
 @_loop
 def _pack(codes: ndarray, bits: int, packed: ndarray) -> None:
-    """Works on four bytes at a time, since no code reaches into its neighbour."""
+    """
+    Packs `codes`, which take a byte each, into `bits` bits each. `packed` must hold zeros beforehand.
+
+    The loop shifts four bytes at a time. That is safe because no shifted code reaches into the neighboring byte.
+    """
     words = packed.view(uint32)
     planes = codes.view(uint32).reshape(8 // bits, len(words))
     for plane in range(len(planes)):
@@ -190,6 +231,7 @@ def _pack(codes: ndarray, bits: int, packed: ndarray) -> None:
 
 @_loop
 def _butterflies(a: ndarray, b: ndarray, c: ndarray, d: ndarray) -> None:
+    """Applies the 4 by 4 Hadamard matrix in place to `(a[j], b[j], c[j], d[j])`, for every `j`."""
     for j in range(len(a)):
         first, second, third, fourth = int16(a[j] + b[j]), int16(a[j] - b[j]), int16(c[j] + d[j]), int16(c[j] - d[j])
         a[j], b[j], c[j], d[j] = first + third, second + fourth, first - third, second - fourth
@@ -197,7 +239,11 @@ def _butterflies(a: ndarray, b: ndarray, c: ndarray, d: ndarray) -> None:
 
 @_loop
 def _hadamard(flat: ndarray, count: int) -> None:
-    """Transforms `count` interleaved blocks, whose length is a power of four."""
+    """
+    Applies an unnormalized Hadamard transform in place to each of the `count` blocks in `flat`.
+
+    Entry `k` of block `b` is `flat[k * count + b]`. The length of a block must be a power of four.
+    """
     gap = count
     while gap < len(flat):
         for start in range(0, len(flat), 4 * gap):
@@ -208,6 +254,12 @@ def _hadamard(flat: ndarray, count: int) -> None:
 
 @_loop
 def _rotate_and_round(blocks: ndarray, spare: ndarray, bits: int, seed: int, steps: ndarray, codes: ndarray) -> None:
+    """
+    Rotates each block at random, and rounds each rotated value to one of `2**bits` levels (step 6).
+
+    Writes each block's step size into `steps`, as the bits of a bfloat16, and the number of each value's level into
+    `codes`. `spare` is scratch memory with as many values as `blocks`.
+    """
     length, count = blocks.shape
     half, rotated = int16(1 << bits - 1), spare.reshape(length, count)
     squares, gains, overlaps = numpy.zeros(count, float32), numpy.empty(count, float32), numpy.zeros(count, int32)
@@ -240,7 +292,12 @@ def _rotate_and_round(blocks: ndarray, spare: ndarray, bits: int, seed: int, ste
 
 @_loop
 def _fields(record: ndarray, rows: int, columns: int, bits: int, block: int) -> tuple[ndarray, ...]:
-    """A record's header, steps, row scales, column scales and packed codes, in the order of `Format.sections`."""
+    """
+    Returns views of the fields of one encoded tile, whose bytes are at the start of `record`.
+
+    The views are the header (the unit and the seed), the blocks' step sizes, the row scales, the column scales and the
+    packed codes. `wire_format.py` describes the layout.
+    """
     count, height = (rows * columns + block - 1) // block, block * bits // 8
     scales = record[8 + (height + 2) * count :]
     packed = record[8 : 8 + height * count]
@@ -250,6 +307,7 @@ def _fields(record: ndarray, rows: int, columns: int, bits: int, block: int) -> 
 
 @_loop
 def _largest_tile(table: ndarray) -> int:
+    """Returns the number of values in the largest tile of `table`."""
     largest = 0
     for index in range(len(table)):
         largest = max(largest, table[index, 1] * table[index, 2])
@@ -258,6 +316,7 @@ def _largest_tile(table: ndarray) -> int:
 
 @kernel("void(int64, int64, boolean, int32[::1], int64[:, ::1], uint8[::1], int64)")
 def _encode(bits: int, block: int, rotates: bool, words: ndarray, table: ndarray, payload: ndarray, salt: int) -> None:
+    """Encodes each tile in `table` into `payload`. `words` holds the bits of a flat float32 tensor."""
     room = _largest_tile(table) + block
     values, spare, codes = numpy.empty(room, float32), numpy.empty(room, int16), numpy.empty(room, uint8)
     for index in range(len(table)):
@@ -270,6 +329,7 @@ def _encode(bits: int, block: int, rotates: bool, words: ndarray, table: ndarray
             record[j] = 0
         tile = values[:size].reshape(rows, columns)
         peak, mantissas = _gather(words, offset, stride, tile.view(int32))
+        # A tile with an inf or a NaN gets the unit NaN, and so decodes to NaN everywhere.
         if peak >= 0xFF << 23:
             header[0] = 0x7FC00000
             continue
@@ -288,7 +348,7 @@ def _encode(bits: int, block: int, rotates: bool, words: ndarray, table: ndarray
 
 @_loop
 def _unpack(packed: ndarray, bits: int, gain: int, offset: int, levels: ndarray) -> None:
-    """Each level is `gain * code - offset`."""
+    """Unpacks the codes of `bits` bits each from `packed`, and writes `gain * code - offset` into `levels`."""
     planes = levels.reshape(8 // bits, len(packed))
     for plane in range(len(planes)):
         for j in range(len(packed)):
@@ -297,6 +357,7 @@ def _unpack(packed: ndarray, bits: int, gain: int, offset: int, levels: ndarray)
 
 @_loop
 def _flip_signs(blocks: ndarray, seed: int, bit: int) -> None:
+    """Multiplies entry `k` of every block by the random sign `_sign(seed, k, bit)`, in place."""
     for k in range(len(blocks)):
         if _sign(seed, k, bit) < 0:
             for b in range(blocks.shape[1]):
@@ -305,6 +366,7 @@ def _flip_signs(blocks: ndarray, seed: int, bit: int) -> None:
 
 @_loop
 def _read_levels(packed: ndarray, bits: int, rotates: bool, seed: int, count: int, levels: ndarray) -> None:
+    """Unpacks a tile's `count` blocks into `levels`, as signed integers, and undoes the rotation if there is one."""
     half = 1 << bits - 1
     _unpack(packed, bits, 2 if rotates else 1, 2 * half - 1 if rotates else half, levels)
     if rotates:
@@ -317,6 +379,7 @@ def _read_levels(packed: ndarray, bits: int, rotates: bool, seed: int, count: in
 def _decode(
     bits: int, block: int, rotates: bool, payloads: ndarray, table: ndarray, out: ndarray, factor: float32
 ) -> None:
+    """Decodes the tiles in `table` from each row of `payloads`, and writes their sum times `factor` into `out`."""
     spare = numpy.empty(_largest_tile(table) + block, int16)
     for index in range(len(table)):
         offset, rows, columns, stride, _, start = table[index]
@@ -326,7 +389,8 @@ def _decode(
             header, steps, row_codes, column_codes, packed = _fields(record, rows, columns, bits, block)
             count, unit = len(steps), uint32(header[0]).view(float32) * factor
             _read_levels(packed, bits, rotates, numpy.int64(header[1]), count, spare[: count * block])
-            # Repeated, so that a row finds its blocks' gains side by side wherever it starts.
+            # Value `p` belongs to block `p % count`. The list of the blocks' factors is repeated, so that each row
+            # reads one contiguous slice of the list, whichever block the row starts in.
             repeated = numpy.empty(count + columns, float32)
             for b in range(count):
                 repeated[b] = int32(steps[b] << 16).view(float32) * unit
@@ -342,13 +406,22 @@ def _decode(
 
 
 def _alone(table: TileTable) -> ndarray:
-    """For each tile, a table of one row that finds it in a contiguous copy."""
+    """
+    Returns a separate table for each tile of `table`, for use with a contiguous copy of that tile.
+
+    Each table has one row, in which the offset is 0 and the stride is the tile's number of columns.
+    """
     tables = table.array.copy()
     tables[:, 0], tables[:, 3] = 0, tables[:, 2]
     return tables[:, None]
 
 
 def encode(format: wire.Format, values: Tensor, table: TileTable, payload: Tensor, salt: int) -> None:
+    """
+    Quantizes the tiles of the flat CPU tensor `values` into the bytes `payload`, as `torch_ops.encode` does.
+
+    The compiled loops read only float32, so values of any other type are converted one tile at a time.
+    """
     if values.dtype == torch.float32:
         _encode(*format, values.view(torch.int32).numpy(), table.array, payload.numpy(), salt)
         return
@@ -357,6 +430,12 @@ def encode(format: wire.Format, values: Tensor, table: TileTable, payload: Tenso
 
 
 def decode(format: wire.Format, payloads: Tensor, table: TileTable, out: Tensor, factor: float) -> None:
+    """
+    Decodes each sender's row of `payloads`, and writes the sum times `factor` into the tiles of `out`.
+
+    The result has the same bits as that of `torch_ops.decode`. The compiled loops write only float32, so an `out` of
+    any other type is converted one tile at a time.
+    """
     if out.dtype == torch.float32:
         _decode(*format, payloads.numpy(), table.array, out.numpy(), factor)
         return

@@ -1,4 +1,38 @@
-"""The wire format in torch operations: the reference, and what runs where there are no fused kernels."""
+"""
+Implements the quantizer in torch operations. This is the reference, and it runs wherever no faster kernel does.
+
+A *tile* is a piece of a gradient matrix, of about 256 by 256 values. Each tile is encoded by itself:
+
+1. Compute a seed by hashing the tile's key, the sender, `random_seed` and the sum of the values' mantissas.
+2. Divide the tile by its *unit*, the power of two at or below its largest magnitude. If a value is not finite, the
+   unit is NaN, and the whole tile decodes to NaN.
+3. *Balance* the tile: find a scale for each row and each column, round each scale to a byte, and divide each value by
+   `min(row scale * column scale, 1)`. A row or column of zeros gets the scale 0. Rows and columns may differ in size
+   by a factor of `2**48` before the smaller ones lose precision.
+4. Deal the values into *blocks* of `Format.block` values. Each block will have its own *step size*.
+5. For 8 and 4 bits, follow QSGD (Alistarh et al., 2017, https://arxiv.org/abs/1610.02132). The step size is the
+   block's largest magnitude divided by the largest level. Each value becomes `floor(value / step size + u)`, where `u`
+   is uniform in [0, 1). This is unbiased, and a zero stays zero.
+6. For 2 bits and 1 bit, follow EDEN (Vargaftik et al., 2022, https://arxiv.org/abs/2108.08842) and DRIVE (Vargaftik et
+   al., 2021, https://arxiv.org/abs/2105.08339) instead. Scale the block to a fixed norm and round it to int16. Rotate
+   it by two rounds of random sign flips and a Hadamard transform, which makes its values nearly Gaussian. Keep which
+   of four ranges each value lies in, or only its sign. Choose the step size that makes the error orthogonal to the
+   block, so that the error averages to zero over rotations. Two rounds only approach a uniform rotation, so a block
+   with two or three nonzero values keeps a bias of up to about 1% of its norm.
+7. Pack the resulting integer *codes*, with the unit, the seed, the step sizes and the scales, into the *record* that
+   `wire_format.py` describes.
+
+A tile is decoded from the records of all senders:
+
+8. Turn each code into a signed integer *level*. After step 6, undo the rotation, in integers.
+9. Compute each value as `level * (step size * (unit * factor)) * min(row scale * column scale, 1)`. For an average,
+   `factor` is one over the number of senders.
+10. Add up the senders' values in rank order. Clamp a float16 result to its finite range.
+
+Encoders may differ in the last bit of a sum. Every decoder must give exactly the same bits, or ranks with different
+kernels would drift apart. Decoders therefore use only integers and single float32 operations in this order, with no
+fused multiply-add.
+"""
 
 from collections.abc import Iterator
 
@@ -10,13 +44,18 @@ from ....codecs.transfer import to_device
 from .. import wire_format as wire
 
 
-# The values that are worked on at once. A CPU should keep them in its cache, and a GPU wants few launches.
+# The number of values that are processed at once. On a CPU they should fit the cache. A GPU needs few launches.
 _CPU_BATCH, _DEVICE_BATCH = 2**18, 2**24
 _WORD = 2**32 - 1
 
 
 def _batches(table: TileTable, most_values: int) -> Iterator[list[tuple[Tile, int]]]:
-    """Tiles of one shape, each with the start of its bytes."""
+    """
+    Yields lists of tiles that have one shape, so that each list can be stacked and processed together.
+
+    A list has at most `most_values` values, unless a single tile is larger. Each tile comes with the offset of its
+    first byte in the payload.
+    """
     by_shape: dict[tuple[int, int], list[tuple[Tile, int]]] = {}
     for tile, start in table:
         by_shape.setdefault((tile.rows, tile.columns), []).append((tile, start))
@@ -26,7 +65,7 @@ def _batches(table: TileTable, most_values: int) -> Iterator[list[tuple[Tile, in
 
 
 def _mix(words: Tensor) -> Tensor:
-    """Hashes the low 32 bits of int64 values."""
+    """Hashes the low 32 bits of each int64 value with MurmurHash3's finalizer."""
     words = words & _WORD
     words = (words ^ words >> 16) * wire.MIX_FIRST & _WORD
     words = (words ^ words >> 13) * wire.MIX_SECOND & _WORD
@@ -34,17 +73,21 @@ def _mix(words: Tensor) -> Tensor:
 
 
 def _draws(seeds: Tensor, count: int) -> Tensor:
-    """`[tiles, count]` random 32-bit words."""
+    """Returns `count` random 32-bit words for each seed, as an int64 tensor of shape `[len(seeds), count]`."""
     return _mix(seeds[:, None] + torch.arange(0, count * wire.GOLDEN, wire.GOLDEN, device=seeds.device))
 
 
 def _signs(draws: Tensor) -> list[Tensor]:
-    """The signs of the rotation's two rounds."""
+    """Returns the random signs, 1 or -1, for the rotation's two rounds. They come from bits 0 and 1 of `draws`."""
     return [(1 - 2 * (draws >> bit & 1)).to(torch.int16) for bit in (0, 1)]
 
 
 def _hadamard(blocks: Tensor) -> Tensor:
-    """Transforms the middle dimension, and overwrites `blocks`. Unlike a matrix product, this is exact everywhere."""
+    """
+    Returns the unnormalized Hadamard transform of `blocks` along dimension 1. `blocks` is overwritten.
+
+    The transform uses only integer sums and differences. Unlike a matrix product, these are exact on every device.
+    """
     tiles, length, _ = blocks.shape
     spare = torch.empty_like(blocks)
     for stage in range(length.bit_length() - 1):
@@ -56,30 +99,36 @@ def _hadamard(blocks: Tensor) -> Tensor:
 
 
 def _scale_codes(scales: Tensor, nonzero: Tensor) -> Tensor:
+    """Rounds each scale to the nearest of the 255 scales that a byte can name. Gives 0 where `nonzero` is false."""
     nearest = (scales.view(torch.int32) + (1 << wire.SCALE_SHIFT - 1) >> wire.SCALE_SHIFT) - wire.SCALE_BIAS
     return nearest.clamp_(1, 255).mul_(nonzero).to(torch.uint8)
 
 
 def _scales(codes: Tensor) -> Tensor:
+    """Returns the float32 scales that the bytes `codes` stand for. The byte 0 stands for zero."""
     return (codes.int() + wire.SCALE_BIAS << wire.SCALE_SHIFT).mul_(codes != 0).view(torch.float32)
 
 
 def _inverse(scales: Tensor) -> Tensor:
+    """Returns `1 / scales`. A scale below `TINY` counts as `TINY`, so that the result is finite."""
     return scales.clamp(min=wire.TINY).reciprocal_()
 
 
 def balance(tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """
-    Divides `tiles`, `[tiles, rows, columns]`, in place by their scales. Returns each tile's unit, which is NaN if it
-    is not finite, and the codes of its rows' and columns' scales.
+    Rescales each matrix in `tiles` in place, so that all its rows and columns have a similar size (steps 2 and 3).
+
+    `tiles` is float32 and has the shape `[tiles, rows, columns]`. Returns three tensors, with which a decoder undoes
+    the scaling: a power of two for each tile (its unit), a byte for each row's scale, and a byte for each column's
+    scale. The unit is NaN if the tile holds a value that is not finite.
     """
     _, rows, columns = tiles.shape
     sizes = tiles.abs()
-    # Without their sign, floats order as their bits do, NaN last.
+    # Floats that are not negative sort as their bits do, with inf and NaN last.
     exponents = sizes.view(torch.int32).amax((1, 2), keepdim=True).bitwise_and_(0xFF << 23)
     units = exponents.clamp(1 << 23, 253 << 23).view(torch.float32)
     tiles.div_(units)
-    # Means of magnitudes come first, since they cannot underflow. Root mean squares then refine them.
+    # The first estimate of a scale is a mean magnitude, since squares could underflow. A root mean square refines it.
     row_means = sizes.div_(units).mean(2, keepdim=True)
     column_means = sizes.mul_(_inverse(row_means)).mean(1, keepdim=True)
     squares = sizes.mul_(_inverse(column_means)).square_()
@@ -92,17 +141,30 @@ def balance(tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _round_stochastically(format: wire.Format, blocks: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
+    """
+    Rounds each value up or down at random, to a multiple of its block's step size (step 5).
+
+    `blocks` has the shape `[tiles, block length, blocks]` and is overwritten. Returns the blocks' step sizes and the
+    values' codes. A code is the multiple plus `2 ** (bits - 1)`, so that no code is negative.
+    """
     half = 1 << format.bits - 1
     peaks = blocks.abs().amax(1, keepdim=True).clamp_(min=wire.TINY)
-    # Upwards, so that no value passes the last level.
+    # The step size is rounded up to a bfloat16, so that no value lies beyond the last level.
     steps = (peaks.div_(half - 1).view(torch.int32) + 0x100FF & -0x10000).view(torch.float32)
     draws = (_draws(seeds, format.block + blocks.shape[2]) >> 32 - wire.FRACTION_BITS).int()
+    # A value's random fraction is the sum, modulo 1, of a draw for its place in the block and a draw for the block.
     dither = (draws[:, : format.block, None] + draws[:, None, format.block :]).bitwise_and_(2**wire.FRACTION_BITS - 1)
     fixed = dither.add_(blocks.mul_(2**wire.FRACTION_BITS / steps).int())
     return steps, fixed.bitwise_right_shift_(wire.FRACTION_BITS).add_(half)
 
 
 def _rotate_and_round(format: wire.Format, blocks: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
+    """
+    Rotates each block at random, and rounds each rotated value to one of `2**bits` levels (step 6).
+
+    `blocks` has the shape `[tiles, block length, blocks]` and is overwritten. Returns the blocks' step sizes and the
+    values' codes, which run from 0 to `2**bits - 1`.
+    """
     half = 1 << format.bits - 1
     draws = _draws(seeds, format.block)[:, :, None]
     first, second = _signs(draws)
@@ -113,12 +175,17 @@ def _rotate_and_round(format: wire.Format, blocks: Tensor, seeds: Tensor) -> tup
     rotated = _hadamard(rotated.add_(8).bitwise_right_shift_(4).mul_(second))
     dither = ((draws >> 32 - wire.DITHER_BITS) - (1 << wire.DITHER_BITS - 1)).to(torch.int16)
     codes = (rotated + dither).bitwise_right_shift_(wire.DEVIATION_BITS).add_(half).clamp_(0, 2 * half - 1)
+    # The error is orthogonal to the block if the step size is proportional to `norm**2 / dot(levels, rotated)`.
     overlaps = (2 * codes).sub_(2 * half - 1).int().mul_(rotated).sum(1, keepdim=True, dtype=torch.int32)
     steps = (squares * gains / (16 * overlaps.clamp_(min=1))).view(torch.int32)
+    # The seed's low bits round the step size to a bfloat16 at random, which adds no bias.
     return (steps + (seeds & 0xFFFF).int()[:, None, None] & -0x10000).view(torch.float32), codes
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
+    """
+    Packs `8 // bits` codes into each byte. Dimension 1 is cut into that many parts, and a byte has a code of each.
+    """
     packed, *others = codes.to(torch.uint8).chunk(8 // bits, 1)
     for index, other in enumerate(others, start=1):
         packed.add_(other, alpha=1 << bits * index)
@@ -126,6 +193,7 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def _unpack(packed: Tensor, bits: int) -> Tensor:
+    """Undoes `_pack`. Returns one byte for each code, in the codes' original order."""
     if bits == 8:
         return packed
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
@@ -133,6 +201,12 @@ def _unpack(packed: Tensor, bits: int) -> Tensor:
 
 
 def encode(format: wire.Format, values: Tensor, table: TileTable, payload: Tensor, salt: int) -> None:
+    """
+    Quantizes the tiles of the flat tensor `values`, and writes the result into the bytes `payload` (steps 1 to 7).
+
+    `table` lists each tile's place in `values` and in `payload`. `salt` goes into the random seeds, and differs
+    between senders. `values` is not changed.
+    """
     for batch in _batches(table, _CPU_BATCH if values.is_cpu else _DEVICE_BATCH):
         tile, count = batch[0][0], len(batch)
         sections = format.sections(tile.rows, tile.columns)
@@ -151,6 +225,7 @@ def encode(format: wire.Format, values: Tensor, table: TileTable, payload: Tenso
 
 
 def _decode_records(format: wire.Format, records: Tensor, rows: int, columns: int, factor: float) -> Tensor:
+    """Decodes each row of `records` into a float32 tile of `rows` by `columns`, times `factor` (steps 8 and 9)."""
     units, seeds, packed, steps, row_codes, column_codes, _ = records.split(format.sections(rows, columns), 1)
     count, half = len(records), 1 << format.bits - 1
     codes = _unpack(packed, format.bits).reshape(count, format.block, -1)
@@ -166,7 +241,13 @@ def _decode_records(format: wire.Format, records: Tensor, rows: int, columns: in
 
 
 def decode(format: wire.Format, payloads: Tensor, table: TileTable, out: Tensor, factor: float) -> None:
-    # A CPU takes one sender at a time.
+    """
+    Decodes each sender's row of `payloads`, and writes the sum times `factor` into the flat tensor `out`.
+
+    `payloads` has the shape `[senders, bytes]`. Only the tiles that `table` lists are written. These are steps 8 to
+    10.
+    """
+    # A CPU decodes one sender at a time, to stay in its cache. A GPU decodes all senders at once, in smaller batches.
     for batch in _batches(table, _CPU_BATCH if out.is_cpu else _DEVICE_BATCH // len(payloads)):
         rows, columns = batch[0][0].rows, batch[0][0].columns
         size = sum(format.sections(rows, columns))

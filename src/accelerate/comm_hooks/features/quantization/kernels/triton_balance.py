@@ -1,8 +1,11 @@
 """
-Finds a tile's unit and scales in Triton, in three stages. Each stage needs the whole result of the one before.
+Holds the Triton code that finds a tile's unit and its row and column scales: steps 2 and 3 of `torch_ops.py`.
 
-Programs share a tile by strips of rows. A strip's sums go to scratch memory and are added in order, so the result does
-not depend on how many programs there are.
+The work has three stages: `sum_sizes`, `sum_squares` and `finish`. Each stage needs the complete result of the stage
+before it. A *gain* is the reciprocal of a unit or a scale.
+
+Several Triton programs can share a tile. The tile is then divided into *strips* of consecutive rows. Each strip's sums
+go to scratch memory and are added up in a fixed order, so the result does not depend on the number of programs.
 """
 
 import triton
@@ -12,18 +15,33 @@ from .triton_values import WINDOW, as_float, inverse, scale_codes, scales_of, ty
 
 
 _LARGEST_FLOAT = tl.constexpr(3.4e38)
-# Strips or columns that a program adds up at once: one for each thread.
+# The number of strips or columns that a program handles at once: one for each thread.
 _LINES = tl.constexpr(256)
 
 
 def scratch_floats(rows, columns, strips):  # type: ignore[no-untyped-def]  # Numbers, or arrays of them.
-    """The room that `_sections` divides."""
+    """
+    Returns the number of float32 values of scratch memory that balancing a tile needs.
+
+    The tile has `rows` by `columns` values, and its rows are processed in `strips` groups. The arguments may be
+    numbers, or NumPy arrays with an entry for each tile.
+    """
     return 2 * (rows + columns + strips + strips * columns)
 
 
 @triton.jit
 def _sections(scratch: tl.tensor, rows: tl.tensor, columns: tl.tensor, strips: tl.tensor) -> tuple[tl.tensor, ...]:
-    """After the gains of rows and columns come the rows' sums, the columns' means, and then each strip's results."""
+    """
+    Returns pointers to the parts of a tile's scratch memory, which starts with a gain for each row and each column.
+
+    The parts after those gains are, in this order:
+
+    - a sum for each row
+    - the mean magnitude of each column
+    - each strip's sums of magnitudes, by column
+    - each strip's sums of squares, by column
+    - as int32, the bits of each strip's largest magnitude, and then each strip's sum of mantissas
+    """
     row_sums = scratch + rows + columns
     column_means = row_sums + rows
     sizes = column_means + columns
@@ -33,25 +51,39 @@ def _sections(scratch: tl.tensor, rows: tl.tensor, columns: tl.tensor, strips: t
 
 @triton.jit
 def _gain_of(peak: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The bits of the unit, and its reciprocal."""
+    """
+    Returns the bits of the power of two at or below the float whose bits are `peak`, and that power's reciprocal.
+
+    The power is limited to the range in which both it and its reciprocal are normal float32 numbers.
+    """
     unit = tl.minimum(tl.maximum(peak & 0xFF << 23, 1 << 23), 253 << 23)
     return unit, ((254 << 23) - unit).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _times(gain: tl.tensor, weights: tl.tensor) -> tl.tensor:
-    """Saves a multiplication for each value. Only a line of zeros or of denormal values reaches the limit."""
+    """
+    Returns `gain * weights`, capped so that the product stays finite.
+
+    Combining the two factors beforehand saves a multiplication for each value of the tile. Only a row or column of
+    zeros or of denormal values reaches the cap.
+    """
     return tl.minimum(gain * weights, _LARGEST_FLOAT)
 
 
 @triton.jit
 def _row_starts(tile: tl.tensor, rows: tl.tensor, stride: tl.tensor, i: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Rows past the end repeat the last one, and so do columns in `_window`. That is cheaper than a mask."""
+    """
+    Returns a column of pointers to the first value in each of the rows `i` of `tile`.
+
+    An index past the end points to the last row again, which is cheaper than masking the loads.
+    """
     return (typed(tile, DTYPE) + tl.minimum(i, rows - 1) * stride)[:, None]
 
 
 @triton.jit
 def _window(starts: tl.tensor, columns: tl.tensor, j: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Loads the columns `j` of the rows at `starts`, as float32. An index past the end repeats the last column."""
     return as_float(tl.load(starts + tl.max_contiguous(tl.minimum(j, columns - 1), j.shape[0])[None, :]), DTYPE)
 
 
@@ -64,7 +96,11 @@ def _sum_columns(
     SQUARES: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
-    """Writes a strip's sums of the magnitudes, or of the squares, with each row times its weight."""
+    """
+    Multiplies each of the rows at `starts` by its weight, and writes a sum for each column to `sums`.
+
+    The sums are of the squares if `SQUARES` is true, and otherwise of the magnitudes.
+    """
     WIDTH: tl.constexpr = WINDOW // starts.shape[0]
     left = 0
     while left < columns:
@@ -81,8 +117,10 @@ def _sum_columns(
 @triton.jit
 def _spread(places: tl.tensor, values: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """
-    Passes a value for each row through memory. The compiler would otherwise repeat what follows, or what came before,
-    in every thread that holds a part of the row.
+    Returns `values`, which has an entry for each row, after storing it at `places` and loading it again.
+
+    Entries for which `inside` is false become 0. Without this trip through memory, the compiler would repeat the
+    computation before or after it in every thread that holds a part of the row.
     """
     tl.debug_barrier()
     tl.store(places, values, inside)
@@ -94,6 +132,7 @@ def _spread(places: tl.tensor, values: tl.tensor, inside: tl.tensor) -> tl.tenso
 def _mean_over_strips(
     sums: tl.tensor, j: tl.tensor, rows: tl.tensor, columns: tl.tensor, strips: tl.tensor
 ) -> tl.tensor:
+    """Returns the mean over all rows for the columns `j`, by adding up each strip's column `sums` in order."""
     total = tl.zeros(j.shape, tl.float32)
     strip = 0
     while strip < strips:
@@ -104,13 +143,14 @@ def _mean_over_strips(
 
 @triton.jit
 def _wrapping_sum(words: tl.tensor) -> tl.tensor:
-    # The interpreter refuses a single number that overflows.
+    """Returns the sum of the int32 `words`, modulo `2**32`."""
+    # The sum is taken in int64, because Triton's interpreter raises an error if a scalar overflows.
     return tl.sum(words.to(tl.int64)).to(tl.int32)
 
 
 @triton.jit
 def _peak_and_mantissas(by_strip: tl.tensor, strips: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The bits of the tile's largest magnitude, and the sum of its mantissas."""
+    """Combines the strips' results into the bits of the tile's largest magnitude and the sum of all its mantissas."""
     peaks, sums = tl.zeros((_LINES,), tl.int32), tl.zeros((_LINES,), tl.int32)
     first = 0
     while first < strips:
@@ -131,7 +171,13 @@ def sum_sizes(
     HEIGHT: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
-    """The first stage: the magnitudes' sums by row, and then by column. The unit is not known yet."""
+    """
+    Runs the first stage of finding a tile's scales, on this program's strips of `HEIGHT` rows.
+
+    For each strip, writes to `scratch` the largest magnitude, the sum of the mantissas and each row's sum of
+    magnitudes. Then divides each row by its mean magnitude, and writes each column's sum of magnitudes. The tile
+    itself is not changed. The whole tile's largest magnitude is not known yet, so each strip is scaled by its own.
+    """
     WIDTH: tl.constexpr = WINDOW // HEIGHT
     strip, strips = tl.program_id(1), tl.cdiv(rows, HEIGHT)
     row_sums, _, sizes, _, by_strip = _sections(scratch, rows, columns, strips)
@@ -145,14 +191,14 @@ def sum_sizes(
             bits = _window(starts, columns, j, DTYPE).to(tl.int32, bitcast=True)
             bits &= tl.where(j < columns, 0x7FFFFFFF, 0)[None, :]
             totals += bits.to(tl.float32, bitcast=True)
-            # Over the rows that one thread holds, which leaves it one register.
+            # Takes the maximum over the rows that one thread holds, so that the thread needs one register for it.
             peaks = tl.maximum(peaks, tl.max(tl.reshape(bits, (16, HEIGHT // 16, WIDTH)), 0))
             mantissas += bits & 0x7FFFFF
             left += WIDTH
         peak = tl.max(peaks)
         tl.store(by_strip + strip, peak)
         tl.store(by_strip + strips + strip, _wrapping_sum(tl.sum(tl.where(i[:, None] < rows, mantissas, 0), 0)))
-        # A sum that overflows is only a poorer first guess, which the squares put right.
+        # A sum that overflows only gives a poorer first estimate of the scale, which the second stage corrects.
         sums = tl.minimum(_spread(row_sums + i, tl.sum(totals, 1), i < rows), _LARGEST_FLOAT)
         gain = _gain_of(peak)[1]
         weights = _spread(scratch + i, _times(gain, inverse(sums * gain / columns.to(tl.float32))), i < rows)
@@ -171,13 +217,19 @@ def sum_squares(
     HEIGHT: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
-    """The second stage: the squares' sums by row, which give the rows' `codes` and gains, and then by column."""
+    """
+    Runs the second stage of finding a tile's scales, on this program's strips of `HEIGHT` rows.
+
+    Divides the values by the mean magnitudes from `sum_sizes`, and sums their squares by row. That gives each row's
+    scale, whose byte is written to `codes` and whose reciprocal is written to `scratch`. Then writes each strip's sums
+    of squares by column to `scratch`, for `finish`. The tile itself is not changed.
+    """
     WIDTH: tl.constexpr = WINDOW // HEIGHT
     strip, strips = tl.program_id(1), tl.cdiv(rows, HEIGHT)
     row_sums, column_means, sizes, squares, by_strip = _sections(scratch, rows, columns, strips)
     peak = _peak_and_mantissas(by_strip, strips)[0]
     gain = _gain_of(peak)[1]
-    # Each program of the tile writes the same means, and needs only its own writes.
+    # Every program of the tile writes the same means, so no program has to wait for another.
     first = 0
     while first < columns:
         line = first + tl.arange(0, _LINES)
@@ -210,8 +262,13 @@ def finish(
     rows: tl.tensor, columns: tl.tensor, strips: tl.tensor, scratch: tl.tensor, codes: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """
-    The third stage: the columns' `codes` and gains. `scratch` then starts with the rows' gains and the columns'.
-    Returns the bits of the unit, which are NaN's if a value is not finite, its reciprocal, and the mantissas' sum.
+    Runs the last stage of finding a tile's scales, which computes the column scales from the strips' sums.
+
+    The columns' bytes are written to `codes`, after those of the rows. Afterwards `scratch` starts with the
+    reciprocals of the row scales and then of the column scales.
+
+    Returns the bits of the tile's unit (the power of two at or below its largest magnitude), the unit's reciprocal,
+    and the sum of the tile's mantissas. The bits are those of NaN if the tile holds a value that is not finite.
     """
     _, column_means, _, squares, by_strip = _sections(scratch, rows, columns, strips)
     first = 0

@@ -1,4 +1,10 @@
-"""Launches Triton's kernels on all tiles of a message at once, whatever their codecs."""
+"""
+Launches the Triton kernels that encode or decode all tiles of a message at once. Start reading at `Table`.
+
+A tile is a piece of a gradient that is encoded by itself. One message may mix quantized tiles with tiles that are only
+cast to a floating-point type. The first axis of a kernel's grid selects the tile, and the programs along the second
+axis share the work on that tile.
+"""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -18,31 +24,39 @@ from .triton_values import BFLOAT16, FLOAT16, FLOAT32, QUANTIZED, WINDOW, mix
 
 
 KINDS = {torch.float32: FLOAT32.value, torch.bfloat16: BFLOAT16.value, torch.float16: FLOAT16.value}
-# With 128 registers a thread, an SM holds 16 warps. ROCm has no such option.
+# Caps each thread at 128 registers, so that a multiprocessor (SM) can hold 16 warps. ROCm has no such option.
 _REGISTERS = {} if torch.version.hip else {"maxnreg": 128}
-# The rows of a strip. A tall one takes fewer instructions a value, and a low one lets more programs share a tile.
+# The two heights of a strip, which is the group of rows that a program sums at once. A tall strip takes fewer
+# instructions for each value, and a low strip lets more programs share a tile.
 _TALL, _LOW = tl.constexpr(128), tl.constexpr(16)
-# A tile's programs, as far as a launch then has this many. A usual tile is 16 windows.
+# At most 16 programs share a tile, since a usual tile has 16 times `WINDOW` values. A tile gets fewer programs if
+# that still gives the launch `_ENOUGH_PROGRAMS` in all.
 _MOST_PARTS, _ENOUGH_PROGRAMS = 16, 512
-# From this many tiles on, one program takes each through all stages of encoding, in one launch.
+# With this many tiles or more, each tile gets a single program, which runs all stages of encoding in one launch.
 MANY_TILES = 64
-# A table's columns: a tile's five fields, then its first byte, its kind, its strips' height, its scratch memory and
-# its `divider_for`.
+# The columns of the table, which has a row for each tile: 0 offset, 1 rows, 2 columns, 3 stride, 4 key, 5 first byte
+# in the payload, 6 kind, 7 height of the strips, 8 offset in the scratch memory, 9 `divider_for(columns)`.
 _COLUMNS = tl.constexpr(10)
 
 
 @triton.jit
 def _tile_of(row: tl.tensor, flat: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Reads a `row` of the table. Returns a pointer to the tile within `flat`, and its rows, columns and stride."""
     rows, columns, stride = tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
     return flat + tl.load(row), rows.to(tl.int32), columns.to(tl.int32), stride.to(tl.int32)
 
 
-# Nothing that follows from a bucket's size or place may set off another compilation.
+# Triton would compile again for other values or alignments of these arguments, which differ from bucket to bucket.
 @triton.jit(do_not_specialize=["flat", "table", "payloads", "senders", "words"])
 def decode_kernel(  # type: ignore[no-untyped-def]  # Triton reads a launched kernel's annotations as argument types.
     flat, table, payloads, senders, words, factor, FORMAT: tl.constexpr, DTYPE: tl.constexpr
 ) -> None:
-    """Decodes `payloads`, of `words` 8-byte words each. `FORMAT` is a packed format, or 0 if no tile is quantized."""
+    """
+    Decodes each tile in `table` from all senders, and writes the sum times `factor` into `flat`.
+
+    `payloads` holds the messages of `senders` senders, which start `words` 8-byte words apart. `FORMAT` is the result
+    of `pack`, which is 0 if no tile is quantized. `DTYPE` names the type of `flat`.
+    """
     row, pitch = table + tl.program_id(0) * _COLUMNS, words.to(tl.int64) * 8
     tile, rows, columns, stride = _tile_of(row, flat)
     records, kind = payloads + tl.load(row + 5), tl.load(row + 6)
@@ -67,7 +81,13 @@ def _encode_stage(
     FORMAT: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
-    """Each stage reads the table anew, so that none keeps registers for the next."""
+    """
+    Runs one of the three stages of encoding, on the tile that `row` of the table describes.
+
+    For a quantized tile, stages 0 and 1 compute the sums from which the scales follow, and stage 2 finishes the scales
+    and rounds the values. A tile that is only cast needs only stage 2. Each stage reads the table again, so that no
+    stage has to keep values in registers for the next.
+    """
     tile, rows, columns, stride = _tile_of(row, flat)
     record, kind = payload + tl.load(row + 5), tl.load(row + 6)
     if FORMAT != 0:
@@ -98,7 +118,12 @@ def _encode_stage(
 def encode_kernel(  # type: ignore[no-untyped-def]
     flat, table, payload, scratch, salt, stages, FORMAT: tl.constexpr, DTYPE: tl.constexpr
 ) -> None:
-    """Runs the `stages`, which are a bit each. Only a tile's sole program may run several in one launch."""
+    """
+    Encodes each tile in `table` from `flat` into `payload`. Bit `k` of `stages` says whether stage `k` runs.
+
+    A stage needs the complete result of the stage before it, and programs cannot wait for each other within a launch.
+    One launch may therefore run several stages only if each tile has a single program.
+    """
     row = table + tl.program_id(0) * _COLUMNS
     for STAGE in tl.static_range(3):
         if stages >> STAGE & 1 != 0:
@@ -107,34 +132,44 @@ def encode_kernel(  # type: ignore[no-untyped-def]
 
 
 def pack(format: Format | None) -> int:
-    """`format` as one number, which every version of Triton takes as a constant."""
+    """Returns `format` as one integer, or 0 for `None`. Every version of Triton accepts an integer as a constant."""
     return format.block * 32 + format.rotates * 16 + format.bits if format else 0
 
 
 def _as_argument(flat: Tensor) -> Tensor:
+    """Returns `flat` as a kernel takes it. bfloat16 is viewed as int16, since Triton's interpreter lacks the type."""
     # The interpreter has no bfloat16.
     return flat.view(torch.int16) if flat.dtype == torch.bfloat16 else flat
 
 
 class Table:
     """
-    The tiles of one message, and how they are launched.
+    Describes the tiles of one message to Triton's kernels, and launches the kernels that encode and decode them.
+
+    A tile is a piece of a gradient that is encoded by itself. A table is built once for a message's layout and then
+    reused in every step.
 
     Args:
-        tables: Tiles, each with their format or the type that they are cast to. All formats must be the same.
-        is_one_shard: Whether they are few, so that many programs should share each. The strips follow from this and
-            not from the number of tiles, which would make a tile's sums depend on its bucket.
+        tables: Pairs of an encoding and the tiles that use it. An encoding is a quantized `Format`, or the
+            floating-point type to which the tiles are cast. All quantized tiles must have the same format.
+        is_one_shard: Whether the message holds only one rank's shard. Such a message has few tiles, so each tile is
+            cut into low strips of rows, which many programs can share. The strips' height must not follow from the
+            actual number of tiles, because the rounding of a tile's sums would then depend on DDP's buckets.
 
     Attributes:
-        parts: The programs that share a tile when it is decoded.
-        encodings: For each launch that encodes, its stages and the programs that share a tile.
+        array: The table that the kernels read, with a row for each tile.
+        count: The number of tiles.
+        room: The number of float32 values of scratch memory that encoding needs.
+        parts: The number of programs that share a tile when it is decoded.
+        encodings: A pair for each launch of `encode_kernel`: the bit mask of its stages, and the programs for a tile.
+        on: A function that returns `array` as a tensor on a given device.
     """
 
     def __init__(self, tables: Sequence[tuple[Format | torch.dtype, TileTable]], is_one_shard: bool) -> None:
         self.tables = tables
         format = next((how for how, _ in tables if isinstance(how, Format)), None)
         self.format = pack(format)
-        # A rotation needs more registers for each value, so more threads share a window.
+        # A rotation needs more registers for each value, so a program's values are spread over more threads.
         self.options = {"num_warps": 16 if format and format.rotates else 8, **_REGISTERS}
         tiles = numpy.concatenate([table.array for _, table in tables])
         kinds = [QUANTIZED.value if isinstance(how, Format) else KINDS[how] for how, _ in tables]
@@ -149,25 +184,34 @@ class Table:
         self.count, self.room = len(tiles), max(int(room.sum()), 1)
         shares = numpy.maximum(-(-rows * columns // WINDOW.value), -(-rows // height))
         self.parts = min(-(-_ENOUGH_PROGRAMS // self.count), _MOST_PARTS, int(shares.max()))
+        # The masks 1, 2 and 4 select stages 0, 1 and 2, and the mask 7 selects all three.
         if not self.format:
             self.encodings = [(4, self.parts)]
         else:
             self.encodings = [(7, 1)] if self.count >= MANY_TILES else [(stage, self.parts) for stage in (1, 2, 4)]
-        # Copied once to each device. Only the stream that first asks is ordered after that copy.
+        # The table is copied to each device once. Only the stream that first asks is sure to run after the copy.
         self.on = cache(partial(to_device, torch.from_numpy(self.array)))
 
     def encode(self, flat: Tensor, table: Tensor, payload: Tensor, salt: int) -> None:
-        """Writes the tiles of `flat` into `payload`. `table` is what `on` gives for their device."""
+        """
+        Launches the kernels that encode the tiles of `flat` into the bytes `payload`.
+
+        `table` must be `self.on(flat.device)`. `salt` goes into the random seeds, and differs between senders.
+        """
         # Only quantized tiles use the scratch memory. Without any, the kernel still needs a pointer.
         scratch = flat.new_empty(self.room, dtype=torch.float32) if self.format else table
-        # The salt stays in int32's range, or its size would choose its type.
+        # Triton picks an integer's type by its value, so the salt is wrapped into int32's range to keep one type.
         arguments = _as_argument(flat), table, payload, scratch, (salt + 2**31) % 2**32 - 2**31
         for stages, parts in self.encodings:
             kernel, kind = encode_kernel[self.count, parts], KINDS[flat.dtype]
             kernel(*arguments, stages, self.format, kind, enable_fp_fusion=True, **self.options)
 
     def decode(self, flat: Tensor, table: Tensor, payloads: Tensor, factor: float) -> None:
-        """Writes into `flat` the sum of the rows of `payloads`, each times `factor`."""
+        """
+        Launches the kernel that decodes each sender's row of `payloads`, and writes the sum times `factor` to `flat`.
+
+        `table` must be `self.on(flat.device)`.
+        """
         arguments = _as_argument(flat), table, payloads, payloads.shape[0], payloads.stride(0) // 8, factor
         kernel, kind = decode_kernel[self.count, self.parts], KINDS[flat.dtype]
         kernel(*arguments, self.format, kind, enable_fp_fusion=False, **self.options)

@@ -1,7 +1,11 @@
 """
-Rounds, packs and decodes a tile's blocks in Triton. The programs along the grid's second axis share them.
+Holds the Triton code that rounds, packs and decodes one tile. These are steps 4 to 10 of `torch_ops.py`.
 
-Decoding must give the bits that `torch_ops` gives, so it must be compiled without fused multiply-add.
+The programs along the grid's second axis divide the tile's blocks among themselves. A tensor named `blocks` has the
+shape `[block length, number of blocks]`, and `numbers` holds the indices of those blocks within the tile. `FORMAT` is
+a `Format` as one integer, `block * 32 + rotates * 16 + bits`.
+
+Decoding must give exactly the bits that `torch_ops` gives, so it must be compiled without fused multiply-add.
 """
 
 import triton
@@ -19,17 +23,22 @@ _FRACTION_ONE, _HALF_A_DITHER = map(tl.constexpr, (1 << wire.FRACTION_BITS, 1 <<
 
 @triton.jit
 def _signs(draws: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
+    """Returns a column of random signs, 1 or -1, chosen by bit number `BIT` of each of `draws`."""
     return 1 - 2 * (draws >> BIT & 1).to(tl.int32)[:, None]
 
 
 @triton.jit
 def _hadamard(blocks: tl.tensor) -> tl.tensor:
     """
-    Transforms each column of 256 whole numbers, by two products with the Hadamard matrix of order 16. float16 holds a
-    decoder's numbers exactly: they stay under 2,048, or under 4,096 once they are even. It may round an encoder's.
+    Returns the unnormalized Hadamard transform of each column of `blocks`, which holds 256 whole numbers.
+
+    The transform is computed as two float16 products with the 16 by 16 Hadamard matrix. When decoding, float16 holds
+    all operands exactly: they stay under 2,048, or under 4,096 once they are even. When encoding, the operands may be
+    rounded, which is allowed because encoders need not agree bit for bit.
     """
     COUNT: tl.constexpr = blocks.shape[1]
     shared = tl.arange(0, 16)[:, None] & tl.arange(0, 16)[None, :]
+    # Bit `n` of 0x6996 is the parity of `n`.
     matrix = (1 - 2 * (0x6996 >> shared & 1)).to(tl.float16)
     for _ in tl.static_range(2):
         product = tl.dot(matrix, tl.reshape(blocks.to(tl.float16), (16, 16 * COUNT)))
@@ -41,13 +50,18 @@ def _hadamard(blocks: tl.tensor) -> tl.tensor:
 def _round_stochastically(
     blocks: tl.tensor, seed: tl.tensor, numbers: tl.tensor, BITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """
+    Rounds each value of `blocks` up or down at random, to a multiple of its block's step size (step 5).
+
+    Returns each block's step size, as the bits of a bfloat16, and each value's code, which is never negative.
+    """
     LENGTH: tl.constexpr = blocks.shape[0]
     HALF: tl.constexpr = 1 << BITS - 1
     peaks = tl.maximum(tl.max(tl.abs(blocks), 0), TINY)
-    # Upwards, so that no value passes the last level.
+    # The step size is rounded up to a bfloat16, so that no value lies beyond the last level.
     steps = (peaks / (HALF - 1)).to(tl.int32, bitcast=True) + 0x100FF >> 16
     gains = 1.0 / (steps << 16).to(tl.float32, bitcast=True) * _FRACTION_ONE
-    # The fractions lie in the top bits, where their sum wraps by itself.
+    # The two random fractions are added in the top bits of a word, where overflow takes their sum modulo 1 for free.
     SPARE: tl.constexpr = 32 - _FRACTION_BITS
     by_entry, by_block = draw(seed, tl.arange(0, LENGTH)), draw(seed, numbers + LENGTH) >> SPARE << SPARE
     dither = (by_entry[:, None] + by_block[None, :] >> SPARE).to(tl.int32)
@@ -56,6 +70,11 @@ def _round_stochastically(
 
 @triton.jit
 def _rotate_and_round(blocks: tl.tensor, seed: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """
+    Rotates each block at random, and rounds each rotated value to one of `2**BITS` levels (step 6).
+
+    Returns each block's step size, as the bits of a bfloat16, and each value's code, which is never negative.
+    """
     HALF: tl.constexpr = 1 << BITS - 1
     draws = draw(seed, tl.arange(0, 256))
     squares = tl.sum(blocks * blocks, 0)
@@ -72,15 +91,23 @@ def _rotate_and_round(blocks: tl.tensor, seed: tl.tensor, BITS: tl.constexpr) ->
 @triton.jit
 def _opaque(value: tl.tensor, counter: tl.tensor) -> tl.tensor:
     """
-    Adds zero, which the compiler cannot tell. It would keep what follows from `value` in registers for a whole loop
-    over `counter`, one for each of a thread's values, and run out of them.
+    Returns `value` unchanged, in a way that makes the compiler believe that it depends on the loop's `counter`.
+
+    `counter >> 30` is always zero, which the compiler cannot prove. Without this, the compiler would compute
+    everything that follows from `value` once, before the loop. It would keep those results in a register for each of a
+    thread's values, and run out of registers.
     """
     return value + (counter >> 30)
 
 
 @triton.jit
 def _places(numbers: tl.tensor, count: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
-    """`entry * count + number`, summed so that a thread needs one instruction for each of its entries."""
+    """
+    Returns the positions of the values of the blocks `numbers`, in a tile whose `count` blocks are interleaved.
+
+    The result has the shape `[LENGTH, len(numbers)]`, and holds `k * count + numbers[b]` at `[k, b]`. The sum is
+    arranged so that a thread needs only one instruction for each of its values.
+    """
     RUN: tl.constexpr = LENGTH // 16
     first = (tl.arange(0, RUN) * count)[:, None] + numbers[None, :]
     places = first[None, :, :] + tl.arange(0, 16)[:, None, None] * (RUN * count)
@@ -98,14 +125,17 @@ def _locate(
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """
-    For each entry of the blocks `numbers`: its row, its column and its offset counted from 1, and whether it is in the
-    tile. The others stand for the last value, so that their loads need no mask.
+    Finds where in a tile each value of the blocks `numbers` lies. The tile has `count` blocks.
+
+    Returns four tensors of the shape `[BLOCK, len(numbers)]`: each value's row, its column plus 1, its offset in
+    memory plus 1, and whether it lies inside the tile. Padding beyond the tile gets the position of the tile's last
+    value, so that loads from these positions need no mask. `divider` comes from `divider_for(columns)`.
     """
     places = _places(numbers + 1, count, BLOCK)
     inside = places <= tl.where(numbers < count, rows * columns, 0)[None, :]
     places = tl.minimum(places, rows * columns).to(tl.uint32)
     i = tl.umulhi(places, divider.to(tl.uint32)) >> (divider >> 32).to(tl.uint32)
-    # Neighbouring blocks lie side by side, which the compiler cannot see through a division.
+    # Tells the compiler that neighboring blocks lie side by side in memory, which it cannot see through a division.
     GROUP: tl.constexpr = numbers.shape[0]
     i = tl.max_contiguous(i, [1, GROUP])
     j = tl.max_contiguous(places + i * (-columns).to(tl.uint32), [1, GROUP])
@@ -114,8 +144,10 @@ def _locate(
 
 def divider_for(columns: int) -> int:
     """
-    A shift and a 32-bit multiplier, with which `_locate` divides by `columns` in two instructions. The multiplier is
-    rounded down, for which counting from 1 makes up.
+    Returns a constant with which a kernel divides by `columns` through one multiplication and one shift.
+
+    The low 32 bits are the multiplier, and the higher bits are the shift. The multiplier is rounded down, and
+    `_locate` makes up for that by adding 1 to the dividend: `p // columns == (p + 1) * multiplier >> (32 + shift)`.
     """
     shift = columns.bit_length() - 1
     return shift << 32 | ((1 << 32 + shift) - 1) // columns
@@ -125,7 +157,12 @@ def divider_for(columns: int) -> int:
 def sections(
     record: tl.tensor, rows: tl.tensor, columns: tl.tensor, FORMAT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The number of blocks, and where the record's steps and the codes of its scales start."""
+    """
+    Finds the fields of the encoded tile that starts at `record`.
+
+    Returns the tile's number of blocks, a pointer to the blocks' step sizes, and a pointer to the bytes of the row
+    scales, which the column scales follow.
+    """
     count = tl.cdiv(rows * columns, FORMAT // 32)
     steps = record + 8 + FORMAT // 32 * (FORMAT % 16) // 8 * count
     return count, steps, steps + 2 * count
@@ -146,7 +183,13 @@ def encode_quantized(
     FORMAT: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
-    """Writes all of the tile's `record` but its scales, whose reciprocals are `gains`."""
+    """
+    Quantizes this program's share of a tile, and writes the result into the bytes at `record` (steps 4 to 7).
+
+    `triton_balance.py` must have run first, and has written the record's row and column scales. This function writes
+    all other fields. `gains` points to the reciprocals of the row scales and then of the column scales. `unit` holds
+    the bits of the power of two by which the whole tile is divided, and `gain` is its reciprocal.
+    """
     BITS: tl.constexpr = FORMAT % 16
     BLOCK: tl.constexpr = FORMAT // 32
     BYTES: tl.constexpr = BLOCK * BITS // 8
@@ -188,7 +231,12 @@ def decode_quantized(
     FORMAT: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
-    """Fills the tile from records that lie `pitch` bytes apart."""
+    """
+    Decodes this program's share of a tile from each sender, and writes the sum times `factor` to `tile`.
+
+    The first sender's encoding starts at `records`, and each further sender's lies `pitch` bytes later. These are
+    steps 8 to 10.
+    """
     BITS: tl.constexpr = FORMAT % 16
     BLOCK: tl.constexpr = FORMAT // 32
     BYTES: tl.constexpr = BLOCK * BITS // 8
@@ -198,7 +246,7 @@ def decode_quantized(
     while first < count:
         numbers = first + tl.arange(0, GROUP)
         i, j, offsets, inside = _locate(numbers, _opaque(count, first), rows, columns, stride, divider, BLOCK)
-        # Adding to -0 keeps the sign of a zero.
+        # The sum starts at -0.0, because starting at +0.0 would lose the sign of a negative zero.
         total = tl.full((BLOCK, GROUP), -(2**31), tl.int32).to(tl.float32, bitcast=True)
         sender = 0
         while sender < senders:
@@ -211,14 +259,14 @@ def decode_quantized(
             if FORMAT & 16:
                 draws = draw(tl.load(record.to(tl.pointer_type(tl.int32)) + 1), tl.arange(0, BLOCK))
                 rotated = _hadamard(_hadamard(2 * levels - ((1 << BITS) - 1)) * _signs(draws, 1))
-                # As integers, a zero has no sign.
+                # The signs are applied to integers, because a float zero would turn into -0.0.
                 levels = rotated.to(tl.int32) * _signs(draws, 0)
             else:
                 levels -= 1 << BITS - 1
             gains = load(steps, numbers, numbers < count, BFLOAT16) * (tl.load(typed(record, FLOAT32)) * factor)
             by_row, by_column = tl.load(codes + i).to(tl.int32), tl.load(codes + (rows - 1) + j).to(tl.int32)
             scales = tl.minimum(scales_of(by_row) * scales_of(by_column), 1.0)
-            # The code 0 makes it zero.
+            # The scale must be zero if the row's or the column's byte is 0, and `scales_of` leaves that to its caller.
             scales = tl.minimum(scales, (by_row * by_column).to(tl.float32))
             total += levels.to(tl.float32) * gains[None, :] * scales
             sender += 1
@@ -231,6 +279,7 @@ def decode_quantized(
 
 @triton.jit
 def encode_cast(flat: tl.tensor, size: tl.tensor, record: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr) -> None:
+    """Converts this program's share of the `size` values at `flat` from `DTYPE` to `KIND`, and writes to `record`."""
     first = tl.program_id(1) * WINDOW
     while first < size:
         places = first + tl.arange(0, WINDOW)
@@ -249,6 +298,12 @@ def decode_cast(
     KIND: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
+    """
+    Adds up the senders' floating-point values, each times `factor`, and writes the sums to `flat` as `DTYPE`.
+
+    Each sender has `size` values of the type `KIND`, of which this program takes its share. The first sender's values
+    start at `records`, and each further sender's lie `pitch` bytes later.
+    """
     first = tl.program_id(1) * WINDOW
     while first < size:
         places = first + tl.arange(0, WINDOW)
