@@ -1,56 +1,63 @@
-"""Averages a list of tensors in one message, optionally in 16 bits, without overflow or underflow."""
+"""Averages a list of tensors, such as PowerSGD's factors, in a single all-reduce that may use 16 bits a value."""
 
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ...codecs.cast import EXACT
 from ...codecs.transfer import to_device
+from ...collectives.scaler import finite_peaks, scales_for
 from ...collectives.segment import Segment
-from ...collectives.selection import leaves_it_to_backend, make_collective, runs_hierarchically
-from ...runtime.batched import copy_each, peaks
+from ...collectives.selection import make_collective, runs_hierarchically, uses_backend_all_reduce
+from ...runtime.batched import copy_each
 from ...runtime.executor import Job, run_overlapped
 from ...runtime.transport import Transport
 
 
-# Leaves room under float16's largest value for the rounding of a sum.
-_FP16_PEAK = 2.0**14
-
-
 class PackedAverage:
-    """Averages lists of tensors, hierarchically if the topology and `within_node` have exact values go that way."""
+    """
+    Copies a list of tensors into one message, averages the message over the ranks, and copies the results back.
+
+    The message takes the route that an uncompressed all-reduce would take. That is the backend's own all-reduce, or a
+    hierarchical exchange if the machines and the option `within_node` call for one.
+    """
 
     def __init__(self, transport: Transport, within_node: str) -> None:
         self._transport = transport
-        by_backend = leaves_it_to_backend(EXACT, within_node, transport.is_gloo)
+        by_backend = uses_backend_all_reduce(EXACT, within_node, transport.is_gloo)
         is_hierarchical = runs_hierarchically(transport.topology, within_node) and not by_backend
         self._collective = make_collective(transport, EXACT, within_node="exact") if is_hierarchical else None
-        # The backend only sums. A flat collective would divide after the cast to float16, and so round twice.
+        # The backend's all-reduce only sums, so the values are divided beforehand. `CastCollective` is not used for
+        # this, because it would divide after the cast to float16, and so round twice.
         self._divisor = 1 if is_hierarchical else transport.size
 
     def average(self, tensors: Sequence[Tensor], wire: torch.dtype) -> Job:
-        """Averages `tensors` in place, sent as `wire`. For float16 the ranks first agree on a scale for each."""
+        """
+        Returns a job that replaces each of `tensors` with its average over the ranks, sent in the type `wire`.
+
+        All ranks must run the job, with tensors of the same shapes. For float16, each tensor is scaled into that
+        type's range as `collectives/scaler.py` describes, which takes one more small collective.
+        """
         wide, sizes = torch.promote_types(tensors[0].dtype, torch.float32), [tensor.numel() for tensor in tensors]
         values = tensors[0].new_empty(sum(sizes), dtype=wide if wire == torch.float16 else wire)
         views = [section.view(tensor.shape) for section, tensor in zip(values.split(sizes), tensors)]
         copy_each(views, tensors)
         if wire == torch.float16:
-            # A maximum over ranks may drop NaN. It travels in the values instead.
-            largest = peaks(views).nan_to_num_(0, 0)
-            yield self._transport.all_reduce(largest, dist.ReduceOp.MAX)
-            units = largest.div_(_FP16_PEAK).clamp_(min=torch.finfo(wide).tiny)
+            largest = finite_peaks(views)
+            yield self._transport.agree_on_largest(largest)
+            # Repeating each scale for its tensor's values lets one launch scale all tensors, even without Triton.
             repeats = to_device(torch.tensor(sizes, device="cpu"), values.device)
-            units = units.repeat_interleave(repeats, output_size=len(values))
-            message = values.div_(units * self._divisor).to(wire)
+            scales = scales_for(largest).repeat_interleave(repeats, output_size=len(values))
+            message = values.mul_(scales / self._divisor).to(wire)
             yield from self._all_reduce(message)
-            torch.mul(message, units, out=values)
+            torch.div(message, scales, out=values)
         else:
             yield from self._all_reduce(values.div_(self._divisor))
         copy_each(tensors, views)
 
     def _all_reduce(self, message: Tensor) -> Job:
+        """Averages `message` in place. The caller must already have divided it by `_divisor`."""
         if self._collective is None:
             yield self._transport.all_reduce(message)
             return
@@ -58,5 +65,5 @@ class PackedAverage:
         if len(jobs) == 1:
             yield from jobs[0]
         else:
-            # Yielded one by one, they would advance only as later buckets arrive.
+            # If these jobs were yielded one after another, each would advance only when a later bucket arrives.
             run_overlapped(jobs)
