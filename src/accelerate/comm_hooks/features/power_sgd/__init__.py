@@ -1,7 +1,8 @@
 """
-PowerSGD (Vogels et al., 2019), in place of torch's two hooks and with the same options.
+Provides the hooks `power_sgd` and `batched_power_sgd`, which send low-rank approximations of the gradients.
 
-Start reading at `averager.py`.
+They implement PowerSGD (Vogels et al., 2019), replace torch's two PowerSGD hooks, and take the same options. Start
+reading at `averager.py`, which writes the algorithm out as numbered steps. `batched.py` holds the second hook.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from .state_keys import STATE
 
 
 def _process_group(value: object) -> "dist.ProcessGroup":
+    """Parses the option `process_group`. Returns `value` if it is a process group, and raises `ValueError` if not."""
     if not isinstance(value, dist.ProcessGroup):
         raise ValueError(f"expected a process group of this rank, which only Python can pass, got {show(value)}")
     return value
@@ -47,7 +49,8 @@ def _batched_averager() -> type:
     return BatchedPowerSGDAverager
 
 
-def _row(name: str, help: str, implementation: Callable[[], type]) -> Hook:
+def _hook(name: str, help: str, implementation: Callable[[], type]) -> Hook:
+    """Returns the description of a PowerSGD hook. The two hooks differ only in the three arguments."""
     return Hook(
         name,
         help,
@@ -56,7 +59,7 @@ def _row(name: str, help: str, implementation: Callable[[], type]) -> Hook:
         STATE,
         takes_wrapper=True,
         costs_loss=True,
-        scatters=False,
+        supports_reduce_scatter=False,
         start_option="start_powerSGD_iter",
         menu_position=3,
         gloo_bucket_cap_mb=12,
@@ -66,7 +69,7 @@ def _row(name: str, help: str, implementation: Callable[[], type]) -> Hook:
 
 FEATURE = Feature(
     hooks=(
-        _row("power_sgd", "low rank: the fewest bytes, at a clear cost in loss", _averager),
-        _row("batched_power_sgd", "PowerSGD on whole buckets: cheaper and coarser", _batched_averager),
+        _hook("power_sgd", "low rank: the fewest bytes, at a clear cost in loss", _averager),
+        _hook("batched_power_sgd", "PowerSGD on whole buckets: cheaper and coarser", _batched_averager),
     )
 )

@@ -1,6 +1,25 @@
 """
-PowerSGD (Vogels et al., 2019): one step of power iteration gives two thin factors of the average gradient, and what
-they miss is added to the next step. Buckets keep their inputs until every factor is known to be finite.
+Implements PowerSGD (Vogels et al., 2019), which sends two thin factors in place of each gradient matrix.
+
+The first `start_powerSGD_iter` steps average the gradients without factoring them. After that, each gradient that its
+factors would shrink by more than `min_compression_rate` is viewed as a matrix `G` and takes these steps:
+
+1. Add the *residual* `E`, which is what earlier steps have not sent: `M = G + E`. This is called error feedback.
+2. Compute the left factor `P = M @ Q`. `Q` has `matrix_approximation_rank` columns. It is the last step's right factor
+   (a warm start), or random numbers that are the same on all ranks.
+3. Average `P` over the ranks. The bucket's gradients that are not factored travel in the same message.
+4. Orthonormalize the columns of `P`.
+5. Compute this rank's right factor `Q_own = M.T @ P`.
+6. Average `Q_own` over the ranks, which gives the new `Q`.
+7. Keep what was missed as the new residual: `E = M - P @ Q_own.T`.
+8. Replace the gradient with `P @ Q.T`, which approximates the average of `M` over the ranks.
+
+Steps 1 to 6 are one round of power iteration, and run for each bucket while the backward pass goes on. Steps 7 and 8
+wait for the end of the backward pass, and until then the buckets keep their inputs. If any result is not finite, as
+when a loss scale overflows, step 7 is skipped for all buckets, so that no inf or NaN enters the stored state.
+
+The code calls `P` and `Q` `left` and `right`, and stores both transposed. `matrices.py` computes the products, and
+`units.py` explains how a residual follows a changing loss scale.
 """
 
 import logging
@@ -18,7 +37,7 @@ from ...codecs.cast import EXACT
 from ...codecs.transfer import to_device
 from ...collectives.base import Collective
 from ...collectives.segment import Segment
-from ...collectives.selection import leaves_it_to_backend, make_collective
+from ...collectives.selection import make_collective, uses_backend_all_reduce
 from ...config.schema import SavedValues
 from ...runtime.batched import copy_each, peaks, sums_of_magnitudes, zero_each
 from ...runtime.executor import Job
@@ -35,11 +54,21 @@ from .used_parameters import UsedParameters
 
 logger = logging.getLogger(__name__)
 
-_WIRES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_WRAPPER_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Chunk(NamedTuple):
-    """Neighbouring parameters of a bucket, and the matrices that cover them."""
+    """
+    One or more neighboring parameters of a bucket, which PowerSGD compresses together.
+
+    For `power_sgd`, a chunk is a single parameter. For `batched_power_sgd`, it is usually a whole bucket.
+
+    Args:
+        specs: The parameters.
+        gradient: Their gradients, as a flat view into the bucket.
+        residual: Their residuals, end to end. It is `None` if this step uses no error feedback.
+        keys: The keys of the matrices into which `gradient` is cut, in order. A key holds the matrix's shape.
+    """
 
     specs: tuple[ParameterSpec, ...]
     gradient: Tensor
@@ -47,9 +76,13 @@ class Chunk(NamedTuple):
     keys: list[MatrixKey]
 
     def split(self, flat: Tensor) -> Sequence[Tensor]:
+        """Splits `flat`, which is this chunk's gradient or residual, into one flat view for each parameter."""
         return flat.split([spec.size for spec in self.specs])
 
     def matrices(self, unit: Tensor) -> Iterator[Matrix]:
+        """
+        Yields a `Matrix` of views into the gradient and the residual for each key. All share the residual's `unit`.
+        """
         start = 0
         for key in self.keys:
             where, shape = slice(start, start + key[1] * key[2]), key[1:]
@@ -59,9 +92,15 @@ class Chunk(NamedTuple):
 
 
 class PowerSGDAverager(Averager):
-    """Sends two factors of each matrix that they shrink enough, and the other gradients as they are."""
+    """
+    Averages a model's gradients with PowerSGD, sending two thin factors in place of each large gradient matrix.
 
-    # At full rank. At a lower one, what is missed is sent later.
+    Gradients that the factors would not shrink enough, such as biases, are averaged without factoring. A gradient
+    whose zeros must stay zero, as under a mask, is sent as `int4`. `reduce` averages the factors of one bucket, and
+    `finish` writes the approximations into all buckets at the end of the backward pass.
+    """
+
+    # This bound holds if the approximation has full rank. At a lower rank, what a step misses is sent in later steps.
     average_error_bound = 1e-3
     defers_results = True
     has_state = True
@@ -69,74 +108,106 @@ class PowerSGDAverager(Averager):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._options = context.options
-        self._wire = _WIRES.get(context.wrapper)
+        self._wire = _WRAPPER_DTYPES.get(context.wrapper)
         self._exact = make_collective(self.transport, EXACT, self.stats.timing, self._options["within_node"])
         self._exact.connect()
-        self.uses_backend = leaves_it_to_backend(EXACT, self._options["within_node"], self.transport.is_gloo)
+        self.uses_backend = uses_backend_all_reduce(EXACT, self._options["within_node"], self.transport.is_gloo)
         self._packed = PackedAverage(self.transport, self._options["within_node"])
         self._residuals = Residuals(context) if self._options["use_error_feedback"] else None
-        self._discards = Discards(context.loop, self._residuals) if self._residuals else None
+        self._discards = Discards(context.gradient_use, self._residuals) if self._residuals else None
         context.policy.loses_zeros = True
         int4 = Int4Codec(self._options["random_seed"])
         self._for_masked = make_collective(self.transport, int4, self.stats.timing, self._options["within_node"])
         self._used = UsedParameters(context.specs.values() if context.skips_unused else ())
-        # By layout, the parameters that this rank's backward did not reach.
+        # For each bucket's layout, the parameters that this rank's backward pass did not reach.
         self._unused: dict[Layout, Collection[ParameterSpec]] = {}
         self._units = Units()
         self._steps = 0
-        self._starts: dict[MatrixKey, Tensor] = {}
-        self._randoms: dict[tuple[MatrixKey, ...], Tensor] = {}
+        # The right factor from which each matrix's next power iteration starts.
+        self._warm_starts: dict[MatrixKey, Tensor] = {}
+        # Each batch's random factors, which are drawn only once with `warm_start`.
+        self._random_starts: dict[tuple[MatrixKey, ...], Tensor] = {}
 
     @property
-    def stage(self) -> str:
+    def state_summary(self) -> str:
         return f"has taken {self._steps} steps"
 
-    def _rank(self, rows: int, columns: int) -> int:
+    def _approximation_rank(self, rows: int, columns: int) -> int:
+        """Returns the rank of the approximation for a matrix of this shape, which cannot exceed either side."""
         return min(self._options["matrix_approximation_rank"], rows, columns)
 
     def _key(self, spec: ParameterSpec) -> MatrixKey:
+        """
+        Returns the parameter's index, and the rows and columns of the matrix as which its gradient is viewed.
+
+        The dimension that is outermost in memory gives the rows, so that the view needs no copy.
+        """
         rows = spec.parameter.shape[spec.order[0]] if spec.order else 1
         return spec.index, rows, spec.size // max(rows, 1)
 
     def _is_factorable(self, spec: ParameterSpec) -> bool:
+        """
+        Returns whether a parameter may be approximated: it need not be sent exactly, and need not keep its zeros.
+        """
         return not (spec.exact or spec.index in self.context.policy.masked)
 
-    def _cover(self, specs: list[ParameterSpec]) -> Iterator[tuple[tuple[ParameterSpec, ...], list[MatrixKey]]]:
-        """The chunks of `specs` to compress, each with its matrices."""
+    def _plan_chunks(self, specs: list[ParameterSpec]) -> Iterator[tuple[tuple[ParameterSpec, ...], list[MatrixKey]]]:
+        """
+        Chooses which of a bucket's parameters `specs` are factored, and how they are grouped into matrices.
+
+        Yields pairs of a group of parameters and the keys of its matrices. Here each group is a single parameter,
+        whose factors are more than `min_compression_rate` times smaller than its gradient.
+        """
         for spec in specs:
             _, rows, columns = key = self._key(spec)
-            factors = (rows + columns) * self._rank(rows, columns)
+            factors = (rows + columns) * self._approximation_rank(rows, columns)
             if self._is_factorable(spec) and factors * self._options["min_compression_rate"] < spec.size:
                 yield (spec,), [key]
 
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
+        """Records which of the bucket's parameters the backward pass has not reached on this rank."""
         self._unused[bucket.layout] = self._used.unused_in(bucket.layout)
         if bucket.is_last:
             self._used.reset()
 
     def begin(self, sync: GradientSync) -> Iterable[Job]:
+        """
+        Decides whether the warm-up is over, and resets what is collected during one backward pass. Starts no jobs.
+        """
         self._compressing = self._steps >= self._options["start_powerSGD_iter"]
         self._joined, self._undoable = sync.joined, self._discards.undoable if self._discards else ()
         self._chunks: list[Chunk] = []
         self._batches: list[Batch] = []
-        # For each bucket, its parameters' largest norms on any rank, and its chunks' units.
+        # Each list gets one tensor for each bucket: the L1 norms of the factored gradients, each from the rank where
+        # it is largest, and the units of the chunks.
         self._norms: list[Tensor] = []
         self._chunk_units: list[Tensor] = []
-        # Values that are finite if the results are.
-        self._witnesses = [torch.zeros(1, device=self.context.device)]
+        # Small tensors that are all finite exactly if all averages of this backward pass are finite.
+        self._finite_checks = [torch.zeros(1, device=self.context.device)]
         return ()
 
     def reduce(self, bucket: Bucket) -> Iterator[Job]:
-        slices, masked = bucket.layout.slices, self.context.policy.masked if self._compressing else frozenset()
+        """
+        Yields the jobs that average one bucket. A factored gradient gets its result only later, in `finish`.
+
+        After the warm-up, gradients whose zeros must stay zero are averaged as `int4`. Parameters that are marked as
+        exact are averaged in their own type. The remaining gradients are factored if that shrinks them enough, and
+        otherwise are averaged whole, in 16 bits if `comm_wrapper` is set.
+        """
+        slices = bucket.layout.slices
+        masked = self.context.policy.masked if self._compressing else frozenset()
         if in_four_bits := tuple(segment for segment in bucket.layout.segments if segment.key in masked):
             yield from self._all_reduce(self._for_masked, bucket, in_four_bits)
-        if (plan := (self, masked)) not in bucket.layout.plans and self._compressing:
-            bucket.layout.plans[plan] = list(self._cover(list(slices)))
-        chunks = [self._open(bucket, *chunk) for chunk in bucket.layout.plans[plan]] if self._compressing else []
+        chunks: list[Chunk] = []
+        if self._compressing:
+            plans, plan_key = bucket.layout.plans, (self, masked)
+            if plan_key not in plans:
+                plans[plan_key] = list(self._plan_chunks(list(slices)))
+            chunks = [self._make_chunk(bucket, specs, keys) for specs, keys in plans[plan_key]]
         compressed = {spec for chunk in chunks for spec in chunk.specs}
         others = [spec for spec in slices if spec not in compressed and spec.index not in masked]
-        # With no wrapper, a warm-up bucket is averaged where it lies.
         narrowed = self._wire is not None and bucket.buffer.element_size() > 2
+        # If nothing is factored or sent in 16 bits, as in the warm-up, the bucket is averaged in place without a copy.
         if exact := [spec for spec in others if spec.exact or not (chunks or narrowed)]:
             segments = tuple(Segment(slices[spec].start, (spec.size,), exact=True) for spec in exact)
             yield from self._all_reduce(self._exact, bucket, segments)
@@ -147,58 +218,79 @@ class PowerSGDAverager(Averager):
             yield self._average(uncompressed)
 
     def _all_reduce(self, collective: Collective, bucket: Bucket, segments: tuple[Segment, ...]) -> Iterator[Job]:
+        """Yields the jobs that average the tensors `segments` of `bucket` in place, and check that they are finite."""
         *earlier, last = collective.all_reduce(bucket.buffer, segments)
         yield from earlier
-        yield self._checked(last, [bucket.buffer[segment.indices] for segment in segments])
+        yield self._run_and_check(last, [bucket.buffer[segment.indices] for segment in segments])
 
-    def _open(self, bucket: Bucket, specs: tuple[ParameterSpec, ...], keys: list[MatrixKey]) -> Chunk:
-        """Views of the gradients and residuals of `specs`."""
+    def _make_chunk(self, bucket: Bucket, specs: tuple[ParameterSpec, ...], keys: list[MatrixKey]) -> Chunk:
+        """Returns a `Chunk` with views of the gradients and the residuals of the neighboring parameters `specs`."""
         gradient = bucket.buffer[bucket.layout.slices[specs[0]].start : bucket.layout.slices[specs[-1]].stop]
-        residual = self._residuals.of(specs, gradient) if self._residuals else None
-        # A joined rank sends zeros and leaves its residual alone.
+        residual = self._residuals.for_chunk(specs, gradient) if self._residuals else None
+        # A rank that has run out of inputs under `Join` sends zeros, and leaves its residual alone.
         return Chunk(specs, gradient, None if self._joined else residual, keys)
 
     def _average(self, tensors: list[Tensor]) -> Job:
-        return self._checked(self._packed.average(tensors, self._wire or tensors[0].dtype), tensors)
+        """Returns a job that averages `tensors` in place in one message, in `comm_wrapper`'s type if that is set."""
+        return self._run_and_check(self._packed.average(tensors, self._wire or tensors[0].dtype), tensors)
 
-    def _checked(self, job: Job, results: list[Tensor]) -> Job:
-        """Runs `job`, and notes whether `results` are finite."""
+    def _run_and_check(self, job: Job, results: list[Tensor]) -> Job:
+        """
+        Runs `job`, and then records the largest magnitudes in `results`, so that `finish` can detect inf and NaN.
+        """
         yield from job
-        self._witnesses.append(peaks(results))
+        self._finite_checks.append(peaks(results))
 
     def reduce_exactly(self, buffer: Tensor) -> Job:
+        """Averages a sparse or complex bucket without compression, and records whether the result is finite."""
         yield from super().reduce_exactly(buffer)
         values = buffer.coalesce().values() if buffer.is_sparse else buffer
-        self._witnesses.append(torch.where(values.isfinite().all(), 0.0, torch.nan).view(1))
+        self._finite_checks.append(torch.where(values.isfinite().all(), 0.0, torch.nan).view(1))
 
-    def _draw(self, batch: Batch, *step: int) -> Tensor:
+    def _random_factors(self, batch: Batch, *step: int) -> Tensor:
+        """
+        Returns a Gaussian right factor for each matrix in `batch`. All ranks get the same numbers.
+
+        The numbers depend only on `random_seed`, the matrix's key and `step`, if a step is given.
+        """
         _, rows, columns = batch.keys[0]
         generators = (generator_for(self._options["random_seed"], *key, *step) for key in batch.keys)
-        shape = self._rank(rows, columns), columns
+        shape = self._approximation_rank(rows, columns), columns
         random = stack([torch.randn(shape, generator=each, dtype=torch.float32, device="cpu") for each in generators])
         return to_device(random, batch.device).to(batch.dtype)
 
-    def _start(self, batch: Batch) -> Tensor:
-        """The right factors that the iteration starts from."""
+    def _starting_factors(self, batch: Batch) -> Tensor:
+        """
+        Returns the right factors from which this step's power iteration starts, and sets `batch.random`.
+
+        With `warm_start`, a matrix starts from its last step's factor, or from random numbers the first time. A factor
+        from a checkpoint with another approximation rank is cut, or extended with random rows. Without `warm_start`,
+        every step starts from new random numbers.
+        """
         if not self._options["warm_start"]:
-            batch.random = self._draw(batch, self._steps)
+            batch.random = self._random_factors(batch, self._steps)
             return batch.random
-        if batch.keys not in self._randoms:
-            self._randoms[batch.keys] = self._draw(batch)
-        batch.random, starts = self._randoms[batch.keys], []
+        if batch.keys not in self._random_starts:
+            self._random_starts[batch.keys] = self._random_factors(batch)
+        batch.random, starts = self._random_starts[batch.keys], []
         for key, random in zip(batch.keys, batch.unstack(batch.random)):
-            start = self._starts.get(key, random).to(random)
+            start = self._warm_starts.get(key, random).to(random)
             fits = len(start) == len(random)
             starts.append(start if fits else torch.cat([start, random[len(start) :]])[: len(random)])
         return stack(starts)
 
     def _agree_on_units(self, chunks: list[Chunk], unused: Collection[ParameterSpec]) -> Tensor:
-        """The unit of each chunk's residual, from its gradient on the rank where that is largest."""
+        """
+        Returns for each chunk the unit by which its stored residual is multiplied in this step (see `units.py`).
+
+        All ranks get the same units, because they all-gather their gradients' L1 norms and take the largest. This
+        method waits for that all-gather. The gradients of the parameters in `unused` count as zero on this rank.
+        """
         own = sums_of_magnitudes([values for chunk in chunks for values in chunk.split(chunk.gradient)])
         if unused:
             used = [spec not in unused for chunk in chunks for spec in chunk.specs]
             own *= to_device(torch.tensor(used, device="cpu"), own.device)
-        # At once: as a stage of the job, it would put off the rest until another bucket arrives.
+        # Waits here, because yielding this work would hold back the rest of the job until another bucket arrives.
         work, everyone = self.transport.gather_vectors(own)
         work.wait()
         own = everyone.amax(0)
@@ -211,14 +303,19 @@ class PowerSGDAverager(Averager):
         return units
 
     def _factorize(self, chunks: list[Chunk], uncompressed: list[Tensor], unused: Collection[ParameterSpec]) -> Job:
-        """One step of power iteration. The `uncompressed` tensors travel with the first factor."""
+        """
+        Returns a job that computes the two factors of each matrix in `chunks`, and averages them (steps 1 to 6).
+
+        The tensors in `uncompressed` are averaged in place, in the same message as the left factors. `unused` holds
+        the parameters that this rank's backward pass has not reached.
+        """
         units = self._agree_on_units(chunks, unused)
         with self.stats.timing("encode"):
             batches = batches_of([matrix for chunk, unit in zip(chunks, units) for matrix in chunk.matrices(unit)])
             self._chunks += chunks
             self._batches += batches
             for batch in batches:
-                batch.find_left(self._start(batch))
+                batch.find_left(self._starting_factors(batch))
         yield from self._average([left for batch in batches for left in batch.unstack(batch.left)] + uncompressed)
         with self.stats.timing("encode"):
             epsilon, alike = self._options["orthogonalization_epsilon"], self._options["batch_tensors_with_same_shape"]
@@ -227,27 +324,46 @@ class PowerSGDAverager(Averager):
         yield from self._average([right for batch in batches for right in batch.unstack(batch.right)])
 
     def finish(self) -> None:
+        """
+        Writes the approximated gradients into the buckets, once all jobs of the backward pass are over (steps 7, 8).
+
+        Waits once for the device, to learn whether all results are finite. The residuals, the warm starts and the step
+        count change only if they are. A result that is not finite still reaches the gradients, so that a `GradScaler`
+        sees it and skips the step.
+        """
         device = self.context.device
-        all_finite = torch.cat([values.to(device) for values in self._witnesses]).isfinite().all()
-        # The step's one read from the device.
+        all_finite = torch.cat([values.to(device) for values in self._finite_checks]).isfinite().all()
+        # Everything that the host needs is joined into one tensor, so that a step waits for the device only once.
         on_device = (all_finite.float(), *self._chunk_units, *self._norms)
         finite, *read = torch.cat([each.to(device).view(-1) for each in on_device]).tolist()
         units, norms = read[: len(self._chunks)], read[len(self._chunks) :]
-        idle = {spec for spec, norm in zip((s for chunk in self._chunks for s in chunk.specs), norms) if norm == 0}
+        specs = (spec for chunk in self._chunks for spec in chunk.specs)
+        idle = {spec for spec, norm in zip(specs, norms) if norm == 0}
         updating = self._residuals.updating(self._undoable if finite else ()) if self._residuals else nullcontext()
         with self.stats.timing("decode"), updating:
-            self._write(idle, {key: unit for c, unit in zip(self._chunks, units) for key in c.keys}, bool(finite))
+            self._write_results(
+                idle, {key: unit for c, unit in zip(self._chunks, units) for key in c.keys}, bool(finite)
+            )
         changed = {s: unit for c, unit in zip(self._chunks, units) for s in c.specs if finite and s not in idle}
         self._units.last.update(changed)
         if self._discards:
             self._discards.after_sync(() if self._joined else changed)
-        self._steps += bool(finite)
-        if finite and self._chunks:
-            self._log_compression()
+        if finite:
+            self._steps += 1
+            if self._chunks:
+                self._log_compression()
         self._chunks, self._batches, self._unused = [], [], {}
 
-    def _write(self, idle: set[ParameterSpec], units: Mapping[MatrixKey, float], commit: bool) -> None:
-        """Replaces the gradients with their approximations, and moves the differences into the residuals."""
+    def _write_results(self, idle: set[ParameterSpec], units: Mapping[MatrixKey, float], commit: bool) -> None:
+        """
+        Replaces the gradients with their approximations, and stores what those miss in the residuals.
+
+        Args:
+            idle: The parameters whose gradient is zero or unused on every rank. Their result is zero, and their
+                residuals stay as they are.
+            units: The unit in which each matrix's residual is stored.
+            commit: Whether to update the residuals and the warm starts. It is false if any result is not finite.
+        """
         zeros, residuals, skipped = [], [], set[MatrixKey]()
         for chunk in (chunk for chunk in self._chunks if not idle.isdisjoint(chunk.specs)):
             zeros += [piece for spec, piece in zip(chunk.specs, chunk.split(chunk.gradient)) if spec in idle]
@@ -255,17 +371,19 @@ class PowerSGDAverager(Averager):
                 skipped.update(chunk.keys)
             elif chunk.residual is not None:
                 residuals += [piece for spec, piece in zip(chunk.specs, chunk.split(chunk.residual)) if spec in idle]
+        # An idle parameter may share a matrix with others. Its residual is put back after that matrix is written.
         kept = [piece.clone() for piece in residuals]
         for batch in (batch.without(skipped) for batch in self._batches if not skipped.issuperset(batch.keys)):
             if commit:
-                batch.keep_what_is_missed(units)
+                batch.update_residuals(units)
             if commit and self._options["warm_start"]:
-                self._starts.update(zip(batch.keys, batch.unstack(next_start(batch.right, batch.random))))
+                self._warm_starts.update(zip(batch.keys, batch.unstack(next_start(batch.right, batch.random))))
             batch.write_gradients()
         copy_each(residuals, kept)
         zero_each(zeros)
 
     def _log_compression(self) -> None:
+        """Logs how many values the factors have replaced, once in `compression_stats_logging_frequency` steps."""
         if self._steps % max(self._options["compression_stats_logging_frequency"], 1) == 0:
             before = sum(chunk.gradient.numel() for chunk in self._chunks)
             after = sum(batch.left.numel() + batch.right.numel() for batch in self._batches)
@@ -280,18 +398,35 @@ class PowerSGDAverager(Averager):
             self._residuals.expect_saves(count)
 
     def save(self, parameters: list[Tensor]) -> SavedValues:
+        """
+        Returns PowerSGD's state for `parameters`, on the CPU and under the keys that `state_keys.py` lists.
+
+        One rank may call this by itself. With error feedback, the call blocks while it fetches the other ranks'
+        residuals, of which it saves the mean. The accelerator's loss scale is divided out of the saved values.
+        """
         specs = [self.context.specs[parameter] for parameter in parameters]
-        starts = {spec.parameter: self._starts.get(self._key(spec)) for spec in specs}
+        starts = {spec.parameter: self._warm_starts.get(self._key(spec)) for spec in specs}
         factors = {p: start.to("cpu", copy=True) for p, start in starts.items() if start is not None}
         if not (self._residuals and self._discards):
             return {"steps": self._steps, "factors": factors}
-        shares, habits = self._discards.for_checkpoint(specs)
+        shares, discard_counts = self._discards.for_checkpoint(specs)
         scale = self.context.loss_scale()
         units = {spec.parameter: self._units.last[spec] / scale for spec in specs if spec in self._units.last}
         residuals = {p: mean.mul_(units.get(p, 1)) for p, mean in self._residuals.means(shares).items()}
-        return {"steps": self._steps, "factors": factors, "residuals": residuals, "units": units, "habits": habits}
+        return {
+            "steps": self._steps,
+            "factors": factors,
+            "residuals": residuals,
+            "units": units,
+            "habits": discard_counts,
+        }
 
     def load(self, state: HookState, parameters: list[Tensor]) -> list[str]:
+        """
+        Replaces the step count, and the state of `parameters`, with what `save` returned.
+
+        Returns a note for the user on each way in which the checkpoint does not fit the current options.
+        """
         specs, notes = {self.context.specs[parameter] for parameter in parameters}, set()
         self._steps = state.values["steps"]
         if self._residuals and self._discards:
@@ -302,12 +437,12 @@ class PowerSGDAverager(Averager):
         elif state.values["residuals"]:
             notes.add("the residual is dropped, as `use_error_feedback` is off")
         indices = {spec.index for spec in specs}
-        self._starts = {key: start for key, start in self._starts.items() if key[0] not in indices}
+        self._warm_starts = {key: start for key, start in self._warm_starts.items() if key[0] not in indices}
         for spec in specs:
             _, rows, columns = key = self._key(spec)
             if (factor := state.values["factors"].get(spec.parameter)) is not None and factor.shape[1] == columns:
-                self._starts[key] = factor.to("cpu", copy=True)
-                if len(factor) != self._rank(rows, columns):
+                self._warm_starts[key] = factor.to("cpu", copy=True)
+                if len(factor) != self._approximation_rank(rows, columns):
                     notes.add("the PowerSGD rank has changed, so the residual is kept and the factors are resized")
         return sorted(notes)
 

@@ -1,4 +1,4 @@
-"""PowerSGD on whole buckets, as torch's batched hook runs it."""
+"""Implements `batched_power_sgd`, which compresses a whole bucket as one matrix, as torch's batched hook does."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -16,32 +16,48 @@ from .averager import Chunk, PowerSGDAverager
 from .matrices import MatrixKey
 
 
-def _rows(spec: ParameterSpec, flat: Tensor) -> Tensor:
+def _unflatten(spec: ParameterSpec, flat: Tensor) -> Tensor:
+    """Returns a view of `flat`, a parameter's values in memory order, that has the parameter's shape."""
     return unflatten(flat, spec.parameter.shape, spec.order)
 
 
 class BatchedPowerSGDAverager(PowerSGDAverager):
-    """Folds each bucket into a square. Factors then depend on the bucket layout, so checkpoints leave them out."""
+    """
+    Runs PowerSGD on each bucket as one nearly square matrix, instead of on each parameter's own matrix.
 
-    def _cover(self, specs: list[ParameterSpec]) -> Iterator[tuple[tuple[ParameterSpec, ...], list[MatrixKey]]]:
+    That takes fewer operations, and gives a coarser approximation. The factors depend on how DDP groups the parameters
+    into buckets, which may change after a restart, so a checkpoint leaves the factors out.
+    """
+
+    def _plan_chunks(self, specs: list[ParameterSpec]) -> Iterator[tuple[tuple[ParameterSpec, ...], list[MatrixKey]]]:
+        """
+        Yields each run of neighboring parameters that may be compressed, with the keys of the matrices that cover it.
+
+        A run is viewed as a nearly square matrix. `min_compression_rate` is ignored, as in torch's batched hook.
+        """
         for is_factorable, neighbours in groupby(specs, key=self._is_factorable):
             chunk = tuple(neighbours)
             size = sum(spec.size for spec in chunk)
             columns = math.isqrt(size - 1) + 1
-            # What does not fill a row is a matrix of one row, which its factors hold exactly.
+            # The values left over after the last full row form a matrix of one row, which its factors hold exactly.
             shapes = [(size // columns, columns), (1, size % columns)]
             if is_factorable:
                 yield chunk, [(chunk[0].index, *shape) for shape in shapes if shape[1]]
 
     def begin(self, sync: GradientSync) -> Iterable[Job]:
-        # For each parameter that has rows, whether any rank has a gradient for each.
+        # For each parameter of two or more dimensions: a flag for each row, set if the row is nonzero on any rank.
         self._rows_in_use: dict[ParameterSpec, Tensor] = {}
         return super().begin(sync)
 
     def _factorize(self, chunks: list[Chunk], uncompressed: list[Tensor], unused: Collection[ParameterSpec]) -> Job:
-        """Also finds the rows that are zero on every rank, which folding mixes with others."""
+        """
+        Finds the rows of each parameter's gradient that are zero on every rank, and then runs PowerSGD's iteration.
+
+        The square matrix mixes such rows, as of an unused embedding, with other values, so the approximation would not
+        keep them zero. Finding them takes one small all-gather, for which this method waits.
+        """
         pairs = (pair for chunk in chunks for pair in zip(chunk.specs, chunk.split(chunk.gradient)))
-        if tensors := {spec: _rows(spec, flat) for spec, flat in pairs if spec.parameter.dim() > 1}:
+        if tensors := {spec: _unflatten(spec, flat) for spec, flat in pairs if spec.parameter.dim() > 1}:
             sizes = [torch.linalg.vector_norm(rows, 1, dim=tuple(range(1, rows.dim()))) for rows in tensors.values()]
             own = torch.cat(sizes).ne(0).to(torch.uint8)
             work, everyone = self.transport.gather_vectors(own)
@@ -49,19 +65,23 @@ class BatchedPowerSGDAverager(PowerSGDAverager):
             self._rows_in_use.update(zip(tensors, everyone.amax(0).split([len(rows) for rows in tensors.values()])))
         yield from super()._factorize(chunks, uncompressed, unused)
 
-    def _write(self, idle: set[ParameterSpec], units: Mapping[MatrixKey, float], commit: bool) -> None:
-        """What was written to a row of zeros goes back into the residual."""
-        super()._write(idle, units, commit)
+    def _write_results(self, idle: set[ParameterSpec], units: Mapping[MatrixKey, float], commit: bool) -> None:
+        """
+        Writes the results as the base class does, and then resets the rows that were zero on every rank to zero.
+
+        What the approximation had put into those rows is added to the residual, so that error feedback stays exact.
+        """
+        super()._write_results(idle, units, commit)
         for chunk in self._chunks:
             residuals = chunk.split(chunk.residual) if commit and chunk.residual is not None else ()
             for spec, flat, residual in zip_longest(chunk.specs, chunk.split(chunk.gradient), residuals):
                 in_use = self._rows_in_use.get(spec)
-                # A CPU can branch for free.
+                # `in_use.all()` is checked only on a CPU, because on a GPU the check would wait for the device.
                 if in_use is None or spec in idle or (in_use.is_cpu and in_use.all()):
                     continue
-                is_zero, rows = in_use.eq(0).view(-1, *[1] * (spec.parameter.dim() - 1)), _rows(spec, flat)
+                is_zero, rows = in_use.eq(0).view(-1, *[1] * (spec.parameter.dim() - 1)), _unflatten(spec, flat)
                 if residual is not None:
-                    _rows(spec, residual).addcmul_(rows, is_zero, value=1 / units[chunk.keys[0]])
+                    _unflatten(spec, residual).addcmul_(rows, is_zero, value=1 / units[chunk.keys[0]])
                 rows.masked_fill_(is_zero, 0)
 
     def save(self, parameters: list[Tensor]) -> SavedValues:

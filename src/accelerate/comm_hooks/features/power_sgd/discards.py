@@ -1,66 +1,113 @@
-"""Takes back what error feedback kept of a gradient that the training loop then cleared without a step."""
+"""
+Removes from the residuals what came from gradients that the training loop cleared without an optimizer step.
+
+Error feedback adds a part of each gradient to later steps. That is wrong for a gradient that the loop throws away. For
+example, a GAN's generator loss also gives the discriminator gradients, which the loop clears.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 
 from torch import Tensor
 
 from ...averaging.bucket import ParameterSpec
-from ...averaging.loop import LoopWatch
+from ...averaging.gradient_use import GradientUseTracker
 from .residuals import Residuals
 
 
-# Undoing a sync exactly takes a copy of the residual. It is kept while discards are fewer steps apart than this.
-_MEMORY = 32
+# A copy of a parameter's residual is kept while its gradient is discarded at least once in about this many steps.
+_STEPS_REMEMBERED = 32
 
 
 class Discards:
-    """Tells `residuals`, before each backward pass, which of the last gradients count."""
+    """
+    Tells `residuals` whether the training loop used each parameter's last gradient or discarded it.
 
-    def __init__(self, loop: LoopWatch, residuals: Residuals) -> None:
-        self._loop, self._residuals = loop, residuals
-        # Rises when the loop discards a parameter's gradient, and falls when it uses one.
-        self._counts: dict[ParameterSpec, int] = {}
-        # Those whose residual has changed since they were last judged.
-        self._open: set[ParameterSpec] = set()
-        # The last judgement, for a rank that saves while it is slower than this one.
+    A gradient counts as discarded if the loop cleared it without an optimizer step on the parameter. `gradient_use`
+    reports that when the next backward pass starts. By default, the parameter's whole residual is then dropped. If a
+    parameter's gradients are discarded often, a copy of its residual is kept, so that only the discarded gradient's
+    part is removed. That copy doubles the residual's memory.
+    """
+
+    def __init__(self, gradient_use: GradientUseTracker, residuals: Residuals) -> None:
+        self._gradient_use, self._residuals = gradient_use, residuals
+        # A parameter's count rises by `_STEPS_REMEMBERED` with each discarded gradient, and falls by 1 with each used
+        # gradient. The count passes `_STEPS_REMEMBERED` only if a second discard soon follows the first.
+        self._discard_counts: dict[ParameterSpec, int] = {}
+        # The parameters whose residual holds a part of a gradient that the loop may still use or discard.
+        self._unjudged: set[ParameterSpec] = set()
+        # The last result of `_judge`, for a save before the next exchange. A slower peer may not have applied it yet.
         self._shares: dict[ParameterSpec, float] = {}
-        loop.observers.append(self._settle)
+        gradient_use.observers.append(self._settle)
 
     @property
     def undoable(self) -> list[ParameterSpec]:
-        """Those that the loop discards again and again, as a GAN does."""
-        return [spec for spec, count in self._counts.items() if count > _MEMORY]
+        """
+        The parameters whose residuals should be copied before they change, so that the change can be undone.
+
+        These are the parameters whose gradients the training loop discards again and again, as a GAN does.
+        """
+        return [spec for spec, count in self._discard_counts.items() if count > _STEPS_REMEMBERED]
 
     def after_sync(self, changed: Iterable[ParameterSpec]) -> None:
+        """
+        Notes that the ranks have just averaged gradients, which changed the residuals of the parameters `changed`.
+        """
         self._shares = {}
-        self._open.update(changed)
+        self._unjudged.update(changed)
 
     def _judge(self, specs: Iterable[ParameterSpec]) -> tuple[dict[ParameterSpec, float], dict[ParameterSpec, int]]:
-        """For each, 1 if it was used and else 0, and its new count. With no optimizer to tell, all are used."""
-        discarded = self._loop.unstepped & self._loop.ever_stepped
+        """
+        Decides whether the loop used the last gradient of each parameter in `specs`. Changes nothing.
+
+        Returns two dicts. The first holds a share for each of `specs`: 1.0 if its gradient was used, and 0.0 if it was
+        discarded. The second holds the updated discard counts of all parameters. A gradient counts as used if no
+        optimizer has ever stepped its parameter, since the loop may be updating that parameter by hand.
+        """
+        discarded = self._gradient_use.unstepped & self._gradient_use.ever_stepped
         shares = {spec: float(spec not in discarded) for spec in specs}
-        changed = {spec: self._counts.get(spec, 0) + (-1 if share else _MEMORY) for spec, share in shares.items()}
-        return shares, {**self._counts, **{spec: min(max(count, 0), 3 * _MEMORY) for spec, count in changed.items()}}
+        counts = dict(self._discard_counts)
+        for spec, share in shares.items():
+            count = counts.get(spec, 0) + (-1 if share else _STEPS_REMEMBERED)
+            counts[spec] = min(max(count, 0), 3 * _STEPS_REMEMBERED)
+        return shares, counts
 
     def _settle(self, kept: list[ParameterSpec]) -> None:
-        # A gradient that is still there is being accumulated, and is judged with the next.
-        self._shares, self._counts = self._judge(self._open.difference(kept))
-        self._open.intersection_update(kept)
+        """
+        Removes the discarded gradients from the residuals. Called when the next backward pass starts.
+
+        `kept` lists the parameters that were not stepped but still hold their gradient.
+        """
+        # A gradient that is still in `.grad` is being accumulated, and is judged together with the next gradient.
+        self._shares, self._discard_counts = self._judge(self._unjudged.difference(kept))
+        self._unjudged.intersection_update(kept)
         self._residuals.settle(self._shares)
 
     def for_checkpoint(
         self, specs: Collection[ParameterSpec]
     ) -> tuple[dict[ParameterSpec, float], dict[Tensor, list]]:
-        """The shares and the `habits` that a resumed run starts from, in which `.grad` is gone. Nothing changes."""
-        shares, counts = self._judge(self._open)
-        habits = {
-            spec.parameter: [True, 1.0, counts.get(spec, 0)] for spec in specs if spec in self._loop.ever_stepped
-        }
-        return {spec: shares.get(spec, self._shares.get(spec, 1.0)) for spec in specs}, habits
+        """
+        Returns what a checkpoint needs to know about discarded gradients, for the parameters `specs`. Changes nothing.
 
-    def load(self, habits: Mapping[Tensor, list], specs: Collection[ParameterSpec]) -> None:
+        A resumed run starts without `.grad`, so a gradient on which no optimizer has stepped yet counts as discarded.
+        The first result holds, for each parameter, 1.0 if its last gradient stays in the saved residual and 0.0 if
+        not. The second result holds the discard counts, in the form in which the key `habits` stores them.
+        """
+        shares, counts = self._judge(self._unjudged)
+        # The stored form has a float in the middle, which nothing reads.
+        discard_counts = {
+            spec.parameter: [True, 1.0, counts.get(spec, 0)]
+            for spec in specs
+            if spec in self._gradient_use.ever_stepped
+        }
+        return {spec: shares.get(spec, self._shares.get(spec, 1.0)) for spec in specs}, discard_counts
+
+    def load(self, discard_counts: Mapping[Tensor, list], specs: Collection[ParameterSpec]) -> None:
+        """Restores, for the parameters `specs`, the discard counts that `for_checkpoint` returned."""
         for spec in specs:
-            is_stepped, _, self._counts[spec] = habits.get(spec.parameter, (False, 1.0, 0))
-            (self._loop.ever_stepped.add if is_stepped else self._loop.ever_stepped.discard)(spec)
-            self._open.discard(spec)
+            is_stepped, _, self._discard_counts[spec] = discard_counts.get(spec.parameter, (False, 1.0, 0))
+            if is_stepped:
+                self._gradient_use.ever_stepped.add(spec)
+            else:
+                self._gradient_use.ever_stepped.discard(spec)
+            self._unjudged.discard(spec)
             self._shares.pop(spec, None)

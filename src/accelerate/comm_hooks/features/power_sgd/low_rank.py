@@ -1,4 +1,9 @@
-"""PowerSGD's algebra. Factors are `[rank, length]`: that way round, a skinny product is several times faster."""
+"""
+Holds the linear algebra on PowerSGD's factors: orthonormalizing them, and preparing the next warm start.
+
+Both factors of a matrix are stored with the shape `[rank, length]`, where `rank` is the rank of the approximation.
+That is the transpose of the paper's layout, and makes the products with a thin factor several times faster.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +12,17 @@ import torch
 from torch import Tensor
 
 
+# The largest number of values in the tensor that `_orthonormalize_padded` allocates.
 _LARGEST_PADDED = 2**23
 
 
 def _gram_schmidt(factors: Tensor) -> tuple[Tensor, Tensor]:
     """
-    Orthonormal rows, and the length of what each added. A row is projected twice, which leaves it orthogonal to the
-    others unless it is as short as rounding error. Such a row becomes zero.
+    Orthonormalizes the rows of each matrix in `factors`, which has the shape `[matrices, rank, length]`.
+
+    Returns the new rows, and for each row the length of its part that was orthogonal to the rows before it. The
+    earlier rows are projected out of a row twice. That makes the row orthogonal to them, unless what remains is as
+    small as rounding error, in which case the row becomes zero.
     """
     limits = torch.finfo(factors.dtype)
     peaks = factors.abs().amax(-1, keepdim=True).clamp_(min=limits.tiny)
@@ -29,19 +38,20 @@ def _gram_schmidt(factors: Tensor) -> tuple[Tensor, Tensor]:
 
 def orthonormalize(factors: Tensor, epsilon: float = 0.0) -> Tensor:
     """
-    Orthonormal rows with the span of those of `factors`, `[..., rank, length]`. Householder reflections never divide
-    by a row's norm, so zero or dependent rows are no special case. With `epsilon`, a row fades out as its share
-    falls below `epsilon` times the largest.
+    Returns orthonormal rows that span the rows of `factors`, which has the shape `[..., rank, length]`.
+
+    Zero rows and linearly dependent rows are safe. The QR decomposition uses Householder reflections, which never
+    divide by a row's norm. A stack of many factors on a GPU takes Gram-Schmidt instead, which sets such rows to zero.
+
+    If `epsilon` is not 0, weak directions are faded out. Each row is multiplied by `s / (s + epsilon * max(s))`, where
+    `s` is the length of the row's part that was orthogonal to the rows before it.
     """
-    # cuSOLVER takes a batch one matrix at a time.
+    # cuSOLVER decomposes a stack one matrix at a time. Gram-Schmidt loops over the rows instead, if those are fewer.
     if factors.dim() == 3 and not factors.is_cpu and factors.shape[1] < len(factors):
         rows, lengths = _gram_schmidt(factors)
     else:
         basis, triangle = torch.linalg.qr(factors.mT)
-        rows, lengths = (
-            basis.mT.contiguous(),
-            triangle.diagonal(dim1=-2, dim2=-1),
-        )
+        rows, lengths = basis.mT.contiguous(), triangle.diagonal(dim1=-2, dim2=-1)
     if epsilon:
         shares = lengths.abs().clamp(min=torch.finfo(rows.dtype).tiny)
         rows.mul_((shares / (shares + epsilon * shares.amax(-1, keepdim=True))).unsqueeze(-1))
@@ -49,7 +59,12 @@ def orthonormalize(factors: Tensor, epsilon: float = 0.0) -> Tensor:
 
 
 def _orthonormalize_padded(factors: Sequence[Tensor], epsilon: float) -> list[Tensor]:
-    """Takes factors and stacks of factors of one rank together. Zeros make their lengths equal, and change nothing."""
+    """
+    Orthonormalizes factors of different lengths in one call. Each entry of `factors` is a factor or a stack of them.
+
+    All factors must have the same number of rows. They are padded with zeros to one length, which does not change the
+    result.
+    """
     stacks = [factor.view(-1, *factor.shape[-2:]) for factor in factors]
     counts, longest = [len(stack) for stack in stacks], max(stack.shape[2] for stack in stacks)
     padded = stacks[0].new_zeros(sum(counts), stacks[0].shape[1], longest)
@@ -60,7 +75,12 @@ def _orthonormalize_padded(factors: Sequence[Tensor], epsilon: float) -> list[Te
 
 
 def orthonormalize_each(factors: Sequence[Tensor], epsilon: float, batch: bool) -> list[Tensor]:
-    """Each of `factors` may be a stack. With `batch`, a CPU takes those of one shape together."""
+    """
+    Returns the result of `orthonormalize` for each entry of `factors`, which is a factor or a stack of factors.
+
+    On a GPU, many factors with the same number of rows are processed in one call, to save kernel launches. In all
+    other cases, entries of equal shape are processed together only if `batch` is true.
+    """
     ranks, count = {factor.shape[-2] for factor in factors}, sum(math.prod(factor.shape[:-2]) for factor in factors)
     if not factors[0].is_cpu and len(ranks) == 1 and count > min(ranks):
         if count * min(ranks) * max(factor.shape[-1] for factor in factors) <= _LARGEST_PADDED:
@@ -76,8 +96,10 @@ def orthonormalize_each(factors: Sequence[Tensor], epsilon: float, batch: bool) 
 
 def next_start(factor: Tensor, random: Tensor) -> Tensor:
     """
-    Where the next power iteration starts. The trace of `random` keeps it from being zero, or orthogonal to all later
-    gradients, which it would never recover from.
+    Returns the right factor from which the next step's power iteration starts: `factor` plus a little noise.
+
+    Each row of `factor` is divided by its largest magnitude, and `1e-4 * random` is added. Without the noise, the
+    start could be zero, or orthogonal to all later gradients, and the iteration would never recover from that.
     """
     peaks = factor.abs().amax(-1, keepdim=True).clamp_(min=torch.finfo(factor.dtype).tiny)
     return (factor / peaks).add_(random, alpha=1e-4)

@@ -1,4 +1,9 @@
-"""What PowerSGD has left out so far: the one piece of hook state that differs between ranks."""
+"""
+Stores PowerSGD's *residuals*: the part of each gradient that has not been sent yet, and is added to the next step.
+
+Each rank has its own residuals. Only their mean over the ranks affects training, so a checkpoint holds that mean and
+can be resumed on any number of ranks.
+"""
 
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -13,13 +18,15 @@ from ...collectives.memory_order import flatten, reorder, unflatten
 from ...runtime.state_server import StateServer, StateUnavailable
 
 
-class _Held:
+class _ResidualSet:
     """
-    The residuals from one load to the next.
+    Holds this rank's residuals. Loading a checkpoint replaces the whole object.
 
     Attributes:
-        earlier: For some, the residual before the exchanges that the loop has not yet used or thrown away.
-        discounted: Those that have been discounted since the last exchange.
+        now: Each parameter's current residual.
+        earlier: For parameters whose gradients are often discarded, a copy of the residual from before the gradients
+            that the training loop has not yet used or discarded.
+        discounted: The parameters to whose residual `discount` has been applied since the last exchange.
     """
 
     def __init__(self) -> None:
@@ -28,7 +35,13 @@ class _Held:
         self.discounted: set[ParameterSpec] = set()
 
     def discount(self, spec: ParameterSpec, share: float, residual: Tensor) -> Tensor:
-        """Keeps `share` of what the last exchange added to `residual`, or of all of it if that is not known."""
+        """
+        Removes a discarded gradient's part from `residual`, in place, and returns `residual`.
+
+        The result is `share * residual + (1 - share) * earlier[spec]`, where a missing `earlier[spec]` counts as zero.
+        So a `share` of 1 changes nothing, and a `share` of 0 undoes the last exchange or drops the whole residual.
+        Does nothing if `spec` is already in `discounted`.
+        """
         if share == 1 or spec in self.discounted:
             return residual
         residual.mul_(share)
@@ -37,7 +50,13 @@ class _Held:
         return residual
 
     def host_copies(self, wanted: Sequence[Sequence]) -> dict[int, Tensor]:
-        """`wanted` pairs each parameter's index with the share to keep, which a slower rank may not yet know."""
+        """
+        Returns CPU copies of some of this rank's residuals, by parameter index, for a rank that saves a checkpoint.
+
+        `wanted` holds pairs of a parameter's index and the `share` to pass to `discount`. The saving rank sends the
+        shares, because this rank may be slower and not know yet which gradients the loop has discarded. Requests from
+        other ranks call this method on the state server's thread.
+        """
         shares, held = {index: share for index, share in wanted}, list(self.now.items())
         return {
             spec.index: self.discount(spec, shares[spec.index], flat.to("cpu", copy=True))
@@ -47,19 +66,30 @@ class _Held:
 
 
 class Residuals:
-    """Holds each parameter's residual: flat, in memory order, float32 or wider, and in the averager's units."""
+    """
+    Holds, for each parameter, the part of this rank's gradients that PowerSGD has not sent yet.
+
+    A residual is a flat tensor in the parameter's memory order, of float32 or a wider type. It is stored divided by a
+    unit that follows the gradient's size (see `units.py`). A `StateServer` thread hands the residuals to other ranks
+    on request, so that one rank can save a checkpoint by itself.
+    """
 
     def __init__(self, context: Context) -> None:
-        self._held = _Held()
-        # For each parameter, the chunk whose tensor its residual lies in.
+        self._held = _ResidualSet()
+        # For each parameter: the parameters whose residuals share one tensor with it, and that tensor.
         self._chunks: dict[ParameterSpec, tuple[tuple[ParameterSpec, ...], Tensor]] = {}
-        # Parameters whose residual has just been loaded, and so is the mean already.
+        # The parameters whose residual has not changed since it was loaded, and so already is the mean over ranks.
         self._loaded: set[ParameterSpec] = set()
         self._server = StateServer(context.group, context.device, "PowerSGD's residual")
         self._server.publish(self._held.host_copies)
 
-    def of(self, specs: tuple[ParameterSpec, ...], like: Tensor) -> Tensor:
-        """The residuals of `specs`, end to end in one tensor."""
+    def for_chunk(self, specs: tuple[ParameterSpec, ...], like: Tensor) -> Tensor:
+        """
+        Returns one flat tensor that holds the residuals of `specs` end to end. Writing to it changes those residuals.
+
+        The tensor is allocated on the device of `like` at the first call, and again if the parameters are grouped
+        differently, as after DDP rebuilds its buckets. Existing residuals are copied in, and new residuals are zero.
+        """
         found, now = self._chunks.get(specs[0]), self._held.now
         if found is None or found[0] != specs or any(self._chunks.get(spec) is not found for spec in specs):
             sizes = [spec.size for spec in specs]
@@ -70,7 +100,11 @@ class Residuals:
         return found[1]
 
     def settle(self, shares: Mapping[ParameterSpec, float]) -> None:
-        """Keeps of each parameter's last exchanges the share that the loop used."""
+        """
+        Removes the gradients that the training loop discarded from the residuals, and frees the copies kept for that.
+
+        `shares` holds 1.0 for a parameter whose last gradient was used, and 0.0 if that gradient was discarded.
+        """
         held = self._held
         with self._server.amending():
             for spec, share in shares.items():
@@ -81,7 +115,12 @@ class Residuals:
 
     @contextmanager
     def updating(self, undoable: Collection[ParameterSpec]) -> Iterator[None]:
-        """A block in which all ranks change their residuals. Those of `undoable` are copied first."""
+        """
+        Returns a context in which every rank writes its new residuals, once at the end of each exchange.
+
+        A request from a rank that saves waits until the context ends. On entry, the residuals of the parameters
+        `undoable` are copied, so that `settle` can restore them if the loop discards this gradient.
+        """
         held = self._held
         with self._server.changing():
             for spec in undoable:
@@ -93,26 +132,40 @@ class Residuals:
             self._server.publish(held.host_copies)
 
     def rescale(self, spec: ParameterSpec, factor: float) -> None:
+        """Multiplies the residual of `spec` by `factor`, in place."""
         with self._server.amending():
             self._held.now[spec].mul_(factor)
 
     def reorder(self, spec: ParameterSpec, before: tuple[int, ...]) -> None:
-        """Follows a parameter whose memory order was `before`."""
+        """
+        Rearranges the residual of `spec` after the parameter's memory format has changed, as to `channels_last`.
+
+        `before` is the old order of the dimensions in memory, and `spec.order` is the new order.
+        """
         with self._server.amending():
             for flat in (each[spec] for each in (self._held.now, self._held.earlier) if spec in each):
                 reorder(flat, spec.parameter.shape, before, spec.order)
 
     def expect_saves(self, count: int) -> None:
-        # A rank that cannot serve costs the save only its residual.
+        """
+        Notes that `count` other ranks are about to ask for this rank's residuals, in order to save a checkpoint.
+
+        This rank then waits for those requests before it exits, even if its script fails.
+        """
+        # If this rank cannot serve its residuals, the save goes on without them, so that is no reason to raise.
         with suppress(StateUnavailable):
             self._server.expect_requests(count if self._held.now.keys() - self._loaded else 0)
 
     def means(self, shares: Mapping[ParameterSpec, float]) -> dict[Tensor, Tensor]:
         """
-        The residuals' means over ranks, for a checkpoint. Only those affect training.
+        Returns each parameter's residual averaged over all ranks, on the CPU and in the parameter's shape.
+
+        One rank may call this by itself. The call blocks while it fetches the other ranks' residuals from their server
+        threads. If a rank cannot answer, the call warns and counts that rank's residual as zero. The results are still
+        divided by their units.
 
         Args:
-            shares: The parameters, each with the share of its last exchange that the loop used.
+            shares: The parameters to save. Each has 1.0 if the loop used its last gradient, and 0.0 if not.
         """
         held = {spec.index: spec for spec in shares if spec in self._held.now}
         means = self._held.host_copies([(index, 1) for index, spec in held.items() if spec in self._loaded])
@@ -132,8 +185,11 @@ class Residuals:
         }
 
     def load(self, means: dict[Tensor, Tensor], specs: Collection[ParameterSpec]) -> None:
-        # A new one, since a slower rank may yet ask for the one that was published.
-        before, self._held = self._held, _Held()
+        """
+        Replaces the residuals of the parameters `specs` with `means`. A parameter that `means` lacks starts at zero.
+        """
+        # The old object must stay unchanged, because a slower rank that is still saving may ask for its residuals.
+        before, self._held = self._held, _ResidualSet()
         self._held.now = {spec: residual for spec, residual in before.now.items() if spec not in specs}
         self._held.earlier = {spec: residual for spec, residual in before.earlier.items() if spec not in specs}
         self._held.discounted = set(before.discounted)
@@ -144,4 +200,7 @@ class Residuals:
                 self._held.now[spec] = flatten(means[spec.parameter], spec.order).to("cpu", copy=True)
 
     def close(self) -> None:
+        """
+        Tells the server thread that this rank needs no more residuals. The thread ends once all ranks have done so.
+        """
         self._server.release()

@@ -1,4 +1,9 @@
-"""What PowerSGD keeps in a checkpoint, and the checks that each value must pass before it is loaded."""
+"""
+Lists what PowerSGD keeps in a checkpoint, with the check that each value must pass before it is loaded.
+
+Each `_validate_*` function returns `None` for a good value. For a bad value, it returns the end of a sentence that
+says what is wrong, such as "is not finite".
+"""
 
 import math
 
@@ -8,45 +13,53 @@ from ....utils.value_parsers import show
 from ...config.schema import StateKey
 
 
-def _steps_fault(value: object) -> str | None:
+def _validate_steps(value: object) -> str | None:
     return None if type(value) is int and value >= 0 else f"is {show(value)}"
 
 
-def _tensor_fault(value: object) -> str | None:
+def _validate_tensor(value: object) -> str | None:
     if not (isinstance(value, Tensor) and value.is_floating_point()):
         return "is no floating-point tensor"
     return "is not finite" if value.is_sparse or not value.isfinite().all() else None
 
 
-def _shape_fault(tensor: Tensor, fits: bool) -> str | None:
+def _validate_shape(tensor: Tensor, fits: bool) -> str | None:
     return None if fits else f"has the wrong shape, {tuple(tensor.shape)}"
 
 
-def _residual_fault(residual: Tensor, parameter: Tensor) -> str | None:
-    return _tensor_fault(residual) or _shape_fault(residual, residual.shape == parameter.shape)
+def _validate_residual(residual: Tensor, parameter: Tensor) -> str | None:
+    return _validate_tensor(residual) or _validate_shape(residual, residual.shape == parameter.shape)
 
 
-def _factor_fault(factor: Tensor, parameter: Tensor) -> str | None:
-    # The parameter's memory layout decides which dimension gives the rows, and may have changed.
+def _validate_factor(factor: Tensor, parameter: Tensor) -> str | None:
+    """Checks a saved starting factor, which must be a finite tensor of the shape `[rank, columns]`."""
+    # The parameter's memory format decides which dimension gives the rows. That format may have changed since the
+    # save, so any dimension is accepted.
     columns = {parameter.numel() // max(rows, 1) for rows in parameter.shape or [1]}
-    return _tensor_fault(factor) or _shape_fault(
+    return _validate_tensor(factor) or _validate_shape(
         factor, factor.dim() == 2 and len(factor) > 0 and factor.shape[1] in columns
     )
 
 
-def _unit_fault(value: object, parameter: Tensor) -> str | None:
+def _validate_unit(value: object, parameter: Tensor) -> str | None:
     return None if isinstance(value, float) and 0 < value < math.inf else f"is {show(value)}"
 
 
-def _habit_fault(value: object, parameter: Tensor) -> str | None:
-    is_habit = isinstance(value, list) and list(map(type, value)) == [bool, float, int] and 0 <= value[1] < math.inf
-    return None if is_habit else f"is {show(value)}"
+def _validate_discard_count(value: object, parameter: Tensor) -> str | None:
+    """Checks a list `[whether an optimizer steps the parameter, a float that is never read, discard count]`."""
+    is_valid = isinstance(value, list) and list(map(type, value)) == [bool, float, int] and 0 <= value[1] < math.inf
+    return None if is_valid else f"is {show(value)}"
 
 
 STATE = (
-    StateKey("steps", 0, _steps_fault),
-    StateKey("residuals", {}, _residual_fault, by_parameter=True),
-    StateKey("factors", {}, _factor_fault, by_parameter=True),
-    StateKey("units", {}, _unit_fault, by_parameter=True, is_optional=True),
-    StateKey("habits", {}, _habit_fault, by_parameter=True, is_optional=True),
+    # The number of steps with finite gradients.
+    StateKey("steps", 0, _validate_steps),
+    # The mean of the ranks' residuals, in the parameter's shape and without the accelerator's loss scale.
+    StateKey("residuals", {}, _validate_residual, by_parameter=True),
+    # The right factor from which the next power iteration starts.
+    StateKey("factors", {}, _validate_factor, by_parameter=True),
+    # The unit in which the residual was last stored. See `units.py`.
+    StateKey("units", {}, _validate_unit, by_parameter=True, is_optional=True),
+    # How often the training loop has lately cleared the gradient without a step. See `discards.py`.
+    StateKey("habits", {}, _validate_discard_count, by_parameter=True, is_optional=True),
 )

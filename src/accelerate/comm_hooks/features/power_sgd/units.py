@@ -1,8 +1,10 @@
 """
-The units in which residuals are kept. Each follows its gradient's size, in steps of a power of two.
+Chooses the *unit* in which each residual is stored, so that a residual grows and shrinks with its gradient.
 
-While that size is steady, error feedback is exact. When it jumps, as under a new loss scale or in a spike, the
-residual jumps with it, so nothing needs to know what the loop has done.
+A residual is stored as a multiple of its unit. The unit follows the gradient's mean magnitude, but changes only by
+powers of two. While the gradient's size is steady, the unit stays the same and error feedback is exact. When the size
+jumps, as after a new loss scale or a gradient spike, the unit jumps and takes the residual with it. PowerSGD therefore
+does not need to be told about a `GradScaler`, clipping or a skipped step.
 """
 
 import math
@@ -18,9 +20,12 @@ from ...runtime.batched import sums_of_magnitudes
 
 class Units:
     """
+    Tracks each parameter's *unit*: the number, near the gradient's mean magnitude, that its residual is a multiple of.
+
     Attributes:
-        last: Each parameter's unit in its last step. It is the same on every rank.
-        missing: The parameters whose residual was loaded without one, and so is in the gradient's own terms.
+        last: Each parameter's unit in the last step that changed its residual. All ranks have the same units.
+        missing: The parameters whose residual came from a checkpoint without a unit. Such a residual has not been
+            divided by any unit yet.
     """
 
     def __init__(self) -> None:
@@ -28,7 +33,18 @@ class Units:
         self.missing: set[ParameterSpec] = set()
 
     def for_groups(self, groups: Sequence[Sequence[ParameterSpec]], norms: Tensor) -> Tensor:
-        """A unit for each group of parameters. `norms` holds their gradients' L1 norms, as squares halve the range."""
+        """
+        Returns this step's unit for each group of parameters, in one tensor on the device. `last` is not changed.
+
+        A group's unit is its last unit, times the power of two that brings it nearest to the group's mean gradient
+        magnitude. A group without a last unit gets that mean itself. Gradients that are all zero are left out of the
+        mean.
+
+        Args:
+            groups: The parameters that share a unit.
+            norms: The L1 norm of each parameter's gradient, in the order of `groups`. An L2 norm would overflow or
+                underflow much sooner, because it squares the values.
+        """
         known = [next((self.last[spec] for spec in group if spec in self.last), 0) for group in groups]
         numbers = torch.tensor(known + [s.size for group in groups for s in group], dtype=norms.dtype, device="cpu")
         last, sizes = to_device(numbers, norms.device).split([len(groups), len(norms)])
@@ -39,13 +55,24 @@ class Units:
         return torch.where(last == 0, means, last * (means / last).log2().round().exp2())
 
     def load(self, units: Mapping[Tensor, float], residuals: Collection[Tensor], specs: set[ParameterSpec]) -> None:
+        """
+        Replaces the units of the parameters `specs` with a checkpoint's `units`.
+
+        `residuals` holds the parameters for which the checkpoint has a residual. If such a parameter has no unit, it
+        is added to `missing`.
+        """
         self.last = {spec: unit for spec, unit in self.last.items() if spec not in specs}
         self.last.update({spec: units[spec.parameter] for spec in specs if spec.parameter in units})
         self.missing -= specs
         self.missing |= {spec for spec in specs if spec.parameter in residuals and spec not in self.last}
 
     def fill_missing(self, groups: Sequence[Sequence[ParameterSpec]], units: Tensor) -> dict[ParameterSpec, float]:
-        """The first usable units of those that lacked one."""
+        """
+        Gives each parameter in `missing` its group's unit from `units`, if that unit is positive and finite.
+
+        Returns the units that were assigned, so that the caller can divide those parameters' residuals by them. Waits
+        for the device only if `missing` is not empty.
+        """
         pairs = zip(groups, units.tolist() if self.missing else ())
         found = {spec: unit for group, unit in pairs for spec in group if spec in self.missing and 0 < unit < math.inf}
         self.last.update(found)

@@ -1,4 +1,4 @@
-"""Tells which parameters a rank's backward passes have reached."""
+"""Tracks which parameters have received a gradient on this rank, for DDP's `find_unused_parameters`."""
 
 from collections.abc import Collection
 from functools import partial
@@ -8,7 +8,13 @@ from ...averaging.bucket import Layout, ParameterSpec
 
 
 class UsedParameters:
-    """Notes which of `specs` this rank's backward passes have reached since the last sync."""
+    """
+    Records which of the parameters `specs` this rank's backward passes have reached since the last `reset`.
+
+    DDP ignores a hook's result for a parameter that no rank has used, but the bucket may still hold an old gradient
+    for that parameter. PowerSGD must not update a residual from such a gradient. `specs` is empty if DDP does not look
+    for unused parameters.
+    """
 
     def __init__(self, specs: Collection[ParameterSpec]) -> None:
         self._used: set[ParameterSpec] = set()
@@ -18,12 +24,13 @@ class UsedParameters:
         self._used.add(spec)
 
     def unused_in(self, layout: Layout) -> Collection[ParameterSpec]:
-        """The bucket's parameters that were not reached, or none if nothing is watched."""
+        """Returns the parameters in a bucket that no backward pass has reached. Returns none if nothing is tracked."""
         return set(layout.specs) - self._used if self._watches else ()
 
     def reset(self) -> None:
         self._used.clear()
 
     def close(self) -> None:
+        """Removes the autograd hooks from the parameters."""
         for watch in self._watches:
             watch.remove()
