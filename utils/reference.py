@@ -1,4 +1,8 @@
-"""Writes the tables of the manual's reference from the table of hooks. With `--check`, it fails if they are stale."""
+"""
+Rewrites the tables of settings, hooks and options in the manual's `reference.md` from their definitions in the code.
+
+With `--check`, the script writes nothing, and fails if the page is out of date.
+"""
 
 import re
 import sys
@@ -16,7 +20,7 @@ PAGE = Path(__file__).resolve().parents[1] / "docs/source/comm_hooks/reference.m
 def _settings() -> Iterator[Iterable[str]]:
     yield "Field of `DistributedDataParallelKwargs`", "Flag", "Variable", "Meaning"
     for name, field in FIELDS.items():
-        # The help of these two lists the tables below.
+        # Two settings' help texts go on to list every hook or option. The other tables hold those, so cut them off.
         meaning = re.split(r"\. `|: \w+, \w+, ", field.help)[0]
         yield f"`{name}`", f"`--ddp_{name}`", f"`{VARIABLES[name]}`", meaning
 
@@ -41,7 +45,7 @@ def _options() -> Iterator[Iterable[str]]:
 
 
 def up_to_date(page: str) -> str:
-    """`page`, with the first table under each of the three headings written anew."""
+    """Returns the text `page`, with the first table under each of the three headings generated anew."""
     for heading, (head, *rows) in {"Settings": _settings(), "Hooks": _hooks(), "Options": _options()}.items():
         table = "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---" for _ in head], *rows))
         found = re.compile(r"(?m)(^\|.*\n)+").search(page, page.index(f"## {heading}\n"))

@@ -1,4 +1,4 @@
-"""Holds the manual against the code, and runs its examples."""
+"""Checks that the manual's tables match the code, that its examples run, and that its links lead somewhere."""
 
 import dataclasses
 import re
@@ -20,11 +20,12 @@ from .commands import ROOT
 from .ranks import on_ranks
 
 
-PAGES = {path.stem: path.read_text() for path in sorted((ROOT / "docs/source/comm_hooks").glob("*.md"))}
+MANUAL = ROOT / "docs/source/comm_hooks"
+PAGES = {path.stem: path.read_text() for path in sorted(MANUAL.glob("*.md"))}
 
 
 def table(page, heading):
-    """The section's rows, by their first cell."""
+    """Returns the table rows under `heading` that start with a name in backticks, keyed by that name."""
     section = PAGES[page].split(f"## {heading}\n")[1].split("\n## ")[0]
     rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in section.splitlines() if line[:3] == "| `"]
     return {row[0]: row[1:] for row in rows}
@@ -49,8 +50,9 @@ def test_hooks_and_options():
 def test_statistics_format_and_bench_flags():
     stats = Stats(torch.device("cpu"))
     stats.extra_figures["auto_bits"] = 8
-    assert set(table("statistics", "Statistics")) == set(summarize([stats]))
-    assert [*table("checkpoints", "Format 1"), "values"] == [field.name for field in dataclasses.fields(HookState)]
+    assert set(table("statistics", "The keys")) == set(summarize([stats]))
+    entry_keys = [*table("checkpoint_format", "Format 1"), "values"]
+    assert entry_keys == [field.name for field in dataclasses.fields(HookState)]
     keys = "".join(re.findall(r"(?m)^\| Key in a checkpoint .*\n((?:\|.*\n)+)", "\n".join(PAGES.values())))
     assert set(re.findall(r"(?m)^\| `(\w+)` \|", keys)) == set(STATE_KEYS)
     flags = set(re.findall(r"\[(--\w+)", comm_bench_command_parser().format_usage()))
@@ -74,9 +76,8 @@ def test_python_examples_run(source):
 
 def test_yaml_and_shell_examples_parse():
     assert all(parse_config_section(yaml.safe_load(block)["ddp_config"]) for block in blocks("yaml"))
-    commands = [
-        shlex.split(line) for block in blocks("bash") for line in block.splitlines() if line.startswith("accelerate")
-    ]
+    lines = "".join(blocks("bash") + blocks("console")).replace("\\\n", "").splitlines()
+    commands = [shlex.split(line.removeprefix("$ ")) for line in lines if re.match(r"(\$ )?accelerate ", line)]
     assert commands
     for _, command, *words in commands:
         if command == "comm-bench":
@@ -86,7 +87,8 @@ def test_yaml_and_shell_examples_parse():
 
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
-        for target, anchor in re.findall(r"\]\(([\w.]+)(?:#([\w-]+))?\)", text):
-            assert (ROOT / "docs/source/comm_hooks" / target).exists(), (page, target)
+        for target, anchor in re.findall(r"\]\(([\w.]*)(?:#([\w-]+))?\)", text):
+            target = target or f"{page}.md"
+            assert (MANUAL / target).exists(), (page, target)
             headings = re.findall(r"(?m)^#+ (.*)$", PAGES[target[:-3]]) if anchor else []
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
