@@ -84,7 +84,7 @@ def _pretend(stack: ExitStack, layout: tuple[int, ...]) -> None:
         **{"_SIDE": 16, "FEWEST_VALUES": 16, "_FEWEST_ROWS": 2, "_GRANULE": 4},
         "MANY_TILES": 4,
         # Nothing arrives from other ranks, which must not move tensors to 16 bits.
-        "_MOST_STARVED": (2,) * 4,
+        "_MAX_LOST_SHARES": (2,) * 4,
         **dict.fromkeys(["StateServer", "require_alike"], nothing),
         **dict.fromkeys(
             (name for name in (*vars(triton_gpu), *vars(triton_scaling)) if name.endswith("_kernel")), nothing

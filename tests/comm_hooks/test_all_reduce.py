@@ -13,7 +13,7 @@ from .ranks import TWO_BY_TWO, bytes_written, counts_bytes, on_ranks
 from .training import flat, noise, relative_error, the_same_everywhere
 
 
-STATELESS = [name for name, hook in HOOKS.items() if hook.scatters and not hook.state]
+STATELESS = [name for name, hook in HOOKS.items() if hook.supports_reduce_scatter and not hook.state]
 
 
 def tensors_of(rank):

@@ -43,9 +43,9 @@ def test_figures_match_what_happened(hook, size):
 
 
 def test_the_worst_tensors_error_shows_weights_that_get_no_gradient():
-    starved, fed = (on_ranks(errors_beside_a_large_column, fields_for(hook))[0] for hook in ("fp16", "bf16"))
-    assert starved["relative_error"] < 0.001 and starved["worst_tensor_error"] == pytest.approx(7 / 8, abs=0.05)
-    assert 0.001 < fed["worst_tensor_error"] < 0.02
+    lost, kept = (on_ranks(errors_beside_a_large_column, fields_for(hook))[0] for hook in ("fp16", "bf16"))
+    assert lost["relative_error"] < 0.001 and lost["worst_tensor_error"] == pytest.approx(7 / 8, abs=0.05)
+    assert 0.001 < kept["worst_tensor_error"] < 0.02
 
 
 def bytes_for_small_sums():

@@ -1,7 +1,19 @@
 """
-Gradient communication for DDP and FSDP2. `attach` puts a hook on a model, and `all_reduce` averages any tensors.
+Communication hooks, which make DDP and FSDP2 send fewer bytes when the ranks average their gradients.
 
-To follow the code, start at `api.py`, or at `session.py` for the way through `Accelerator.prepare`.
+Three names are public. `attach` puts a hook on a model, and returns a `Handle` with the hook's statistics and state.
+`all_reduce` averages any tensors under a hook, without a model.
+
+Start reading at `api.py` for `attach`, or at `session.py` for the way through `Accelerator.prepare`. From there, a
+gradient goes down through these packages:
+
+1. `ddp/` receives each bucket of gradients from DDP.
+2. `averaging/` decides what to send for the bucket, and keeps any state between steps.
+3. `collectives/` all-reduces the values, in encoded form.
+4. `codecs/` turns the values into bytes and back, and `runtime/` moves the bytes between the ranks.
+
+Beside that path, `config/` parses the settings, `preparation/` sets a model's hook up, and `checkpoint/` saves the
+hook's state. Each folder of `features/` adds something optional, such as the quantizing hooks or FSDP2.
 
 `import accelerate` loads this module. To keep that import fast, each public name is imported at its first use.
 """
@@ -13,6 +25,7 @@ __all__ = ["Handle", "all_reduce", "attach"]
 
 
 def __getattr__(name: str) -> Any:
+    """Imports a public name when it is first used."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .api import attach

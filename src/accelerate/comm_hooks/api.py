@@ -23,19 +23,23 @@ from .runtime.torch_internals import ddp_argument_names, without_compilation
 
 def attach(model: nn.Module, comm_hook: object, **fields: object) -> Handle:
     """
-    Puts a communication hook on a model, in place of one that was attached before. Every rank must call it.
+    Puts a communication hook on a model, and replaces any hook that `attach` or `prepare` has put there before.
+
+    Every rank must call this function with the same settings. The call blocks until the ranks have compared their
+    settings, and raises on every rank if the settings differ.
 
     Args:
         model (`torch.nn.Module`):
-            A `DistributedDataParallel`, or a model that `fully_shard` has sharded. It may be compiled.
+            A `DistributedDataParallel`, or a model that `fully_shard` has sharded. The model may be compiled.
         comm_hook (`str`, `DDPCommunicationHookType` or `Callable`):
-            A built-in hook, your own, or `None` to follow `ACCELERATE_DDP_COMM_HOOK`.
+            The name of a built-in hook, a hook function of your own, or `None` to use the hook that the environment
+            variable `ACCELERATE_DDP_COMM_HOOK` names.
         fields:
-            Other fields of `DistributedDataParallelKwargs`, such as `comm_state_option`. Those left out follow the
-            `ACCELERATE_DDP_*` variables.
+            Other fields of `DistributedDataParallelKwargs`, such as `comm_state_option`. A field that you leave out is
+            read from its `ACCELERATE_DDP_*` environment variable.
 
     Returns:
-        `Handle`: The hook's statistics and state.
+        `Handle`: Gives access to the hook's statistics and state, and can take the hook off again.
 
     Example:
 
@@ -57,7 +61,15 @@ def attach(model: nn.Module, comm_hook: object, **fields: object) -> Handle:
 
 
 def _read_fields(fields: dict[str, object]) -> Settings:
-    for name in sorted(fields.keys() & ddp_argument_names()):
+    """
+    Turns the keyword arguments of `attach` into `Settings`. Environment variables fill in the fields that are missing.
+
+    Raises for an argument of DDP's constructor, since the model is wrapped already. Also raises for a field that acts
+    on the optimizer, since `attach` gets no optimizer. If such a field comes from the environment, it is dropped with
+    a warning instead.
+    """
+    if for_constructor := fields.keys() & ddp_argument_names():
+        name = min(for_constructor)
         raise ValueError(f"`{name}` is fixed once the model is wrapped. Pass it to `DistributedDataParallel` instead.")
     known = {choose(name, [*FIELDS, "comm_state"], "argument of `attach`"): value for name, value in fields.items()}
     comm_state = known.pop("comm_state", None)
@@ -72,6 +84,14 @@ def _read_fields(fields: dict[str, object]) -> Settings:
 
 
 def _attach_unprepared(handle_class: type[Handle], model: nn.Module, read: Callable[[], Settings]) -> Handle:
+    """
+    Makes a handle for `model` and installs the hook, outside `Accelerator.prepare`. Every rank must call this
+    function.
+
+    Args:
+        read: Returns this rank's settings. The settings are read inside the ranks' comparison, so that an invalid
+            setting on one rank raises on all ranks.
+    """
     group, device = handle_class.peers_of(model)
     settings = agreed_settings(read, group, device)
     handle = handle_class(model, settings, Notices(is_main=group.rank() == 0))
@@ -82,10 +102,17 @@ def _attach_unprepared(handle_class: type[Handle], model: nn.Module, read: Calla
 
 
 def register_comm_hook(model: DistributedDataParallel, read: Callable[[], Settings]) -> None:
-    """The handler's method of that name. With no hook set it does nothing, as a subclass may register its own."""
+    """
+    Installs the hook of the settings that `read` returns. This implements
+    `DistributedDataParallelKwargs.register_comm_hook`, which `prepare` calls and which a script may call too.
+
+    If the settings name no hook, no hook is registered with DDP. DDP accepts only one hook, and a subclass of
+    `DistributedDataParallelKwargs` may want to register its own.
+    """
     handle, settings = process_registry().handle_of(model), read()
     if handle is not None and not handle.has_hook:
-        # `prepare` has made it, and has checked that the ranks agree.
+        # The model has a handle that waits for its hook. `prepare` made that handle, and has checked that the ranks
+        # agree on the settings.
         handle.install_hook(settings)
     elif settings.has_hook:
         _attach_unprepared(DDPHandle, model, read)

@@ -1,4 +1,4 @@
-"""The handle that `attach` returns. Each kind of parallel training has a subclass."""
+"""Defines `Handle`, the object that `attach` returns. DDP and FSDP2 each have a subclass."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -24,70 +24,89 @@ from .runtime.topology import Topology
 
 class Handle(ABC):
     """
-    The communication hook of one model, with its statistics and its state. The hook lives as long as the model does,
-    whether or not you keep the handle.
+    Gives access to the communication hook of one model: the hook's statistics, its state, and a way to take it off.
+
+    The hook lives as long as the model does, whether or not you keep the handle. The methods for users are `stats`,
+    `step`, `state_dict`, `load_state_dict` and `close`.
 
     Attributes:
-        peers: The ranks that wait for each other.
-        group: The ranks whose gradients are averaged. Under HSDP they are fewer than `peers`.
-        parameters: Those whose gradients are averaged, in the model's order.
-        has_hook: Whether anything is compressed, or the user's own hook has been installed.
-        topology: The machines of `group`, known once the model `is_measured`.
-        averager: What runs a hook that may have state.
-        loss_scale: Gives the factor by which the loss is scaled.
+        peers: The process group of the ranks that train the model together, and so wait for each other.
+        group: The process group over which gradients are averaged. Under HSDP it has fewer ranks than `peers`.
+        parameters: The parameters whose gradients are averaged, in the model's order.
+        has_hook: Whether anything is compressed, or a hook written by the user has been installed.
+        is_measured: Whether statistics are being kept for the model.
+        counters: The running totals of bytes and seconds from which `stats` is computed.
+        topology: Which ranks of `group` share a machine. It is set only once `is_measured` is true.
+        averager: The object that runs a built-in hook under DDP and holds the hook's state, or `None`.
+        loss_scale: Returns the factor by which mixed precision currently scales the loss.
+        on_step: The function that `step` calls. It does nothing unless a feature replaces it.
     """
 
-    # For messages: the kind of parallel training, and what it sends.
+    # Words for messages: the kind of parallel training, such as "DDP", and what the ranks send each other.
     parallelism: ClassVar[str]
     traffic: tuple[str, ...] = ("gradients",)
-    # Whether the device may compute during the time that `wait_seconds` counts.
+    # Whether the device may go on computing during the time that the statistic `wait_seconds` counts.
     overlaps_waits = False
-    # For advice: why no hook can make this model send less, if that is so.
-    obstacle: str | None = None
+    # If no hook can make this model send fewer bytes, the reason. Reports quote the reason to the user.
+    no_compression_reason: str | None = None
     parameters: Collection[Tensor]
     topology: Topology
 
     def __init__(self, model: nn.Module, settings: Settings, notices: Notices) -> None:
-        # Weakly, since the model owns the handle.
+        # A weak reference, because the handle is kept for as long as the model lives, and must not keep the model
+        # alive.
         self.model = weakref.ref(model)
         self.settings = settings
         self.notices = notices
         self.peers, self.device = self.peers_of(model)
         self.group = self.peers
-        self.meter = Stats(self.device)
+        self.counters = Stats(self.device)
         self.averager: Stateful | None = None
         self.loss_scale: Callable[[], float] = lambda: 1.0
         self.on_step: Callable[[], None] = lambda: None
         self.is_open = True
         self.has_hook = self.is_measured = False
-        # Whether its state has been saved other than in an optimizer's state dict.
+        # Whether the hook's state has been saved on its own, and not as part of an optimizer's state dict.
         self.is_saved_separately = False
         self._undo = ExitStack()
 
     def stats(self, reset: bool = False) -> dict[str, float]:
         """
-        Returns what communication has cost this rank, under the keys of `Accelerator.comm_stats`. One rank may call it
-        alone. With `reset`, it counts from zero afterwards.
+        Returns the bytes and the time that communication has cost this rank, under the keys of
+        `Accelerator.comm_stats`.
+
+        The call does not communicate, so one rank may make it alone. With `reset=True`, the counts start from zero
+        afterwards.
         """
-        return summarize([self.meter], reset)
+        return summarize([self.counters], reset)
 
     def step(self) -> None:
         """
-        Ends a training step under `sync_every`, which puts the weights that all ranks share back into the model. The
-        step of a torch optimizer does the same, so only a loop that updates the weights by hand needs this call.
+        Tells the hook that the loop has updated the weights. This matters only under `sync_every`.
+
+        Under `sync_every`, each rank trains its own weights between exchanges, and this call puts the weights that all
+        ranks share back into the model. The step of a torch optimizer does the same, so only a loop that updates the
+        weights by hand needs this call.
         """
         self.on_step()
 
     def state_dict(self) -> dict[str, object]:
         """
-        Returns the hook's state, as plain data that `torch.load(weights_only=True)` accepts. It is the same on every
-        rank, and one rank may ask for it alone. Call it between steps.
+        Returns the hook's state, such as PowerSGD's residuals, as plain data that `torch.load(weights_only=True)`
+        accepts.
+
+        Call this method between steps. The result is the same on every rank, and one rank may ask for it alone.
         """
         parameters, self.is_saved_separately = list(self.parameters), True
         return encode([self.save(parameters)] if self.has_state else [], parameters)
 
     def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
-        """Resumes from what `state_dict` returned, on any number of ranks. Every rank must call it."""
+        """
+        Restores the hook's state from what `state_dict` returned. Every rank must call this method.
+
+        The number of ranks may differ from that of the run that saved. Saved state that the current hook cannot use is
+        dropped with a warning.
+        """
         parameters = list(self.parameters)
         states = decode(state_dict, parameters, "the call of `load_state_dict`")
         if self.has_state:
@@ -97,43 +116,58 @@ class Handle(ABC):
 
     def close(self) -> None:
         """
-        Takes the hook off, and frees its threads and sockets. The model then trains with exact gradients. Every rank
-        must call it between steps, or none.
+        Takes the hook off the model, and frees the hook's threads and sockets. The model then trains with exact
+        gradients.
+
+        Call this method between steps. If one rank calls it, every rank must.
         """
         self.is_open, self.has_hook, self.averager = False, False, None
         self._undo.close()
 
     def on_close(self, callback: Callable[[], object]) -> None:
-        """Has `close` call `callback`."""
+        """Registers `callback` to be called by `close`. Callbacks run in the reverse order of their registration."""
         self._undo.callback(callback)
 
     @classmethod
     @abstractmethod
     def accepts(cls, model: nn.Module) -> bool:
-        """Whether `model` is of this kind."""
+        """Returns whether this subclass can hook `model`, that is, whether the model uses this kind of parallelism."""
 
     @classmethod
     @abstractmethod
     def peers_of(cls, model: nn.Module) -> tuple[dist.ProcessGroup, torch.device]:
-        """The ranks that train `model` together, and the device on which they communicate."""
+        """Returns the process group that trains `model`, and the device on which this rank communicates."""
 
     @abstractmethod
     def install_hook(self, settings: Settings) -> None:
-        """Starts the hook that `settings` name, and says so. Every rank must call it."""
+        """Installs the hook that `settings` name, and prints the start-up line. Every rank must call this method."""
 
     @abstractmethod
     def measure(self) -> None:
-        """Keeps statistics even if no built-in hook runs. Every rank must call it."""
+        """Starts to keep statistics for the model, even if no built-in hook runs. Every rank must call this method."""
 
     def expect_local_steps(self) -> None:
-        """Notes that optimizers will step on gradients that have not been averaged, as under LocalSGD."""
+        """
+        Tells the handle that optimizers will step on gradients that have not been averaged, as under LocalSGD.
+
+        A subclass that warns about such steps stops warning.
+        """
         return
 
     def check_torch(self, read_names: Callable[[], object]) -> None:
+        """
+        Raises on every rank if the torch of any rank lacks a private name that the hook needs.
+
+        Every rank must call this method. `read_names` reads any further private names that the caller needs.
+        """
         require_torch(self.peers, self.device, read_names)
 
     def _announce(self, *sentences: str) -> None:
-        """Prints the start-up line of a built-in hook, with `sentences` after the first, and the hook's caveat."""
+        """
+        Prints the start-up line, which names the hook and its settings, and continues with `sentences`.
+
+        Also warns if a built-in hook does not suit the model, as `bf16` does not suit 16-bit gradients.
+        """
         settings, interface = self.settings, describe_interface(self.peers, self.device)
         self.notices.say(" ".join(filter(None, [settings.announcement(), *sentences, interface])))
         if settings.built_in and settings.built_in.caveat:
@@ -145,33 +179,47 @@ class Handle(ABC):
 
     @property
     def runs_own_hook(self) -> bool:
-        """Whether the hook is the user's, whose bytes are unknown."""
+        """Whether the model runs a hook that the user wrote. The bytes that such a hook sends cannot be counted."""
         return False
 
     @property
     def has_state(self) -> bool:
+        """Whether the hook keeps state between steps that belongs in a checkpoint."""
         return self.averager is not None and self.averager.has_state
 
     @property
     def has_run(self) -> bool:
-        """Whether it has averaged any gradients, which that of a teacher model never does."""
-        return self.meter.totals(reader=self)["steps"] > 0
+        """
+        Whether the model's gradients have been averaged at least once. This is never so for a frozen teacher model.
+        """
+        return self.counters.totals(reader=self)["steps"] > 0
 
     def expect_saves(self, count: int) -> None:
-        """Notes that `count` other ranks are about to `save`."""
+        """
+        Tells the hook that `count` other ranks are about to call `save`, and may ask this rank for its part of the
+        state.
+
+        This rank then waits for those requests for a while, even if it is exiting with an error.
+        """
         assert self.averager is not None
         self.averager.expect_saves(count)
 
     def save(self, parameters: list[Tensor]) -> HookState:
-        """The hook's state, as far as it concerns `parameters`. One rank may call it alone."""
+        """Returns the hook's state for `parameters`, for a checkpoint. One rank may call this method alone."""
         assert self.averager is not None
         return HookState(self.settings.name, self.group.size(), parameters, self.averager.save(parameters))
 
     def restore(self, parameters: list[Tensor], states: list[HookState]) -> None:
-        """Loads the one of `states` that concerns `parameters`, and takes it out of the list."""
+        """
+        Loads the hook's state for `parameters` from a checkpoint. Every rank must call this method.
+
+        `states` holds the checkpoint's state of each model. The first entry that covers any of `parameters` is loaded
+        and removed from the list, so that the caller sees which entries no model has used. If there is no such entry,
+        the hook starts afresh.
+        """
         assert self.averager is not None
         name, notes = self.settings.name, []
-        # Each load has its own messages, also if they repeat an earlier load's.
+        # A new `Notices`, so that a message is shown again even if an earlier load has shown the same message.
         notices = Notices(self.notices.is_main)
         if (state := state_for(parameters, states)) is None:
             notices.say(f"This checkpoint has no communication hook state, so that of {name} starts afresh.")
@@ -184,7 +232,16 @@ class Handle(ABC):
 
 
 def announce_route(settings: Settings, topology: Topology, notices: Notices, by_backend: bool = False) -> str:
-    """Returns a sentence on the machines that were found, and warns if `within_node` has nothing to act on."""
+    """
+    Returns the sentence of the start-up line that says which machines were found and how gradients travel between
+    them.
+
+    Also warns if the option `within_node` asks for compression within each machine, but the machines do not allow
+    averaging within each machine first.
+
+    Args:
+        by_backend: Whether the hook uses the backend's own all-reduce.
+    """
     within_node = settings.option("within_node")
     if within_node not in UNROUNDED and not topology.is_hierarchical:
         reason = f"it needs several machines of equal size, with several ranks each, and found {topology}"

@@ -1,4 +1,8 @@
-"""The class that older pickles of sharded gradients name. Today's refuse to be pickled."""
+"""
+Keeps stored pickles of sharded gradients loadable. Such pickles name the class below, so this module must not move.
+
+No training code uses this class: the gradients that `shard_gradients` makes refuse to be pickled.
+"""
 
 from collections.abc import Callable
 
@@ -8,7 +12,12 @@ from .runtime.torch_internals import without_subclasses
 
 
 class PartialGradient(Tensor):
-    """A stored gradient: one rank's slice of the average, and zeros elsewhere."""
+    """
+    A sharded gradient that was loaded from a pickle. It holds one rank's slice of the average, and zeros elsewhere.
+
+    It acts as an ordinary tensor, except that taking its norm raises, because the norm of one slice would be mistaken
+    for the norm of the whole gradient.
+    """
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> object:

@@ -1,4 +1,8 @@
-"""The functions that stored pickles of prepared models name. Loading one gives plain DDP, as it does on stock."""
+"""
+Keeps stored pickles of prepared models loadable. Such pickles name the functions below, so this module must not move.
+
+The functions do nothing. So loading such a pickle gives a plain DDP model, as it does with stock accelerate.
+"""
 
 
 def _ignore(*arguments: object) -> None:

@@ -1,4 +1,9 @@
-"""The handles of one `Accelerator`. Pickled accelerators name this module, so it must not move."""
+"""
+Connects an `Accelerator` to the communication hooks. `Accelerator` calls into this package mostly through
+`CommSession`.
+
+Pickled accelerators name this module, so it must not move.
+"""
 
 import weakref
 from contextlib import suppress
@@ -15,7 +20,7 @@ from .config.settings import Settings
 from .config.table import PARALLELISMS
 from .ddp.arguments import ddp_arguments, unmet_arguments
 from .ddp.handle import DDPHandle
-from .ddp.start_up import wrap_sparingly
+from .ddp.start_up import wrap_without_full_broadcast
 from .handle import Handle
 from .preparation.agreed_settings import agreed_settings
 from .preparation.handles import handle_class_for, handle_classes, start_handle, tell_features
@@ -33,7 +38,12 @@ if TYPE_CHECKING:
 
 
 class _LossScale:
-    """Reads the current loss scale. The scaler may be assigned after `prepare`, and may outlive its `Accelerator`."""
+    """
+    A callable that returns the current loss scale of an accelerator's `GradScaler`, or 1 if there is no scaler.
+
+    The scaler is looked up at each call, because a script may assign it after `prepare`. The last scaler found is
+    remembered, because training may go on after the `Accelerator` has been garbage-collected.
+    """
 
     def __init__(self, accelerator: "Accelerator") -> None:
         self._accelerator = weakref.ref(accelerator)
@@ -41,17 +51,24 @@ class _LossScale:
 
     def __call__(self) -> float:
         self._scaler = getattr(self._accelerator(), "scaler", self._scaler)
-        # A scale that has halved its way to zero has left nothing to unscale.
+        # Repeated overflows can halve the scale down to zero. All gradients are zero then, so 1 serves as well and can
+        # be divided by.
         return (self._scaler is not None and self._scaler.get_scale()) or 1.0
 
 
 class CommSession:
-    """Attaches the chosen hook to each model that an `Accelerator` prepares, and keeps the handles."""
+    """
+    Installs the chosen communication hook on each model that one `Accelerator` prepares, and tracks those models'
+    handles.
+
+    Each `Accelerator` makes one session. A pickled session is empty when it is loaded.
+    """
 
     def __init__(self) -> None:
         self.notices = Notices(is_main=True)
         self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
-        # Until `free_memory`, so that a save after `model = unwrap_model(model)` still has the hook's state.
+        # Maps each inner module to its DDP wrapper, and so keeps the wrapper and its hook alive until `free_memory`.
+        # Otherwise a save after `model = unwrap_model(model)` would find the hook's state gone.
         self._kept: dict[nn.Module, nn.Module] = {}
         self._bare_saves = BareSaveWatch()
         self._idle_watch: IdleWatch | None = None
@@ -61,7 +78,10 @@ class CommSession:
 
     def watch_for_idle_settings(self, accelerator: "Accelerator") -> None:
         """
-        Called when the accelerator is made, since a script may never call `prepare`, and again by each `prepare`.
+        Arranges for a warning if an optimizer steps while a communication setting has had no effect.
+
+        That happens, for example, if the script trains a model that it never prepared. So this method is called when
+        the accelerator is made, as well as by each `prepare`.
         """
         if (
             self._idle_watch is None
@@ -69,24 +89,39 @@ class CommSession:
             and parallelism_of(accelerator) in PARALLELISMS
         ):
             self.notices.is_main = accelerator.is_main_process
-            # A bad value that one rank has assigned is left for `prepare` to raise on every rank.
+            # An invalid setting is ignored here. `prepare` raises it on every rank, even if only one rank has it.
             with suppress(ValueError):
                 settings = settings_of(accelerator)
                 if settings.compresses or settings.fields or settings.bucket_cap_mb is not None:
                     self._idle_watch = IdleWatch(accelerator, self._handles, self.notices)
 
     def check(self, accelerator: "Accelerator") -> None:
-        """Refuses or reports the settings that have nothing to act on."""
+        """
+        Tells the user about settings that cannot take effect in this run, such as a hook with only one process.
+
+        Most such settings get a message. A field that needs DDP raises under any other kind of parallelism.
+        `Accelerator` calls this method whenever it prepares something.
+        """
         self.notices.is_main = accelerator.is_main_process
         if accelerator.num_processes > 1:
             let_gloo_finish_at_exit()
         report_idle_settings(accelerator, self.notices)
         self.watch_for_idle_settings(accelerator)
         if self._idle_watch is not None and accelerator.num_processes == 1:
+            # The message above has explained why the settings are idle, so no warning needs to follow at a step.
             self._idle_watch.is_over = True
 
     def wrap_model(self, accelerator: "Accelerator", model: nn.Module, **placement: object) -> nn.Module:
-        """Wraps `model` in DDP, unless it is one, and hooks that. `placement` holds DDP's arguments about devices."""
+        """
+        Wraps `model` in DDP unless it is wrapped already, installs the accelerator's hook, and returns the wrapped
+        model.
+
+        `Accelerator.prepare_model` calls this method on every rank. It blocks until the ranks have compared their
+        settings, and raises on every rank if the settings differ.
+
+        Args:
+            placement: DDP's arguments `device_ids` and `output_device`, if the model needs them.
+        """
         handler, replica = accelerator.ddp_handler, without_compilation(model)
         if isinstance(replica, DistributedDataParallel):
             settings = agreed_settings(lambda: settings_of(accelerator), *DDPHandle.peers_of(replica))
@@ -97,9 +132,12 @@ class CommSession:
             settings = agreed_settings(lambda: settings_of(accelerator), group, accelerator.device)
             self._kept.pop(model, None)
             arguments = ddp_arguments(handler, settings, group, accelerator.device) | placement
+            # A user who asks for less traffic probably has a slow link, on which DDP's initial broadcast takes long.
             is_link_slow = settings.compresses or bool(settings.needs_ddp)
             model = replica = (
-                wrap_sparingly(model, arguments) if is_link_slow else DistributedDataParallel(model, **arguments)
+                wrap_without_full_broadcast(model, arguments)
+                if is_link_slow
+                else DistributedDataParallel(model, **arguments)
             )
         accumulation = accelerator.gradient_state
         uses_no_sync = accumulation.num_steps > 1 and not accumulation.plugin_kwargs.get("sync_each_batch")
@@ -109,7 +147,8 @@ class CommSession:
             )
         if (handle := self._adopt(replica, settings)) is None:
             handle = DDPHandle(replica, settings, self.notices)
-            # Through the handler, which a subclass may have taught a hook of its own.
+            # The hook is installed through the handler's method, because a subclass may override that method to
+            # register a hook of its own.
             start_handle(handle, replica, lambda: handler.register_comm_hook(replica) if handler else None)
         self.track(accelerator, handle)
         for optimizer in prepared_optimizers(accelerator):
@@ -118,9 +157,11 @@ class CommSession:
 
     def attach_if_sharded(self, accelerator: "Accelerator", model: nn.Module) -> None:
         """
-        Hooks a model that has come to `prepare_model` sharded already, as one from transformers'
-        `from_pretrained(distributed_config=...)` does. Trainer prepares such a model in evaluation mode, and trains
-        it.
+        Installs the hook on a model that was sharded before it reached `prepare_model`. Does nothing for any other
+        model.
+
+        transformers' `from_pretrained(distributed_config=...)` returns such a model. Trainer prepares that model in
+        evaluation mode and then trains it, so the hook is installed whatever the mode.
         """
         model = without_compilation(model)
         if accelerator.num_processes > 1 and process_registry().handle_of(model) not in self._handles:
@@ -128,7 +169,13 @@ class CommSession:
                 self.attach(accelerator, model, handle_class.parallelism)
 
     def attach(self, accelerator: "Accelerator", model: nn.Module, parallelism: str | None = None) -> None:
-        """Hooks a model that is parallel in another way than by DDP. By default, that is the accelerator's way."""
+        """
+        Installs the accelerator's hook on a model that does not use DDP, such as an FSDP2 model. Every rank must call
+        this method.
+
+        Args:
+            parallelism: The model's kind of parallelism, such as "FSDP2". Defaults to the accelerator's.
+        """
         handle_class = handle_classes()[parallelism or parallelism_of(accelerator)]
         model = without_compilation(model)
         settings = agreed_settings(lambda: settings_of(accelerator), *handle_class.peers_of(model))
@@ -143,7 +190,13 @@ class CommSession:
         self.track(accelerator, handle)
 
     def _adopt(self, model: nn.Module, settings: Settings) -> Handle | None:
-        """The handle that `model` has already, unless `settings` name a hook to replace it."""
+        """
+        Returns the model's existing handle, as from an earlier `attach`, so that `prepare` leaves that handle's hook
+        in place.
+
+        The handle takes over the feature fields of `settings`, such as `comm_report`. Returns `None` if the caller
+        must make a new handle: if the model has no handle, or if `settings` ask for compression themselves.
+        """
         if settings.compresses or (handle := process_registry().handle_of(model)) is None:
             return None
         handle.settings, handle.notices = replace(handle.settings, fields=settings.fields), self.notices
@@ -152,7 +205,12 @@ class CommSession:
         return handle
 
     def track(self, accelerator: "Accelerator", handle: Handle) -> None:
-        """Counts `handle` as this accelerator's."""
+        """
+        Records `handle` as belonging to this accelerator, which includes the handle in `comm_stats`.
+
+        A hook with state also gets access to the loss scale, and a warning is set up for saves that leave the state
+        out.
+        """
         self._handles.add(handle)
         if handle.has_state:
             handle.loss_scale = _LossScale(accelerator)
@@ -161,21 +219,32 @@ class CommSession:
             self._kept[model.get_submodule("module")] = model
 
     def add_optimizer(self, accelerator: "Accelerator", optimizer: Optimizer) -> None:
-        """Lets the optimizer's state dict carry the state of its models' hooks."""
+        """
+        Registers a prepared optimizer, so that its state dict also saves and loads the hook state of the models that
+        it trains.
+        """
         self.check(accelerator)
         if parallelism_of(accelerator) == "DDP":
             process_registry().optimizers.add(optimizer)
             restore_pending(optimizer)
 
     def expect_local_steps(self, accelerator: "Accelerator") -> None:
-        """Says that LocalSGD defeats the hook."""
+        """
+        Called when `LocalSGD` starts to skip the averaging of gradients.
+
+        Warns that the communication hook has no effect then. Also turns off the prepared models' warning about steps
+        on gradients that were not averaged, since such steps are intended.
+        """
         if (settings := settings_of(accelerator)).has_hook:
             self.notices.warn(f"The DDP communication hook {settings.name} has no effect under LocalSGD.")
         for handle in process_registry().owners(p for model in accelerator._models for p in model.parameters()):
             handle.expect_local_steps()
 
     def stats(self, accelerator: "Accelerator", model: nn.Module | None, reset: bool) -> dict[str, float]:
-        """The figures of `Accelerator.comm_stats`."""
+        """
+        Returns the result of `Accelerator.comm_stats`: the statistics of `model`, or with `None` those of all prepared
+        models together.
+        """
         own = [handle for handle in process_registry().handles() if handle in self._handles and handle.is_measured]
         handles = own if model is None else process_registry().measuring(model)
         if not handles and accelerator.num_processes > 1:
@@ -184,13 +253,17 @@ class CommSession:
                 "`comm_stats` has nothing to report: it measures prepared models with a hook or sharded gradients. To "
                 "measure plain DDP or FSDP2, launch with `--ddp_comm_report`."
             )
-        return summarize([handle.meter for handle in handles], reset)
+        return summarize([handle.counters for handle in handles], reset)
 
     def release(self) -> None:
-        """Lets go of the prepared models, for `free_memory`."""
+        """
+        Drops the session's references to prepared models, so that they can be freed. `free_memory` calls this method.
+        """
         self._kept.clear()
 
 
 def prepared_optimizers(accelerator: "Accelerator") -> list[Optimizer]:
-    """The torch optimizers inside those that the accelerator has prepared."""
+    """
+    Returns the torch optimizers that the accelerator has prepared, without their `AcceleratedOptimizer` wrappers.
+    """
     return [prepared.optimizer for prepared in accelerator._optimizers if hasattr(prepared, "optimizer")]

@@ -1,4 +1,12 @@
-"""Averages any tensors under a hook, with no model."""
+"""
+Implements the public `all_reduce`, which averages any tensors under a hook, without a model.
+
+1. The ranks check in one all-gather that they have passed the same hook, shapes and types. The same all-gather tells
+   them which ranks share a machine.
+2. The tensors of each type and device are concatenated into one flat tensor. A single contiguous tensor is usually
+   averaged in place instead.
+3. The hook's collective averages each flat tensor, and the means are copied back.
+"""
 
 import zlib
 from collections.abc import Iterable
@@ -28,7 +36,8 @@ from .runtime.torch_internals import check_torch, default_group
 from .runtime.transport import Transport
 
 
-# A power of two that exceeds the factor by which any codec can enlarge a value.
+# Rounding can make a value larger, but no codec makes it larger by this factor. It is a power of two, so that dividing
+# by it is exact.
 _HEADROOM = 256
 _PLANS_KEPT = 8
 
@@ -36,17 +45,18 @@ _PLANS_KEPT = 8
 @torch.no_grad()
 def all_reduce(tensors: Iterable[Tensor], comm_hook: object, group: "dist.ProcessGroup | None" = None) -> None:
     """
-    Replaces each tensor with its mean over the ranks, sent as `comm_hook` sends gradients. All ranks end with the same
-    bits, and finite tensors have a finite mean. Every rank of `group` must call it, with tensors of the same
-    shapes and types.
+    Replaces each tensor, in place, with its mean over the ranks. The values are sent as `comm_hook` sends gradients.
+
+    Every rank of `group` must call this function, with tensors of the same shapes and types. The ranks wait for each
+    other, and all end with bit-identical results. If the inputs are finite, so is the mean.
 
     Args:
         tensors (`Iterable[torch.Tensor]`):
             Dense floating-point tensors, of any shapes, types and strides.
         comm_hook (`str` or `DDPCommunicationHookType`):
-            A built-in hook that keeps no state.
+            A built-in hook that keeps no state between calls, such as `"bf16"`.
         group (`torch.distributed.ProcessGroup`, *optional*):
-            The ranks to average over. Defaults to all.
+            The ranks to average over. Defaults to all ranks.
 
     Example:
 
@@ -60,6 +70,7 @@ def all_reduce(tensors: Iterable[Tensor], comm_hook: object, group: "dist.Proces
         raise ValueError("This rank is no member of `group`. Call `all_reduce` on its members alone.")
     let_gloo_finish_at_exit()
     device = _device_for(group, tensors)
+    # Each rank's note is one byte that says whether the rank can average in place, followed by the id of its machine.
     plan, notes = agree_and_gather(
         lambda: _check_and_plan(comm_hook, tensors),
         lambda plan, in_full: plan.description,
@@ -74,6 +85,7 @@ def all_reduce(tensors: Iterable[Tensor], comm_hook: object, group: "dist.Proces
     with torch.autocast(device.type, enabled=False):
         if all(note[0] for note in notes):
             run_overlapped(collective.all_reduce(tensors[0].detach().view(-1), plan.flats[0].segments))
+            # A kernel may have written to the memory without autograd's knowledge.
             increment_version(tensors[0])
         else:
             for flat in plan.flats:
@@ -82,7 +94,15 @@ def all_reduce(tensors: Iterable[Tensor], comm_hook: object, group: "dist.Proces
 
 
 class _Flat(NamedTuple):
-    """Tensors of one type and device, which are averaged together. `indices` are their places in the call."""
+    """
+    Describes the tensors of one type and device in a call of `all_reduce`. They are concatenated and averaged
+    together.
+
+    Args:
+        indices: Each tensor's position in the caller's list.
+        sizes: Each tensor's number of values.
+        segments: The offset and shape, within the concatenation, of each tensor that is not empty.
+    """
 
     indices: list[int]
     sizes: list[int]
@@ -90,7 +110,17 @@ class _Flat(NamedTuple):
 
 
 class _Plan:
-    """What follows from a call's hook and from each tensor's shape, type and device. Later calls reuse it."""
+    """
+    Says how a call of `all_reduce` groups its tensors. A later call with the same hook and kinds of tensors reuses the
+    plan.
+
+    Args:
+        kinds: The shape, type and device of each tensor.
+
+    Attributes:
+        flats: One entry for each combination of type and device.
+        description: A text that identifies the codec, shapes and types. The ranks compare this text.
+    """
 
     def __init__(self, codec: Codec, kinds: tuple[tuple[torch.Size, torch.dtype, torch.device], ...]) -> None:
         self.codec, self.flats = codec, list[_Flat]()
@@ -111,6 +141,7 @@ _plan_for = lru_cache(_PLANS_KEPT)(_Plan)
 
 
 def _average_together(collective: Collective, tensors: list[Tensor], flat: _Flat) -> None:
+    """Replaces each of `tensors`, which have one type and device, with its mean over the ranks. Blocks until done."""
     vectors = [tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in tensors]
     mean = _average(collective, vectors, flat.segments)
     if all(map(Tensor.is_contiguous, tensors)):
@@ -120,7 +151,12 @@ def _average_together(collective: Collective, tensors: list[Tensor], flat: _Flat
 
 
 def _may_average_in_place(tensors: list[Tensor]) -> bool:
-    """Whether there is one contiguous tensor, with values too small to need the second attempt of `_average`."""
+    """
+    Returns whether this rank could average the caller's tensor without making a copy.
+
+    That needs a single, contiguous, plain tensor. Its values must also be far below the largest of their type, because
+    the second attempt that `_average` makes after an overflow needs the original values.
+    """
     if len(tensors) != 1 or type(only := tensors[0].detach()) is not Tensor:
         return False
     if not (only.is_contiguous() and only.numel()):
@@ -132,18 +168,23 @@ def _may_average_in_place(tensors: list[Tensor]) -> bool:
 def _collective_for(
     plan: _Plan, group: dist.ProcessGroup, topology: Topology, device: torch.device
 ) -> tuple[Collective, Transport]:
-    """Makes the collective for `plan`, or returns that of a recent call, which has cut its tiles already."""
+    """
+    Returns the collective for `plan`, and the transport that it sends through.
+
+    The result is cached, because a collective works out how to divide the tensors among the ranks at its first use.
+    """
     transport = Transport(group, topology, device=device)
     return make_collective(transport, plan.codec), transport
 
 
 def _average(collective: Collective, vectors: list[Tensor], segments: tuple[Segment, ...]) -> Tensor:
     """
-    Returns the ranks' mean of `vectors`, end to end.
+    Concatenates `vectors`, and returns the mean of that concatenation over the ranks. The vectors stay unchanged.
 
-    Rounding can carry a value that lies near the largest of its type past that limit. So if any mean is not finite,
-    which all ranks see alike, the vectors are averaged again at a smaller scale. What is still not finite then comes
-    from an input that is not finite.
+    Rounding can push a value that is close to the largest of its type to infinity. So if any mean is not finite, the
+    vectors are averaged a second time at a smaller scale, and that result replaces the values that overflowed. All
+    ranks get the same mean, so all ranks decide alike. A value that is still not finite comes from an input that was
+    not finite.
     """
     run_overlapped(collective.all_reduce(mean := torch.cat(vectors), segments))
     if not segments or peaks([mean]).isfinite().item():
@@ -154,7 +195,13 @@ def _average(collective: Collective, vectors: list[Tensor], segments: tuple[Segm
 
 
 def _device_for(group: dist.ProcessGroup, tensors: list[Tensor]) -> torch.device:
-    """Where the ranks compare their arguments. It must not depend on those, which may be what differs."""
+    """
+    Returns the device on which the ranks communicate to compare their arguments.
+
+    That is the CPU whenever the group has gloo for CPU tensors, wherever `tensors` lie. The ranks may have passed
+    different tensors, and must still meet on the same backend to find that out. Without gloo, it is the device of the
+    first tensor that is not on the CPU, or else the current accelerator.
+    """
     if is_gloo(group, cpu := torch.device("cpu")):
         return cpu
     on_devices = (each.device for each in tensors if isinstance(each, Tensor) and not each.is_cpu)
@@ -162,7 +209,9 @@ def _device_for(group: dist.ProcessGroup, tensors: list[Tensor]) -> torch.device
 
 
 def _check_and_plan(comm_hook: object, tensors: list[Tensor]) -> _Plan:
-    """Raises if `all_reduce` cannot take these arguments."""
+    """
+    Returns the plan for a call of `all_reduce`, or raises if `all_reduce` cannot take this hook or these tensors.
+    """
     check_torch()
     for index, each in enumerate(tensors):
         if not (isinstance(each, Tensor) and each.is_floating_point() and each.layout == torch.strided):
@@ -170,7 +219,7 @@ def _check_and_plan(comm_hook: object, tensors: list[Tensor]) -> _Plan:
             raise ValueError(f"`all_reduce` averages dense floating-point tensors, and item {index} is {found}.")
     name = parse_python_fields({"comm_hook": comm_hook}).get("comm_hook", "no")
     hook = HOOKS.get(name) if isinstance(name, str) else None
-    if hook is None or not hook.scatters or hook.state:
-        stateless = ", ".join(each.name for each in HOOKS.values() if each.scatters and not each.state)
+    if hook is None or not hook.supports_reduce_scatter or hook.state:
+        stateless = ", ".join(each.name for each in HOOKS.values() if each.supports_reduce_scatter and not each.state)
         raise ValueError(f"`all_reduce` takes a built-in hook that keeps no state: {stateless}. For others, `attach`.")
     return _plan_for(hook.implementation()(), tuple(map(attrgetter("shape", "dtype", "device"), tensors)))

@@ -176,7 +176,7 @@ def host_work(fields, planted=None):
     return gpu.waits, gpu.pageable
 
 
-# Of four steps, the third and the fourth read the counts of starved values that the step before shared.
+# Of four steps, the third and the fourth read the counts of lost values that the step before shared.
 EARLIER_SAMPLE = ["an event in clock"] * 2
 
 

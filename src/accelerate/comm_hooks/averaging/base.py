@@ -1,4 +1,4 @@
-"""What an averager is given, and what it must provide."""
+"""Defines `Averager`, the interface of a built-in hook under DDP, and the objects that an averager is given."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -16,21 +16,28 @@ from ..runtime.stats import Stats
 from ..runtime.transport import Transport
 from .bucket import Bucket, ParameterSpec
 from .codec_policy import CodecPolicy
+from .gradient_use import GradientUseTracker
 from .hook_state import HookState
-from .loop import LoopWatch
 
 
 @dataclass(frozen=True)
 class Context:
     """
-    What an averager is built from.
+    Everything that an averager needs to know about its model and the ranks. The averager's constructor receives it.
 
     Args:
-        group: The process group whose ranks are averaged. `transport` has the same ranks, maybe on a private group.
-        options: The hook's options, with their defaults.
-        wrapper: The value of `comm_wrapper`.
-        skips_unused: Whether DDP ignores the result for a parameter that no rank's backward has reached.
-        loss_scale: Gives the accelerator's, of which a checkpoint is kept free. Training must not depend on it.
+        group: The process group over which gradients are averaged.
+        transport: Sends tensors between the ranks of `group`, and counts the bytes. On gloo it uses a separate process
+            group of the same ranks.
+        stats: Collects the model's statistics.
+        options: The hook's `comm_state_option`, with the defaults filled in.
+        wrapper: The setting `comm_wrapper`: "no", "fp16" or "bf16".
+        specs: A description of each parameter whose gradient is averaged.
+        skips_unused: Whether DDP ignores the hook's result for a parameter that no rank has used in the backward pass.
+        gradient_use: Tells whether the training loop has stepped on, kept or cleared the last averaged gradients.
+        policy: Lists the tensors that need a more precise codec than the hook's.
+        loss_scale: Returns the accelerator's current loss scale. Use it only to convert state to and from a
+            checkpoint, which holds unscaled values. Training must not depend on it.
     """
 
     group: dist.ProcessGroup
@@ -41,7 +48,7 @@ class Context:
     wrapper: str
     specs: Mapping[Tensor, ParameterSpec]
     skips_unused: bool
-    loop: LoopWatch
+    gradient_use: GradientUseTracker
     policy: CodecPolicy
     loss_scale: Callable[[], float]
 
@@ -49,16 +56,18 @@ class Context:
 @dataclass
 class GradientSync:
     """
-    One backward pass of one model in which the ranks average their gradients.
+    The record of one sync, which is one backward pass of one model in which the ranks average their gradients.
 
     Args:
-        in_join: Whether it runs under torch's `Join`, for uneven inputs.
-        joined: Whether this rank has run out of inputs there, and only sends zeros.
+        in_join: Whether the pass runs under torch's `Join`, which lets the ranks have different numbers of batches.
+        joined: Whether this rank has run out of batches under `Join`, and so contributes only zeros.
 
     Attributes:
-        start: When its first gradients were ready.
-        waits: The start and end of each wait for gradients.
-        is_plain: Whether its averager only all-reduces each bucket, as DDP does without a hook.
+        start: When the first bucket of gradients was ready.
+        waits: The start and the end of each interval in which training waited for the averages.
+        end: When all averages were complete, or `None` until then.
+        is_plain: Whether the averager just all-reduces each bucket in this pass, as DDP does without a hook.
+        taken_out: The pairs of a bucket's values and an earlier average that `take_out` has recorded for `add_back`.
     """
 
     in_join: bool = False
@@ -70,57 +79,95 @@ class GradientSync:
     taken_out: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def take_out(self, values: Tensor, earlier: Tensor, times: int = 1) -> None:
-        """Subtracts `times` an earlier average from values in a bucket. It is added once to their new average."""
+        """
+        Subtracts `times * earlier` from `values` in place, before the values are sent. `add_back` later adds `earlier`
+        once.
+
+        With gradient accumulation, a bucket holds an earlier average plus a new gradient. Taking the earlier average
+        out keeps a lossy codec from rounding it again.
+
+        Args:
+            values: A view of a part of a bucket.
+            earlier: The average from an earlier backward pass.
+            times: How many times `values` contain `earlier`. That is the world size if this rank alone holds the
+                earlier average, and has multiplied it to make up for the other ranks' zeros.
+        """
         self.taken_out.append((values.sub_(earlier, alpha=times), earlier))
 
     def add_back(self) -> None:
+        """
+        Adds each earlier average that `take_out` has subtracted to the new average. Call it once all buckets are
+        averaged.
+        """
         while self.taken_out:
             values, earlier = self.taken_out.pop()
             values.add_(earlier)
 
 
 class BucketListener(Protocol):
+    """An object that is shown each bucket of gradients before the bucket is averaged."""
+
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
-        """Called in the backward pass, on its thread. It may change the bucket's gradients."""
+        """
+        Called for each bucket, on the thread of the backward pass. The listener may change the bucket's gradients.
+        """
 
     def close(self) -> None:
-        """Called when the hook is taken off, or its model is gone."""
+        """Called when the hook is taken off the model, or when the model is garbage-collected."""
 
 
 class Stateful:
-    """What a checkpoint asks of the object that averages a model. By default it has no state."""
+    """
+    The methods through which a checkpoint saves and loads a hook's state. The defaults suit a hook that has no state.
+    """
 
     has_state = False
 
     def expect_saves(self, count: int) -> None:
-        """Called when `count` other ranks are about to `save`."""
+        """
+        Called when `count` other ranks are about to call `save`, and so may ask this rank for its part of the state.
+        """
         return
 
     def save(self, parameters: list[Tensor]) -> SavedValues:
-        """What a resumed run needs for `parameters`, under the names of `StateKey`s. One rank may ask alone."""
+        """
+        Returns the state that a resumed run needs for `parameters`, keyed by the names of the hook's `StateKey`s.
+
+        One rank may call this method alone, so it must not start a collective.
+        """
         return {}
 
     def load(self, state: HookState, parameters: list[Tensor]) -> list[str]:
-        """Replaces the state of `parameters` with what fits of `state`. Returns a note on each thing that did not."""
+        """
+        Replaces the hook's state for `parameters` with the saved `state`, as far as the saved state fits this run.
+
+        Returns one message for the user about each part that did not fit.
+        """
         return []
 
 
 class Averager(Stateful, ABC):
     """
-    Averages one model's buckets. Every rank must start the same collectives in the same order, whatever its gradients
-    hold. `begin`, `reduce` and `finish` may run on a worker thread, while backward goes on.
+    The algorithm of a built-in hook: averages the buckets of gradients of one DDP model over the ranks.
+
+    In each backward pass that averages gradients, `begin` is called once, then `reduce` for each bucket, and then
+    `finish`. `begin` and `reduce` return jobs, which are generators that yield each collective that they start. The
+    caller runs the jobs. All three methods may run on a worker thread while the backward pass goes on.
+
+    Every rank must start the same collectives in the same order, whatever values its gradients have.
     """
 
-    # The relative error of an average that the conformance suite holds a hook to, if its row names this class.
+    # The relative error that an average may have. The conformance tests check this bound for each hook whose
+    # `implementation` is this class.
     average_error_bound: ClassVar[float]
-    # Whether results are written only by `finish`.
+    # Whether the averages reach the buckets only in `finish`. If so, DDP gets no bucket back before then.
     defers_results = False
-    # Whether a CUDA graph may replay its work: the host then decides nothing from step to step.
+    # Whether the averager can be captured in a CUDA graph. For that, its Python code must do the same in every step.
     can_be_captured = False
-    # Whether it leaves the way between the nodes to the backend's own all-reduce.
+    # Whether the averager uses the backend's own all-reduce even on several machines. The start-up line says so.
     uses_backend = False
-    # A sentence for the start-up line, or nothing.
-    remark = ""
+    # A sentence to add to the start-up line, such as which kernels run. It may be empty.
+    startup_note = ""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -128,34 +175,54 @@ class Averager(Stateful, ABC):
         self.stats = context.stats
 
     @property
-    def stage(self) -> str:
-        """In words, the part of a checkpoint's state that decides which collectives start. Ranks must agree on it."""
+    def state_summary(self) -> str:
+        """
+        Describes the part of the state that decides which collectives start, as in "has chosen int4".
+
+        The ranks compare this text in the first backward pass, to catch ranks that have loaded different checkpoints.
+        """
         return ""
 
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
-        """As for any `BucketListener`."""
+        """Called for each bucket before `reduce`, on the thread of the backward pass. It may change the gradients."""
         return
 
     def begin(self, sync: GradientSync) -> Iterable[Job]:
-        """Called before the first bucket is reduced."""
+        """Returns any jobs (generators of collectives) to start ahead of the first bucket of this backward pass."""
         return ()
 
     @abstractmethod
     def reduce(self, bucket: Bucket) -> Iterable[Job]:
-        """The jobs that average a dense bucket of real numbers. If its row `scatters`, they honour `bounds`."""
+        """
+        Returns the jobs (generators of collectives) that replace `bucket.buffer` with its average over the ranks.
+
+        The bucket is dense and holds real numbers. If the hook declares `supports_reduce_scatter`, a parameter whose
+        spec has `bounds` is reduce-scattered: each rank gets only its own slice of that average.
+        """
 
     def reduce_exactly(self, buffer: Tensor) -> Job:
-        """The job that averages a sparse or complex bucket."""
+        """
+        Yields the uncompressed all-reduce that averages `buffer` in place. Sparse and complex buckets go this way.
+        """
         yield self.transport.all_reduce(buffer.div_(self.transport.size))
 
     def finish(self) -> None:
-        """Called once every job of the backward pass is over. State that depends on gradients changes only here."""
+        """
+        Called once all collectives of the backward pass have finished.
+
+        State that depends on the gradients may change only in this method.
+        """
         return
 
     def reorder(self, spec: ParameterSpec, before: tuple[int, ...]) -> None:
-        """Called between backward passes, when a parameter's memory order has changed from `before`."""
+        """
+        Called between backward passes if a parameter's memory layout has changed, as to `channels_last`.
+
+        An averager that keeps state in the parameter's memory order must rearrange that state. `before` is the old
+        order of the dimensions, and `spec.order` is the new order.
+        """
         return
 
     def close(self) -> None:
-        """Frees any threads and process groups of its own."""
+        """Frees any threads and process groups that the averager has opened."""
         return

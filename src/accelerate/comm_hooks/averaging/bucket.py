@@ -1,4 +1,9 @@
-"""Where each parameter's gradient lies in a bucket. Everything that lasts is keyed by parameter, never by bucket."""
+"""
+Describes a bucket of gradients, and where each parameter's gradient lies in the bucket.
+
+DDP rebuilds its buckets during training. So state that outlasts a step must be keyed by `ParameterSpec`, never by
+bucket.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,13 +17,17 @@ from ..collectives.segment import Segment
 @dataclass(eq=False)
 class ParameterSpec:
     """
-    What an averager needs to know of a parameter whose gradient is averaged.
+    Describes one parameter whose gradient is averaged. Specs compare by identity, and serve as keys for per-parameter
+    state.
 
     Args:
-        index: Its place in the model, which is the same on every rank and in every run.
-        order: Its dimensions in memory, from outermost to innermost.
-        exact: Whether `exclude` names it.
-        bounds: If set, rank `r` needs only elements `bounds[r]:bounds[r + 1]` of the average, in memory order.
+        index: The parameter's position among the model's averaged parameters. It is the same on every rank and in
+            every run.
+        order: The parameter's dimensions in the order in which they lie in memory, outermost first.
+        exact: Whether the option `exclude` names the parameter, so that its gradient is sent uncompressed.
+        sparse: Whether the gradient is a sparse tensor.
+        bounds: Set if the gradient is reduce-scattered. Rank `r` then needs only the elements
+            `bounds[r]:bounds[r + 1]` of the average, counted in memory order.
     """
 
     index: int
@@ -33,16 +42,30 @@ class ParameterSpec:
         return self.parameter.numel()
 
     def segment(self, offset: int) -> Segment:
+        """Returns the `Segment` that describes this gradient to a collective, if it starts at `offset` in a bucket."""
         shape = tuple(self.parameter.shape[dimension] for dimension in self.order)
         return Segment(offset, shape, self.index, self.exact, self.bounds or ())
 
 
 class Layout:
-    """Where a bucket's parameters lie. An averager keeps what it derives from that in `plans`, which goes with it."""
+    """
+    Says where each parameter's gradient lies in one of DDP's buckets. A layout is reused until DDP changes that
+    bucket.
+
+    Args:
+        specs: The bucket's parameters, in the order in which their gradients follow each other.
+
+    Attributes:
+        slices: The range of the bucket that each parameter takes. Parameters without elements are left out.
+        segments: The same ranges as `Segment`s, the form that collectives take.
+        whole_segments: The segments that are all-reduced.
+        sharded_segments: The segments that are reduce-scattered.
+        plans: A cache for whatever an averager computes from the layout. It is dropped along with the layout.
+    """
 
     def __init__(self, specs: list[ParameterSpec]) -> None:
         self.specs = specs
-        # A weak reference to the bucket's tensor, as DDP last passed it.
+        # A weak reference to the flat tensor that DDP last passed for this bucket.
         self.last_buffer: Callable[[], Tensor | None] = lambda: None
         self.is_complex = specs[0].parameter.is_complex()
         self._parameters = [spec.parameter for spec in specs if spec.size and spec.parameter.dim() > 1]
@@ -59,7 +82,12 @@ class Layout:
         self.sharded_segments = tuple(segment for segment in self.segments if segment.bounds)
 
     def is_current(self) -> bool:
-        """Whether each parameter still lies in memory in the order of its spec."""
+        """
+        Returns whether each parameter still has the memory order that its spec records.
+
+        A call such as `.to(memory_format=...)` can change that order. This check runs for every bucket, so it computes
+        the orders only if a stride has changed since the last successful check.
+        """
         strides = list(map(Tensor.stride, self._parameters))
         if strides != self._strides and all(memory_order(spec.parameter) == spec.order for spec in self.slices):
             self._strides = strides
@@ -69,11 +97,12 @@ class Layout:
 @dataclass
 class Bucket:
     """
-    The gradients of several parameters, side by side.
+    One of DDP's buckets in one backward pass: the gradients of several parameters, concatenated in a flat tensor.
 
     Args:
-        buffer: This rank's gradients, to be replaced by the average.
-        is_first, is_last: Its place among the buckets of this backward pass.
+        buffer: The flat tensor. It holds this rank's gradients, which the averager replaces with the average.
+        layout: Says where each parameter's gradient lies in `buffer`.
+        is_first, is_last: Whether this is the first bucket of the backward pass, and whether it is the last.
     """
 
     buffer: Tensor

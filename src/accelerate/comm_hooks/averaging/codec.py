@@ -1,10 +1,10 @@
-"""The averager of every hook that is only a codec."""
+"""Defines the averager of the hooks that only encode gradients, such as `bf16` and `int4`."""
 
 from collections.abc import Iterator
 
 from ..codecs.base import Codec
 from ..collectives.base import Collective
-from ..collectives.selection import intra_node_codec, leaves_it_to_backend, runs_hierarchically
+from ..collectives.selection import intra_node_codec, runs_hierarchically, uses_backend_all_reduce
 from ..config.schema import Hook
 from ..runtime.executor import Job
 from .base import Averager, Context
@@ -13,7 +13,16 @@ from .codec_policy import PerTensorCollective
 
 
 class CodecAverager(Averager):
-    """Hands each bucket to a collective in `codec`, and keeps no state."""
+    """
+    Averages each bucket through a collective that sends the values encoded by `codec`. Keeps no state between steps.
+
+    All ranks must construct the averager together, because the constructor may open connections.
+
+    Attributes:
+        for_sharded: The collective that reduce-scatters the gradients of which each rank needs only a slice.
+        for_whole: The collective that all-reduces all other gradients. It is the same object unless a feature replaces
+            it.
+    """
 
     can_be_captured = True
 
@@ -23,10 +32,11 @@ class CodecAverager(Averager):
         self.for_sharded = PerTensorCollective(self.transport, codec, self.stats.timing, within_node, context.policy)
         self.for_whole: PerTensorCollective | Collective = self.for_sharded
         within = intra_node_codec(within_node) if runs_hierarchically(self.transport.topology, within_node) else codec
-        # Now, rather than in the middle of a backward pass that `auto` may be timing.
-        self.remark = codec.load_kernels(context.device) or within.load_kernels(context.device)
+        # Kernels are loaded now. Loading them at their first use would slow down a backward pass that `auto` may be
+        # timing.
+        self.startup_note = codec.load_kernels(context.device) or within.load_kernels(context.device)
         self.for_sharded.connect()
-        self.uses_backend = leaves_it_to_backend(codec, within_node, self.transport.is_gloo)
+        self.uses_backend = uses_backend_all_reduce(codec, within_node, self.transport.is_gloo)
 
     def reduce(self, bucket: Bucket) -> Iterator[Job]:
         if segments := bucket.layout.whole_segments:
@@ -36,7 +46,11 @@ class CodecAverager(Averager):
 
 
 def make_averager(hook: Hook, context: Context) -> Averager:
-    """The averager that the hook's row names, or else one for the codec that it names."""
+    """
+    Returns a new averager for the built-in `hook`.
+
+    A hook is implemented by a subclass of either `Averager` or `Codec`. A codec gets a `CodecAverager` around it.
+    """
     implementation = hook.implementation()
     if issubclass(implementation, Codec):
         return CodecAverager(context, implementation.seeded(context.options.get("random_seed", 0)))

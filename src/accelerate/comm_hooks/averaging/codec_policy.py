@@ -1,4 +1,6 @@
-"""Sends each tensor in the hook's codec, unless that would lose its zeros or its small values."""
+"""
+Chooses a codec for each tensor: the hook's codec, unless that codec would lose the tensor's zeros or small values.
+"""
 
 from collections.abc import Iterator, Mapping, Set
 from functools import cache
@@ -18,47 +20,75 @@ from ..runtime.transport import Transport
 
 class CodecPolicy:
     """
-    The tensors of one model that need a finer codec than the hook's, by `Segment.key`. They are the same on all ranks.
+    Records which gradients of one model need a more precise codec than the hook's.
+
+    Gradients are identified by their `Segment.key`, which is the parameter's index. The callers must keep the sets
+    below equal on all ranks, because the codecs decide the size of each message.
+
+    Args:
+        names: Each parameter's name, by key, for messages to the user.
 
     Attributes:
-        masked: Those whose zeros must stay zero.
-        starved: Those in which many small values got no gradient, and which travel in 16 bits for the rest of the run.
-        loses_zeros, can_starve: Whether any codec in use makes it worth looking for either.
+        masked: The gradients that the script may be masking, whose zeros must arrive as zeros.
+        in_16_bits: The gradients in which the quantizer has lost many small values. They are sent as bfloat16 for the
+            rest of the run.
+        loses_zeros: Whether any codec in use can turn a zero into another value. If not, nobody needs to look for
+            masks.
+        loses_small_values: Whether any codec in use can lose small values. If not, nobody needs to look for lost
+            values.
     """
 
     def __init__(self, names: Mapping[int, str], notices: Notices) -> None:
         self.names = names
         self._notices = notices
         self.masked: Set[int] = frozenset()
-        self.starved: Set[int] = frozenset()
-        self.loses_zeros = self.can_starve = False
+        self.in_16_bits: Set[int] = frozenset()
+        self.loses_zeros = self.loses_small_values = False
 
     def note_codec(self, codec: Codec) -> None:
-        """Records that the model's tensors may travel in `codec`."""
+        """
+        Records that the model's gradients may be sent in `codec`, and so whether zeros or small values are at risk.
+        """
         self.loses_zeros |= codec.keeping_zeros() != codec
-        self.can_starve |= codec.can_starve
+        self.loses_small_values |= codec.loses_small_values
 
     def set_masked(self, keys: Set[int]) -> None:
+        """
+        Replaces the set of gradients whose zeros must be kept with `keys`, and tells the user if any of them is new.
+        """
         if new := sorted(keys - self.masked):
-            which = self.names[new[0]] + f" and {len(new) - 1} more" * (len(new) > 1)
+            which = self.names[new[0]] if len(new) == 1 else f"{self.names[new[0]]} and {len(new) - 1} more"
             self._notices.say(
                 f"DDP communication hook: a gradient hook may be masking {which}, so that is sent in 4 bits, which "
                 "keep zeros."
             )
         self.masked = keys
 
-    def add_starved(self, keys: Set[int]) -> None:
-        for key in sorted(keys - self.starved):
+    def move_to_16_bits(self, keys: Set[int]) -> None:
+        """
+        Marks the gradients `keys` to be sent as bfloat16 for the rest of the run, and names each new one to the user.
+        """
+        for key in sorted(keys - self.in_16_bits):
             self._notices.say(
                 f"DDP communication hook: many values of {self.names[key]} are too small beside their neighbours to "
                 "get a gradient, so it is sent in 16 bits from now on. To spare it the first steps too, name it in "
                 "the option `exclude`."
             )
-        self.starved = self.starved | keys
+        self.in_16_bits = self.in_16_bits | keys
 
 
 class PerTensorCollective:
-    """Averages each segment through the collective of the codec that `policy` gives it."""
+    """
+    Averages the tensors of a flat tensor, each in the codec that `policy` chooses for it.
+
+    Most tensors use `codec`. The others are grouped by codec, and each group goes through a collective of its own. If
+    that collective averages within each machine first, it does so exactly, whatever `within_node` says. The methods
+    are those of a `Collective`, without `all_gather`.
+
+    Args:
+        timer: Measures the time spent on encoding and decoding.
+        within_node: The option of that name, which sets what the ranks of one machine send each other.
+    """
 
     def __init__(
         self, transport: Transport, codec: Codec, timer: Timer, within_node: str, policy: CodecPolicy
@@ -70,20 +100,27 @@ class PerTensorCollective:
         self.connect = self._usual.connect
 
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        if not (self._policy.masked or self._policy.starved):
+        if not (self._policy.masked or self._policy.in_16_bits):
             return self._usual.all_reduce(flat, segments)
         return (job for collective, own in self._split(segments) for job in collective.all_reduce(flat, own))
 
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        if not (self._policy.masked or self._policy.starved):
+        if not (self._policy.masked or self._policy.in_16_bits):
             return self._usual.reduce_scatter(flat, segments)
         return (job for collective, own in self._split(segments) for job in collective.reduce_scatter(flat, own))
 
     def _split(self, segments: tuple[Segment, ...]) -> list[tuple[Collective, tuple[Segment, ...]]]:
+        """
+        Groups `segments` by the codec that the policy chooses, and returns each group with the collective for that
+        codec.
+        """
         policy = self._policy
         by_codec: dict[Codec, list[Segment]] = {}
         for segment in segments:
             codec = self._codec.keeping_zeros() if segment.key in policy.masked else self._codec
-            is_starved = segment.key in policy.starved and codec.can_starve
-            by_codec.setdefault(Bf16Codec() if is_starved else codec, []).append(segment)
-        return [(self._usual if c == self._codec else self._finer(c), tuple(own)) for c, own in by_codec.items()]
+            needs_16_bits = segment.key in policy.in_16_bits and codec.loses_small_values
+            by_codec.setdefault(Bf16Codec() if needs_16_bits else codec, []).append(segment)
+        return [
+            (self._usual if codec == self._codec else self._finer(codec), tuple(group))
+            for codec, group in by_codec.items()
+        ]

@@ -1,4 +1,12 @@
-"""Measures a hook's true error, by averaging a thin sample of the gradient exactly as well."""
+"""
+Measures the error that a lossy hook really causes, for the statistics `relative_error` and `worst_tensor_error`.
+
+In the few steps that `is_sampled` selects:
+
+1. Before a flat tensor of gradients is averaged, every 307th value is copied.
+2. The copies are averaged by an uncompressed all-reduce, while the hook averages the whole tensor.
+3. The hook's results at those positions are compared with the exact averages.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -14,23 +22,29 @@ from ..runtime.executor import Job, Works, as_one_job
 from ..runtime.stats import Stats, is_sampled
 from ..runtime.transport import Peers, Transport
 from .codec_policy import CodecPolicy
-from .starvation import StarvationWatch
+from .lost_values import LostValueWatch
 
 
-# A prime far from any power of two, so that the sample runs down no column or diagonal of a matrix.
+# The distance between two sampled values. It is a prime far from any power of two, so that the sample does not follow
+# one column or diagonal of a matrix.
 _STRIDE = 307
-# Moves each sample far from the last, so that together they cover a matrix evenly.
+# The first sampled position advances by this much with each step, so that successive samples cover a matrix evenly.
 _SHIFT = 190
-# Tensors with fewer sampled values are judged together.
+# Fewer sampled values than this give no reliable error for a tensor, so all such tensors are pooled.
 _FEWEST_VALUES = 16
 
 
 class ErrorSample:
     """
-    Copies some values of a flat tensor before the hook replaces them.
+    Measures a hook's error on one flat tensor in one step, from a sample of the tensor's values.
+
+    Construct the sample before the hook averages `flat`, and run the job from `average`. Call `compare` once `flat`
+    holds the hook's result.
 
     Args:
-        starvation: If given, it takes a sample of its own from the same tensor.
+        segments: Say where each gradient lies in `flat`.
+        sync: The number of this backward pass, which decides where the sample starts.
+        lost_values: If given, this watch also samples `flat`, to look for small values that the codec loses.
     """
 
     def __init__(
@@ -39,99 +53,146 @@ class ErrorSample:
         flat: Tensor,
         segments: Sequence[Segment],
         sync: int,
-        starvation: StarvationWatch | None,
+        lost_values: LostValueWatch | None,
     ) -> None:
         self._transport = transport
         self._flat = flat
-        self._slices = [segment.kept_by(transport.rank) for segment in segments]
+        self._slices = [segment.result_slice(transport.rank) for segment in segments]
         self._first = sync * _SHIFT % min(_STRIDE, len(flat))
         self._exact = flat[self._first :: _STRIDE].float() / transport.size
-        self._starvation = starvation
-        self._places = starvation.sample(transport, flat, segments) if starvation else None
+        self._lost_values = lost_values
+        self._places = lost_values.sample(transport, flat, segments) if lost_values else None
 
     def average(self) -> Job:
-        """The job that averages the copied values exactly."""
+        """Yields the uncompressed all-reduce that averages the sampled values, together with that of `lost_values`."""
         works = Works([self._transport.all_reduce(self._exact)])
         if self._places is not None:
             works.append(self._places.agree())
         yield works
 
     def _sampled_before(self, index: int) -> int:
+        """Returns how many sampled positions lie before position `index` of the flat tensor."""
         return -((self._first - index) // _STRIDE)
 
     def compare(self) -> Tensor:
-        """The squared norms of the error and of the exact average, and `_worst`. The tensor must hold its result."""
-        if self._starvation is not None and self._places is not None:
-            self._starvation.judge(self._places)
+        """
+        Compares the hook's result, which the flat tensor must hold by now, with the exact average of the sample.
+
+        Returns a tensor of three values: the squared norm of the error, the squared norm of the exact average, and the
+        mean relative error of the worst tensor. Also lets `lost_values` evaluate its own sample.
+        """
+        if self._lost_values is not None and self._places is not None:
+            self._lost_values.judge(self._places)
         error = self._flat[self._first :: _STRIDE].float() - self._exact
         kept = [self._sampled_before(index) for where in self._slices for index in (where.start, where.stop)]
         edges = [0, *kept, len(error)]
-        foreign = [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2]) if start < stop]
-        zero_each([values[where] for values in (error, self._exact) for where in foreign])
-        judged = self._exact != 0
-        shares = torch.where(judged, (error / self._exact).abs_(), 0)
-        by_tensor = self._sum_by_tensor(torch.stack([shares.clamp_(max=1), judged]))
+        # After a reduce-scatter, only this rank's slices hold a result. The values between them must not count.
+        between = [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2]) if start < stop]
+        zero_each([values[where] for values in (error, self._exact) for where in between])
+        is_nonzero = self._exact != 0
+        relative_errors = torch.where(is_nonzero, (error / self._exact).abs_(), 0)
+        by_tensor = self._sum_by_tensor(torch.stack([relative_errors.clamp_(max=1), is_nonzero]))
         return torch.stack([error.square().sum(), self._exact.square().sum(), _worst(by_tensor)])
 
     def _sum_by_tensor(self, rows: Tensor) -> Tensor:
+        """
+        Sums the columns of `rows`, a matrix `[n, sampled values]`, over each gradient. Returns a matrix
+        `[n, gradients]`.
+        """
         edges = [self._sampled_before(where.start) for where in self._slices] + [rows.shape[1]]
         running = torch.nn.functional.pad(rows.cumsum(1), (1, 0))
         return running[:, to_device(torch.tensor(edges, device="cpu"), rows.device)].diff()
 
 
 def _worst(by_tensor: Tensor) -> Tensor:
-    """The mean error of a tensor's values, each as a share of itself and at most 1, for the worst tensor."""
+    """
+    Returns the largest mean relative error that any tensor has in a sample.
+
+    Tensors with too few sampled values are pooled and count as one tensor. If the pool has too few values as well, it
+    is ignored.
+
+    Args:
+        by_tensor: A matrix `[2, tensors]`. Row 0 holds each tensor's sum of `min(|error / exact|, 1)` over its sampled
+            values. Row 1 holds the number of values in that sum.
+    """
     pooled = (by_tensor * (by_tensor[1] < _FEWEST_VALUES)).sum(1, keepdim=True)
     sums, counts = torch.cat([by_tensor, pooled], 1)
     return torch.where(counts < _FEWEST_VALUES, 0, sums / counts).max()
 
 
 class ErrorSampler:
-    """Samples the gradients of some syncs, and reports the error to `stats`."""
+    """
+    Measures the error of one model's hook in occasional steps, and reports the error to `stats`.
+
+    For each sync (a backward pass that averages gradients), every rank calls `begin`, runs `first_jobs`, passes each
+    flat tensor to `sample` or `run_and_compare`, and calls `finish`. If the model's codec can lose small values, the
+    sampler also drives the `LostValueWatch` that looks for them.
+
+    Args:
+        enabled: Whether to sample at all. Exact averages need no samples.
+        peers: The ranks that must agree on which tensors have lost small values.
+    """
 
     def __init__(self, stats: Stats, device: torch.device, enabled: bool, policy: CodecPolicy, peers: Peers) -> None:
-        self._starvation = StarvationWatch(policy, peers, device) if policy.can_starve else None
+        self._lost_values = LostValueWatch(policy, peers, device) if policy.loses_small_values else None
         self._stats = stats
         self._device = device
         self._enabled = enabled
         self._syncs = 0
         self._samples: list[ErrorSample] = []
         self._figures: list[Tensor] = []
-        # Whether the current sync is sampled.
+        # Whether the error is measured in the current backward pass.
         self.active = False
 
     def begin(self) -> None:
+        """Starts a backward pass, and sets `active` to whether the error is measured in this pass."""
         self._syncs += 1
         self.active = self._enabled and is_sampled(self._syncs) and not is_capturing(self._device)
 
     def first_jobs(self) -> Iterator[Job]:
-        """To be run before the first tensor of a sync is reduced."""
-        if self._starvation is not None and not is_capturing(self._device):
-            yield from self._starvation.begin(self.active)
+        """
+        Yields the job, if one is due, in which the ranks add up their counts of lost small values.
+
+        Run this in every backward pass before the first tensor is averaged, since it can change which codec a tensor
+        gets.
+        """
+        if self._lost_values is not None and not is_capturing(self._device):
+            yield from self._lost_values.begin(self.active)
 
     def sample(self, transport: Transport, flat: Tensor, segments: Sequence[Segment]) -> Job:
-        """Returns the job that averages a sample exactly. Call it in an `active` sync, before `flat` is reduced."""
-        self._samples.append(ErrorSample(transport, flat, segments, self._syncs, self._starvation))
+        """
+        Copies a sample of `flat`, and returns the job (a generator of collectives) that averages the sample exactly.
+
+        Call this method only while `active` is true, and before the hook averages `flat`. `finish` compares the two
+        results.
+        """
+        self._samples.append(ErrorSample(transport, flat, segments, self._syncs, self._lost_values))
         return self._samples[-1].average()
 
-    def checking(
+    def run_and_compare(
         self,
         jobs: Iterable[Job],
         transport: Transport,
         flat: Tensor,
         segments: Sequence[Segment],
         replicas: int = 0,
-        finds_starvation: bool = True,
+        finds_lost_values: bool = True,
     ) -> Job:
         """
-        One job that runs `jobs`, which average `flat`, and compares a sample with their result if one is due.
+        Runs `jobs`, which average `flat`, and measures their error if this backward pass is sampled.
+
+        This generator is itself one job: it yields each collective to wait for. Unlike `sample`, it compares the
+        results as soon as `jobs` have ended, so the caller may reuse `flat` before `finish`.
 
         Args:
-            replicas: If a second lossy average follows, over how many. This one then only adds its part of the error.
-            finds_starvation: Whether to look for starved values. Of two lossy averages in a row, only one should.
+            replicas: Under HSDP, a second lossy average may follow this one. This is then the number of replicas in
+                that average, and otherwise 0. The squared error is divided by `replicas`, since the second average
+                shrinks it, and the gradient's norm is left for the second average to count.
+            finds_lost_values: Whether to look for lost small values too. Of two lossy averages in a row, only one
+                should look.
         """
-        starvation = self._starvation if finds_starvation else None
-        samples = [ErrorSample(transport, flat, segments, self._syncs, starvation)] if self.active else []
+        lost_values = self._lost_values if finds_lost_values else None
+        samples = [ErrorSample(transport, flat, segments, self._syncs, lost_values)] if self.active else []
         yield from as_one_job(chain([sample.average() for sample in samples], jobs))
         for sample in samples:
             self._figures.append(figures := sample.compare().to(self._device))
@@ -140,7 +201,12 @@ class ErrorSampler:
                 figures[1].zero_()
 
     def finish(self, reports: bool = True) -> None:
-        """Ends a sync. The tensors that `sample` was given must hold their results."""
+        """
+        Ends a backward pass, and sends the errors that were measured in it to the statistics.
+
+        Every tensor that was passed to `sample` must hold its average by now. With `reports=False`, the errors are
+        discarded.
+        """
         self._figures += [sample.compare().to(self._device) for sample in self._samples]
         self._samples = []
         if self._figures and reports:

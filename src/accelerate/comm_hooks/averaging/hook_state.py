@@ -1,4 +1,9 @@
-"""The checkpoint format of hook state: plain data, checked in full before any of it is used."""
+"""
+Converts a hook's state to and from the form in which a checkpoint stores it.
+
+The stored form is plain data and tensors: `{"format": FORMAT, "models": [...]}`, with one entry for each model. A
+checkpoint is validated in full before any part of it is used.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,17 +17,24 @@ from ..config.schema import SavedValues, StateKey
 from ..config.table import HOOKS, STATE_KEYS
 
 
+# The key under which the hook's state is added to an optimizer's state dict.
 KEY = "ddp_comm_state"
+# The version of the stored form. Raise it for a change that an older reader cannot safely ignore.
 FORMAT = 1
 
 
 @dataclass
 class HookState:
     """
-    One model's state, as far as it concerns `parameters`.
+    The state of one model's hook, as it is saved to a checkpoint or loaded from one.
 
     Args:
-        values: By the name of a `StateKey`. Those left out are as in a run that has just started.
+        hook: The name of the hook that saved the state.
+        world_size: The number of ranks in the run that saved the state.
+        parameters: The parameters that the state covers. They may be only some of the model's, such as one
+            optimizer's.
+        values: The state, keyed by the name of each `StateKey`. A missing key gets the value that a new run starts
+            with.
     """
 
     hook: str
@@ -35,9 +47,11 @@ class HookState:
 
     @property
     def is_fresh(self) -> bool:
+        """Whether all values are empty or zero, as in a new run, so that dropping the state would lose nothing."""
         return not any(self.values.values())
 
     def warn_of_dropping(self) -> None:
+        """Warns on rank 0 that no hook will use this loaded state, unless the state is empty."""
         if not self.is_fresh and (not dist.is_initialized() or dist.get_rank() == 0):
             message = (
                 "The communication hook's state is dropped: "
@@ -47,13 +61,18 @@ class HookState:
 
 
 def state_for(parameters: list[Tensor], states: list[HookState]) -> HookState | None:
-    """The first of `states` that concerns any of `parameters`."""
+    """Returns the first of `states` that covers at least one of `parameters`, or `None`."""
     wanted = set(parameters)
     return next((state for state in states if not wanted.isdisjoint(state.parameters)), None)
 
 
 def encode(states: Sequence[HookState], parameters: Sequence[Tensor]) -> dict[str, object]:
-    """The states as plain data. As in an optimizer's own state, a parameter is named by its index."""
+    """
+    Converts `states` to the plain dictionary that a checkpoint stores.
+
+    As in an optimizer's state dict, each parameter is replaced by its index in `parameters`. An optional key is left
+    out if its value is empty.
+    """
     index = {parameter: number for number, parameter in enumerate(parameters)}
     models = []
     for state in states:
@@ -70,12 +89,15 @@ def encode(states: Sequence[HookState], parameters: Sequence[Tensor]) -> dict[st
 
 
 class _Damage(Exception):
+    """Says what is wrong with a stored state. `decode` turns this exception into a `ValueError` for the user."""
+
     pass
 
 
-def _require(condition: object, fault: str) -> None:
+def _require(condition: object, problem: str) -> None:
+    """Raises `_Damage` with the text `problem` unless `condition` is true."""
     if not condition:
-        raise _Damage(fault)
+        raise _Damage(problem)
 
 
 def _is_count(value: object) -> bool:
@@ -85,7 +107,15 @@ def _is_count(value: object) -> bool:
 def decode(
     saved: Mapping, parameters: Sequence[Tensor], place: str = f"the key {KEY!r} from the optimizer's state dict"
 ) -> list[HookState]:
-    """Undoes `encode`, and raises if anything in `saved` is damaged. `place` says what to delete in that case."""
+    """
+    Validates what `encode` has stored, and returns it as one `HookState` for each model.
+
+    Raises `ValueError` if anything in `saved` is damaged, does not fit `parameters`, or has a newer format.
+
+    Args:
+        parameters: The parameters to which the stored indices refer.
+        place: Names, in the error message, what the user must delete to resume without the hook's state.
+    """
     try:
         _require(isinstance(saved, Mapping) and _is_count(saved.get("format")) and saved["format"], "it has no format")
         if saved["format"] > FORMAT:
@@ -96,42 +126,51 @@ def decode(
             )
         _require(isinstance(saved.get("models"), (list, tuple)), "`models` is not a list")
         return [_decode_entry(entry, parameters) for entry in saved["models"]]
-    except _Damage as fault:
+    except _Damage as problem:
         raise ValueError(
-            f"The communication hook's state in this checkpoint is damaged or belongs to another model: {fault}. "
+            f"The communication hook's state in this checkpoint is damaged or belongs to another model: {problem}. "
             f"It was not loaded. To resume without it, delete {place}."
         ) from None
 
 
 def _decode_entry(entry: Mapping, parameters: Sequence[Tensor]) -> HookState:
+    """Validates one model's stored entry, and returns it as a `HookState`."""
     checks = {
         "hook": lambda value: isinstance(value, str),
         "world_size": _is_count,
         "parameters": lambda value: isinstance(value, (list, tuple))
         and all(_is_count(index) and index < len(parameters) for index in value),
     }
-    # Printing every tensor would take far longer than loading it, so only a faulty value is shown.
+    # These checks avoid `_require`, which would format the message even for a valid entry. Printing an entry's tensors
+    # takes far longer than loading them.
     if not isinstance(entry, Mapping):
         raise _Damage(f"a model's entry is {show(entry)}")
     for name, check in checks.items():
         _require(name in entry, f"`{name}` is missing")
         if not check(entry[name]):
             raise _Damage(f"`{name}` is {show(entry[name])}")
-    for key in HOOKS[entry["hook"]].state if entry["hook"] in HOOKS else ():
-        _require(key.name in entry or key.is_optional, f"`{key.name}` is missing")
+    if entry["hook"] in HOOKS:
+        for key in HOOKS[entry["hook"]].state:
+            _require(key.name in entry or key.is_optional, f"`{key.name}` is missing")
     own = {index: parameters[index] for index in entry["parameters"]}
     values = {name: _decode_value(key, entry[name], own) for name, key in STATE_KEYS.items() if name in entry}
     return HookState(entry["hook"], entry["world_size"], list(own.values()), values)
 
 
 def _decode_value(key: StateKey, value: object, parameters: Mapping[int, Tensor]) -> object:
+    """
+    Validates the stored `value` of `key`, and returns it.
+
+    A per-parameter value is stored as a dictionary keyed by index. It is returned keyed by the parameters themselves,
+    which `parameters` gives for each index.
+    """
     if not key.by_parameter:
-        _require(not (fault := key.fault(value)), f"`{key.name}` {fault}")
+        _require(not (problem := key.validate(value)), f"`{key.name}` {problem}")
         return value
     if not isinstance(value, Mapping):
         raise _Damage(f"`{key.name}` is {show(value)}")
     for index, each in value.items():
         where = f"`{key.name}[{show(index)}]`"
         _require(_is_count(index) and index in parameters, f"{where} belongs to no parameter")
-        _require(not (fault := key.fault(each, parameters[index])), f"{where} {fault}")
+        _require(not (problem := key.validate(each, parameters[index])), f"{where} {problem}")
     return {parameters[index]: each for index, each in value.items()}

@@ -1,4 +1,6 @@
-"""Sends values in a floating-point type, as torch's `fp16_compress_hook` and `bf16_compress_hook` do."""
+"""
+Codecs that only cast values to a floating-point type, as torch's `fp16_compress_hook` and `bf16_compress_hook` do.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -10,18 +12,19 @@ from .base import Codec
 from .tiles import Tile, TileTable
 
 
-# Values summed at once on a CPU, which should stay in its cache.
+# On a CPU, tiles are handled in batches of about this many values, so that a batch stays in the cache.
 _CPU_BATCH = 2**18
 
 
 @dataclass
 class _Batch:
     """
-    Tiles that one operation copies to or from the payload's bytes `start:stop`.
+    A group of tiles whose encodings are adjacent in the payload, so that one torch operation can copy them all.
 
     Attributes:
-        runs: The tiles' places in the flat tensor. Tiles that lie end to end there share a run.
-        sizes: The length of each run.
+        start, stop: The range of the payload's bytes that the tiles take.
+        runs: The slices of the flat tensor that hold the tiles' values. Tiles that are adjacent there share a slice.
+        sizes: The number of values in each of `runs`.
     """
 
     start: int
@@ -30,18 +33,28 @@ class _Batch:
     sizes: list[int] = field(default_factory=list)
 
     def add(self, tile: Tile, encoded_bytes: int) -> None:
-        follows_last = bool(self.runs) and self.runs[-1].stop == tile.offset
-        self.runs.append(slice(self.runs.pop().start if follows_last else tile.offset, tile.offset + tile.size))
-        self.sizes.append(tile.size + (self.sizes.pop() if follows_last else 0))
+        """Appends `tile`, whose encoding must start at the byte where the batch ends so far."""
+        if self.runs and self.runs[-1].stop == tile.offset:
+            self.runs[-1] = slice(self.runs[-1].start, tile.offset + tile.size)
+            self.sizes[-1] += tile.size
+        else:
+            self.runs.append(slice(tile.offset, tile.offset + tile.size))
+            self.sizes.append(tile.size)
         self.stop += encoded_bytes
 
     def views(self, flat: Tensor) -> list[Tensor]:
+        """Returns the batch's values as views of `flat`, one view for each of `runs`."""
         return list(map(flat.__getitem__, self.runs))
 
 
 @dataclass(frozen=True)
 class CastCodec(Codec):
-    """Rounds each value to `dtype`, a type that the backend can sum in an all-reduce. Its tiles have one row."""
+    """
+    Encodes values by casting them to the floating-point type `dtype`.
+
+    The encoded bytes are ordinary floats, so the backend's own all-reduce can sum them without decoding. This codec
+    views every tensor as a single row.
+    """
 
     dtype: torch.dtype
 
@@ -50,7 +63,11 @@ class CastCodec(Codec):
         return self.dtype
 
     def for_vectors(self, dtype: torch.dtype) -> "CastCodec":
-        """This codec, or one of `dtype` itself if that is no wider."""
+        """
+        Returns a codec that casts to the narrower of `self.dtype` and `dtype`, so that a cast never adds bytes.
+
+        If both types are equally wide, the values keep their type `dtype`.
+        """
         return CastCodec(self.dtype if dtype.itemsize > self.dtype.itemsize else dtype)
 
     def has_range_of(self, dtype: torch.dtype) -> bool:
@@ -60,7 +77,12 @@ class CastCodec(Codec):
         return tile.size * self.dtype.itemsize
 
     def _batches(self, table: TileTable, is_cpu: bool) -> list[_Batch]:
-        """Groups the tiles whose bytes lie end to end in the payload. The result is kept with the table."""
+        """
+        Returns the table's tiles, grouped into batches that one torch operation can copy.
+
+        A batch ends at a gap in the payload, and on a CPU also once it would outgrow the cache. The result is cached
+        in `table.derived`.
+        """
         if (self, is_cpu) not in table.derived:
             batches = table.derived[self, is_cpu] = []
             most_bytes = _CPU_BATCH * self.dtype.itemsize if is_cpu else math.inf
@@ -78,13 +100,17 @@ class CastCodec(Codec):
         wide = torch.promote_types(self.dtype, torch.float32)
         for batch in self._batches(table, out.is_cpu):
             rows = payloads[:, batch.start : batch.stop].view(self.dtype)
-            total = rows[0] if len(rows) == factor == 1 else _sum_rows(rows.to(wide) * factor)
+            total = rows[0] if len(rows) == 1 and factor == 1 else _sum_rows(rows.to(wide) * factor)
             torch.split_with_sizes_copy(total.to(out.dtype), batch.sizes, out=batch.views(out))
 
 
 @dataclass(frozen=True)
 class Fp16Codec(CastCodec):
-    """Sends float16, which is finer than bfloat16. Its collective scales each tensor into its range."""
+    """
+    Sends values as float16, which is more precise than bfloat16 but has a narrow range.
+
+    The collective makes up for the range: it scales each tensor by a power of two before sending.
+    """
 
     dtype: torch.dtype = torch.float16
     average_error_bound = 2e-3
@@ -92,7 +118,7 @@ class Fp16Codec(CastCodec):
 
 @dataclass(frozen=True)
 class Bf16Codec(CastCodec):
-    """Sends bfloat16, which has the range of float32."""
+    """Sends values as bfloat16, which has the range of float32, so float32 gradients need no scaling."""
 
     dtype: torch.dtype = torch.bfloat16
     average_error_bound = 1e-2
@@ -100,7 +126,12 @@ class Bf16Codec(CastCodec):
 
 @dataclass(frozen=True)
 class ExactCodec(CastCodec):
-    """Sends values unchanged: `for_vectors` gives their own type, since none is wider than float64."""
+    """
+    Sends values unchanged, in their own type.
+
+    Nothing is really cast to float64. `for_vectors` picks the narrower of float64 and the values' type, which is
+    always the values' type.
+    """
 
     dtype: torch.dtype = torch.float64
     average_error_bound = 1e-6
@@ -110,7 +141,12 @@ EXACT = ExactCodec()
 
 
 def _sum_rows(rows: Tensor) -> Tensor:
-    """Adds in place and in order, as Triton's kernel does. The order of `sum` depends on the rows' length."""
+    """
+    Returns the sum of the rows of a matrix. The sum is built in the first row, which is overwritten.
+
+    The rows are added from first to last, as the Triton kernel adds them. `torch.sum` would choose an order that
+    depends on the length of the rows, and so round differently.
+    """
     for row in rows[1:]:
         rows[0].add_(row)
     return rows[0]

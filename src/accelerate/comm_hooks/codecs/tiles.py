@@ -1,4 +1,4 @@
-"""Cuts a flat tensor's matrices into tiles, which are what a codec encodes."""
+"""Defines tiles, the rectangular blocks of a matrix that a codec encodes one by one, and cuts matrices into tiles."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -9,18 +9,20 @@ import numpy
 from torch import Tensor
 
 
-# Longer sides would spread the scales over more values, but a tile should stay in a CPU's cache.
+# The usual height and width of a tile. A quantizer sends a scale for each row and column of a tile, so larger tiles
+# would need fewer scales. But a tile should fit in a CPU's cache.
 _SIDE = 256
 
 
 class Tile(NamedTuple):
     """
-    A rectangle of values in a flat tensor.
+    The position of a rectangular block of values within a flat tensor. A tile holds no data itself.
+
+    The value in row `i` and column `j` of the tile is `flat[offset + i * stride + j]`.
 
     Args:
-        offset: The index of its first value.
-        stride: The distance between the starts of two rows.
-        key: Seeds its stochastic rounding. It does not depend on where its matrix lies in the flat tensor.
+        key: Seeds the tile's stochastic rounding. The key depends on the parameter and on the tile's position within
+            the parameter, but not on where the parameter lies in the flat tensor.
     """
 
     offset: int
@@ -34,16 +36,23 @@ class Tile(NamedTuple):
         return self.rows * self.columns
 
     def of(self, flat: Tensor) -> Tensor:
-        """Its values, as a view `[rows, columns]` of a contiguous tensor."""
+        """Returns the tile's values as a view `[rows, columns]` of `flat`, which must be contiguous."""
         return flat.as_strided((self.rows, self.columns), (self.stride, 1), flat.storage_offset() + self.offset)
 
     def crop(self, top: int, bottom: int, left: int, right: int) -> "Tile":
+        """
+        Returns the tile that covers `[top:bottom, left:right]` of this tile. Its key is shifted as its offset is.
+        """
         shift = top * self.stride + left
         return Tile(self.offset + shift, bottom - top, right - left, self.stride, (self.key + shift) % 2**32)
 
 
 def split_evenly(tile: Tile, count: int) -> list[Tile]:
-    """Splits `tile` into at most `count` tiles of about equal size, as square as possible."""
+    """
+    Splits `tile` into at most `count` tiles of about equal size, so that several ranks can share it.
+
+    Each cut divides the longer side, which keeps the parts as square as possible.
+    """
     count = min(count, tile.size)
     if count == 1:
         return [tile]
@@ -57,9 +66,15 @@ def split_evenly(tile: Tile, count: int) -> list[Tile]:
 
 
 def split_into_tiles(matrix: Tile) -> Iterator[Tile]:
-    """Yields tiles of about 256 by 256 values, longer if the matrix is narrow. Edge tiles absorb the remainder."""
+    """
+    Cuts `matrix` into the tiles that a codec encodes, and yields them row by row.
+
+    A tile is usually 256 by 256 values. If the matrix is narrower than that in one direction, its tiles are longer in
+    the other. The last tile in each direction also takes the remainder, so that no thin tile is left over.
+    """
 
     def edges(length: int, across: int) -> Iterable[tuple[int, int]]:
+        """Returns each tile's start and stop along a side of `length` values. `across` is the other side's length."""
         step = _SIDE * max(_SIDE // across, 1)
         return pairwise([*range(0, max(length - step, 0) + 1, step), length])
 
@@ -70,13 +85,15 @@ def split_into_tiles(matrix: Tile) -> Iterator[Tile]:
 
 class TileTable:
     """
-    Tiles, and where their encoded bytes lie in a payload.
+    A list of tiles (blocks of values in a flat tensor), each with the position of its encoded bytes in a payload.
+
+    Iterating over the table yields pairs of a tile and its start.
 
     Args:
-        starts: The index in the payload of each tile's first byte.
+        starts: For each tile, the index of the tile's first byte in the payload.
 
     Attributes:
-        derived: A codec may keep here, under a key of its own, what it has worked out from the tiles.
+        derived: A cache in which a codec may keep what it has computed from the tiles, under a key of its choice.
     """
 
     def __init__(self, tiles: Sequence[Tile], starts: Sequence[int]) -> None:
@@ -89,5 +106,5 @@ class TileTable:
 
     @cached_property
     def array(self) -> numpy.ndarray:
-        """For a kernel: a row for each tile, with its fields and then its start."""
+        """The table as an `int64` array for kernels. Each row is `(offset, rows, columns, stride, key, start)`."""
         return numpy.array([(*tile, start) for tile, start in self], dtype=numpy.int64).reshape(-1, 6)

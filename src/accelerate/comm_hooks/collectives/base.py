@@ -1,4 +1,4 @@
-"""The interface of a collective."""
+"""Defines `Collective`, the interface of an all-reduce, reduce-scatter and all-gather of encoded values."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -10,16 +10,19 @@ from ..runtime.executor import Job
 from .segment import Segment
 
 
-# Called with "encode" or "decode", it gives a context to do that in.
+# Called with "encode" or "decode". Returns a context manager that measures the time of that work.
 Timer = Callable[[str], AbstractContextManager]
 
 
 class Collective(ABC):
     """
-    Averages or gathers the segments of a flat tensor in place, over one process group.
+    Averages or gathers the tensors that lie in a flat tensor, in place, over one process group.
 
-    Each method yields jobs, and does nothing until they are run. Every rank must pass the same segments, and run the
-    jobs in the same order.
+    Each method takes the flat tensor and its *segments*, which give the offset and shape of each tensor in it. A
+    method does not communicate itself. It returns *jobs*, which are generators that yield each transfer that they
+    start. Run the jobs with `run_overlapped` or an `Executor`.
+
+    Every rank must pass the same segments, and must run the jobs in the same order.
 
     Example:
 
@@ -31,17 +34,36 @@ class Collective(ABC):
     """
 
     def connect(self) -> None:
-        """Sets up now what the backend would at the first exchange. All ranks must call it, or none."""
+        """
+        Makes the backend open its connections now, and not during the first backward pass, when GPU memory is scarce.
+
+        Calling this method is optional, but if one rank calls it, every rank must.
+        """
         return
 
     @abstractmethod
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        """Replaces the segments with their average, which has the same bits on every rank."""
+        """
+        Returns the jobs that replace each segment (tensor) of `flat` with its average over the ranks.
+
+        The result is bit-identical on every rank.
+        """
 
     @abstractmethod
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        """Replaces this rank's shard of each segment with its average. The other shards may then hold anything."""
+        """
+        Returns the jobs that replace this rank's slice of each segment (tensor) of `flat` with that slice's average
+        over the ranks.
+
+        Each segment's `bounds` say which slice belongs to which rank. The other ranks' slices may hold anything
+        afterwards.
+        """
 
     @abstractmethod
     def all_gather(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        """Replaces every shard with what its owner sent. The owner's copy is rounded too, so that all ranks agree."""
+        """
+        Returns the jobs that fill each rank's slice of each segment (tensor) of `flat` with the values from that rank.
+
+        Each segment's `bounds` say which slice belongs to which rank. A rank's own slice is replaced by its decoded
+        copy too, so that all ranks end with identical values.
+        """

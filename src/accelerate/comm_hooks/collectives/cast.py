@@ -1,4 +1,4 @@
-"""All-reduce by the backend itself, in the values' own type or in 16 bits."""
+"""Averages with the backend's own all-reduce, either in the values' own type or after a cast to 16 bits."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,17 +11,20 @@ from ..runtime.buffers import ALIGNMENT, Request, View
 from ..runtime.executor import Job
 from ..runtime.transport import Transport
 from .base import Collective, Timer
-from .fused import fastest
+from .fused import fastest_subclass
 from .scaler import Packer, Scaler
 from .segment import Segment
 
 
 class _Plan(NamedTuple):
     """
-    One all-reduce, of the segments that travel in the type `wire`.
+    The precomputed details of one all-reduce, which carries all tensors of a bucket that are sent in the same type.
 
     Args:
-        scaler: Set if `wire` lacks the range of the segments' own type.
+        wire: The type in which the values are sent.
+        packer: Copies the tensors into one contiguous message, and back.
+        memory: Describes the buffer to borrow for that message.
+        scaler: Scales the tensors into the range of `wire`, or is `None` if `wire` has the range of their own type.
     """
 
     wire: torch.dtype
@@ -32,10 +35,12 @@ class _Plan(NamedTuple):
 
 class CastCollective(Collective):
     """
-    Averages with the backend's own all-reduce.
+    Averages tensors by casting them to the codec's type and calling the backend's own all-reduce, such as NCCL's.
+
+    Tensors that are marked `exact` are not cast, and take a second all-reduce.
 
     Args:
-        for_shards: Runs the reduce-scatters and all-gathers of this collective.
+        for_shards: Another collective, to which `reduce_scatter` and `all_gather` are passed on.
     """
 
     def __init__(self, transport: Transport, codec: CastCodec, timer: Timer, for_shards: Collective) -> None:
@@ -55,14 +60,23 @@ class CastCollective(Collective):
         return self._for_shards.all_gather(flat, segments)
 
     def _make_plans(self, segments: tuple[Segment, ...], dtype: torch.dtype) -> Iterator[_Plan]:
-        """Yields a plan for the segments that the codec rounds, and a plan for the segments that stay exact."""
+        """
+        Yields up to two plans, each for one all-reduce: one for the tensors that are cast, and one for those marked
+        `exact`.
+        """
         for exact, wire in ((False, self._codec.for_vectors(dtype).dtype), (True, dtype)):
             if own := [segment for segment in segments if segment.size and segment.exact == exact]:
                 packer, has_range = Packer(own), exact or self._codec.has_range_of(dtype)
                 memory = Request("cast", View(0, packer.size * wire.itemsize, dtype=wire))
-                yield _Plan(wire, packer, memory, None if has_range else fastest(Scaler)(own))
+                yield _Plan(wire, packer, memory, None if has_range else fastest_subclass(Scaler)(own))
 
     def _average(self, flat: Tensor, plan: _Plan) -> Job:
+        """
+        Averages the tensors of `plan` in one all-reduce, which this generator yields for the caller to wait on.
+
+        If the tensors need no cast and are adjacent in `flat`, they are usually all-reduced in place. Otherwise they
+        are copied into a message, and copied back afterwards.
+        """
         transport = self._transport
         if plan.wire == flat.dtype and len(plan.packer.runs) == 1:
             values = flat[plan.packer.runs[0]]
@@ -79,10 +93,18 @@ class CastCollective(Collective):
         give_back()
 
     def _average_scaled(self, flat: Tensor, plan: _Plan, scaler: Scaler) -> Job:
+        """
+        Averages the tensors of `plan` in a type of narrow range, such as float16. Yields the all-reduce for the caller
+        to wait on.
+
+        The ranks first agree on each tensor's largest magnitude. Each tensor is scaled into the type's range for the
+        all-reduce, and scaled back afterwards.
+        """
         transport = self._transport
         with self._timer("encode"):
             largest = scaler.find_peaks(flat)
-        # At once. As a stage of the job, this wait would hold the values back until the next bucket arrives.
+        # This waits here and does not yield. A job that yields is resumed only when the next job starts, so the values
+        # would not be sent until the next bucket is ready.
         transport.agree_on_largest(largest).wait()
         (message,), give_back = transport.buffers.borrow(plan.memory, flat)
         with self._timer("encode"):

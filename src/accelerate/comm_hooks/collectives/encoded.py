@@ -1,9 +1,20 @@
 """
-Collectives that send encoded values.
+Collectives that send values in any codec, directly between all ranks.
 
-A reduce-scatter sends each rank the encoding of its shard, and that rank decodes and averages what it receives. An
-all-reduce then encodes the averages and gathers them. So a value is rounded twice, and a rank sends under twice the
-encoded size, at any world size. Two ranks swap everything instead: the same bytes in one exchange, and one rounding.
+The backend cannot sum quantized bytes, and a ring that decoded and encoded at each hop would round a value once for
+each rank. So an all-reduce takes these steps:
+
+1. The tensors are cut into tiles, and each tile gets an owner. The tiles of one owner are that rank's shard.
+2. Each rank encodes all tiles, and sends each shard to its owner, in an all-to-all.
+3. Each owner decodes what it has received from all ranks, and takes the mean.
+4. Each owner encodes the means of its shard, and sends them to all ranks, in an all-gather.
+5. Every rank decodes all means.
+
+A reduce-scatter is steps 2 and 3, and an all-gather is steps 4 and 5, with the owners that the caller prescribes.
+
+At any world size, a value is rounded twice, and a rank sends less than one encoding of the tensors in each of steps 2
+and 4. With exactly two ranks, an all-reduce is a *swap* instead: each rank sends its whole encoding to the other, and
+both take the mean. That needs no more bytes, only one exchange, and only one rounding.
 """
 
 from collections.abc import Iterator
@@ -22,19 +33,32 @@ from .plan import Region, for_averages, in_batches, partition, regions_by_bounds
 from .segment import Segment
 
 
-# The values in a job, which bound the memory in flight.
+# About how many values one job handles, on a CPU and on other devices. Larger buckets take several jobs, which limits
+# the memory for messages in flight.
 _CPU_JOB, DEVICE_JOB = 2**21, 2**23
 
 
 def _scatter_and_gather(out: Exchange, back: Exchange, flat: Tensor) -> Job:
+    """
+    All-reduces a part of `flat`, and yields its two transfers for the caller to wait on.
+
+    `out` is the reduce-scatter that brings the values to the ranks that average them. `back` is the all-gather that
+    returns the averages.
+    """
     yield from out.scatter(flat)
     yield from back.deliver(back.gather(flat), flat)
 
 
 class EncodedCollective(Collective):
-    """Exchanges encoded tiles. Ranks decode what they receive before they sum it, so any codec will do."""
+    """
+    A collective that works with any codec, because the ranks decode what they receive before they sum it.
 
-    # Turned off to check, on two GPUs, what three or more would run.
+    An all-reduce is an all-to-all of encoded values, a local average, and an all-gather of the encoded averages. Two
+    ranks just send each other their whole encoding. All ranks are treated alike, whatever their machines.
+    """
+
+    # Whether two ranks send each other their whole encoding. A check turns this off, to run the code for three or more
+    # ranks on only two GPUs.
     pairs_swap = True
 
     def __init__(self, transport: Transport, codec: Codec, timer: Timer = nullcontext) -> None:
@@ -52,7 +76,8 @@ class EncodedCollective(Collective):
             if not self._swaps:
                 yield _scatter_and_gather(out, back, flat)
             elif self._transport.sends_directly(flat):
-                # gloo sends once the receiver's request has crossed the link, which latency delays.
+                # gloo sends only after the receiver's request has crossed the link. Waiting one round later hides that
+                # latency.
                 yield out.deliver(with_deferred_wait(out.swap(flat)), flat)
             else:
                 yield out.deliver(out.swap(flat), flat)
@@ -68,7 +93,14 @@ class EncodedCollective(Collective):
     def _plan(
         self, flat: Tensor, segments: tuple[Segment, ...], is_all_reduce: bool = False
     ) -> list[tuple[Exchange, Exchange]]:
-        """For each job, the exchange to the owners and the one back. An all-reduce chooses the owners itself."""
+        """
+        Divides the work on `segments` into jobs of limited size, and returns two exchanges for each job. The result is
+        cached.
+
+        The first exchange sends values to the ranks that own them, and the second sends the owners' values to all
+        ranks. For an all-reduce, the owners are chosen so that all ranks send about equally much. Otherwise the
+        segments' `bounds` prescribe the owners.
+        """
         key = (segments, flat.dtype, flat.is_cpu, is_all_reduce)
         if key not in self._plans:
             rank, size = self._transport.rank, self._transport.size
@@ -77,7 +109,8 @@ class EncodedCollective(Collective):
             exchange = partial(
                 Exchange, self._transport, timer=self._timer, is_direct=self._transport.sends_directly(flat)
             )
-            # Which rank owns a tile depends on the other segments, so all owners encode as one extra sender.
+            # The second argument of `exchange` seeds the rounding. Which rank owns a tile depends on the rest of the
+            # bucket, and the result must not. So all owners use the same number, `size`, which no rank has.
             self._plans[key] = [
                 (exchange(out, rank), exchange(for_averages(out, self._codec) if is_all_reduce else out, size))
                 for out in in_batches(shards, _CPU_JOB if flat.is_cpu else DEVICE_JOB, lambda entry: entry[1].size)

@@ -1,4 +1,6 @@
-"""One exchange of encoded shards: the step that the encoded and the hierarchical collectives are made of."""
+"""
+Defines `Exchange`, which encodes values, transfers them once and decodes them. Collectives are built from exchanges.
+"""
 
 from collections.abc import Callable, Generator, Sequence
 from functools import cached_property
@@ -10,29 +12,34 @@ from ..runtime.buffers import Request, View
 from ..runtime.executor import Job, Work, Works
 from ..runtime.transport import Channel
 from .base import Timer
-from .message import Message, Shard, room_for
+from .message import Message, Shard, bytes_per_shard
 
 
-# A job that returns the payloads that it has received, as `[senders, bytes]`, and a function that frees their buffer.
+# A generator that yields one transfer. It then returns the payloads that it has received, as a matrix
+# `[senders, bytes]`, and a function that gives their buffer back.
 Fetch = Generator[Work, None, tuple[Tensor, Callable[[], None]]]
 
 
 class Exchange:
     """
-    Moves the encodings of `shards` between the ranks of `channel`.
+    Sends a fixed set of tiles (blocks of a flat tensor) between the ranks of `channel`, in encoded form.
 
-    The constructor works out all sizes and places, so that a step only has to launch kernels and collectives.
+    `scatter`, `gather` and `swap` are three ways to send the tiles. Each is a generator that encodes, starts a
+    transfer, and yields the transfer for the caller to wait on. The constructor computes all sizes and offsets, so
+    that a training step only has to launch kernels and collectives.
 
     Args:
-        shards: One for each rank, or for `swap` only one.
-        sender: Seeds this rank's stochastic rounding. Ranks that are averaged together need different numbers.
-        is_direct: Whether the channel sends the tensors directly. If not, the shards are padded to one size.
+        shards: For each rank, the tiles that the rank owns, with their codecs. For `swap`, a single list of all tiles.
+        sender: Seeds this rank's stochastic rounding. Ranks whose values are averaged together need different numbers.
+        is_direct: Whether the bytes travel by gloo's point-to-point sends, which take any sizes. The backend's
+            collectives need equal sizes, so otherwise each shard is padded to the size of the largest.
     """
 
     def __init__(self, channel: Channel, shards: Sequence[Shard], sender: int, timer: Timer, is_direct: bool) -> None:
         self._channel, self._buffers = channel, channel.buffers
         self._shards, self._sender, self._timer, self._is_direct = shards, sender, timer, is_direct
-        self._whole = Message(shards, room_for(shards, evenly=not is_direct))
+        # `_whole` is the layout of all shards' bytes, and `_own` is the layout of this rank's shard alone.
+        self._whole = Message(shards, bytes_per_shard(shards, evenly=not is_direct))
         own = channel.rank % len(shards)
         self._own = Message([shards[own]], [self._whole.sizes[own]], is_one_shard=True)
         whole, shard, ranks = self._whole.bytes, self._own.bytes, channel.size
@@ -46,7 +53,12 @@ class Exchange:
         )
 
     def scatter(self, flat: Tensor) -> Generator[Work, None, None]:
-        """Reduce-scatters `flat`: each rank receives all ranks' encodings of its shard, and decodes their mean."""
+        """
+        Reduce-scatters `flat`, and yields the transfer for the caller to wait on.
+
+        Each rank encodes all tiles, and sends each tile to the rank that owns it. Each rank then writes the mean of
+        what it has received into its own tiles of `flat`.
+        """
         if self._summed_by_backend:
             yield from self._scatter_by_backend(flat)
             return
@@ -60,10 +72,19 @@ class Exchange:
 
     @cached_property
     def _summed_by_backend(self) -> "list[tuple[Exchange, Request]]":
-        """If all tiles travel as floats, which the backend can sum itself, an exchange for the tiles of each type."""
+        """
+        The parts into which `scatter` is split if the backend's own reduce-scatter can do the summing. Otherwise an
+        empty list.
+
+        The backend can sum if every tile is sent as plain floats and the transfer does not use gloo's point-to-point
+        sends. One reduce-scatter handles one type, so there is an exchange and a request for buffers for each type.
+        """
         codecs = dict.fromkeys(codec for shard in self._shards for codec, _ in shard)
-        casts, parts = [codec for codec in codecs if isinstance(codec, CastCodec)], []
-        for cast in () if self._is_direct or len(casts) < len(codecs) else casts:
+        casts = [codec for codec in codecs if isinstance(codec, CastCodec)]
+        if self._is_direct or len(casts) < len(codecs):
+            return []
+        parts = []
+        for cast in casts:
             shards = [[entry for entry in shard if entry[0] == cast] for shard in self._shards]
             part = Exchange(self._channel, shards, self._sender, self._timer, False)
             whole, own = part._whole.bytes, part._own.bytes
@@ -72,6 +93,10 @@ class Exchange:
         return parts
 
     def _scatter_by_backend(self, flat: Tensor) -> Generator[Work, None, None]:
+        """
+        Does the work of `scatter` with the backend's own reduce-scatter, once for each floating-point type that is
+        sent.
+        """
         started, works = [], Works()
         for part, request in self._summed_by_backend:
             (sent, numbers, sums, payloads), give_back = self._buffers.borrow(request, flat)
@@ -89,7 +114,13 @@ class Exchange:
             give_back()
 
     def gather(self, flat: Tensor) -> Fetch:
-        """Sends this rank's shard to all ranks. Returns all shards as one payload."""
+        """
+        Encodes the tiles of `flat` that this rank owns, and all-gathers them. Yields the transfer for the caller to
+        wait on.
+
+        Returns all ranks' encoded tiles as a matrix `[1, bytes]`, and a function that gives the matrix's buffer back.
+        Nothing is decoded: `deliver` does that.
+        """
         (received, own, payloads), give_back = self._buffers.borrow(self._for_gather, flat)
         with self._timer("encode"):
             self._own.tables.encode(flat, own, self._sender)
@@ -97,7 +128,13 @@ class Exchange:
         return payloads, give_back
 
     def swap(self, flat: Tensor) -> Fetch:
-        """Sends all tiles to all ranks, and returns each rank's payload."""
+        """
+        Encodes all tiles of `flat`, and sends the whole encoding to every rank. Yields the transfer for the caller to
+        wait on.
+
+        Returns every rank's encoding as a matrix `[ranks, bytes]`, and a function that gives the matrix's buffer back.
+        Nothing is decoded: `deliver` does that.
+        """
         (received, own, payloads), give_back = self._buffers.borrow(self._for_swap, flat)
         with self._timer("encode"):
             self._whole.tables.encode(flat, own, self._sender)
@@ -105,7 +142,11 @@ class Exchange:
         return payloads, give_back
 
     def deliver(self, fetch: Fetch, flat: Tensor) -> Job:
-        """Runs this exchange's `gather` or `swap`, and writes the mean of the payloads into `flat`."""
+        """
+        Runs `fetch`, which is this exchange's `gather` or `swap`, and decodes the received bytes into `flat`.
+
+        After a `swap`, `flat` gets the mean of the ranks' values. After a `gather`, it gets each owner's values.
+        """
         payloads, give_back = yield from fetch
         with self._timer("decode"):
             self._whole.tables.decode(payloads, flat)

@@ -1,4 +1,4 @@
-"""Lays encoded tiles out in the bytes that one collective moves."""
+"""Decides where each tile's encoding lies in the bytes that one transfer moves."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,50 +7,65 @@ from ..codecs.base import Codec
 from ..codecs.tables import CodecTables
 from ..codecs.tiles import Tile, TileTable
 from ..runtime.buffers import aligned
-from .fused import fastest
+from .fused import fastest_subclass
 
 
-# The tiles that one rank owns, each with its codec.
+# A shard: the tiles that one rank owns, each with the codec in which it is sent.
 Shard = list[tuple[Codec, Tile]]
 
 
 def _laid_out(shard: Shard) -> Iterator[tuple[Codec, Tile, int, int]]:
-    """Each tile with its first byte and the one after its last. Each codec's tiles are together, and start aligned."""
+    """
+    Yields `(codec, tile, start, stop)` for each tile of `shard`, where `start:stop` are the bytes of the tile's
+    encoding.
+
+    The tiles of one codec follow each other without gaps. Each codec's first tile starts at a multiple of 16 bytes.
+    """
     end = 0
     for codec in dict.fromkeys(codec for codec, _ in shard):
         end = aligned(end)
         for tile in (tile for its_codec, tile in shard if its_codec == codec):
-            yield codec, tile, end, (end := end + codec.encoded_bytes(tile))
+            start, end = end, end + codec.encoded_bytes(tile)
+            yield codec, tile, start, end
 
 
-def room_for(shards: Sequence[Shard], evenly: bool = False) -> list[int]:
-    """The bytes that each shard takes in a message. With `evenly`, all take as many as the largest."""
+def bytes_per_shard(shards: Sequence[Shard], evenly: bool = False) -> list[int]:
+    """
+    Returns the number of bytes that each shard (one rank's tiles) takes when encoded, rounded up to a multiple of 16.
+
+    With `evenly`, every shard gets the size of the largest, as the backend's collectives require.
+    """
     sizes = [aligned(max((end for *_, end in _laid_out(shard)), default=0)) for shard in shards]
     return [max(sizes)] * len(sizes) if evenly else sizes
 
 
 class Message:
     """
-    The encodings of `shards`, one after the other.
+    The layout of a byte buffer that holds the encodings of `shards`, one shard after the other. It holds no data
+    itself.
 
     Args:
-        sizes: The bytes that each shard takes, if more than `room_for` gives. The rest may hold anything.
-        is_one_shard: As for `CodecTables`.
+        shards: For each rank, the tiles (blocks of values) that the rank owns, with their codecs.
+        sizes: The number of bytes to reserve for each shard. Defaults to `bytes_per_shard(shards)`. Any extra bytes
+            are padding, and may hold anything.
+        is_one_shard: Whether the message holds only one rank's tiles. GPU kernels use this hint to divide their work.
 
     Attributes:
-        has_padding: Whether some of its bytes belong to no tile, so that encoding leaves them as they were.
+        bytes: The total size of the buffer.
+        tables: Encodes a flat tensor into such a buffer, and decodes it again.
+        has_padding: Whether some bytes belong to no tile. Encoding does not write those bytes.
     """
 
     def __init__(self, shards: Sequence[Shard], sizes: list[int] | None = None, is_one_shard: bool = False) -> None:
         tiles: defaultdict[Codec, list[Tile]] = defaultdict(list)
         starts: defaultdict[Codec, list[int]] = defaultdict(list)
-        self.sizes, self.bytes = sizes or room_for(shards), 0
+        self.sizes, self.bytes = sizes or bytes_per_shard(shards), 0
         for shard, size in zip(shards, self.sizes, strict=True):
             for codec, tile, start, _ in _laid_out(shard):
                 tiles[codec].append(tile)
                 starts[codec].append(self.bytes + start)
             self.bytes += size
         self.has_padding = self.bytes > sum(codec.encoded_bytes(tile) for shard in shards for codec, tile in shard)
-        self.tables = fastest(CodecTables)(
+        self.tables = fastest_subclass(CodecTables)(
             {codec: TileTable(tiles[codec], starts[codec]) for codec in tiles}, is_one_shard
         )

@@ -1,4 +1,13 @@
-"""Decides which rank owns each tile of a flat tensor, and which tiles travel together."""
+"""
+Cuts the tensors of a flat tensor into tiles, decides which rank owns each tile, and groups the tiles into jobs.
+
+1. Each tensor becomes one `Region`, or one region for each rank if the caller prescribes the owners.
+2. `partition` views each tensor as a matrix, covers each region with rectangles, and cuts those into tiles. It returns
+   each rank's tiles, which are that rank's shard.
+3. `in_batches` splits the shards into batches of limited size. Each batch becomes one job.
+
+All of this depends only on shapes and types, so every rank computes the same plan without communicating.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,20 +23,23 @@ from .message import Shard
 from .segment import Segment
 
 
-# A tensor is not cut finer than this, since each tile needs scales of its own.
+# A tensor is not divided among ranks into parts smaller than this, because each tile must send scales of its own.
 FEWEST_VALUES = 1024
 _Item = TypeVar("_Item")
-# Odd, so that distinct keys give distinct 32-bit salts.
+# Spreads the segments' keys over 32 bits, to seed their tiles. It is odd, so that distinct keys give distinct seeds.
 _KEY_MULTIPLIER = 0xC2B2AE35
 
 
 class Region(NamedTuple):
     """
-    The values `start:stop` of a segment, before a codec has cut them into tiles.
+    A part of one tensor, before that part has been cut into tiles for a codec.
 
     Args:
-        owner: The rank that must own them, if that is not left to `partition`.
-        rows: If above 1, the region is a rectangle: `start:stop` is its first row, and rows are `stride` apart.
+        segment: The tensor.
+        start, stop: The range of the tensor's values that the region covers, counted in memory order.
+        owner: The rank that must own the region. With `None`, `partition` chooses the owners.
+        rows: If this is above 1, the region is a rectangle of that many rows, and `start:stop` is only its first row.
+        stride: For a rectangle, the distance between the starts of two rows.
     """
 
     segment: Segment
@@ -43,27 +55,47 @@ class Region(NamedTuple):
 
 
 def regions_by_bounds(segments: Iterable[Segment]) -> list[Region]:
-    """One region for each shard of each segment, as `bounds` prescribe."""
+    """
+    Returns one region for each segment (tensor) and rank: the values `bounds[rank]:bounds[rank + 1]`, owned by that
+    rank.
+    """
     return [
-        Region(segment.around(rank), start, stop, rank)
+        Region(segment.without_pitch(rank), start, stop, rank)
         for segment in segments
         for rank, (start, stop) in enumerate(pairwise(segment.bounds))
     ]
 
 
 def _matrix(segment: Segment, codec: Codec) -> tuple[Codec, Tile]:
-    """The codec that `segment` travels in, and the segment as that codec folds it."""
+    """
+    Returns the codec in which the tensor `segment` is sent, and one `Tile` that covers the whole tensor as a matrix.
+
+    The codec is `codec`, unless the tensor is marked `exact` or is too small to compress. The chosen codec decides the
+    matrix's shape.
+    """
     codec = EXACT if segment.exact or segment.size < codec.smallest_tensor else codec
     rows, columns = codec.fold(segment.shape)
     return codec, Tile(segment.offset, rows, columns, columns, segment.key * _KEY_MULTIPLIER % 2**32)
 
 
 def _tiles(codec: Codec, large: Tile, dtype: torch.dtype) -> Shard:
+    """
+    Cuts the rectangle `large` into tiles, and returns each tile with its codec.
+
+    The codec is `codec`, or `codec.for_vectors(dtype)` if the rectangle has only one row.
+    """
     return [(codec if large.rows > 1 else codec.for_vectors(dtype), tile) for tile in split_into_tiles(large)]
 
 
 def _rectangles(matrix: Tile, region: Region) -> list[Tile]:
-    """Covers a region with rectangles of `matrix`. A range takes the end of a row, whole rows, and a row's start."""
+    """
+    Returns rectangles of `matrix` that together cover exactly the values of `region`. Some of the rectangles may be
+    empty.
+
+    A range that spans several rows takes three rectangles: the end of its first row, the whole rows, and the start of
+    its last row. A region that is a rectangle already takes one, or one for each of its rows if `matrix` is a single
+    row.
+    """
     (top, left), (bottom, right) = divmod(region.start, matrix.columns), divmod(region.stop, matrix.columns)
     if region.rows > 1:
         width = region.stop - region.start
@@ -82,8 +114,14 @@ def _rectangles(matrix: Tile, region: Region) -> list[Tile]:
 
 def partition(regions: Iterable[Region], codec: Codec, dtype: torch.dtype, ranks: int) -> list[Shard]:
     """
-    Cuts `regions` into tiles, and returns each rank's. Regions without an owner are spread so that the shards have
-    about equal bytes. Where a region is cut depends on that region alone.
+    Cuts `regions` (parts of tensors) into tiles, and returns for each of the `ranks` ranks the tiles that it owns,
+    with their codecs.
+
+    A region with an `owner` goes to that rank. Any other region is split among the ranks that have the fewest encoded
+    bytes so far, so that all ranks get about equally many.
+
+    Where a region is cut does not depend on the other regions. So a gradient's result does not depend on which bucket
+    the gradient is in.
     """
     shards: list[Shard] = [[] for _ in range(ranks)]
     loads = [0] * ranks
@@ -102,7 +140,11 @@ def partition(regions: Iterable[Region], codec: Codec, dtype: torch.dtype, ranks
 
 
 def for_averages(shards: Iterable[Shard], codec: Codec) -> list[Shard]:
-    """The same tiles, with `codec.for_averages()` in place of `codec`."""
+    """
+    Returns the same tiles with `codec` replaced by `codec.for_averages()`, for the all-gather that ends an all-reduce.
+
+    Tiles that use another codec, such as those sent exactly, keep their codec.
+    """
     back = codec.for_averages()
     return [[(back if its_codec is codec else its_codec, tile) for its_codec, tile in shard] for shard in shards]
 
@@ -110,7 +152,15 @@ def for_averages(shards: Iterable[Shard], codec: Codec) -> list[Shard]:
 def in_batches(
     by_rank: Sequence[Sequence[_Item]], most_values: int, size: Callable[[_Item], int]
 ) -> Iterator[list[list[_Item]]]:
-    """Splits the ranks' lists into batches of about `most_values` values, each with some of every rank's items."""
+    """
+    Splits each rank's list of items into the same number of consecutive parts, and returns the resulting batches.
+
+    Each batch is again a list by rank. A batch holds about `most_values` values in all, and about the same fraction of
+    every rank's values, so that all ranks have work in each batch. Empty batches are left out.
+
+    Args:
+        size: Returns the number of values in an item.
+    """
     totals = [sum(map(size, items)) for items in by_rank]
     count = math.ceil(sum(totals) / most_values)
     batches: list[list[list[_Item]]] = [[[] for _ in by_rank] for _ in range(count)]

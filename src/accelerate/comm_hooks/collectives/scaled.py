@@ -1,4 +1,6 @@
-"""Wraps a collective, and scales the tensors into the range of that collective's codec. `scaler.py` explains how."""
+"""
+Wraps a collective whose codec has a narrow range, and scales the tensors into that range. `scaler.py` explains how.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -10,18 +12,32 @@ from ..codecs.base import Codec
 from ..runtime.executor import Job, Works, as_one_job
 from ..runtime.transport import Transport
 from .base import Collective, Timer
-from .fused import fastest
+from .fused import fastest_subclass
 from .scaler import Scaler
 from .segment import Segment
 
 
 def _scaler_for(segments: tuple[Segment, ...]) -> Scaler | None:
+    """
+    Returns a `Scaler` for the tensors that will be rounded, or `None` if all of `segments` are empty or marked
+    `exact`.
+    """
     rounded = [segment for segment in segments if segment.size and not segment.exact]
-    return fastest(Scaler)(rounded) if rounded else None
+    return fastest_subclass(Scaler)(rounded) if rounded else None
 
 
 class ScaledCollective(Collective):
-    """Scales the segments before `inner` averages them, if any of `codecs` lacks the range of the segments' type."""
+    """
+    Wraps the collective `inner`, so that values neither overflow nor underflow in a codec of narrow range, such as
+    float16.
+
+    If any of `codecs` lacks the range of a flat tensor's type, each tensor in it is multiplied by a power of two
+    before `inner` averages it, and is divided afterwards. Otherwise `inner` runs unchanged. An all-gather is never
+    scaled.
+
+    Args:
+        codecs: All codecs that `inner` uses.
+    """
 
     def __init__(self, inner: Collective, codecs: Sequence[Codec], transport: Transport, timer: Timer) -> None:
         self._inner, self._transport, self._timer = inner, transport, timer
@@ -43,16 +59,25 @@ class ScaledCollective(Collective):
         return self._inner.all_gather(flat, segments)
 
     def _scaled_if_needed(self, jobs: Iterator[Job], flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
+        """
+        Returns `jobs`, which average `flat`, with scaling added if a codec lacks the range of the type of `flat`.
+        """
         if self._has_range_of(flat.dtype) or (scaler := self._scaler_for(segments)) is None:
             return jobs
         return self._scaled(list(jobs), flat, scaler)
 
     def _scaled(self, jobs: list[Job], flat: Tensor, scaler: Scaler) -> Iterator[Job]:
         """
-        Has the first of `jobs` scale the segments, and the job that ends last unscale them.
+        Wraps `jobs`, which together average `flat`, so that `flat` is scaled before any of them starts and unscaled
+        after all have ended.
 
-        Joining all jobs into one would be simpler. That job would be so long that many buckets would be in flight.
+        The first job also has the ranks agree on the scales, and applies the scales. Whichever job ends last undoes
+        them.
+
+        Joining all jobs into one would be simpler. But a job advances by only one transfer whenever a new job starts,
+        so such a long job would keep many buckets in flight.
         """
+        # `flat` is only a placeholder, until the first job has set `largest`.
         largest, jobs_left = flat, len(jobs)
 
         def run(job: Job) -> Job:
@@ -65,7 +90,8 @@ class ScaledCollective(Collective):
                     scaler.scale(flat, largest)
                 yield from as_one_job([job])
             else:
-                # The first job scales in this round, so the other jobs must sit the round out.
+                # `Schedule` starts the second job before it resumes the first job, which scales only then. So the
+                # other jobs begin with an empty wait.
                 yield Works()
                 yield from job
             if not (jobs_left := jobs_left - 1):

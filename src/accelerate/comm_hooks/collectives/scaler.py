@@ -22,30 +22,43 @@ PEAK_EXPONENT = 15
 
 
 def finite_peaks(tensors: Sequence[Tensor]) -> Tensor:
-    """Each tensor's peak, or 0 if the peak is not finite. NaN and inf then travel in the values, at any scale."""
+    """
+    Returns a vector with the largest magnitude in each of `tensors`, or 0 for a tensor that holds inf or NaN.
+
+    Such a tensor needs no particular scale: its inf and NaN reach the other ranks in the values themselves.
+    """
     return peaks(tensors).nan_to_num_(0, 0)
 
 
 def scales_for(largest: Tensor, exponent: int = PEAK_EXPONENT) -> Tensor:
-    """The powers of two that bring each value of `largest` just under `2**exponent`."""
-    # Each scale must have a reciprocal.
+    """
+    Returns, for each magnitude in `largest`, the power of two that brings it into `[2**(exponent - 1), 2**exponent)`.
+
+    The scales are clamped, so that each scale and its reciprocal are finite.
+    """
+    # Beyond these exponents, a scale or its reciprocal would not be a normal number.
     limit = 1022 if largest.dtype == torch.float64 else 126
     return torch.exp2((exponent - largest.frexp().exponent).clamp_(-limit, limit).to(largest.dtype))
 
 
 class Packer:
     """
-    Copies some segments of a flat tensor to and from a message, in which the segments lie end to end.
+    Copies some segments (tensors) of a flat tensor into a contiguous message, one after the other, and back again.
+
+    The message may have another type than the flat tensor, in which case the copies also cast.
 
     Attributes:
+        runs: The slices of the flat tensor that are copied. Adjacent segments share a slice.
         size: The number of values in the message.
     """
 
     def __init__(self, segments: Iterable[Segment]) -> None:
         self.runs: list[slice] = []
         for where in (segment.indices for segment in segments):
-            follows_last = self.runs and self.runs[-1].stop == where.start
-            self.runs.append(slice(self.runs.pop().start, where.stop) if follows_last else where)
+            if self.runs and self.runs[-1].stop == where.start:
+                self.runs[-1] = slice(self.runs[-1].start, where.stop)
+            else:
+                self.runs.append(where)
         self._sizes = [run.stop - run.start for run in self.runs]
         self.size = sum(self._sizes)
 
@@ -60,9 +73,14 @@ class Packer:
 
 class Scaler:
     """
-    Takes steps 1, 3 and 4 for some segments of a flat tensor. In each method, `largest` is the result of step 2.
+    Multiplies each of some segments (tensors) of a flat tensor by its own power of two, so that it fits float16, and
+    undoes that.
 
-    This class uses torch's operations, which take a launch for each tensor on a GPU. `FusedScaler` takes one for all.
+    Call `find_peaks`, take the maximum of its result over the ranks, and pass that as `largest` to `scale` before the
+    exchange and to `unscale` after it.
+
+    This class uses torch operations, which take a kernel launch for each tensor on a GPU. The subclass `FusedScaler`
+    takes one launch for all tensors.
     """
 
     def __init__(self, segments: Sequence[Segment]) -> None:
@@ -70,26 +88,39 @@ class Scaler:
         self._slices = [segment.indices for segment in segments]
 
     def _views(self, flat: Tensor) -> list[Tensor]:
+        """
+        Returns a view of each segment's values in `flat`. In FSDP2's layout, a view is a matrix with a row for each
+        rank.
+        """
         if pitch := self.segments[0].pitch:
             return [flat.view(-1, pitch)[:, each.offset : each.offset + each.bounds[1]] for each in self.segments]
         return [flat[where] for where in self._slices]
 
     def find_peaks(self, flat: Tensor) -> Tensor:
+        """
+        Returns a vector with each segment's largest magnitude on this rank, or 0 for a segment that holds inf or NaN.
+        """
         return finite_peaks(self._views(flat))
 
     def scale(self, flat: Tensor, largest: Tensor, message: Tensor | None = None, factor: float = 1.0) -> None:
         """
-        Multiplies each segment by its scale and by `factor`.
+        Multiplies each segment (tensor) of `flat` by `factor`, and by the power of two that brings its entry of
+        `largest` just under 2**15.
 
-        The results are packed into `message` if there is one, and `flat` may then hold anything. Without a message,
-        the results replace the values in `flat`.
+        If `message` is given, the results are cast and packed into `message`, and the segments of `flat` may then hold
+        anything. Otherwise the results replace the values in `flat`.
         """
         multiply_each(self._views(flat), scales_for(largest).mul_(factor))
         if message is not None:
             self._packer.pack(flat, message)
 
     def unscale(self, flat: Tensor, largest: Tensor, message: Tensor | None = None) -> None:
-        """Writes each segment, divided by its scale, into `flat`. The values come from `message` if there is one."""
+        """
+        Divides each segment (tensor) by the power of two that `scale` has applied for the same `largest`.
+
+        The values are read from `message` if it is given, and otherwise from `flat`. The results are written to
+        `flat`.
+        """
         if message is not None:
             self._packer.unpack(message, flat)
         multiply_each(self._views(flat), scales_for(largest).reciprocal_())

@@ -1,4 +1,6 @@
-"""Chooses the arguments of `DistributedDataParallel`, and says which do not suit a model."""
+"""
+Chooses the arguments for the constructor of `DistributedDataParallel`, and finds those that come too late to apply.
+"""
 
 import torch
 import torch.distributed as dist
@@ -11,7 +13,12 @@ from ..runtime.torch_internals import takes_bucket_list
 
 
 def ddp_arguments(handler: Handler | None, settings: Settings, group: dist.ProcessGroup, device: torch.device) -> dict:
-    """The handler's, with the bucket sizes that suit the hook unless one was given."""
+    """
+    Returns the keyword arguments with which to construct `DistributedDataParallel`.
+
+    They are the arguments of `handler`, the user's `DistributedDataParallelKwargs`. If the user has chosen no bucket
+    size, and a built-in hook or a sharded optimizer runs on gloo, bucket sizes that are faster on gloo are added.
+    """
     arguments = handler.to_kwargs() if handler else {}
     if settings.bucket_cap_mb is not None:
         if "bucket_cap_mb" in arguments or settings.has_hook:
@@ -24,7 +31,11 @@ def ddp_arguments(handler: Handler | None, settings: Settings, group: dist.Proce
 
 
 def unmet_arguments(model: DistributedDataParallel, handler: Handler | None) -> list[str]:
-    """The names of the handler's arguments that differ from those with which the script wrapped `model`."""
+    """
+    Returns the names of the DDP arguments in `handler` that differ from those with which `model` was constructed.
+
+    This matters if the script has wrapped the model in DDP itself, because those arguments then have no effect.
+    """
     asked = handler.to_kwargs() if handler else {}
     unmet = [name for name, value in asked.items() if getattr(model, name, value) != value]
     if asked.get("bucket_cap_mb") and int(asked["bucket_cap_mb"] * 2**20) != model.bucket_bytes_cap:

@@ -1,7 +1,8 @@
 """
-Takes each of DDP's buckets to an averager. This is the function that DDP calls as its communication hook.
+Defines `BucketHook`, the communication hook that DDP calls with each bucket when a built-in hook is in use.
 
-A bucket goes through these stages:
+A *sync* is one backward pass that averages gradients. A *job* is a generator that yields each collective that it
+starts. In each sync, a bucket goes through these stages:
 
 1. `_begin_sync`, for the first bucket only, checks that the hook can run and resets the state of the last pass.
 2. `_locate` finds where each parameter's gradient lies in the bucket.
@@ -28,13 +29,13 @@ from ..averaging.codec import make_averager
 from ..averaging.codec_policy import CodecPolicy
 from ..averaging.error_sample import ErrorSampler
 from ..averaging.exclusion import Exclusion
-from ..averaging.loop import LoopWatch
+from ..averaging.gradient_use import GradientUseTracker
 from ..collectives.memory_order import memory_order
 from ..config.engine_options import UNROUNDED
 from ..config.settings import Settings
 from ..runtime.agreement import require_agreement
 from ..runtime.clock import Timestamp, refuse_capture
-from ..runtime.digests import differ
+from ..runtime.digests import differs_between_ranks
 from ..runtime.executor import Job
 from ..runtime.notices import Notices
 from ..runtime.stats import Stats
@@ -50,17 +51,24 @@ from .plain import PlainAllReduce
 
 class BucketHook:
     """
-    A built-in hook on one DDP model, which calls it with each bucket.
+    Runs a built-in hook on one DDP model. DDP calls this object with each bucket, and gets a future of the average.
 
-    It holds the model only weakly: torch keeps the hook where the garbage collector cannot see it.
+    The compression itself is the work of `averager`. This class does what all hooks have in common, such as
+    scheduling, gradient accumulation and statistics. All ranks must construct it together.
+
+    The model is held by a weak reference. torch keeps a communication hook where Python's garbage collector cannot see
+    it, so a strong reference would keep the model alive forever.
 
     Args:
-        averaged: The parameters that DDP averages, each with whether its gradient is sparse.
+        averaged: Maps each parameter that DDP averages to whether its gradient is sparse.
+        loss_scale: Returns the accelerator's current loss scale.
 
     Attributes:
-        listeners: Each sees every bucket before it is sent. A feature may add its own.
-        layouts: By the index of each bucket. Clear it after changing a spec.
-        syncs: Counts the synchronised backward passes.
+        is_lossy: Whether any gradient may be rounded on its way.
+        listeners: The objects that are shown each bucket before it is sent. A feature may append its own.
+        layouts: Caches where the parameters lie in each bucket, by the bucket's index. Clear this cache after changing
+            a `ParameterSpec`.
+        syncs: The number of backward passes so far that have averaged gradients.
     """
 
     def __init__(
@@ -82,9 +90,10 @@ class BucketHook:
         self.specs = make_specs(names := names_of(model), averaged, self.exclusion)
         self.policy = policy = CodecPolicy({spec.index: names[p][0] for p, spec in self.specs.items()}, notices)
         self.is_lossy = settings.has_hook or options["within_node"] not in UNROUNDED
-        self._loop = LoopWatch(self.specs.values() if self.is_lossy else ())
+        self._gradient_use = GradientUseTracker(self.specs.values() if self.is_lossy else ())
         self.gradients_are_bucket_views: bool = model.gradient_as_bucket_view
-        # With bucket views DDP keeps every result, so it does not matter which parameters were used.
+        # With `gradient_as_bucket_view`, the hook's result lands in `.grad` even for a parameter that no rank has
+        # used.
         skips_unused = (model.find_unused_parameters or model.static_graph) and not model.gradient_as_bucket_view
         transport = Transport(self.group, self.topology, stats.count_bytes, self._device, private_if_gloo=True)
         context = Context(
@@ -96,7 +105,7 @@ class BucketHook:
             str(settings.wrapper),
             self.specs,
             skips_unused,
-            self._loop,
+            self._gradient_use,
             policy,
             loss_scale,
         )
@@ -107,7 +116,7 @@ class BucketHook:
         self._masks = (
             MaskWatch(self.specs.values(), self.group, transport, self._device) if policy.loses_zeros else None
         )
-        self._earlier = EarlierAverages(self._loop, transport, self._device, len(self.specs))
+        self._earlier = EarlierAverages(self._gradient_use, transport, self._device, len(self.specs))
         self.listeners: list[BucketListener] = [self.averager]
         self.layouts: dict[int, Layout] = {}
         self.syncs = 0
@@ -115,11 +124,15 @@ class BucketHook:
         self._plain: PlainAllReduce | None = None
 
     def __call__(self, torch_bucket: dist.GradBucket) -> torch.futures.Future:
+        """
+        Starts to average one bucket, and returns a future of the bucket's averaged buffer. DDP calls this method.
+        """
         buffer, is_first, is_last = torch_bucket.buffer(), torch_bucket.index() == 0, torch_bucket.is_last()
         if is_first:
             self._begin_sync()
         transport = self.averager.transport
         self._stats.count_plain(all_reduce_bytes(buffer, transport.size), transport.all_reduce_fraction)
+        # In a pass without compression, only the first and the last bucket need the stages below.
         if self._plain is not None and not is_last:
             return self._plain(buffer)
         bucket = Bucket(buffer, self._locate(torch_bucket, buffer), is_first, is_last)
@@ -127,6 +140,12 @@ class BucketHook:
         return self._submit(bucket)
 
     def _begin_sync(self) -> None:
+        """
+        Stage 1: prepares a backward pass that averages gradients. Called with the pass's first bucket.
+
+        Raises if the hook cannot run in this pass. Otherwise resets the state of the last pass, decides whether this
+        pass measures the compression error, and checks for gradients that the loop is accumulating.
+        """
         model = self._model()
         assert model is not None
         self._refuse_what_cannot_work(model)
@@ -142,7 +161,12 @@ class BucketHook:
             self.pipeline.hold_buckets()
 
     def _locate(self, torch_bucket: dist.GradBucket, buffer: Tensor) -> Layout:
-        """Returns the bucket's layout, which is kept until DDP rebuilds its buckets."""
+        """
+        Stage 2: returns where each parameter's gradient lies in the bucket. The result is cached until DDP rebuilds
+        its buckets.
+
+        Raises if a parameter's memory layout has changed in a way that DDP does not follow.
+        """
         layout = self.layouts.get(index := torch_bucket.index())
         # Asking DDP for the parameters is slow, and they cannot change while the buffer stays the same tensor.
         if layout is None or layout.last_buffer() is not buffer:
@@ -158,8 +182,15 @@ class BucketHook:
         return layout
 
     def _show_to_listeners(self, bucket: Bucket) -> None:
+        """
+        Stage 3: lets each listener, starting with the averager, inspect or change the bucket's gradients.
+
+        At the first bucket, the averager may declare that this pass compresses nothing. On gloo, the following buckets
+        then go straight to the backend's all-reduce where that is possible.
+        """
         for listener in self.listeners:
             listener.before_sending(bucket, self._sync)
+        # `_end_sync` adds back whatever a listener has subtracted, so DDP must not get the buckets before then.
         if self._sync.taken_out:
             self.pipeline.hold_buckets()
         if bucket.is_first and self._sync.is_plain and self.pipeline.threaded and not self._sampler.active:
@@ -168,18 +199,26 @@ class BucketHook:
                 self._plain = PlainAllReduce(self.group, self.averager.transport)
 
     def _submit(self, bucket: Bucket) -> torch.futures.Future:
+        """Stage 4: hands the work of averaging `bucket` to the pipeline, and returns the future that DDP waits on."""
         ready = Timestamp(self._device)
         if bucket.is_first:
             self._sync.start = ready
         if bucket.is_last:
             self._last_bucket_ready = ready
             self.syncs += 1
-            self._loop.after_sync()
+            self._gradient_use.after_sync()
         return self.pipeline.submit(
             bucket.buffer, self._jobs(bucket), ready, self._end_sync if bucket.is_last else None
         )
 
     def _jobs(self, bucket: Bucket) -> Iterator[Job]:
+        """
+        Stage 5: yields the jobs (generators of collectives) that average `bucket`. The pipeline iterates over this
+        generator.
+
+        The first and the last bucket also carry the jobs that are needed once in each backward pass. Sparse and
+        complex buckets are averaged without compression.
+        """
         if bucket.is_first:
             yield from self._first_jobs()
         self._earlier.take_out(bucket, self._sync)
@@ -193,19 +232,33 @@ class BucketHook:
             yield from self._last_jobs()
 
     def _first_jobs(self) -> Iterator[Job]:
-        """Yields the jobs in which the ranks agree on how to send each tensor in this backward pass."""
+        """
+        Yields the jobs that precede the first bucket, in which the ranks agree on how to send each tensor in this
+        pass.
+        """
         if self._masks is not None:
             self.policy.set_masked(self._masks.masked_keys())
         yield from self._sampler.first_jobs()
         yield from self.averager.begin(self._sync)
 
     def _last_jobs(self) -> Iterator[Job]:
-        """Yields the jobs that wait for collectives which no bucket's job has waited for."""
+        """
+        Yields the jobs that follow the last bucket. They wait for the collectives that were started outside any job.
+
+        Those are the ranks' vote on gradient accumulation, and the all-reduces of buckets that skipped the pipeline.
+        """
         yield from self._earlier.last_jobs()
         if self._plain is not None:
             yield from self._plain.last_jobs()
 
     def _end_sync(self) -> None:
+        """
+        Stage 6: ends the backward pass, once all its collectives have finished and before DDP gets the last bucket
+        back.
+
+        Lets the averager update its state, measures the error if that is due, adds back the earlier averages of an
+        accumulating loop, and records the step in the statistics.
+        """
         self.averager.finish()
         self._sampler.finish(reports=not self._sync.joined)
         self._sync.add_back()
@@ -215,6 +268,13 @@ class BucketHook:
         self._stats.end_step()
 
     def _refuse_what_cannot_work(self, model: DistributedDataParallel) -> None:
+        """
+        Raises if the hook cannot run in this backward pass.
+
+        That is so during a CUDA graph capture that the hook does not support, under
+        `Join(divide_by_initial_world_size=False)`, and in the first pass if the ranks have loaded different hook
+        states.
+        """
         if self.pipeline.threaded:
             refuse_capture(self._device, f"The {self._name} hook on gloo")
         elif not self.averager.can_be_captured:
@@ -224,20 +284,30 @@ class BucketHook:
                 "Communication hooks divide by the initial world size. Join with `divide_by_initial_world_size=True`."
             )
         if not self.syncs and self.averager.has_state:
-            self._require_same_stage()
+            self._require_same_state()
 
-    def _require_same_stage(self) -> None:
-        """Raises on every rank if they have loaded different checkpoints, and so would start different collectives."""
-        stage = self.averager.stage
-        code = torch.full((1,), zlib.crc32(stage.encode()), dtype=torch.int64, device=self._device)
-        if differ(code, Transport(self.group, device=self._device)).item():
+    def _require_same_state(self) -> None:
+        """
+        Raises on every rank if the ranks have loaded different hook states, and so would start different collectives.
+
+        Every rank must call this method, and it blocks. The ranks compare a checksum first, and exchange the full
+        texts only for the error message.
+        """
+        summary = self.averager.state_summary
+        code = torch.full((1,), zlib.crc32(summary.encode()), dtype=torch.int64, device=self._device)
+        if differs_between_ranks(code, Transport(self.group, device=self._device)).item():
             message = (
                 f"The ranks have resumed the {self._name} hook differently. {{}}. Load the same checkpoint on each."
             )
-            require_agreement(lambda: stage, lambda *_: f"it {stage}", self.group, self._device, message)
+            require_agreement(lambda: summary, lambda *_: f"it {summary}", self.group, self._device, message)
 
     def _follow_layouts(self) -> None:
-        """DDP lays out its rebuilt buckets as the parameters are now. A gradient whose order changes stays whole."""
+        """
+        Updates the spec of each parameter whose memory order has changed since `prepare`, as to `channels_last`.
+
+        Called once, after DDP has rebuilt its buckets, because the new buckets follow the parameters' current strides.
+        A gradient whose order has changed is all-reduced from then on, even if it was to be reduce-scattered.
+        """
         for parameter, spec in self.specs.items():
             if (before := spec.order) != memory_order(parameter):
                 spec.order, spec.bounds = memory_order(parameter), None
@@ -245,8 +315,9 @@ class BucketHook:
                 self.layouts.clear()
 
     def close(self) -> None:
+        """Stops the worker thread, removes the autograd hooks, and closes every listener, including the averager."""
         self.pipeline.close()
-        self._loop.close()
+        self._gradient_use.close()
         self._masks = None
         for listener in self.listeners:
             listener.close()

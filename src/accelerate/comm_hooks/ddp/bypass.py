@@ -1,4 +1,4 @@
-"""Warns when a model is trained around its hook."""
+"""Warns if a model is trained without its communication hook running, as when a script calls the unwrapped module."""
 
 import warnings
 import weakref
@@ -14,10 +14,18 @@ from ..runtime.torch_internals import version_of
 
 class BypassWatch:
     """
-    Counts the buckets that reach a hook, and warns once if an optimizer steps on gradients that never did.
+    Wraps a communication hook, and warns once if an optimizer steps on gradients that never went through the hook.
+
+    DDP calls this object in place of `hook`, so it can count the buckets. Register it with `listen_to_steps`, so that
+    it can check after each optimizer step that the count has grown.
 
     Args:
-        parameters: Those that DDP averages.
+        name: The hook's name, for the warning.
+        parameters: The parameters that DDP averages. Optimizers of other parameters are ignored.
+        warns: Whether this rank is the one that shows warnings.
+
+    Attributes:
+        is_silent: Set this to turn the warning off, if steps without averaging are intended.
     """
 
     def __init__(self, name: str, hook: Callable, parameters: Collection[Tensor], warns: bool) -> None:
@@ -25,8 +33,9 @@ class BypassWatch:
         self._hook = hook
         self._parameters = parameters
         self._buckets = 0
-        # By optimizer, the count at its last step.
+        # For each optimizer, the value of `_buckets` at the optimizer's last step.
         self._seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        # For each optimizer, a weak reference to the first gradient of its last step, and that gradient's version.
         self._last_gradients: weakref.WeakKeyDictionary[Optimizer, tuple[Callable, int]] = weakref.WeakKeyDictionary()
         self.is_silent = not warns
 
@@ -38,6 +47,10 @@ class BypassWatch:
         return
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        """
+        Warns if `optimizer` has stepped on new, nonzero gradients of the model, and the hook has not run since its
+        last step.
+        """
         before, self._seen[optimizer] = self._seen.get(optimizer, 0), self._buckets
         gradients = (p.grad for p in parameters if p in self._parameters and p.grad is not None)
         if self.is_silent or (first := next(gradients, None)) is None:
@@ -47,8 +60,8 @@ class BypassWatch:
         self._last_gradients[optimizer] = (weakref.ref(first), version_of(first))
         if before != self._buckets or (reference() is first and version == version_of(first)):
             return
-        # `torch.distributed.checkpoint` steps on zeros, to make an optimizer create its state. A subclass of
-        # tensor may hold only a part of the values.
+        # Zero gradients get no warning, because `torch.distributed.checkpoint` steps on zeros to make an optimizer
+        # create its state. A tensor subclass is not inspected, because it may hold only a part of the values.
         if any(type(gradient) is Tensor and gradient.to_dense().any() for gradient in (first, *gradients)):
             self.is_silent = True
             warnings.warn(

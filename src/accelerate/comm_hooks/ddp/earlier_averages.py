@@ -1,7 +1,13 @@
 """
-Keeps a lossy hook from encoding an average again when a loop accumulates without `no_sync`.
+Keeps a lossy hook from compressing the same average twice, when a loop accumulates gradients without `no_sync`.
 
-DDP then hands over the last average plus the new gradient. The average is taken out first, and added back afterwards.
+In such a loop, DDP hands the hook the previous average plus the new gradient. Compressing that sum would add an error
+to the previous average in every backward pass. So only the new gradient is sent:
+
+1. When the backward pass starts, each `.grad` that still holds an average is copied.
+2. The ranks vote on whether all of them have such copies, and check that their copies are equal.
+3. Each copy is subtracted from its bucket before the bucket is sent.
+4. `GradientSync.add_back` adds the copies to the new averages.
 """
 
 from collections.abc import Iterator
@@ -12,10 +18,10 @@ from torch import Tensor
 
 from ..averaging.base import GradientSync
 from ..averaging.bucket import Bucket, ParameterSpec
-from ..averaging.loop import LoopWatch
+from ..averaging.gradient_use import GradientUseTracker
 from ..collectives.memory_order import flatten
 from ..runtime.clock import is_capturing
-from ..runtime.digests import checksum, differ
+from ..runtime.digests import checksum, differs_between_ranks
 from ..runtime.executor import Job, Works
 from ..runtime.torch_internals import after_backward
 from ..runtime.transport import Transport
@@ -23,70 +29,104 @@ from ..runtime.transport import Transport
 
 class EarlierAverages:
     """
-    Copies the gradients that the loop has kept, for one sync.
+    Subtracts the previous backward pass's averages from the buckets, if the loop is accumulating on top of those
+    averages.
 
-    Whether a gradient has been kept is something that each rank sees for itself: one rank alone may skip its optimizer
-    step, or may be the only one to take it. So the ranks vote in every sync, with one byte, and the averages are taken
-    out only if all ranks have some. A rank that has none knows the outcome, and does not wait for the vote.
+    A lossy hook then compresses only the new gradient. The averages are added back at the end of the pass.
+
+    Each rank sees only for itself whether the loop has kept a gradient: one rank alone may skip its optimizer step, or
+    may be the only rank to take the step. So in every compressed pass the ranks vote with a one-byte all-reduce, and
+    the averages are subtracted only if all ranks have some. A rank that has none knows the outcome already, and does
+    not wait for the vote before it sends its buckets.
 
     Args:
-        count: The number of the model's parameters.
+        gradient_use: Reports which gradients the loop has kept.
+        count: The number of parameters that DDP averages.
     """
 
-    def __init__(self, loop: LoopWatch, transport: Transport, device: torch.device, count: int) -> None:
-        self._loop, self._transport, self._device, self._count = loop, transport, device, count
-        # The statistics count payload, and the vote is smaller than any message's header.
+    def __init__(
+        self, gradient_use: GradientUseTracker, transport: Transport, device: torch.device, count: int
+    ) -> None:
+        self._gradient_use, self._transport, self._device, self._count = gradient_use, transport, device, count
+        # The vote has a transport of its own, which counts no bytes. The statistics count only payload, and the vote
+        # is smaller than any message's header.
         self._voters = Transport(transport.group, device=device)
         self._has_none, self._open_vote = torch.zeros(1, dtype=torch.uint8, device=device), Works()
         self._copies: dict[ParameterSpec, Tensor] = {}
-        loop.observers.append(self._copy)
+        gradient_use.observers.append(self._copy)
 
     def _copy(self, kept: list[ParameterSpec]) -> None:
+        """Copies the gradients of the parameters `kept`, before the backward pass adds new gradients to them."""
         self._copies = {s: s.parameter.grad.detach().clone() for s in kept if s.parameter.grad is not None}
 
     def begin(self, sync: GradientSync, is_lossy: bool) -> bool:
-        """Called with the first bucket, in the backward pass. Returns whether there may be anything to take out."""
-        self._loop.look()
+        """
+        Selects the copied averages to subtract in this backward pass, and returns whether this rank has any.
+
+        Called with the first bucket, on the thread of the backward pass. A copy is skipped if an optimizer has stepped
+        its parameter since the copy was made. `is_lossy` says whether the hook rounds anything.
+        """
+        self._gradient_use.inspect_gradients()
         if sync.joined:
             self._copies.clear()
         self._is_lossy = is_lossy
-        self._due = {spec: copy for spec, copy in self._copies.items() if spec in self._loop.unstepped}
+        self._due = {spec: copy for spec, copy in self._copies.items() if spec in self._gradient_use.unstepped}
         if self._copies:
-            # Until then, a side stream may be reading them.
+            # The copies are freed only after the backward pass, because a side stream may be reading them until then.
             after_backward(self._copies.clear)
         return bool(self._due)
 
     def take_out(self, bucket: Bucket, sync: GradientSync) -> None:
-        """Called before the bucket is sent."""
+        """
+        Subtracts the earlier averages from the gradients in `bucket`, just before the bucket is sent.
+
+        For the first bucket, the ranks first vote on whether to subtract anything. That blocks only on a rank that has
+        earlier averages.
+        """
         if bucket.is_first:
             if self._is_lossy and not sync.is_plain and self._all_ranks_have_some():
                 self._zero_those_that_differ()
             else:
                 self._due = {}
-        for spec, where in bucket.layout.slices.items() if self._due else ():
+        if not self._due:
+            return
+        for spec, where in bucket.layout.slices.items():
             if spec in self._due:
                 sync.take_out(bucket.buffer[where], flatten(self._due.pop(spec), spec.order))
 
     def last_jobs(self) -> Iterator[Job]:
-        """The job that waits for the vote, if this rank has not needed its outcome. Call it after the last bucket."""
+        """
+        Yields a job that waits for the vote's all-reduce, if this rank has not waited for it yet. Call it after the
+        last bucket.
+        """
         vote, self._open_vote = self._open_vote, Works()
         if vote:
             yield iter([vote])
 
     def _all_ranks_have_some(self) -> bool:
+        """
+        Starts the one-byte vote, and returns whether every rank has earlier averages to subtract.
+
+        A rank that has none returns `False` at once. Any other rank waits for the vote.
+        """
         vote = self._voters.all_reduce(self._has_none.fill_(not self._due), dist.ReduceOp.MAX)
         if not self._due:
             self._open_vote.append(vote)
             return False
         vote.wait()
-        # The host cannot read during a capture, in which all ranks record the same loop.
+        # The host cannot read the vote while a CUDA graph is captured. All ranks capture the same loop, so they agree.
         return is_capturing(self._device) or not self._has_none.item()
 
     def _zero_those_that_differ(self) -> None:
-        """A gradient that the script has changed on only some ranks must be averaged whole, as plain DDP would."""
+        """
+        Zeroes each copied average that is not the same on all ranks, so that nothing is subtracted for that parameter.
+
+        The script may have changed a gradient on only some ranks. That change must be averaged, as under plain DDP.
+        Every rank must call this method, which all-reduces checksums.
+        """
         checksums = torch.zeros(self._count, dtype=torch.int64, device=self._device)
         for spec, copy in self._due.items():
             checksums[spec.index] = checksum(copy)
-        differs = differ(checksums, self._transport)
+        differs = differs_between_ranks(checksums, self._transport)
         for spec, copy in self._due.items():
             copy.masked_fill_(differs[spec.index].to(copy.device), 0)

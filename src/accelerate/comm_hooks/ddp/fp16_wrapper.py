@@ -1,4 +1,4 @@
-"""Keeps gradients within float16's range while torch's wrapper hands them to a hook of the user's."""
+"""Keeps gradients within float16's range when a user's own hook runs under `comm_wrapper="fp16"`."""
 
 import torch
 import torch.distributed as dist
@@ -9,12 +9,19 @@ from ..runtime.transport import Transport
 from .registration import BucketCallback
 
 
-# The hook sees a tensor as it is if its largest value lies within 2 to this power of 1. It may be nonlinear.
+# A tensor whose largest magnitude is between about 2**-10 and 2**10 is not scaled. The user's hook may be nonlinear,
+# so it should see the true values whenever they fit.
 _SAFE_EXPONENT = 10
 
 
 def in_fp16_range(hook: BucketCallback, group: dist.ProcessGroup) -> BucketCallback:
-    """`hook`, with each tensor that would overflow or vanish scaled by a power of two until it returns."""
+    """
+    Returns a wrapper around `hook`, a communication hook that casts to float16, that prevents overflow and underflow.
+
+    For each bucket, the ranks first agree on each gradient's largest magnitude, in a small blocking collective. A
+    gradient that is very large or very small is multiplied by a power of two before `hook` runs, and is divided again
+    when the hook's future completes. Sparse and 16-bit buckets go to `hook` unchanged.
+    """
     transport = Transport(group)
 
     def scaled(bucket: dist.GradBucket) -> torch.futures.Future:

@@ -1,4 +1,4 @@
-"""The handle of a DDP model."""
+"""Defines the `Handle` of a DDP model, which installs the model's communication hook."""
 
 import weakref
 from collections.abc import Callable
@@ -26,11 +26,14 @@ from .registration import BucketCallback, has_foreign_hook, slot_of
 
 class DDPHandle(Handle):
     """
-    The handle of a `DistributedDataParallel`. With no hook and no statistics, it leaves the model untouched.
+    Installs, measures and removes the communication hook of one `DistributedDataParallel` model.
+
+    The model is left untouched until a hook or statistics are asked for.
 
     Attributes:
-        parameters: Each with whether its gradient is sparse. DDP goes on averaging one that is frozen later.
-        bucket_hook: What takes the buckets to the engine, once `start_engine` has been called.
+        parameters: Maps each parameter that DDP averages to whether its gradient is sparse. A parameter that is frozen
+            later stays in this mapping, because DDP goes on averaging it.
+        bucket_hook: The object that DDP calls with each bucket, or `None` until `start_engine` has been called.
     """
 
     parallelism = "DDP"
@@ -55,6 +58,7 @@ class DDPHandle(Handle):
 
     @property
     def _replica(self) -> DistributedDataParallel:
+        """The DDP model, which must still be alive."""
         model = self.model()
         assert isinstance(model, DistributedDataParallel)
         return model
@@ -64,8 +68,9 @@ class DDPHandle(Handle):
         return self.settings.built_in is None or (self.model() is not None and has_foreign_hook(self._replica))
 
     def install_hook(self, settings: Settings) -> None:
-        for name, value in () if settings.acts_on_optimizer else settings.compressing_options.items():
-            self.notices.warn(f"`{name}={value}` is idle under DDP, unless the optimizer is sharded.")
+        if not settings.acts_on_optimizer:
+            for name, value in settings.compressing_options.items():
+                self.notices.warn(f"`{name}={value}` is idle under DDP, unless the optimizer is sharded.")
         if not settings.has_hook:
             return
         self.settings = settings
@@ -74,10 +79,13 @@ class DDPHandle(Handle):
         elif self.peers.size() > 1:
             hook = self.start_engine(settings)
             route = announce_route(settings, self.topology, self.notices, hook.averager.uses_backend)
-            self._announce(route, hook.averager.remark)
+            self._announce(route, hook.averager.startup_note)
             self.notices.warn(*hook.exclusion.warnings())
 
     def _install_own_hook(self) -> None:
+        """
+        Installs a hook that the user wrote, and starts to measure how long the backward pass waits for that hook.
+        """
         self.check_torch(lambda: read_ddp_names(self._replica))
         hook = load_custom_hook(self.settings)
         self._receive_buckets(in_fp16_range(hook, self.peers) if self.settings.wrapper == "fp16" else hook)
@@ -90,16 +98,21 @@ class DDPHandle(Handle):
             )
 
     def start_engine(self, settings: Settings) -> BucketHook:
-        """Sends the buckets through the engine, also if `settings` name no hook. Every rank must call it."""
+        """
+        Makes DDP send its buckets through a new `BucketHook`, which runs the built-in hooks, and returns that object.
+
+        If `settings` name no hook, the buckets still go through the `BucketHook`, uncompressed. Features such as
+        sharded gradients need that. Every rank must call this method.
+        """
         model = self._replica
         self.check_torch(lambda: read_ddp_names(model))
         if getattr(model, "skip_all_reduce_unused_params", False):
             raise ValueError("A communication hook needs every bucket. Turn `skip_all_reduce_unused_params` off.")
-        # It may refuse, which it should before any thread starts.
+        # `slot_of` raises if the model cannot take a hook. That should happen before `BucketHook` starts a thread.
         slot_of(model)
         self._stop_observing()
         self.bucket_hook = hook = BucketHook(
-            model, self.parameters, settings, self.meter, self.notices, lambda: self.loss_scale()
+            model, self.parameters, settings, self.counters, self.notices, lambda: self.loss_scale()
         )
         self.averager, self.group, self.topology, self.is_measured = hook.averager, hook.group, hook.topology, True
         self._undo.callback(close_with(model, hook.close))
@@ -107,6 +120,12 @@ class DDPHandle(Handle):
         return hook
 
     def _receive_buckets(self, callback: BucketCallback) -> None:
+        """
+        Makes DDP call `callback` with each bucket, until the handle is closed.
+
+        If the settings name a hook, also sets up the warning for optimizer steps on gradients that have skipped the
+        hook.
+        """
         if self.settings.has_hook:
             self.has_hook = True
             self._bypass = callback = BypassWatch(self.settings.name, callback, self.parameters, self.notices.is_main)
@@ -121,7 +140,7 @@ class DDPHandle(Handle):
             self.check_torch(lambda: read_ddp_names(self._replica))
             self.topology, self.is_measured = Topology.discover(self.group, self.device), True
             observer = DDPObserver(
-                self._replica, self.parameters, self.topology, self.meter, lambda: self.runs_own_hook
+                self._replica, self.parameters, self.topology, self.counters, lambda: self.runs_own_hook
             )
             self._stop_observing = weakref.finalize(self._replica, observer.close)
 

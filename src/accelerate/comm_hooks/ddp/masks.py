@@ -1,4 +1,6 @@
-"""Finds the parameters that have a gradient hook of their own, with which the script may be masking them."""
+"""
+Finds the parameters whose gradients the script may be masking, so that a codec which keeps zeros can be used for them.
+"""
 
 from collections.abc import Collection
 
@@ -13,8 +15,12 @@ from ..runtime.transport import Transport
 
 class MaskWatch:
     """
-    Asks all ranks in each sync, since a script may add a hook at any step, and a logger on one rank only. The hosts
-    talk over gloo, so none waits for its device. All ranks must construct it together.
+    Finds the parameters that have an autograd hook on any rank. Such a hook may be zeroing a part of the gradient, as
+    in pruning.
+
+    The ranks must compare in every backward pass, because a script may add a hook at any step, and a logger may add
+    hooks on one rank only. They compare over gloo, with CPU tensors, so that no rank waits for its GPU. All ranks must
+    construct the watch together, because it may open a gloo group.
     """
 
     def __init__(
@@ -26,6 +32,12 @@ class MaskWatch:
         )
 
     def masked_keys(self) -> frozenset[int]:
+        """
+        Returns the indices of the parameters that have an autograd hook on any rank, except empty and excluded
+        parameters.
+
+        Every rank must call this method. It blocks until all ranks have.
+        """
         own = torch.tensor(
             [has_gradient_hook(spec.parameter) for spec in self._specs], dtype=torch.uint8, device="cpu"
         )

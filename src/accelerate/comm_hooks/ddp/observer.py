@@ -1,4 +1,4 @@
-"""Measures a DDP model that runs no built-in hook, without touching its gradients."""
+"""Keeps statistics for a DDP model that runs no built-in hook, without touching the model's gradients."""
 
 import weakref
 from collections.abc import Callable
@@ -18,14 +18,18 @@ from .registration import stop_watching_forward, watch_forward
 
 class DDPObserver:
     """
-    Times how long DDP holds up the end of each backward pass, under plain DDP or the user's own hook.
+    Measures how long each backward pass waits for DDP's all-reduces, under plain DDP or a hook that the user wrote.
 
-    DDP waits for its buckets in a callback that it queues with the last gradient. One that is queued with the first
-    runs just before it, and can queue another to run just after.
+    DDP waits for its buckets in an autograd callback, which it queues when the last gradient is ready. Autograd runs
+    such callbacks in order, at the end of the pass. The observer queues a callback at the first gradient, which
+    therefore runs before DDP's. That callback queues a second one, which runs after DDP's. The time between the two is
+    the wait.
+
+    The bytes are computed from the sizes of the gradients.
 
     Args:
-        averaged: The parameters that DDP averages, each with whether its gradient is sparse.
-        runs_own_hook: Tells whether the user's hook runs, in which case its bytes are unknown.
+        averaged: Maps each parameter that DDP averages to whether its gradient is sparse.
+        runs_own_hook: Returns whether a user's hook runs. If so, the bytes sent are unknown and are not counted.
     """
 
     def __init__(
@@ -45,31 +49,42 @@ class DDPObserver:
         group = model.process_group
         self._between = topology.all_reduce_fraction(group.rank(), is_gloo(group, self._device))
         self._synchronises = self._is_counted = False
-        # A reentrant checkpoint runs a backward pass of its own, and DDP may end in any of them.
+        # The ids of the running backward passes that have our callback queued. Reentrant activation checkpointing runs
+        # nested backward passes, and DDP may finish in any of them.
         self._passes: set[int] = set()
         self._watches = [AccumulationWatch(parameter, self._on_gradient) for parameter in averaged]
         watch_forward(model, "observer", self._on_forward)
 
     def _on_forward(self, model: DistributedDataParallel) -> None:
+        """
+        Notes, before a forward pass with gradients enabled, whether DDP will average in the following backward pass.
+        """
         if torch.is_grad_enabled():
             self._synchronises, self._is_counted = model.require_backward_grad_sync, False
 
     def _on_gradient(self, new_gradients: tuple) -> None:
+        """Queues `_before_ddp` at the first gradient of each backward pass in which DDP averages."""
         if self._synchronises and (current := backward_pass()) not in self._passes:
             self._passes.add(current)
             first_gradient = Timestamp(self._device)
             at_end_of_backward(lambda: self._before_ddp(first_gradient))
 
     def _before_ddp(self, first_gradient: Timestamp) -> None:
+        """Starts the clock when the backward pass has computed everything, just before DDP waits for its buckets."""
         self._passes.discard(backward_pass())
         start = Timestamp(self._device)
         at_end_of_backward(lambda: self._after_ddp(start, first_gradient))
 
     def _after_ddp(self, start: Timestamp, first_gradient: Timestamp) -> None:
+        """
+        Records the time that DDP has waited since `start`. Also counts the step and its bytes, once for each forward
+        pass.
+        """
         self._stats.add_wait(start, Timestamp(self._device), first_gradient)
         if not self._is_counted:
             self._is_counted = True
-            # Of sparse gradients only the average is left to count, which has every rank's rows.
+            # A sparse gradient has been replaced by the average, which holds the rows of all ranks. So this rank's
+            # part is estimated as an equal share.
             rows = sum(all_reduce_bytes(p.grad, self._world_size) for p in self._sparse if p.grad is not None)
             amount = self._dense_bytes + rows / self._world_size
             self._stats.count_plain(amount, self._between)
@@ -78,7 +93,10 @@ class DDPObserver:
             self._stats.end_step()
 
     def close(self) -> None:
-        """Takes its hooks off the parameters, which may outlive the model."""
+        """
+        Stops measuring, and removes the observer's hooks from the model and its parameters, which may outlive the
+        model.
+        """
         for watch in self._watches:
             watch.remove()
         self._watches.clear()

@@ -1,4 +1,6 @@
-"""Runs the jobs of DDP's buckets, and completes their futures."""
+"""
+Runs the communication for DDP's buckets while the backward pass goes on, and completes the futures that DDP waits on.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -16,25 +18,35 @@ from ..runtime.transport import Transport
 
 @dataclass
 class _InFlight:
+    """A bucket whose future has been given to DDP and has not been completed yet."""
+
     buffer: Tensor
     future: torch.futures.Future
-    # The jobs not yet over, and one more until all have started.
+    # The number of the bucket's jobs that are running, plus one while more jobs may follow. At 0 the bucket is
+    # averaged.
     open_jobs: int = 1
 
 
 class BucketPipeline:
     """
-    Overlaps the jobs of successive buckets, and hands the buckets back in order. After a failure, every future raises.
+    Runs the jobs that average DDP's buckets, overlapping those of successive buckets, and completes the buckets'
+    futures in order.
+
+    A job is a generator that yields each collective that it starts. On gloo, the jobs run on a worker thread. On other
+    backends they run on the calling thread, and their kernels go to a side stream if the model is on one GPU.
+
+    Once a job has raised, the pipeline stays failed: that bucket and every later bucket raise too.
 
     Args:
-        name: The hook's, for errors.
-        devices: Those of the model's parameters.
+        name: The hook's name, for error messages.
+        devices: The devices that hold the model's parameters.
     """
 
     def __init__(self, name: str, transport: Transport, devices: Sequence[torch.device]) -> None:
         self._name = name
         self._transport = transport
-        # A worker thread runs the jobs if it has groups of its own.
+        # A worker thread needs process groups of its own, or its collectives would race with DDP's. The transport has
+        # such groups on gloo.
         self.threaded = transport.is_private
         self._future_devices: list = [device for device in devices if has_streams(device)]
         device = devices[0]
@@ -48,55 +60,78 @@ class BucketPipeline:
         self._on_this_thread = False
 
     def begin(self) -> None:
-        """Starts a backward pass."""
+        """
+        Starts a backward pass. While the torch profiler runs, the pass's jobs stay on the calling thread, where it
+        sees them.
+        """
         self._holds_buckets = False
         self._on_this_thread = is_profiling()
 
     def hold_buckets(self) -> None:
-        """From now on in this backward pass, no bucket is handed back before the last is done."""
+        """
+        Delays the future of every pending and later bucket of this backward pass until the whole pass has finished.
+
+        Call this method if the buckets will still be read or changed at the end of the pass.
+        """
         self._holds_buckets = True
 
     def submit(
         self, buffer: Tensor, jobs: Iterable[Job], ready: Timestamp, finish: Callable[[], None] | None
     ) -> torch.futures.Future:
         """
-        Queues the jobs that average `buffer`, and returns its future.
+        Queues `jobs`, which average the bucket `buffer` in place, and returns a future that completes with `buffer`.
 
         Args:
-            ready: When the device has written `buffer`.
-            finish: Given with the last bucket, and called once all jobs are over.
+            jobs: Generators that yield the collectives that they start. They are iterated only when their turn comes.
+            ready: The point on the device's stream at which `buffer` holds this rank's gradients.
+            finish: `None`, except for the last bucket of a backward pass. It is called once the jobs of all buckets
+                have ended, and before the remaining futures complete.
         """
         entry = _InFlight(buffer, torch.futures.Future(devices=self._future_devices))
         self._in_flight.append(entry)
         self._executor.submit(self._task(jobs, entry, finish), ready, self._on_this_thread)
         if self.threaded:
             return entry.future.then(self._deliver)
-        # At once, or DDP's next collective on the shared group would meet a peer's bucket.
+        # Without a worker thread, the jobs share DDP's process group. An error must be raised now, or DDP's next
+        # collective on this rank would be matched with a peer's collective for this bucket.
         self._raise_if_failed()
         return entry.future
 
     def _task(self, jobs: Iterable[Job], entry: _InFlight, finish: Callable[[], None] | None) -> Job:
+        """
+        Starts each of one bucket's `jobs`, and yields the collectives that the executor must wait for meanwhile.
+
+        The jobs usually remain unfinished, and advance when later buckets arrive. For the last bucket, which has
+        `finish`, all jobs are run to their end, `finish` is called, and all remaining futures are completed.
+        """
         for job in jobs:
             entry.open_jobs += 1
             yield from self._schedule.add(self._counted(job, entry))
         if finish is None:
             entry.open_jobs -= 1
             return
-        # The last bucket stays open, which holds DDP back until the state is committed.
+        # The last bucket's `open_jobs` never reaches 0, so DDP keeps waiting until `finish` has updated the hook's
+        # state.
         yield from self._schedule.drain()
         finish()
-        # Counted first, since the next backward may append as soon as the last is released.
+        # The buckets are counted first, because the next backward pass may append a bucket as soon as the last future
+        # completes.
         for _ in range(len(self._in_flight)):
             self._release()
 
     def _counted(self, job: Job, entry: _InFlight) -> Job:
+        """
+        Runs `job`, one of the jobs of the bucket `entry`. Then completes the futures of the oldest buckets that are
+        finished.
+        """
         yield from job
         entry.open_jobs -= 1
-        # DDP copies finished buckets out while later ones are on the wire.
+        # Completing a future early lets DDP copy that bucket into `.grad` while later buckets are still being sent.
         while not self._holds_buckets and self._in_flight[0].open_jobs == 0:
             self._release()
 
     def _release(self) -> None:
+        """Hands the oldest pending bucket back to DDP, by completing its future."""
         entry = self._in_flight.popleft()
         entry.future.set_result(entry.buffer)
 
@@ -105,11 +140,22 @@ class BucketPipeline:
             raise RuntimeError(self._message) from self._error
 
     def _deliver(self, future: torch.futures.Future) -> Tensor:
-        # DDP sees an error only if a callback raises it.
+        """
+        Returns the bucket that `future` holds, or raises if the pipeline has failed. DDP's future is chained to this
+        callback.
+        """
+        # DDP notices an error in a future only if a `then` callback has raised it.
         self._raise_if_failed()
         return future.value()
 
     def _fail(self, error: BaseException) -> None:
+        """
+        Handles an error in a job. The executor calls this method with the first error, and again for each later
+        bucket.
+
+        The first call breaks the private gloo connections, so that the other ranks raise too and do not wait. Every
+        call completes all pending futures, so that DDP gets the error.
+        """
         if self._error is None:
             self._transport.hang_up()
             what = f"The {self._name} communication hook"
@@ -119,9 +165,12 @@ class BucketPipeline:
             self._release()
 
     def close(self) -> None:
+        """Breaks the private gloo connections and stops the worker thread. The pipeline cannot be used afterwards."""
         self._is_closed = True
-        # This process may linger for a save, and a rank that still expects its gradients must not wait that long.
+        # At exit, this process may stay alive to serve another rank's checkpoint. A rank that still expects gradients
+        # from this process must fail now, and not wait that long.
         self._transport.hang_up()
         self._executor.close()
-        # Breaks the circle through the executor, so that the group closes now.
+        # The executor refers back to this object. Breaking that reference cycle lets the process group close without
+        # waiting for the garbage collector.
         del self._executor

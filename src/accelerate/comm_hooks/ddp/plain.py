@@ -1,4 +1,4 @@
-"""Averages buckets as DDP itself does, for the steps in which `auto` has chosen no hook."""
+"""Averages buckets as DDP does without a hook, for the steps in which the hook `auto` has chosen not to compress."""
 
 from collections.abc import Iterator
 
@@ -12,13 +12,15 @@ from ..runtime.transport import Transport, all_reduce_bytes
 
 class PlainAllReduce:
     """
-    Sends buckets straight to the backend's all-reduce, for one backward pass.
+    Averages buckets with the backend's own all-reduce, without going through `BucketPipeline`. One object serves one
+    backward pass.
 
-    On gloo the buckets are small and many, so the cost of taking each bucket through the pipeline would add up.
+    This saves host time on gloo, where the buckets are small and many, so that the pipeline's cost for each bucket
+    adds up.
 
     Args:
-        group: DDP's process group.
-        transport: Counts the bytes.
+        group: The process group on which the all-reduces run.
+        transport: Used only to count the bytes.
     """
 
     def __init__(self, group: dist.ProcessGroup, transport: Transport) -> None:
@@ -26,11 +28,12 @@ class PlainAllReduce:
         self.started = Works()
 
     def __call__(self, buffer: Tensor) -> torch.futures.Future:
+        """Starts to average `buffer` over the ranks, in place, and returns a future of the result."""
         transport = self._transport
         transport.count(all_reduce_bytes(buffer, transport.size), transport.all_reduce_fraction)
         self.started.append(work := self._group.allreduce([buffer.div_(transport.size)]))
         return work.get_future().then(lambda future: future.value()[0])
 
     def last_jobs(self) -> Iterator[Job]:
-        """Yields the job that waits for all of these all-reduces, so that the statistics count that wait."""
+        """Yields one job that waits for every all-reduce started so far, so that the statistics include that wait."""
         yield iter([self.started])

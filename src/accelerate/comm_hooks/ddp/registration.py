@@ -1,4 +1,4 @@
-"""Registers hooks with a DDP model in such a way that its copies and pickles hold nothing of ours."""
+"""Registers hooks on a DDP model in such a way that copies and pickles of the model do not refer to this package."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,24 +15,29 @@ BucketCallback = Callable[[dist.GradBucket], torch.futures.Future]
 
 class HookSlot:
     """
-    The one communication hook that DDP takes, for life. It passes each bucket to `callback`, which may change.
+    The communication hook that is registered with DDP. It forwards each bucket to `callback`, which can be replaced.
 
-    In a copy or a pickle of the model, from which torch drops any hook, it is `None`.
+    DDP accepts only one hook, and cannot remove it. Registering this slot lets us change the hook or take it off
+    later.
+
+    A copy or a pickle of the model has `None` in place of the slot. torch does not run the hook in such a copy anyway.
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
-        # Not a hook's own name, by which torch refuses BF16 on gloo.
+        # DDP requires a hook to have a name. The name is neutral, because torch goes by the name to refuse its bf16
+        # hook on gloo.
         self.__name__ = self.__qualname__ = "accelerate_comm_hook"
         self.empty()
 
     def empty(self) -> None:
-        """Averages exactly from now on."""
+        """Takes the current hook off, by setting `callback` to torch's uncompressed `allreduce_hook`."""
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
         self.callback: BucketCallback = partial(allreduce_hook, self._group)
 
-    # DDP compares annotations by identity, and takes none.
+    # DDP rejects a hook whose annotations are not exactly the types that it expects, but accepts a hook without
+    # annotations.
     def __call__(self, state, bucket):  # type: ignore[no-untyped-def]
         return self.callback(bucket)
 
@@ -41,12 +46,17 @@ class HookSlot:
 
 
 def has_foreign_hook(model: DistributedDataParallel) -> bool:
-    """Whether the script has called the model's `register_comm_hook` itself."""
+    """Returns whether the script has registered a communication hook itself, through DDP's `register_comm_hook`."""
     return any(hook is not None and not isinstance(hook, HookSlot) for hook in comm_hooks(model))
 
 
 def slot_of(model: DistributedDataParallel) -> HookSlot:
-    """The model's slot, which the first call registers."""
+    """
+    Returns the model's `HookSlot`, through which a hook can be set or replaced. The first call registers the slot with
+    DDP.
+
+    Raises `ValueError` if the model cannot take a communication hook, for example because it has another hook already.
+    """
     if uses_python_reducer(model):
         raise ValueError(
             "Communication hooks and sharded gradients do not work in Dynamo's `python_reducer` mode, which drops "
@@ -72,6 +82,11 @@ def slot_of(model: DistributedDataParallel) -> HookSlot:
 
 
 def _refuse_unsynchronised_start(model: DistributedDataParallel) -> None:
+    """
+    Raises if the first training forward pass of a `static_graph` model runs under `no_sync`, which DDP cannot handle.
+
+    This is a forward pre-hook. It removes itself once a training pass has started outside `no_sync`.
+    """
     if torch.is_grad_enabled():
         if not model.require_backward_grad_sync:
             raise RuntimeError(
@@ -82,7 +97,12 @@ def _refuse_unsynchronised_start(model: DistributedDataParallel) -> None:
 
 
 class TransientHook:
-    """A module's hook of any kind that calls `callback`, and does nothing in a copy or a pickle of the module."""
+    """
+    Wraps `callback` for use as a module hook, such as a forward hook, that must not survive copying or pickling.
+
+    In a copy or a pickle of the module, the hook is a built-in function that does nothing. `torch.compile` does not
+    trace the callback.
+    """
 
     def __init__(self, callback: Callable[..., None]) -> None:
         self._callback = torch.compiler.disable(callback)
@@ -91,16 +111,21 @@ class TransientHook:
         self._callback(*arguments)
 
     def __reduce__(self) -> tuple:
-        # A tuple's `__init__` takes any arguments and returns `None`. A pickle of it loads without accelerate.
+        # The copy becomes `().__init__`, which takes any arguments and returns `None`. A pickle of that loads even
+        # without accelerate.
         return getattr, ((), "__init__")
 
 
 def watch_forward(
     model: DistributedDataParallel, name: str, callback: Callable[[DistributedDataParallel], None]
 ) -> None:
-    """Calls `callback` before each of the model's forward passes, in place of an earlier one of that `name`."""
+    """
+    Calls `callback(model)` before each forward pass of `model`. Replaces any callback that was registered under
+    `name`.
+    """
     forward_pre_hooks(model)[f"comm_hook_{name}"] = TransientHook(lambda model, inputs: callback(model))
 
 
 def stop_watching_forward(model: DistributedDataParallel, name: str) -> None:
+    """Removes the callback that `watch_forward` has registered under `name`, if there is one."""
     forward_pre_hooks(model).pop(f"comm_hook_{name}", None)

@@ -1,1 +1,17 @@
-"""Moves bytes and schedules work. It knows nothing of codecs or of how a model is trained."""
+"""
+Moves bytes between ranks, and schedules that work. This package knows nothing of codecs, or of how a model is trained.
+
+A *job* is a generator that starts a collective, yields the collective's handle, and is resumed once the collective has
+finished. It may do that several times. Writing communication as jobs lets several buckets be in flight at once, while
+every rank still starts its collectives in the same order.
+
+Start reading at `executor.py`, which runs jobs, and at `transport.py`, which starts the collectives. The other modules
+are helpers:
+
+- Process groups and machines: `topology.py`, `subgroups.py` and `gloo.py`.
+- Comparing the ranks: `agreement.py` for settings, and `digests.py` for tensors.
+- Working with a GPU without waiting for it: `clock.py`, `buffers.py` and `batched.py`.
+- Telling the user: `stats.py`, `notices.py` and `peer_failures.py`.
+- Saving and exiting: `state_server.py`, `lifetime.py` and `exit_status.py`.
+- Reaching into torch: `optimizers.py`, and the private names in `torch_internals.py` and `recorder_internals.py`.
+"""

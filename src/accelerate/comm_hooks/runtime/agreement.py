@@ -1,4 +1,13 @@
-"""Makes every rank raise if the ranks disagree on something, before a mismatched collective can abort."""
+"""
+Checks that all ranks have the same value, such as their settings, and raises a clear error on every rank if not.
+
+Ranks that disagree would go on to start mismatched collectives, which hang or abort the process without saying why.
+
+1. Each rank builds a record of 1,024 bytes. It holds a hash of the rank's value, a description for people, an optional
+   note, and the release of accelerate. An error on a rank takes the place of that rank's value.
+2. The ranks all-gather the records.
+3. If the releases or the hashes differ, every rank raises, and names which rank has what.
+"""
 
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
@@ -13,10 +22,12 @@ from .torch_internals import check_torch
 
 
 _DIGEST_BYTES = 16
-# Together they take 1,024 bytes in every release, or the all-gather that is to compare releases would abort.
+# With the digest, these parts must add up to 1,024 bytes in every release. Otherwise ranks with different releases
+# would abort in the very all-gather that is meant to report the difference.
 _TEXT_BYTES, _NOTE_BYTES, _RELEASE_BYTES = 912, 32, 64
 _RELEASE_MARK = "accelerate "
-# Found by name, since importing the top package would make this layer depend on all others.
+# The version is looked up by name, because an import of the top package would make this layer depend on all other
+# layers.
 RELEASE: str = resolve_name("accelerate:__version__")
 _Value = TypeVar("_Value")
 
@@ -24,8 +35,15 @@ _Value = TypeVar("_Value")
 def require_torch(
     group: dist.ProcessGroup, device: torch.device, read_names: Callable[[], object] = lambda: None
 ) -> None:
-    """Raises on every rank if any rank's torch lacks a private name that the core or `read_names` reads."""
-    message = "Another rank's torch will not do. {}"
+    """
+    Raises on every rank if the torch of any rank lacks a private name that the hooks need.
+
+    Every rank of `group` must call this function, and it blocks.
+
+    Args:
+        read_names: Reads any further private names that the caller needs, and so raises if one is missing.
+    """
+    message = "Another rank has a version of torch that the communication hooks cannot use. {}"
     require_agreement(lambda: check_torch(read_names), lambda *_: "fine", group, device, message)
 
 
@@ -37,11 +55,16 @@ def require_agreement(
     message: str,
 ) -> _Value:
     """
-    Returns what `read` gives. If it raises on any rank, or the ranks' values differ, every rank raises.
+    Calls `read` on this rank, and returns the result once it is known to be the same on all ranks of `group`.
+
+    Every rank must call this function, and it blocks. If the values differ, every rank raises `ValueError`. If `read`
+    raises on a rank, that rank raises the same error, and the other ranks raise a `ValueError` that quotes it.
 
     Args:
-        describe: Gives a value as text: in full, to compare, or else for people to read.
-        message: The error, with `{}` where it says which rank has what.
+        describe: Turns the value into text. `describe(value, True)` gives the complete text, which the ranks compare.
+            `describe(value, False)` gives the text for the error message.
+        device: The device on which the ranks communicate.
+        message: The text of the error. Its `{}` is replaced by a list of which rank has which value.
     """
     return agree_and_gather(read, describe, group, device, message, lambda value: b"")[0]
 
@@ -55,13 +78,18 @@ def agree_and_gather(
     note: Callable[[_Value], bytes],
 ) -> tuple[_Value, list[bytes]]:
     """
-    As `require_agreement`, but each rank also sends a note in the same all-gather, which saves a round trip.
+    Checks that `read` gives the same value on all ranks, and gathers a few extra bytes from each rank in the same
+    all-gather.
+
+    Every rank must call this function, and it blocks. Every rank raises if the values differ, if `read` raises on any
+    rank, or if the ranks run different releases of accelerate. The other arguments are those of `require_agreement`.
 
     Args:
-        note: Makes this rank's note from the value. The notes may differ, but all must have the same small length.
+        note: Returns this rank's extra bytes, given the value. The notes may differ between ranks, but all must have
+            the same length, of at most 32 bytes. Sending them along saves a round trip.
 
     Returns:
-        The value, and each rank's note.
+        The value, and the list of all ranks' notes.
     """
     failure, own_note = None, b""
     try:
@@ -91,16 +119,22 @@ def agree_and_gather(
 
 
 def _release_in(record: bytes) -> str:
-    """Names the accelerate that has sent `record`."""
+    """Returns which release of accelerate has sent the gathered `record`, in words for an error message."""
     ending = record[-_RELEASE_BYTES:].decode(errors="replace")
     if ending.startswith(_RELEASE_MARK):
         return ending.strip()
-    # Earlier releases pad their text with spaces. Stock sends no record: its DDP is counting parameters by now.
+    # A release without the mark ends its record with spaces. Stock accelerate sends no record at all: what has arrived
+    # from such a rank is DDP's own all-gather of the number of parameters.
     return "an earlier release of this fork" if ending.isspace() else "stock accelerate, or DDP without accelerate"
 
 
 def _who_has_what(identities: Sequence[Hashable], texts: Sequence[str]) -> str:
-    """As in "rank 0, rank 1: int4; rank 2: int8". Both arguments are by rank, and equal identities share a text."""
+    """
+    Returns a text that says which ranks have which value, such as "rank 0, rank 1: int4; rank 2: int8".
+
+    Rank `r` has the value `identities[r]`, which `texts[r]` describes. Ranks with equal values are listed together, up
+    to eight of them.
+    """
     ranks: dict[Hashable, list[int]] = {}
     for rank, identity in enumerate(identities):
         ranks.setdefault(identity, []).append(rank)

@@ -1,6 +1,8 @@
 """
-Operations on lists of tensors, in a few launches on a device. They use torch's `_foreach_` operators, which are
-private by name but are what its optimizers run on. A CPU loops instead, with the functions that are fastest there.
+Operations on lists of tensors that take only a few kernel launches on a GPU, however long the list is.
+
+They use torch's `_foreach_` operators. Those are private by name, but torch's own optimizers run on them. Where a
+plain loop is faster on a CPU, a function uses that loop there.
 """
 
 import math
@@ -20,10 +22,12 @@ _Item = TypeVar("_Item")
 
 def _alike(*lists: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], ...]]:
     """
-    Splits one list, or two parallel lists, by type and device, and leaves out empty tensors.
+    Groups one list of tensors, or several parallel lists, by device and type. Empty tensors are left out.
 
-    A `_foreach_` operator would take a launch for each tensor of a mixed list. The lists can be long, so this function
-    keeps its loops over tensors inside `map` and `compress`.
+    Yields one tuple for each group, which holds the group's part of each list.
+
+    A `_foreach_` operator on a list of mixed types would take a launch for each tensor. The lists can be long, so this
+    function loops over tensors with `map` and `compress` where it can, which are faster than Python's loops.
     """
     kinds = list(zip(*(map(_DEVICE_AND_TYPE, each) for each in lists), strict=True))
     has_values, distinct = list(map(Tensor.numel, lists[0])), dict.fromkeys(kinds)
@@ -34,7 +38,15 @@ def _alike(*lists: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], ...]]:
 
 
 def in_chunks(items: Iterable[_Item], tensor_of: Callable[[_Item], Tensor], cpu_bytes: int) -> Iterator[list[_Item]]:
-    """Runs of one type and device, small enough that one is on the wire while the next is worked on."""
+    """
+    Splits `items`, in order, into lists whose tensors have one type and device and are of limited total size.
+
+    The chunks are small enough that one chunk can be sent while the next is being computed. A chunk ends with the item
+    that brings it to `cpu_bytes` on a CPU, or to 64 MiB on other devices.
+
+    Args:
+        tensor_of: Returns an item's tensor.
+    """
     for _, alike in groupby(items, lambda item: (tensor_of(item).dtype, tensor_of(item).device)):
         chunk, size = [], 0
         for item in alike:
@@ -48,29 +60,39 @@ def in_chunks(items: Iterable[_Item], tensor_of: Callable[[_Item], Tensor], cpu_
 
 
 def write_change(out: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    """Writes `new - old`, computed in the type of `out`. A value that has stayed gives zero, even if infinite."""
+    """
+    Writes `new - old` into `out`, computed in the type of `out`, and returns `out`.
+
+    Wherever `new` equals `old` the result is zero, even for an infinite value, whose difference would be NaN.
+    """
     change = torch.sub(new, old, out=out) if new.dtype == out.dtype else out.copy_(new).sub_(old)
-    # On a CPU, the mask takes several times as long as the check that it is not needed.
+    # On a CPU, masking takes several times as long as checking that all is finite, so the check comes first.
     return change if change.is_cpu and math.isfinite(change.sum()) else change.masked_fill_(new == old, 0)
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies each of `sources` into the tensor at the same position of `targets`."""
     for group in _alike(targets, sources):
         torch._foreach_copy_(group[0], group[1])
 
 
 def add_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Adds each of `sources`, in place, to the tensor at the same position of `targets`."""
     for group in _alike(targets, sources):
         torch._foreach_add_(group[0], group[1])
 
 
 def sums_of(firsts: Sequence[Tensor], seconds: Sequence[Tensor], factor: int = 1) -> Sequence[Tensor]:
-    """Returns `first + factor * second` for each pair. All tensors must have one type and device."""
+    """Returns the new tensors `firsts[i] + factor * seconds[i]`. All tensors must have the same type and device."""
     return torch._foreach_add(list(firsts), list(seconds), alpha=factor)
 
 
 def without_infinities(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Returns copies that are clamped to the finite range. All tensors must have one type and device."""
+    """
+    Returns copies of `tensors` in which each infinity is replaced by the largest finite value of the same sign.
+
+    All tensors must have the same type and device.
+    """
     largest = torch.finfo(tensors[0].dtype).max
     torch._foreach_clamp_max_(copies := torch._foreach_clamp_min(list(tensors), -largest), largest)
     return copies
@@ -82,19 +104,27 @@ def zero_each(tensors: Sequence[Tensor]) -> None:
 
 
 def scale_each(tensors: Sequence[Tensor], factor: Tensor) -> None:
-    """Multiplies each tensor in place by `factor`, a tensor of one value."""
+    """Multiplies each tensor in place by the same `factor`, which is a tensor with a single value."""
     for (group,) in _alike(tensors):
         # With a factor of another type, CUDA takes a launch for each tensor.
         torch._foreach_mul_(group, factor.to(group[0].device, group[0].dtype))
 
 
 def multiply_each(tensors: Sequence[Tensor], factors: Tensor) -> None:
-    """Multiplies tensors of one device by a factor each. No kernel does that for a list, so it takes a launch each."""
+    """
+    Multiplies each `tensors[i]` in place by `factors[i]`. All tensors must be on the same device.
+
+    torch has no fused kernel for this, so it takes one launch for each tensor.
+    """
     torch._foreach_mul_(list(tensors), factors.unbind())
 
 
 def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
-    """The norms of dense, real tensors that are not empty, in one tensor of float32 or wider."""
+    """
+    Returns a vector with the norm of each tensor, of the given `order`, computed in float32 or wider.
+
+    The tensors must be dense, real and not empty. The result is on the first tensor's device.
+    """
     found: dict[int, Tensor] = {}
     for (group,) in _alike(tensors):
         dtype = torch.promote_types(group[0].dtype, torch.float32)
@@ -103,16 +133,21 @@ def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
 
 
 def sums_of_magnitudes(tensors: Sequence[Tensor]) -> Tensor:
-    """The L1 norms of vectors of one type, as `norms` gives them."""
+    """
+    Returns a vector with the L1 norm of each tensor, in float32 or wider. The tensors must be vectors of one type.
+    """
     if not tensors[0].is_cpu:
         return norms(tensors, 1)
-    # Fresh memory for each would cost more than the sums.
+    # One scratch buffer serves all vectors, because allocating memory for each would cost more than the sums.
     scratch, wide = torch.empty_like(max(tensors, key=len)), torch.promote_types(tensors[0].dtype, torch.float32)
     return torch.stack([torch.abs(each, out=scratch[: len(each)]).sum(dtype=wide) for each in tensors])
 
 
 def peaks(tensors: Sequence[Tensor]) -> Tensor:
-    """The largest magnitude in each, or NaN. None may be empty."""
+    """
+    Returns a vector with the largest magnitude in each tensor, or NaN for a tensor that holds NaN. No tensor may be
+    empty.
+    """
     if not tensors[0].is_cpu:
         return norms(tensors, math.inf)
     extremes = torch.stack([extreme for each in tensors for extreme in torch.aminmax(each)])

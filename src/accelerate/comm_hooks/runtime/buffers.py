@@ -1,4 +1,4 @@
-"""Lends out the memory that collectives send from and receive into."""
+"""Lends out the temporary memory that collectives send from and receive into, and reuses that memory on a GPU."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,22 +11,24 @@ from torch import Tensor
 from .clock import current_stream, is_capturing
 
 
-# NCCL copies 16 bytes at once if both ends start on a multiple of this, and otherwise a value at a time.
+# NCCL copies 16 bytes at a time if both the source and the destination start at a multiple of 16 bytes. Otherwise it
+# copies one value at a time, which is slower.
 ALIGNMENT = 16
 
 
 def aligned(size: int) -> int:
+    """Returns `size` rounded up to a multiple of `ALIGNMENT`."""
     return size + -size % ALIGNMENT
 
 
 class View(NamedTuple):
     """
-    Describes one view of a buffer.
+    Describes a range of a byte buffer, and the shape and type in which to view that range.
 
     Args:
-        start: The view's first byte.
-        size: The view's length in bytes.
-        rows: If not 0, the view is a matrix with this many rows. Otherwise it is a vector.
+        start: The index of the range's first byte.
+        size: The range's length in bytes.
+        rows: If this is not 0, the view is a matrix with this many rows. Otherwise the view is a vector.
     """
 
     start: int
@@ -35,6 +37,7 @@ class View(NamedTuple):
     dtype: torch.dtype = torch.uint8
 
     def of(self, memory: Tensor) -> Tensor:
+        """Returns the described view of `memory`, which is a vector of `uint8`."""
         vector = memory[self.start : self.start + self.size]
         vector = vector if self.dtype == torch.uint8 else vector.view(self.dtype)
         return vector.view(self.rows, vector.numel() // self.rows) if self.rows else vector
@@ -42,20 +45,29 @@ class View(NamedTuple):
 
 class Request:
     """
-    The views that one exchange needs of a buffer. The exchange makes its request once, and borrows with it each step.
+    Describes the buffer that one exchange needs, as a list of views of that buffer. Pass it to `Buffers.borrow`.
+
+    Make a request once and reuse it in each step, because the views are cached for each request object.
 
     Args:
-        role: Requests of one role share buffers. Separate roles keep a small request from holding a large buffer.
+        role: Names a pool of buffers. Only requests with the same role share buffers, which keeps a small request from
+            occupying a large buffer.
+
+    Attributes:
+        size: The number of bytes that the buffer must have to hold all views.
     """
 
     def __init__(self, role: str, *views: View) -> None:
         self.role, self.views, self.size = role, views, max(view.start + view.size for view in views)
 
     def of(self, memory: Tensor) -> tuple[Tensor, ...]:
+        """Returns the requested views of `memory`, a vector of at least `size` bytes, in the order of `views`."""
         return tuple(view.of(memory) for view in self.views)
 
 
 class _Buffer:
+    """One block of a GPU's memory, with a cache of the views that requests have made of it."""
+
     def __init__(self, memory: Tensor) -> None:
         self.size = memory.numel()
         # Making a view takes the host as long as a launch does, and every step asks for the same views.
@@ -63,17 +75,20 @@ class _Buffer:
 
 
 def _keep() -> None:
-    """Stands for giving back memory that is simply freed."""
+    """
+    Does nothing. `borrow` returns this as the give-back function for memory that is not pooled, and is freed as usual.
+    """
 
 
 class Buffers:
     """
-    Reuses a GPU's buffers from step to step.
+    A pool of GPU buffers for messages, which are reused from step to step.
 
-    torch's allocator would not do. A backend may call `recordStream` on a tensor, and the allocator then does not
-    reuse the tensor's memory until the GPU has caught up. A host that ran ahead would take new memory for every job.
+    torch's caching allocator is not enough. A backend may call `recordStream` on a tensor, and the allocator then does
+    not reuse the tensor's memory until the GPU has caught up. A host that runs ahead of the GPU would allocate new
+    memory for every message.
 
-    A buffer is reused only on the stream that first used it, so the stream orders all uses of the buffer.
+    A buffer is reused only on the stream that first used it, so the stream's order keeps two uses from overlapping.
     """
 
     def __init__(self) -> None:
@@ -81,9 +96,11 @@ class Buffers:
 
     def borrow(self, request: Request, like: Tensor) -> tuple[tuple[Tensor, ...], Callable[[], None]]:
         """
-        Returns the requested views of a buffer on the device of `like`, and a function that gives the buffer back.
+        Returns the views that `request` describes, on the device of the tensor `like`, and a function that gives their
+        buffer back.
 
-        Call that function only after waiting for every collective that uses the views.
+        The memory is not initialized. Call the function only after waiting for every collective that uses the views.
+        On a CPU, and while a CUDA graph is captured, each call allocates new memory.
         """
         # A CUDA graph's memory must come from the graph's own pool.
         if like.is_cpu or is_capturing(device := like.device):

@@ -1,4 +1,25 @@
-"""Runs collectives while backward goes on, in an order that is the same on every rank."""
+"""
+Runs communication while the backward pass goes on, in an order that is the same on every rank.
+
+Communication is written as *jobs*. A job is a generator that yields each collective that it starts:
+
+```python
+def job():
+    encode(values, message)
+    yield transport.all_reduce(message)  # Resumed once the all-reduce has finished.
+    decode(message, values)
+```
+
+`Schedule` overlaps jobs in *rounds*. Each new job causes one round:
+
+1. The new job runs until it has started its first collective.
+2. Each earlier job, oldest first, waits for its pending collective, and then runs until it has started another or has
+   ended.
+
+The order of the collectives therefore depends only on the order of the jobs, and never on timing. Callbacks on futures
+would not give that guarantee. `run_overlapped` runs jobs on the calling thread, and `Executor` runs them on a worker
+thread or a side stream.
+"""
 
 import queue
 import threading
@@ -17,13 +38,17 @@ _Result = TypeVar("_Result")
 
 
 class Work(Protocol):
-    """A collective that has been started."""
+    """The handle of a collective that has been started, such as a `torch.distributed.Work`."""
 
     def wait(self) -> object: ...
 
 
 class Works(list[Work]):
-    """Several operations, or none, waited for as one."""
+    """
+    A list of started collectives that acts as one handle: `wait` waits for them all.
+
+    A job can yield an empty `Works` to pause without waiting for anything.
+    """
 
     def wait(self) -> None:
         for work in self:
@@ -36,15 +61,23 @@ Job = Iterator[Work]
 
 class Schedule:
     """
-    Pipelines jobs: each new job starts, and then every earlier job advances by one collective. So a bucket is encoded
-    while others are on the wire, few are in flight at once, and the order never depends on timing.
+    Overlaps jobs, which are generators that yield each collective that they start.
+
+    Whenever a job is added, it starts its first collective, and every earlier job then advances by one collective. So
+    one bucket is encoded while others are being sent, and few buckets are in flight at once. The order of the
+    collectives never depends on timing, so it is the same on every rank.
     """
 
     def __init__(self) -> None:
         self._running: list[tuple[Job, Work]] = []
 
     def add(self, job: Job) -> Job:
-        """Starts `job`, and advances the earlier jobs. It yields the collectives that the caller must wait for."""
+        """
+        Runs `job` up to its first collective, and then advances each earlier job by one collective.
+
+        This is a generator. It yields the pending collective of each earlier job, and the caller must wait for that
+        collective before it continues the iteration.
+        """
         earlier, self._running = self._running, []
         first = next(job, None)
         for other, work in earlier:
@@ -55,13 +88,22 @@ class Schedule:
             self._running.append((job, first))
 
     def drain(self) -> Job:
-        """Advances all jobs to their end."""
+        """
+        Advances all jobs until they have ended. Yields each collective that the caller must wait for before it
+        continues.
+        """
         while self._running:
             yield from self.add(iter(()))
 
 
 def with_deferred_wait(job: Generator[Work, None, _Result]) -> Generator[Work, None, _Result]:
-    """Waits for the job's transfer one round later, when the next job's is queued. The slow link then never idles."""
+    """
+    Wraps `job`, a generator of collectives, so that its first collective is waited for one round of the `Schedule`
+    later.
+
+    The collective starts at once, as usual. By the time it is waited for, the next job has queued its own transfer, so
+    a slow link does not go idle in between. Returns what `job` returns.
+    """
     work = next(job)
     yield Works()
     yield work
@@ -69,17 +111,27 @@ def with_deferred_wait(job: Generator[Work, None, _Result]) -> Generator[Work, N
 
 
 def as_one_job(jobs: Iterable[Job]) -> Job:
-    """Runs `jobs`, overlapped as by `Schedule`, and ends with the last of them."""
+    """
+    Combines `jobs`, which are generators of collectives, into a single such generator that ends when all of them have
+    ended.
+
+    The jobs overlap each other as under a `Schedule`. Use this when some code must run after a group of jobs.
+    """
     schedule = Schedule()
     for job in jobs:
         yield from schedule.add(job)
-    # Lets the next job start its transfer before this one's is waited for, so that the link never idles.
+    # Pausing for a round lets the caller's next job start its transfer before the last transfers here are waited for,
+    # so that the link does not go idle.
     yield Works()
     yield from schedule.drain()
 
 
 def run_overlapped(jobs: Iterable[Job]) -> None:
-    """Runs `jobs` to their end on the calling thread, overlapped as by `Schedule`."""
+    """
+    Runs `jobs`, which are generators of collectives, on the calling thread, and returns when all have ended.
+
+    The jobs overlap each other as under a `Schedule`.
+    """
     schedule = Schedule()
     for job in jobs:
         wait_for_each(schedule.add(job))
@@ -87,7 +139,9 @@ def run_overlapped(jobs: Iterable[Job]) -> None:
 
 
 def wait_for_each(works: Iterable[Work]) -> None:
-    """Waits for each collective in turn. If `works` is a job, that runs the job to its end."""
+    """
+    Calls `wait` on each collective that `works` yields, in turn. If `works` is a job, this runs the job to its end.
+    """
     is_profiled = is_profiling()
     for work in works:
         if is_profiled:
@@ -99,12 +153,17 @@ def wait_for_each(works: Iterable[Work]) -> None:
 
 class Executor:
     """
-    Runs tasks first in, first out. On gloo, waiting for a collective blocks the host, so a worker thread runs them.
-    On NCCL it only orders streams, so the calling thread does.
+    Runs tasks one after the other, in the order of their submission, without holding up the backward pass.
+
+    A task is a generator that yields collectives, and the executor waits for each of them. On gloo, such a wait blocks
+    the host, so a worker thread runs the tasks. On NCCL, a wait only makes one stream wait for another, so the calling
+    thread runs the tasks.
 
     Args:
-        stream: A side stream for the tasks' kernels, or `None`.
-        on_failure: Called with the first error, and again in place of each later task.
+        stream: A side stream for the tasks' kernels, or `None` to use the current stream.
+        threaded: Whether to start a worker thread.
+        on_failure: Called with the error if a task raises. Later tasks are not run: this function is called with the
+            same error in place of each.
     """
 
     def __init__(
@@ -125,9 +184,13 @@ class Executor:
 
     def submit(self, task: Job, submitted: Timestamp, on_this_thread: bool) -> None:
         """
-        Queues `task`, to start once the device has reached `submitted`.
+        Queues `task` for the worker thread, or runs `task` now if there is no worker thread.
 
-        `on_this_thread` is for the profiler, which sees no other thread. It may change only while no task is open.
+        Args:
+            submitted: The point on the caller's stream at which the task's inputs are ready. The side stream waits for
+                that point.
+            on_this_thread: Whether to run the task now even if there is a worker thread. That is for the torch
+                profiler, which sees no other thread. Change this value only when all earlier tasks have ended.
         """
         if self._worker and not on_this_thread:
             self._queue.put((task, submitted))
@@ -135,15 +198,21 @@ class Executor:
             self._run(task, submitted)
 
     def _work(self) -> None:
-        # A new thread takes on the process's thread count only at a call such as this.
+        """Runs queued tasks until `close` is called. This is the worker thread's main function."""
+        # torch applies the process's number of intra-op threads to a new thread only at a call such as this one.
         torch.get_num_threads()
         torch.set_grad_enabled(False)
         adopt_device(self._device)
         while (item := self._queue.get()) is not None:
             self._run(*item)
+            # Otherwise this thread would keep the task's objects alive while it waits for the next task.
             del item
 
     def _run(self, task: Job, submitted: Timestamp) -> None:
+        """
+        Runs `task` on the side stream, if there is one. Calls `on_failure` if this task raises or an earlier task has
+        raised.
+        """
         on_stream = _UNCHANGED
         if self._stream is not None and submitted.event is not None:
             self._stream.wait_event(submitted.event)
@@ -158,7 +227,11 @@ class Executor:
                 self._on_failure(self._error)
 
     def _run_untracked(self, task: Job) -> None:
-        """Runs `task` without autograd and autocast. Both are usually off already, and entering a context is slow."""
+        """
+        Runs `task` to its end, with autograd and autocast turned off.
+
+        Both are usually off already, and entering their contexts is slow, so the contexts are entered only if needed.
+        """
         if torch.is_grad_enabled() or torch.is_autocast_enabled(self._device_type):
             with torch.no_grad(), torch.autocast(self._device_type, enabled=False):
                 wait_for_each(task)
@@ -166,7 +239,8 @@ class Executor:
             wait_for_each(task)
 
     def close(self) -> None:
+        """Lets the worker thread finish the queued tasks, and waits until the thread has ended."""
         self._queue.put(None)
-        # The garbage collector may close us from the worker itself.
+        # The garbage collector may call this method on the worker thread, which cannot join itself.
         if self._worker and self._worker is not threading.current_thread():
             self._worker.join()

@@ -8,12 +8,18 @@ import sys
 
 
 def last_error() -> BaseException | None:
-    """Returns the last exception that the interpreter has printed as uncaught."""
+    """Returns the last exception that the interpreter has printed as uncaught, or `None`."""
     return getattr(sys, "last_value", None)
 
 
 def is_failing(earlier: BaseException | None) -> bool:
-    """Returns whether an exception is ending the process. `earlier` is a `last_error` that a notebook has survived."""
+    """
+    Returns whether an uncaught exception is ending the process. Call this function from an exit handler.
+
+    Args:
+        earlier: What `last_error` returned when the handler was registered. That exception is ignored, because the
+            process has survived it, as a notebook does.
+    """
     # Under `multiprocessing`, exit handlers run while the exception is being handled.
     error = sys.exc_info()[1] or last_error()
     return error not in (None, earlier) and not (isinstance(error, SystemExit) and not error.code)

@@ -1,4 +1,9 @@
-"""Opens and breaks off the private gloo groups that worker threads communicate on."""
+"""
+Opens and aborts private gloo process groups.
+
+A background thread needs a group of its own. On a shared group, the order of its collectives and those of the training
+thread would differ between ranks.
+"""
 
 import os
 from collections.abc import Iterable
@@ -13,26 +18,32 @@ from .lifetime import let_gloo_finish_at_exit
 from .torch_internals import backends_of, group_store, group_timeout
 
 
-# A tag that nothing is ever sent under.
+# No message is ever sent with this tag, so a receive with this tag can only time out or fail.
 SILENT_TAG = 2**30
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 def is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
-    """Whether gloo is what `group` uses for tensors on `device`. One from `open_gloo` is a bare backend."""
-    return not isinstance(group, dist.ProcessGroup) or f"{device.type}:gloo" in dist.get_backend_config(group).split(
-        ","
-    )
+    """Returns whether `group` uses gloo for tensors on `device`."""
+    # `open_gloo` returns a bare gloo backend, which is no instance of `ProcessGroup`.
+    if not isinstance(group, dist.ProcessGroup):
+        return True
+    return f"{device.type}:gloo" in dist.get_backend_config(group).split(",")
 
 
 def gloo_interface() -> str | None:
-    """The network interface that gloo has been given, unless that is loopback, which joins no machines."""
+    """
+    Returns the network interface that `GLOO_SOCKET_IFNAME` names, or `None` if the variable is unset or names
+    loopback.
+    """
     name = os.environ.get(INTERFACE_VARIABLE, "")
     return None if name in ("", "lo", "lo0") else name
 
 
 def describe_interface(group: dist.ProcessGroup, device: torch.device) -> str:
-    """A sentence for the start-up line, or no text if there is no interface to name."""
+    """
+    Returns a sentence for the start-up line that names gloo's network interface, or "" if none but loopback is set.
+    """
     if (name := gloo_interface()) is None:
         return ""
     if is_gloo(group, device):
@@ -41,40 +52,66 @@ def describe_interface(group: dist.ProcessGroup, device: torch.device) -> str:
 
 
 def shared_name(group: dist.ProcessGroup, device: torch.device) -> str:
-    """A name that the ranks agree on, and that no earlier group or restart has left in the store."""
+    """
+    Returns a new random name that is the same on all ranks of `group`, to use as a prefix for keys in the store.
+
+    The name is random so that it cannot clash with keys that an earlier group or an earlier start of the job has left
+    there. Every rank must call this function, and it blocks.
+    """
     token = torch.tensor(list(os.urandom(8)), dtype=torch.uint8, device=device)
     group.broadcast(token, 0).wait()
     return f"comm_hooks/{bytes(token.tolist()).hex()}"
 
 
 def wait_for_all(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Ends the opening of a group. A rank that dropped it at once would break a slower one's connections."""
+    """
+    Blocks the host until every rank of `group` has called this function.
+
+    Call it after opening a new process group. A fast rank that dropped the new group at once would break the
+    connections that a slower rank is still making.
+    """
     group.allreduce([token := torch.zeros(1, device=device)]).wait()
     token.item()
 
 
 def open_gloo(group: dist.ProcessGroup, device: torch.device, name: str) -> dist.ProcessGroup:
     """
-    A gloo group of the same ranks and timeout. Unlike one from `new_group`, it needs no outside rank to take part,
-    outlives `destroy_process_group`, and closes when it is dropped.
+    Opens a new gloo group with the same ranks and timeout as `group`. Every rank of `group` must call this function.
+
+    Unlike with `dist.new_group`, ranks outside `group` take no part. torch does not track the new group: it outlives
+    `destroy_process_group`, and closes when its last reference is dropped.
+
+    Args:
+        device: A device on which `group` can communicate.
+        name: A prefix for the new group's keys in the store, from `shared_name`.
     """
     let_gloo_finish_at_exit(has_private_group=True)
     store = dist.PrefixStore(name, group_store(group))
     gloo = dist.ProcessGroupGloo(store, group.rank(), group.size(), group_timeout(group, device))
     wait_for_all(group, device)
-    # It has the methods of a process group that we call.
+    # A bare backend has all the methods of a process group that this package calls.
     return cast(dist.ProcessGroup, gloo)
 
 
 def hang_up(gloo: dist.ProcessGroup) -> None:
-    """Fails every pending operation, here and on the peers. gloo has no abort, but does this when a wait times out."""
+    """
+    Closes the connections of the gloo group `gloo`, which makes its pending operations fail on this rank and on the
+    others.
+
+    gloo has no abort, but it closes its connections when a wait times out. So this function waits one millisecond for
+    a message that never comes.
+    """
     for peer in set(range(gloo.size())) - {gloo.rank()}:
         with suppress(RuntimeError):
             gloo.recv([torch.empty(1, device="cpu")], peer, SILENT_TAG).wait(timedelta(milliseconds=1))
 
 
 def hang_up_where_gloo(groups: Iterable[dist.ProcessGroup]) -> None:
-    """As `hang_up`, for groups of any backend."""
+    """
+    Closes the connections of the gloo backend of each of `groups`, so that ranks which wait for this rank fail.
+
+    Other backends, such as NCCL, are left alone.
+    """
     for backend in (each for group in groups for device, each in backends_of(group).items() if device.type == "cpu"):
         if isinstance(backend, dist.ProcessGroupGloo):
             hang_up(backend)

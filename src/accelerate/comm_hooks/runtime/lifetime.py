@@ -1,4 +1,4 @@
-"""Closes things when their owner is collected, or when the process ends."""
+"""Runs clean-up code when an object is garbage-collected, or when the process exits."""
 
 import multiprocessing.util
 import time
@@ -12,24 +12,35 @@ from .torch_internals import all_groups
 
 
 def at_exit(callback: Callable[[], None], priority: int) -> multiprocessing.util.Finalize:
-    """Runs `callback` at exit, higher priorities first. Unlike `atexit`, it works in a forked rank too."""
+    """
+    Registers `callback` to run when the process exits, and returns an object that can run or cancel the callback
+    earlier.
+
+    Callbacks with a higher `priority` run first. Unlike `atexit`, this also works in a rank that `multiprocessing` has
+    forked.
+    """
     return multiprocessing.util.Finalize(None, callback, exitpriority=priority)
 
 
 def close_with(owner: object, close: Callable[[], None]) -> Callable[[], object]:
     """
-    Calls `close` once: when the returned function is called, when `owner` is collected, or at exit, before any rank
-    lingers for its peers.
+    Arranges for `close` to be called exactly once, and returns a function that calls it early.
+
+    Otherwise `close` is called when `owner` is garbage-collected, or at exit. At exit it runs before a `StateServer`
+    starts to wait for the other ranks.
     """
     return weakref.finalize(owner, at_exit(close, priority=1))
 
 
 class _PauseAtExit:
+    """Sleeps for 50 ms at exit if the process has used gloo. `let_gloo_finish_at_exit` explains why."""
+
     def __init__(self) -> None:
         self.is_needed = False
         at_exit(self._run, priority=-1)
 
     def look_for_gloo(self) -> None:
+        """Makes the pause necessary if any of torch's current process groups uses gloo."""
         self.is_needed |= any("gloo" in dist.get_backend_config(group) for group in all_groups())
 
     def _run(self) -> None:
@@ -43,9 +54,16 @@ _pause_at_exit = cache(_PauseAtExit)
 
 def let_gloo_finish_at_exit(has_private_group: bool = False) -> None:
     """
-    Pauses at exit if a gloo group exists now or then, so that its threads can free the tensors of the last collective.
-    That takes the GIL, and a thread that asks for it once Python is shutting down aborts the process. torch has no way
-    to wait for them.
+    Makes the process sleep for 50 ms at exit, if a gloo group exists now or at exit. This prevents a crash during
+    shutdown.
+
+    gloo's threads free the tensors of the last collective in the background, for which they need the GIL. A thread
+    that asks for the GIL while Python is shutting down aborts the process, and torch offers no way to wait for those
+    threads.
+
+    Args:
+        has_private_group: Whether the caller opens a gloo group that torch does not list, and that this function
+            therefore cannot find.
     """
     _pause_at_exit().is_needed |= has_private_group
     _pause_at_exit().look_for_gloo()

@@ -1,4 +1,6 @@
-"""Lists an optimizer's parameters, and tells when any torch optimizer steps, prepared or not."""
+"""
+Lists an optimizer's parameters, and notifies listeners when any torch optimizer steps, whether or not it was prepared.
+"""
 
 import weakref
 from functools import cache
@@ -11,24 +13,37 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """The parameters of all groups, in the order in which a state dict numbers them."""
+    """
+    Returns the parameters of all the optimizer's parameter groups, in the order in which its state dict numbers them.
+    """
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class StepListener(Protocol):
+    """An object that is called before and after each step of any optimizer, with the optimizer's parameters."""
+
     def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None: ...
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None: ...
 
 
 def listen_to_steps(listener: StepListener) -> None:
-    """Calls `listener` around each step of any optimizer, for as long as something else holds it."""
+    """
+    Calls the listener's `before_step` and `after_step` around each step of every torch optimizer in this process.
+
+    The listener is held by a weak reference, so the calls stop once nothing else refers to it.
+    """
     _listeners().add(listener)
 
 
 @cache
 def _listeners() -> weakref.WeakSet[StepListener]:
-    """Adds torch's hooks, which then stay: a collection could remove one while torch iterates."""
+    """
+    Returns the process's set of step listeners. The first call registers the global optimizer hooks that call them.
+
+    Those hooks are never removed. Removing a hook when its listener is garbage-collected could change torch's
+    dictionary of hooks while torch iterates over it.
+    """
     listeners: weakref.WeakSet[StepListener] = weakref.WeakSet()
 
     def before(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:

@@ -1,4 +1,7 @@
-"""Tells an error that another rank has caused from one of this rank's own, and lets a feature name that rank."""
+"""
+Words the error for a failed exchange: says whether this rank or another rank is the cause, and which rank if that is
+known.
+"""
 
 import re
 from collections.abc import Callable
@@ -8,12 +11,16 @@ import torch.distributed as dist
 
 # gloo's errors have no class of their own, but they name the source file that raised them.
 _FROM_BACKEND = re.compile(r"gloo/transport|NCCL (error|communicator)")
-# Each is told of every failed exchange, and returns an indented line for each rank that is missing, or no text.
+# Functions that a feature registers to name the missing ranks. Each is called with the error of a failed exchange. It
+# returns an indented line for each missing rank, or an empty string.
 explainers: list[Callable[[BaseException], str]] = []
 
 
 def is_caused_by_peer(error: BaseException) -> bool:
-    """Whether the backend has raised `error` because another rank has gone, or has not arrived in time."""
+    """
+    Returns whether `error` comes from the distributed backend, which usually means that another rank has died or is
+    late.
+    """
     return isinstance(error, dist.DistError) or (
         isinstance(error, RuntimeError) and _FROM_BACKEND.search(str(error)) is not None
     )
@@ -21,9 +28,11 @@ def is_caused_by_peer(error: BaseException) -> bool:
 
 def describe_failure(what: str, rank: int, error: BaseException, asks_peers: bool) -> str:
     """
-    The message for an `error` that `rank` has met in `what`.
+    Returns the message to show for `error`, which says whether this rank or another rank has caused the failure.
 
     Args:
+        what: Names what has failed, such as "The int4 communication hook".
+        rank: This rank.
         asks_peers: Whether to find out which ranks are missing, which can take some seconds.
     """
     missing = "".join(explain(error) for explain in explainers) if asks_peers else ""

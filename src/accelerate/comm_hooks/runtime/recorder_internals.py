@@ -1,4 +1,4 @@
-"""Reads torch's flight recorder, which lists the collectives that this rank has started."""
+"""Reads torch's flight recorder, a private log of the collectives that this rank has started."""
 
 import json
 from collections.abc import Callable
@@ -11,12 +11,18 @@ import torch
 from .torch_internals import all_groups, backends_of
 
 
-# A test holds this list to the code below. This module does without any name that a release of torch lacks.
+# The private names that this module uses. A test checks this list against the code below. The names are optional: the
+# module skips any that a version of torch lacks.
 _OPTIONAL_NAMES = attrgetter("_C._distributed_c10d._dump_fr_trace_json", "_C._distributed_c10d._dump_nccl_trace_json")
 
 
 def _recorders() -> list[Callable[[bool, bool], bytes]]:
-    """gloo and the old NCCL backend have one recorder each. From torch 2.16 on, any other is found by its name."""
+    """
+    Returns a function for each available flight recorder, which dumps that recorder as JSON.
+
+    gloo and the older NCCL backend each have a recorder with its own function. From torch 2.16 on, the recorder of any
+    other backend is selected by the backend's name.
+    """
     c10d, found = torch._C._distributed_c10d, []
     with suppress(AttributeError):
         found.append(c10d._dump_nccl_trace_json)  # type: ignore[attr-defined]
@@ -27,20 +33,21 @@ def _recorders() -> list[Callable[[bool, bool], bytes]]:
     return found
 
 
-def has_unfinished_collective(is_sure: bool) -> bool:
+def has_unfinished_collective(thorough: bool) -> bool:
     """
-    Whether this rank has started a collective that has not finished.
+    Returns whether torch's flight recorder shows a collective that this rank has started and that has not finished.
 
     Args:
-        is_sure: Whether to read the list of collectives, which takes torch 2.13 some 50 ms. Otherwise only two
-            counters are compared, and they also differ if gloo's last two collectives finished out of order.
+        thorough: Whether to confirm the answer in the full list of collectives, which takes about 50 ms on torch 2.13.
+            Otherwise only the numbers of the last started and the last completed collective are compared. That can
+            wrongly give `True`, if gloo's last two collectives have finished out of order.
     """
     for dump in _recorders():
-        # Older releases take no `backend`.
+        # On older versions of torch, the dump function takes no argument `backend`, and raises.
         with suppress(TypeError, RuntimeError):
             groups = json.loads(dump(False, True)).get("pg_status", {}).values()
             if any(each["last_enqueued_collective"] != each["last_completed_collective"] for each in groups):
-                if not is_sure:
+                if not thorough:
                     return True
                 entries = json.loads(dump(True, True)).get("entries", ())
                 if any(not entry["retired"] and not entry["is_p2p"] for entry in entries):

@@ -1,8 +1,23 @@
 """
-Lets one rank fetch state that is spread over all ranks, while the others do something else.
+Lets one rank fetch state that is spread over all ranks, while the other ranks do something else.
 
-Trainer calls `optimizer.state_dict()` on the main rank alone, so a collective there would hang. Instead the caller
-posts a request in the store, and a thread on each peer answers it over a gloo group of its own.
+Trainer calls `optimizer.state_dict()` on the main rank alone, so a collective in that call would hang. Instead, each
+rank runs a `StateServer` with a background thread:
+
+1. The rank that saves posts a request in the process group's key-value store. The request names the *version* of the
+   state, which is the number of updates so far.
+2. Each other rank's thread polls the store and finds the request. It waits until its own rank has reached that
+   version, and copies its rank's part of the state to the CPU.
+3. The thread sends the copy to the rank that saves, over a gloo group that only the servers use.
+4. At exit, a rank keeps answering until all ranks are done, because the last save may come after the other ranks have
+   left the script.
+
+The servers use these keys in the store:
+
+- `requests` counts the requests, and `request/<number>` holds each request.
+- `released` counts the ranks that will ask for nothing more, and `left` counts those that have then stopped serving.
+- `exiting` is set once a rank is at its exit and stays only to serve.
+- `stuck` is set by a rank that seems to wait for such a rank in a collective. The exiting ranks then stop serving.
 """
 
 import io
@@ -19,7 +34,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from .clock import Timestamp, adopt_device, has_streams, is_supported
+from .clock import Timestamp, adopt_device, can_be_timed, has_streams
 from .exit_status import is_failing, last_error
 from .gloo import SILENT_TAG, hang_up, hang_up_where_gloo, open_gloo, shared_name
 from .lifetime import at_exit
@@ -28,14 +43,17 @@ from .subgroups import all_shared_subgroups
 from .torch_internals import all_groups, group_store, group_timeout, separate_connection
 
 
-# What one rank holds of the state, by the parameter's index.
+# One rank's part of the state, keyed by the index of each parameter.
 Part = dict
 _Data = TypeVar("_Data")
 _POLL_SECONDS = 0.05
-_POLLS_A_PROBE = 10
-# How long a failing rank waits for a peer to save: in any case, and if its own `save_state` says that one will.
+# Once a rank has been released, it checks after this many polls that the next rank is still alive.
+_POLLS_PER_PROBE = 10
+# How long a rank that exits with an error stays for another rank's save. The longer time applies if `expect_requests`
+# has announced a save.
 _GRACE_SECONDS, _SAVE_GRACE_SECONDS = 3, 20
-# How long a rank may take to repeat what the rank that asks has done since the last step.
+# How long to keep trying if this rank raises `NotCaughtUp`, because it has yet to repeat an edit of the state that the
+# saving rank has made.
 _CATCH_UP_SECONDS = 30
 # How long a collective may stay unfinished, once a rank has left its script, before that rank is told to exit.
 _STUCK_SECONDS = 10
@@ -44,26 +62,40 @@ _NOT_PLAIN = "objects other than tensors and plain data; allow them with `torch.
 
 
 class StateUnavailable(RuntimeError):
-    """Some rank's part of the state cannot be had."""
+    """Raised on the rank that saves, if some rank's part of the state cannot be fetched."""
 
 
 class NotCaughtUp(Exception):
-    """Raised in place of a part that this rank does not have yet. The server then tries again for a while."""
+    """
+    Raised by the function given to `StateServer.publish`, if this rank has not yet made an edit that the saving rank
+    has made.
+
+    The server then calls the function again for up to 30 seconds, before it reports the exception's text to the saving
+    rank.
+    """
 
 
 @cache
 def _start_of_exit() -> float:
+    """
+    Returns the time of this function's first call, so that all servers of a process share one grace period at exit.
+    """
     return time.monotonic()
 
 
 class StateServer:
     """
-    Serves this rank's part of some state to its peers, and collects theirs.
+    Lets any one rank collect state that is spread over all ranks, without the other ranks' training code taking part.
 
-    Its thread answers until every rank has called `release`, so a rank that is done waits at exit for the last save.
+    Each rank constructs a server, all at the same point, and says with `publish` how to copy its part of the state. A
+    background thread then answers the other ranks' requests. Update the state inside `changing`, and call `collect`
+    inside `reading`.
+
+    The thread answers until every rank has called `release`. So a rank that has finished its script waits at exit for
+    the last save.
 
     Args:
-        what: The state's name, for errors.
+        what: The name of the state, for error messages.
     """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, what: str) -> None:
@@ -74,28 +106,31 @@ class StateServer:
         self._what = what
         self._device = device
         self._last_change = Timestamp(device)
-        # Streams come from a small pool for each priority, so an ordinary one could be the hook's or NCCL's own.
+        # The copies need a stream that never waits for a collective. torch hands out streams from a small pool for
+        # each priority, so a stream of normal priority could be the same as the hook's or NCCL's.
         self._stream = torch.get_device_module(device).Stream(device, priority=-1) if has_streams(device) else None
         self._earlier_error = last_error()
         self.rank: int = group.rank()
         self.size: int = group.size()
-        if self.rank == 0 and not is_supported(device):
+        if self.rank == 0 and not can_be_timed(device):
             message = f"Saving {what} can time out on {device.type} devices. Try a save early in the run."
             warnings.warn(message, stacklevel=2)
-        # Held by the thread of this rank that reads or changes the state, which `_activity` describes.
-        self._turn = threading.RLock()
+        # Held by whichever thread of this rank is saving, loading or updating the state. `_activity` says which of
+        # those it is doing, in words for an error message.
+        self._activity_lock = threading.RLock()
         self._activity: str | None = None
-        # Held while the state changes, or a copy is made for a peer.
-        self._changing = threading.RLock()
+        # Held while the state changes, and while the background thread copies the state for another rank.
+        self._state_lock = threading.RLock()
         self._is_changing = False
-        # One that this rank has entered and not yet passed.
+        # The barrier that this rank has entered and not yet passed, with an event that is set when the barrier
+        # completes.
         self._barrier: tuple[dist.Work, threading.Event] | None = None
-        # Why this rank's part is unfit to be saved, if it is.
-        self._fault: str | None = None
-        # Counts changes that all ranks make together. It is never restored from a checkpoint.
+        # Why this rank's part must not be saved now, such as an interrupted update, or `None`.
+        self._cannot_save: str | None = None
+        # Counts the updates that all ranks have made together. It is never restored from a checkpoint.
         self._version = 0
-        # Saves of this version that a peer is expected to make, less those that it has made.
-        self._owed = 0
+        # The number of requests that `expect_requests` has announced for this version, minus those already answered.
+        self._expected_requests = 0
         self._is_answering = self._is_exiting = False
         self._checked_at = self._unstuck_at = time.monotonic()
         self._part: Callable[[list], Part] | None = None
@@ -106,52 +141,78 @@ class StateServer:
         self._thread.start()
 
     def publish(self, part: Callable[[list], Part] | None) -> None:
-        """Sets what is served: `part(wanted)` gives a copy of this rank's part, on the CPU."""
+        """
+        Sets the function with which this rank answers requests. With `None`, requests wait until a function is set
+        again.
+
+        `part(wanted)` must return a copy, on the CPU, of this rank's part of the state. `wanted` is the list that the
+        saving rank has passed to `collect`. The function is usually called on the background thread.
+        """
         self._part = part
 
     @contextmanager
-    def _in_turn(self, activity: str) -> Iterator[None]:
-        """Waits for this rank's other threads. Raises if a signal handler has cut in on this one."""
-        with self._turn:
+    def _exclusively(self, activity: str) -> Iterator[None]:
+        """
+        Runs a block while no other thread of this rank saves, loads or updates the state, and waits for such a thread
+        first.
+
+        Raises `StateUnavailable` if the calling thread is inside such a block already. That happens if a signal
+        handler tries to save in the middle of a step.
+
+        Args:
+            activity: Describes the block for that error, as in "is in the middle of a load".
+        """
+        with self._activity_lock:
             if self._activity is not None:
                 if self._activity == _IN_A_STEP:
-                    # The handler may go on to wait for a peer that is waiting for our part.
-                    self._fault = _IN_A_STEP
+                    # The signal handler may go on to wait for a rank that is waiting for this rank's part. So requests
+                    # must fail, and not wait for the interrupted step.
+                    self._cannot_save = _IN_A_STEP
                 raise self._unavailable(f"rank {self.rank} {self._activity}")
             try:
                 self._activity = activity
                 yield
             finally:
                 self._activity = None
-                self._fault = None if self._fault == _IN_A_STEP else self._fault
+                self._cannot_save = None if self._cannot_save == _IN_A_STEP else self._cannot_save
 
     @contextmanager
     def changing(self, fence: bool = False) -> Iterator[None]:
         """
-        A block in which all ranks change the state. Requests wait until it is over.
+        Returns a context manager for a block in which every rank updates its part of the state, as in an optimizer
+        step.
+
+        No copy is made for another rank during the block, and the state's version grows by one at the end. If the
+        block raises, this rank refuses to be saved until an update or a load has succeeded.
 
         Args:
-            fence: Whether to wait for all ranks first, as no collective keeps this one from changing it early.
+            fence: Whether to wait for all ranks before the block. That is needed if no collective keeps this rank from
+                running ahead, and overwriting state that another rank is still saving.
         """
-        with self._turn:
+        with self._activity_lock:
             if fence:
                 self._wait_for_all()
-            with self._in_turn(_IN_A_STEP):
+            with self._exclusively(_IN_A_STEP):
                 try:
-                    with self._changing:
+                    with self._state_lock:
                         self._is_changing = True
                         yield
                         self._last_change = Timestamp(self._device)
                         self._is_changing = False
-                        self._version, self._owed, self._fault = self._version + 1, 0, None
+                        self._version, self._expected_requests, self._cannot_save = self._version + 1, 0, None
                 except BaseException:
-                    self._fault = "was interrupted in the middle of an optimizer step"
+                    self._cannot_save = "was interrupted in the middle of an optimizer step"
                     raise
                 finally:
                     self._is_changing = False
 
     def _wait_for_all(self) -> None:
-        """A barrier that a signal can interrupt, with the state still fit to be saved."""
+        """
+        Blocks until all ranks have called this method. Raises if another rank has exited.
+
+        The wait happens in Python and before the state changes, so a signal handler can interrupt the wait and can
+        still save. If the wait was interrupted by an exception, the next call resumes the same barrier.
+        """
         gloo, store = self._gloo, self._store
         if gloo is not None and store is not None:
             if self._barrier is None:
@@ -168,30 +229,59 @@ class StateServer:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """A block in which this rank may `collect`. A change on another thread waits until it is over."""
-        with self._in_turn("is in the middle of another save"):
-            if self._fault is not None:
-                raise self._unavailable(f"rank {self.rank} {self._fault}")
+        """
+        Returns a context manager for a block in which this rank saves the state, and may call `collect`.
+
+        An update on another thread of this rank waits until the block is over. Raises `StateUnavailable` if this rank
+        is in the middle of an update, or if its last update was interrupted.
+        """
+        with self._exclusively("is in the middle of another save"):
+            if self._cannot_save is not None:
+                raise self._unavailable(f"rank {self.rank} {self._cannot_save}")
             yield
 
     @contextmanager
     def replacing(self) -> Iterator[None]:
-        """A block in which this rank loads a whole state, and so has no need of what an interrupted step left."""
-        with self._in_turn("is in the middle of a load"):
+        """
+        Returns a context manager for a block in which this rank loads a complete state.
+
+        After the block, this rank can be saved again even if an earlier update was interrupted, since the load has
+        replaced all that the update left behind.
+        """
+        with self._exclusively("is in the middle of a load"):
             yield
-            self._fault = None
+            self._cannot_save = None
 
     def amending(self) -> AbstractContextManager:
-        """A block in which no copy is made for a peer."""
-        return self._changing
+        """
+        Returns a lock to hold while this rank edits its part of the state outside `changing`.
+
+        No copy is made for another rank while the lock is held. Unlike `changing`, this does not count as a new
+        version.
+        """
+        return self._state_lock
 
     def expect_requests(self, count: int) -> None:
-        """Notes that other ranks are about to `collect`, so that this one stays for them even if it fails."""
-        with self.reading(), self._changing:
-            self._owed += count
+        """
+        Announces that other ranks are about to call `collect`, `count` times in all.
+
+        If this rank exits with an error before it has answered them, it stays for up to 20 seconds in place of 3.
+        """
+        with self.reading(), self._state_lock:
+            self._expected_requests += count
 
     def collect(self, wanted: list) -> Iterator[tuple[int, Part]]:
-        """Each rank with its part, in rank order. It raises `StateUnavailable` last, after all that there are."""
+        """
+        Asks all ranks for their parts of the state, and yields `(rank, part)` in rank order, including this rank's own
+        part.
+
+        One rank may call this method alone, inside `reading`. It blocks for each answer. If a rank cannot give its
+        part, the other parts are still yielded, and `StateUnavailable` is raised at the end.
+
+        Args:
+            wanted: Says which parts of the state to send. It must be serializable as JSON, and is passed to the
+                function that each rank has given to `publish`.
+        """
         gloo, store, own = self._gloo, self._store, self._part
         if gloo is None or store is None or own is None:
             raise self._unavailable("another rank has exited")
@@ -200,29 +290,34 @@ class StateServer:
             store.set(f"request/{number}", json.dumps([self.rank, self._version, wanted]))
         except RuntimeError as error:
             raise self._unavailable("the process that holds the store has exited") from error
-        faults = []
-        # Every answer is taken even after a fault, or its sender would be left waiting.
+        problems = []
+        # Every answer is received even after one rank has failed, or the remaining senders would be left waiting.
         for peer in range(self.size):
             try:
-                fault, part = (None, own(wanted)) if peer == self.rank else _receive(gloo, peer, number)
+                problem, part = (None, own(wanted)) if peer == self.rank else _receive(gloo, peer, number)
             except RuntimeError as error:
-                fault = f"is gone or does not answer ({error})"
+                problem = f"is gone or does not answer ({error})"
             except pickle.UnpicklingError:
-                fault = f"sent {_NOT_PLAIN}"
-            if fault:
-                faults.append(f"rank {peer} {fault}")
+                problem = f"sent {_NOT_PLAIN}"
+            if problem:
+                problems.append(f"rank {peer} {problem}")
             else:
                 yield peer, part
-        if faults:
-            raise self._unavailable("; ".join(faults))
+        if problems:
+            raise self._unavailable("; ".join(problems))
 
     def _unavailable(self, reason: str) -> StateUnavailable:
+        """Returns the error to raise if the state cannot be collected for `reason`."""
         return StateUnavailable(
             f"Cannot collect {self._what} from all ranks: {reason}. Save between steps, while every rank is alive. "
             "A signal handler should only set a flag that the loop checks."
         )
 
     def _answer(self, gloo: dist.ProcessGroup, store: dist.Store, number: int) -> None:
+        """
+        Reads request `number` from the store, and sends this rank's part to the rank that asked. Skips this rank's own
+        requests.
+        """
         requester, version, wanted = json.loads(store.get(f"request/{number}"))
         if requester != self.rank:
             self._is_answering = True
@@ -232,18 +327,24 @@ class StateServer:
                 self._is_answering = False
 
     def _part_at(self, version: int, wanted: list) -> tuple[str | None, Part]:
-        """This rank's part once it has caught up with `version`, or else why there is none."""
+        """
+        Waits until this rank has made `version` updates, and returns `(None, part)` with a copy of this rank's part.
+
+        Returns `(reason, {})` if there is no such part: for example, if this rank is past that version, its update was
+        interrupted, or the group's timeout has passed. Runs on the background thread.
+        """
         deadline, lag = time.monotonic() + self._timeout, None
-        while self._fault is None and time.monotonic() < deadline:
-            if not self._changing.acquire(timeout=_POLL_SECONDS):
-                # That step may be waiting for the very rank that asks.
+        while self._cannot_save is None and time.monotonic() < deadline:
+            if not self._state_lock.acquire(timeout=_POLL_SECONDS):
+                # This rank has begun the next update. That update may be waiting for the very rank that asks, so
+                # waiting for its end could deadlock.
                 if self._version == version and self._is_changing:
                     return "has gone on to the next step", {}
                 continue
             try:
-                if self._version == version and self._part is not None and self._fault is None:
+                if self._version == version and self._part is not None and self._cannot_save is None:
                     part = self._copy_part(self._part, wanted)
-                    self._owed -= 1
+                    self._expected_requests -= 1
                     return None, part
                 if self._version > version or self._released.is_set():
                     break
@@ -252,11 +353,15 @@ class StateServer:
             except Exception as error:
                 return f"failed with {error!r}", {}
             finally:
-                self._changing.release()
+                self._state_lock.release()
             time.sleep(_POLL_SECONDS / 10)
-        return self._fault or lag or f"is at step {self._version}, not {version}", {}
+        return self._cannot_save or lag or f"is at step {self._version}, not {version}", {}
 
     def _copy_part(self, part: Callable[[list], Part], wanted: list) -> Part:
+        """
+        Returns `part(wanted)`. On a GPU, the copies run on the server's own stream, once the device has finished the
+        last update.
+        """
         if self._stream is None:
             return part(wanted)
         adopt_device(self._device)
@@ -266,24 +371,37 @@ class StateServer:
             return part(wanted)
 
     def _serve_and_close(self) -> None:
+        """
+        Answers requests until the server stops, and then closes its gloo group. This is the background thread's main
+        function.
+        """
         self._serve()
-        # Before the exit stops waiting for this thread: an exit while a group is closing aborts the process.
+        # The group is dropped before the exit handler is cancelled, so that an exit still waits for this thread.
+        # Exiting while a group is closing aborts the process.
         self._part = self._gloo = self._store = self._barrier = None
         self._at_exit.cancel()
 
     def _serve(self) -> None:
+        """
+        Polls the store for requests and answers them.
+
+        Returns once all ranks have called `release`, the store or another rank has gone, or this rank has to exit.
+        """
         assert self._gloo is not None and self._store is not None
         gloo, store, answered, polls = self._gloo, self._store, 0, 0
-        # The store or a peer has gone. Whoever asks next is told so.
+        # A `RuntimeError` means that the store or another rank has gone. The next call of `collect` reports that.
         with suppress(RuntimeError):
             while not self._stopped.wait(_POLL_SECONDS):
-                # Never a blocking read, which would hold the connection that this rank posts requests through.
+                # This polls, because a blocking read would occupy the connection through which this rank posts its own
+                # requests.
                 while store.check([f"request/{answered + 1}"]):
                     answered += 1
                     self._answer(gloo, store, answered)
                 if not self._released.is_set():
                     self._report_if_stuck(store)
                 else:
+                    # Only the first poll after `release` adds this rank to the count. Later polls add 0, to read the
+                    # count.
                     if store.add("released", int(polls == 0)) == self.size:
                         self._leave(store)
                         break
@@ -291,52 +409,71 @@ class StateServer:
                         store.set("exiting", "")
                         if store.check(["stuck"]):
                             break
-                    if polls % _POLLS_A_PROBE == _POLLS_A_PROBE - 1:
-                        # Raises if that rank has died, and so on around the ring.
+                    if polls % _POLLS_PER_PROBE == _POLLS_PER_PROBE - 1:
+                        # Starting a receive raises if the next rank has died. This server then closes, which the rank
+                        # before it notices in the same way, and so on around the ring.
                         gloo.recv([torch.empty(1, device="cpu")], (self.rank + 1) % self.size, SILENT_TAG)
                     polls += 1
 
     def _report_if_stuck(self, store: dist.Store) -> None:
         """
-        Tells the ranks that only stay for a save to exit, if this rank seems to be waiting for them in a collective.
+        Tells the ranks that have finished their scripts to exit now, if this rank seems to be waiting for them in a
+        collective.
 
-        Such a rank may have called `sys.exit(1)`, which it cannot tell from a success. On NCCL, only its exit makes
-        the launcher end the job.
+        Such ranks stay alive only to serve a save. One of them may have called `sys.exit(1)`, which its exit handler
+        cannot tell from a success. On NCCL, only that rank's exit makes the launcher end the job.
+
+        This rank counts as stuck once it has had an unfinished collective for 10 seconds while another rank is
+        exiting. The check runs at most once a second.
         """
         if (now := time.monotonic()) < self._checked_at + 1:
             return
         self._checked_at = now
-        if not (store.check(["exiting"]) and has_unfinished_collective(is_sure=True)):
+        if not (store.check(["exiting"]) and has_unfinished_collective(thorough=True)):
             self._unstuck_at = now
         elif now > self._unstuck_at + _STUCK_SECONDS:
             store.set("stuck", "")
 
     def _leave(self, store: dist.Store) -> None:
-        """Counts this rank out. Rank 0 may hold the store, so it waits to go last."""
+        """
+        Records in the store that this rank has stopped serving.
+
+        Rank 0 may host the store, so it then waits for up to 2 seconds until all other ranks have recorded the same.
+        """
         left, deadline = store.add("left", 1), time.monotonic() + 2
         while self.rank == 0 and left < self.size and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS / 10)
             left = store.add("left", 0)
 
     def release(self) -> None:
-        """Says that this rank will ask for nothing more. It does not wait."""
+        """
+        Declares that this rank will not call `collect` again, and returns at once.
+
+        The background thread goes on answering until all ranks have declared the same.
+        """
         self._released.set()
 
     def _linger(self) -> None:
-        """At exit, goes on serving until the other ranks are done too. A rank that is failing stays only briefly."""
+        """
+        Keeps the process alive at exit, so that its thread can answer requests until the other ranks are done too.
+
+        After a success, the rank waits for up to the process group's timeout. After an error, it waits only a few
+        seconds, or longer if a save was announced or is being answered.
+        """
         start, failing = _start_of_exit(), is_failing(self._earlier_error)
         self._is_exiting = True
         self.release()
         try:
             self._thread.join(0 if failing else 1)
             if self._thread.is_alive():
-                # A rank that is waiting for this one in a collective must fail, as it would had we exited.
+                # A rank that is waiting for this rank in a collective must fail now, as it would if this process had
+                # exited.
                 hang_up_where_gloo([*all_groups(), *all_shared_subgroups()])
                 if not failing:
                     self._thread.join(self._timeout)
             while self._thread.is_alive() and (
                 self._is_answering
-                or time.monotonic() < start + (_SAVE_GRACE_SECONDS if self._owed > 0 else _GRACE_SECONDS)
+                or time.monotonic() < start + (_SAVE_GRACE_SECONDS if self._expected_requests > 0 else _GRACE_SECONDS)
             ):
                 self._thread.join(_POLL_SECONDS)
         finally:
@@ -347,23 +484,35 @@ class StateServer:
 
 
 def _to_bytes(value: tuple) -> torch.Tensor:
+    """Serializes `value` with `torch.save`, and returns the bytes as a `uint8` tensor."""
     stream = io.BytesIO()
     torch.save(value, stream)
     return torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
 
 
 def _from_bytes(data: torch.Tensor) -> tuple:
-    """Reads only tensors and plain data, so that a peer's bytes can run no code."""
+    """
+    Deserializes what `_to_bytes` made. Accepts only tensors and plain data, so that another rank's bytes cannot run
+    code.
+    """
     return torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=True)
 
 
 def _send(gloo: dist.ProcessGroup, value: tuple[str | None, Part], peer: int, number: int) -> None:
+    """
+    Sends `value`, the answer to request `number`, to rank `peer`: first its size and then its bytes. Blocks until
+    sent.
+    """
     data = _to_bytes(value)
     for tag, tensor in enumerate((torch.tensor([len(data)], device="cpu"), data), start=2 * number):
         gloo.send([tensor], peer, tag).wait()
 
 
 def _receive(gloo: dist.ProcessGroup, peer: int, number: int) -> tuple[str | None, Part]:
+    """
+    Blocks until rank `peer` has answered request `number`. Returns `(None, part)`, or `(reason, {})` if that rank has
+    no part.
+    """
     size = torch.zeros(1, dtype=torch.int64, device="cpu")
     gloo.recv([size], peer, 2 * number).wait()
     data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
@@ -372,7 +521,12 @@ def _receive(gloo: dist.ProcessGroup, peer: int, number: int) -> tuple[str | Non
 
 
 def broadcast_data(value: _Data, source: int, group: dist.ProcessGroup, device: torch.device) -> _Data:
-    """Returns the `value` of rank `source` on every rank. Unlike `broadcast_object_list`, it unpickles no objects."""
+    """
+    Returns, on every rank of `group`, the `value` that rank `source` has passed. Tensors in the result are on the CPU.
+
+    Every rank must call this function, and it blocks. Unlike `broadcast_object_list`, it unpickles only tensors and
+    plain data, and raises `StateUnavailable` for any other object.
+    """
     data = _to_bytes((value,) if group.rank() == source else ()).to(device)
     group.broadcast(size := torch.tensor([len(data)], device=device), source).wait()
     group.broadcast(data := data if group.rank() == source else data.new_empty(int(size)), source).wait()

@@ -1,4 +1,4 @@
-"""The figures behind `Accelerator.comm_stats`."""
+"""Counts the bytes, times and errors that `Accelerator.comm_stats` reports."""
 
 import math
 import threading
@@ -17,17 +17,30 @@ _BYTES = ("bytes_within_node", "bytes_between_nodes", "bytes_plain_ddp")
 _TIMES = ("wait_seconds", "encode_seconds", "decode_seconds")
 _SAMPLED_EVERY = 32
 _Intervals = deque[tuple[str, Timestamp, Timestamp]]
-# A model that only runs forward gathers weights, and never ends a step.
+# Limits the timed intervals that are kept for one step. A model that only runs forward passes may gather weights
+# without ever ending a step, and its list would otherwise grow forever.
 _MOST_INTERVALS = 2**14
 
 
 def is_sampled(step: int) -> bool:
-    """Whether to measure this step closely, counting from 1. Powers of two give a short training run a figure too."""
+    """
+    Returns whether to take the costly measurements, such as the compression error, in step number `step`, counted from
+    1.
+
+    The sampled steps are 1, 2, 4, 8, 16 and every multiple of 32. The early ones give a short training run a figure
+    too.
+    """
     return step % _SAMPLED_EVERY == 0 or step.bit_count() == 1
 
 
 class Wait(NamedTuple):
-    """A time in which training waited for an exchange, which has been under way since `sending_since`."""
+    """
+    An interval in which training waited for communication.
+
+    Args:
+        start, end: The interval.
+        sending_since: When that communication began. It is earlier than `start` if it overlapped with computation.
+    """
 
     start: Timestamp
     end: Timestamp
@@ -36,9 +49,14 @@ class Wait(NamedTuple):
 
 class Stats:
     """
-    One model's totals. A time or a sample counts once the device has got there, so reading never waits for it.
+    The running totals of one model's communication on this rank: bytes, steps and seconds, and the last measured
+    error.
 
-    A `reader` is any object that resets the totals for itself alone, so that a script's own resets are undisturbed.
+    On a GPU, a time or an error is added only once the device has finished that work. So reading the totals never
+    waits for the device, but may miss the latest step. Several threads may use this object.
+
+    Some methods take a `reader`, which is any object that identifies the caller. Each reader has its own point of
+    reset, so that a report and the user's script do not reset each other's totals.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -46,7 +64,9 @@ class Stats:
         self._lock = threading.Lock()
         self._totals: defaultdict[str, float] = defaultdict(float)
         self._pending_waits: deque[tuple[Timestamp, Timestamp]] = deque()
-        # The codecs' intervals in this step and in earlier ones. `None` is a step that counts as the last timed one.
+        # The intervals of encoding and decoding in the current step, or `None` if this step is not timed.
+        # `_pending_steps` holds the same for ended steps that are not in the totals yet. A step that was not timed is
+        # assumed to take as long as the last timed step, whose sums are in `_last_timed`.
         self._intervals: _Intervals | None = deque(maxlen=_MOST_INTERVALS)
         self._pending_steps: deque[_Intervals | None] = deque()
         self._last_timed: defaultdict[str, float] = defaultdict(float)
@@ -54,42 +74,73 @@ class Stats:
         self._at_reset: WeakKeyDictionary[object, dict[str, float]] = WeakKeyDictionary()
         self._waits: WeakKeyDictionary[object, list[Wait]] = WeakKeyDictionary()
         self.squared_error = self.squared_gradient = self.worst_tensor_error = 0.0
-        # Figures that a feature adds to `comm_stats`, by key. Of several models, the smallest figure is shown.
+        # Further entries that a feature adds to `comm_stats`. If several models have the same key, the smallest value
+        # is shown.
         self.extra_figures: dict[str, float] = {}
 
     def count_bytes(self, within_node: float, between_nodes: float) -> None:
+        """Adds the bytes that this rank has sent to ranks on its own machine, and to ranks on other machines."""
         with self._lock:
             self._totals["bytes_within_node"] += within_node
             self._totals["bytes_between_nodes"] += between_nodes
 
     def count_plain(self, amount: float, share_between_nodes: float) -> None:
-        """Counts bytes that would have been sent without a hook."""
+        """
+        Adds `amount` to the bytes that this rank would have sent without a hook, which is the baseline of the
+        compression ratio.
+
+        `share_between_nodes` is the fraction of `amount` that would have gone to other machines.
+        """
         with self._lock:
             self._totals["bytes_plain_ddp"] += amount
             self._totals["plain_between_nodes"] += amount * share_between_nodes
 
     def add_wait(self, start: Timestamp, end: Timestamp, sending_since: Timestamp | None = None) -> None:
-        """Counts a time in which training waited for other ranks. The exchange may have begun earlier."""
+        """
+        Records that training has waited for communication from `start` to `end`. Ignored during a CUDA graph capture.
+
+        `sending_since` is when that communication began, if it began before the wait.
+        """
         if start.is_captured or end.is_captured:
             return
         with self._lock:
             self._pending_waits.append((start, end))
             for waits in self._waits.values():
                 waits.append(Wait(start, end, sending_since or start))
-            # They would otherwise pile up until someone asks.
+            # Pending timestamps would otherwise pile up until someone reads the totals.
             self._take_in()
 
     def take_waits(self, reader: object) -> list[Wait]:
-        """The waits since `reader` last asked, whether or not the device has got there."""
+        """
+        Returns the waits that have been recorded since the last call with the same `reader`.
+
+        The first call returns an empty list, and starts the recording for that reader. The device may not have reached
+        the returned timestamps yet.
+        """
         with self._lock:
             waits, self._waits[reader] = self._waits.get(reader, []), []
             return waits
 
     def add_error_sample(self, figures: torch.Tensor) -> None:
+        """
+        Records a measurement of the compression error, without waiting for the device. It replaces the previous
+        measurement.
+
+        `figures` holds three values: the squared norm of the error, the squared norm of the exact average, and the
+        mean relative error of the worst tensor. A measurement whose norms are not finite is ignored.
+        """
         self._samples.append(HostCopy(figures))
 
     def end_step(self, is_local: bool = False) -> None:
-        """Counts a step. Events cost a device's host too much to time the codecs in any but sampled steps."""
+        """
+        Counts one step, and decides whether encoding and decoding are timed in the next step.
+
+        On a GPU, only the steps that `is_sampled` selects are timed, because recording events costs the host too much.
+
+        Args:
+            is_local: Whether this was a local step under `sync_every`, which does not average gradients over all
+                ranks.
+        """
         with self._lock:
             self._totals["steps"] += 1
             self._totals["local_steps"] += is_local
@@ -98,12 +149,17 @@ class Stats:
             self._intervals = deque(maxlen=_MOST_INTERVALS) if is_timed else None
 
     def timing(self, name: str) -> AbstractContextManager:
-        """Adds the block's time on the device to the total `name`."""
+        """
+        Returns a context manager that adds its block's time on the device to the total `<name>_seconds`.
+
+        `name` is "encode" or "decode". In a step that is not timed, the block is only marked for the torch profiler.
+        """
         is_timed = self._intervals is not None and not is_capturing(self._device)
         return self._timed(name) if is_timed else profiler_range(name)
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:
+        """Runs the block between two timestamps, and appends that interval to those of the current step."""
         start = Timestamp(self._device)
         with profiler_range(name):
             yield
@@ -111,7 +167,10 @@ class Stats:
             intervals.append((f"{name}_seconds", start, Timestamp(self._device)))
 
     def _take_in(self) -> None:
-        """Adds what the device has finished to the totals."""
+        """
+        Moves the pending times and error samples that the device has finished into the totals. The caller must hold
+        the lock.
+        """
         if is_capturing(self._device):
             return
         while self._pending_waits and self._pending_waits[0][1].has_passed():
@@ -130,7 +189,11 @@ class Stats:
                 self.squared_error, self.squared_gradient, self.worst_tensor_error = error, gradient, worst
 
     def totals(self, reset: bool = False, reader: object = None) -> defaultdict[str, float]:
-        """The totals since the last reset."""
+        """
+        Returns each total, by name, counted from the last reset by `reader`. A name that was never counted gives 0.
+
+        With `reset`, that reader's totals start from zero afterwards. `reader=None` stands for the user's script.
+        """
         with self._lock:
             self._take_in()
             before = self._at_reset.get(reader := reader or self, {})
@@ -140,11 +203,17 @@ class Stats:
 
 
 def _ratio(plain: float, sent: float) -> float:
+    """Returns the compression ratio `plain / sent`, or 1 if nothing was sent."""
     return plain / sent if sent else 1.0
 
 
 def summarize(models: Iterable[Stats], reset: bool = False, reader: object = None) -> dict[str, float]:
-    """Adds up the models' figures under the keys of `comm_stats`."""
+    """
+    Combines the statistics of `models` into the dictionary that `Accelerator.comm_stats` returns.
+
+    Bytes and seconds are summed over the models, and `steps` is the largest count of any model. `reset` and `reader`
+    are passed to `Stats.totals`.
+    """
     models = list(models)
     totals = [stats.totals(reset, reader) for stats in models]
     summary: dict[str, float] = {name: round(sum(total[name] for total in totals)) for name in _BYTES}

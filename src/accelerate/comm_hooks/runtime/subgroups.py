@@ -1,4 +1,8 @@
-"""Opens process groups of some ranks of another, such as those of a rank's node and of its rail."""
+"""
+Opens process groups that hold some of the ranks of another group, such as the ranks of one machine.
+
+`dist.new_group` needs every rank of the job to take part. These functions need only the ranks of the parent group.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -16,19 +20,32 @@ from .torch_internals import abort_with_all_groups, open_group_like
 
 
 class Subgroups(NamedTuple):
-    """The ranks of this rank's node, and those with its local index on each node."""
+    """
+    The two process groups that one rank uses to average first within its machine, and then between the machines.
+
+    Args:
+        node: The ranks on this rank's machine.
+        rail: The ranks that have the same local rank as this rank, one on each machine.
+    """
 
     node: dist.ProcessGroup
     rail: dist.ProcessGroup
 
 
-# A communicator takes a GPU's memory, so all who call from the training thread share them.
+# The groups opened so far, by parent group. Each communicator takes GPU memory, so all callers on the training thread
+# share them.
 _shared: WeakKeyDictionary[dist.ProcessGroup, dict[Topology, Subgroups]] = WeakKeyDictionary()
 _by_members: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], dist.ProcessGroup]] = WeakKeyDictionary()
 
 
 def open_subgroups(parent: dist.ProcessGroup, topology: Topology, device: torch.device) -> Subgroups:
-    """All ranks of `parent` must call it. Unlike with `new_group`, no other rank takes part."""
+    """
+    Opens and returns two new process groups: this rank's machine, and the ranks with the same local rank on all
+    machines.
+
+    All ranks of `parent` must call this function, and it blocks. Unlike with `dist.new_group`, ranks outside `parent`
+    take no part.
+    """
     let_gloo_finish_at_exit()
     name, rank = shared_name(parent, device), parent.rank()
     node = topology.nodes[topology.node_of[rank]]
@@ -42,11 +59,12 @@ def open_subgroups(parent: dist.ProcessGroup, topology: Topology, device: torch.
 
 def open_subgroup(parent: dist.ProcessGroup, members: list[int], device: torch.device) -> dist.ProcessGroup:
     """
-    Returns the process group of `members`, which are ranks of `parent`. All ranks of `parent` must call it, each with
-    the members of its own group.
+    Returns a process group of `members`, which are ranks of `parent` and include this rank.
 
-    Only the first call for the same members opens a group, so preparing a model again opens nothing. Since callers
-    share the group, they must start its collectives in the same order on every rank, as on the default group.
+    All ranks of `parent` must call this function, each with the members of its own group, and it blocks.
+
+    Only the first call for the same members opens a group, so preparing a model again opens nothing. All callers then
+    share that group, so they must start its collectives in the same order on every rank, as on the default group.
     """
     let_gloo_finish_at_exit()
     # Both collectives on `parent` run even if this rank has its group already, since other ranks may lack theirs.
@@ -59,7 +77,12 @@ def open_subgroup(parent: dist.ProcessGroup, members: list[int], device: torch.d
 
 
 def shared_subgroups(parent: dist.ProcessGroup, topology: Topology, device: torch.device) -> Subgroups:
-    """As `open_subgroups`, but only the first call opens them."""
+    """
+    Returns the process groups of this rank's machine, and of the ranks with the same local rank on all machines.
+
+    The first call for a `parent` and `topology` opens the groups, and all ranks of `parent` must make that call
+    together. Later calls return the same groups, so use them only on the training thread.
+    """
     if topology not in (opened := _shared.setdefault(parent, {})):
         opened[topology] = open_subgroups(parent, topology, device)
         _close_at_exit(opened[topology], device)
@@ -67,13 +90,20 @@ def shared_subgroups(parent: dist.ProcessGroup, topology: Topology, device: torc
 
 
 def all_shared_subgroups() -> list[dist.ProcessGroup]:
-    """The groups that `shared_subgroups` and `open_subgroup` have opened."""
+    """
+    Returns every group that `shared_subgroups` and `open_subgroup` have opened. torch does not list these groups.
+    """
     pairs = [group for opened in list(_shared.values()) for pair in opened.values() for group in pair]
     return pairs + [group for opened in list(_by_members.values()) for group in opened.values()]
 
 
 def _close_at_exit(groups: Iterable[dist.ProcessGroup], device: torch.device) -> None:
-    """Has `close_groups` called at exit. gloo needs no closing, and torch 2.6 leaves that to the destructor."""
+    """
+    Registers `groups` to be closed by `close_groups` when the process exits.
+
+    Groups for the CPU are skipped, because gloo needs no closing. So are all groups on torch 2.6, which has no `abort`
+    and closes a group in its destructor.
+    """
     if device.type != "cpu" and hasattr(dist.ProcessGroup, "abort"):
         _groups_to_close().extend(groups)
 

@@ -1,4 +1,4 @@
-"""Finds out which ranks share a machine."""
+"""Finds out which ranks share a machine. The code also calls a machine a node."""
 
 import hashlib
 import os
@@ -18,7 +18,13 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def node_name() -> str:
-    """Names this process's machine. Containers on different machines may share a host name, but not a boot id."""
+    """
+    Returns a text that is the same for all ranks on this machine, and differs between machines.
+
+    The text comes from the variable `ACCELERATE_DDP_NODE` if that is set, or else from torchrun's `GROUP_RANK`.
+    Without either, it is the host name and the kernel's boot id, since containers on different machines may have the
+    same host name.
+    """
     for variable in (NODE_VARIABLE, "GROUP_RANK"):
         if value := os.environ.get(variable, "").strip():
             return f"{variable}={value}"
@@ -26,21 +32,25 @@ def node_name() -> str:
 
 
 def node_digest() -> bytes:
-    """Sixteen bytes that are the same on all ranks of one machine, and differ between machines."""
+    """
+    Returns a 16-byte hash of `node_name`, which is the same on all ranks of one machine, and differs between machines.
+    """
     return hashlib.blake2b(os.fsencode(node_name()), digest_size=16).digest()
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    """Returns a text such as "1 rank" or "4 ranks"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 @dataclass(frozen=True)
 class Topology:
     """
-    The machines, or nodes, of one process group.
+    Says which ranks of one process group share a node (a machine).
 
     Args:
-        node_of: Each rank's node. Nodes are numbered in the order of their first ranks.
+        node_of: The index of each rank's node, such as `(0, 0, 1, 1)` for two machines of two ranks. Nodes are
+            numbered in the order of their first ranks.
     """
 
     node_of: tuple[int, ...]
@@ -50,27 +60,35 @@ class Topology:
         cls, group: dist.ProcessGroup, device: torch.device, across: "dist.ProcessGroup | None" = None
     ) -> "Topology":
         """
-        Asks the ranks of `group`, which must all call it. No other rank takes part.
+        Returns the topology of `group`, by all-gathering an id of each rank's machine.
+
+        All ranks of `group` must call this method, and it blocks. No other rank takes part, unless `across` is given.
 
         Args:
-            across: If `group` is a row of a mesh, this rank's column. The result then has all rows, one by one.
+            across: For a two-dimensional device mesh in which `group` is this rank's row, the group of this rank's
+                column. All ranks of the mesh must then call, and the result covers the whole mesh, row by row.
         """
         digest = node_digest()
         names = torch.tensor(list(digest), dtype=torch.uint8, device=device)
-        for each in (group,) if across is None else (group, across):
+        groups = [group] if across is None else [group, across]
+        for each in groups:
             sent, names = names, names.new_empty(each.size(), *names.shape)
             each.allgather([list(names)], [sent]).wait()
         return cls.of(map(bytes, names.view(-1, len(digest)).tolist()))
 
     @classmethod
     def of(cls, digests: Iterable[bytes]) -> "Topology":
-        """Makes the topology from each rank's `node_digest`."""
+        """
+        Returns the topology in which ranks with equal `digests` share a node. `digests` has each rank's `node_digest`.
+        """
         numbers: dict[bytes, int] = {}
         return cls(tuple(numbers.setdefault(digest, len(numbers)) for digest in digests))
 
     @cached_property
     def nodes(self) -> list[list[int]]:
-        """The ranks of each node. A rank's place in that list is its local index."""
+        """
+        The ranks of each node, such as `[[0, 1], [2, 3]]`. A rank's position in its node's list is its local rank.
+        """
         nodes: list[list[int]] = [[] for _ in set(self.node_of)]
         for rank, node in enumerate(self.node_of):
             nodes[node].append(rank)
@@ -78,27 +96,44 @@ class Topology:
 
     @cached_property
     def rails(self) -> list[list[int]]:
-        """For each local index, the rank that has it on each node. The nodes must be of equal size."""
+        """
+        For each local rank, the ranks that have that local rank, one on each node. Such a list is called a rail.
+
+        The nodes `[[0, 1], [2, 3]]` have the rails `[[0, 2], [1, 3]]`. All nodes must have the same number of ranks.
+        """
         return [list(rail) for rail in zip(*self.nodes, strict=True)]
 
     @property
     def is_even(self) -> bool:
+        """Whether all nodes have the same number of ranks."""
         return len({len(ranks) for ranks in self.nodes}) == 1
 
     @property
     def is_hierarchical(self) -> bool:
-        """Whether there are several nodes, all with the same number of ranks, and more than one."""
+        """
+        Whether averaging in two levels is possible: there are several nodes, and all have the same number of ranks,
+        above 1.
+        """
         return self.is_even and 1 < len(self.nodes) < len(self.node_of)
 
     def ring_fraction(self, rank: int) -> float:
-        """The inter-node fraction of the bytes that `rank`'s node sends in a ring all-reduce, in rank order."""
+        """
+        Returns the fraction of the bytes that go to another node, among all bytes that the node of `rank` sends in a
+        ring.
+
+        In a ring, each rank sends to the next rank. So a node of 4 consecutive ranks, in a job with several nodes,
+        gives 1/4.
+        """
         node, size = self.node_of[rank], len(self.node_of)
         return sum(self.node_of[(own + 1) % size] != node for own in self.nodes[node]) / len(self.nodes[node])
 
     def all_reduce_fraction(self, rank: int, is_gloo: bool) -> float:
         """
-        The same for the backend's all-reduce. gloo's is a ring. NCCL's may be a tree, which enters each node once and
-        so sends less between them. Counting that never overstates what a hook saves.
+        Returns the estimated fraction of a rank's bytes that go to another node in the backend's own all-reduce.
+
+        gloo's all-reduce is a ring. NCCL's may be a tree, which enters each node only once and so sends less between
+        nodes. Backends other than gloo are counted as such a tree, so that the statistics never overstate what a hook
+        saves.
         """
         return self.ring_fraction(rank) if is_gloo else (len(self.nodes) - 1) / max(len(self.node_of) - 1, 1)
 

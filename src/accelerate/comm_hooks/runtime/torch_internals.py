@@ -1,4 +1,8 @@
-"""The private parts of torch that the core relies on, and the check that they exist."""
+"""
+Wraps the private parts of torch that the core relies on, and checks that they exist.
+
+Keeping them in one file shows what must be checked for a new version of torch.
+"""
 
 import inspect
 import weakref
@@ -15,10 +19,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 _NEWEST_TESTED = "2.16"
-# The NCCL backends that connect in their constructor, which therefore takes the GPU. From torch 2.15 on, asking for
-# "nccl" gives the first.
+# The NCCL backends that connect in their constructor, which therefore takes the GPU as an argument. From torch 2.15
+# on, asking for "nccl" gives the first of them.
 _CONNECTS_AT_ONCE = ("nccl2", "nccl-lazy")
-# A test holds these two lists to the code of this file and of `batched.py`.
+# Calling either getter below raises `AttributeError` if a private name is missing. The first takes the module `torch`,
+# and the second a DDP model. A test checks both lists against the code of this file and of `batched.py`.
 _read_torch_names = attrgetter(
     "_C._current_graph_task_id",
     "_C.DisableTorchFunctionSubclass",
@@ -50,10 +55,12 @@ read_ddp_names = attrgetter(
 
 def check_torch(read_more: Callable[[], object] = lambda: None) -> None:
     """
-    Raises now, rather than in the middle of a run, if this torch lacks a private name that we need.
+    Raises `RuntimeError` if this version of torch lacks a private name that the hooks need.
+
+    Call this function during set-up, so that the error does not come in the middle of a run. It checks only this rank.
 
     Args:
-        read_more: Reads the names that only the caller needs.
+        read_more: Reads any further private names that the caller needs, and so raises if one is missing.
     """
     try:
         _read_torch_names(torch)
@@ -67,24 +74,36 @@ def check_torch(read_more: Callable[[], object] = lambda: None) -> None:
 
 
 def default_group() -> dist.ProcessGroup:
+    """Returns the default process group, or raises `ValueError` if `torch.distributed` is not initialized."""
     if dist.group.WORLD is None:
         raise ValueError("There is no process group yet. Call `torch.distributed.init_process_group` first.")
     return dist.group.WORLD
 
 
 def all_groups() -> list[dist.ProcessGroup]:
-    """Plain DDP calls this too, so on a torch that lacks the name it makes do with the default group."""
+    """
+    Returns all process groups that torch has registered in this process.
+
+    This function is also called without any hook, where it must not fail. So if torch lacks the private list, only the
+    default group is returned.
+    """
     with suppress(AttributeError):
         return list(dist.distributed_c10d._world.pg_map)
     return [default_group()] if dist.is_initialized() else []
 
 
 def group_store(group: dist.ProcessGroup) -> dist.Store:
+    """Returns the key-value store through which the ranks of `group` have found each other."""
     return dist.distributed_c10d._get_process_group_store(group)
 
 
 def separate_connection(store: dist.Store) -> dist.Store:
-    """The same store, through a client that no other thread can be blocking in."""
+    """
+    Returns a new client of the same key-value store, for use on another thread.
+
+    A blocking call on a store occupies that client's connection, so threads must not share a client. On a torch
+    without `Store.clone`, the result lacks the key prefixes of `store`, and only a `TCPStore` gets a new connection.
+    """
     if hasattr(store, "clone"):
         return store.clone()
     root = store
@@ -94,18 +113,24 @@ def separate_connection(store: dist.Store) -> dist.Store:
 
 
 def group_backend(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
+    """
+    Returns the backend, such as a `ProcessGroupNCCL`, that `group` uses for `device`, without any debugging wrapper.
+    """
     backend = group._get_backend(device)
-    # A backend has the methods of a process group that we call.
+    # A bare backend has all the methods of a process group that this package calls.
     return cast(dist.ProcessGroup, getattr(backend, "wrapped_pg", backend))
 
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    """
+    Returns the timeout of the collectives of `group` on `device`, or torch's default if the backend does not tell.
+    """
     options = getattr(group_backend(group, device), "options", None)
     return getattr(options, "_timeout", dist.constants.default_pg_timeout)
 
 
 def backends_of(group: dist.ProcessGroup) -> dict[torch.device, dist.ProcessGroup]:
-    """By type of device."""
+    """Returns the backend that `group` uses for each type of device, such as gloo for `cpu` and NCCL for `cuda`."""
     return {device: group_backend(group, device) for device in group._device_types}
 
 
@@ -113,22 +138,29 @@ def open_group_like(
     parent: dist.ProcessGroup, members: list[int], name: str, device: torch.device
 ) -> dist.ProcessGroup:
     """
-    Opens a process group of some `members` of `parent`, with the same backends and timeouts. CPU tensors always go by
-    gloo. Only the members take part, and torch does not list the group, so `destroy_process_group` leaves it open.
+    Opens a new process group of `members`, with the same backends and timeouts as `parent`. CPU tensors always go by
+    gloo.
+
+    Only the members call this function. torch does not list the new group, so `destroy_process_group` leaves it open.
+
+    Args:
+        members: Ranks of `parent`, including this rank.
+        name: The group's name, and the prefix of its keys in the store. It must be new, and the same on all members.
+        device: The device whose backend becomes the group's default.
     """
     store, rank, size = dist.PrefixStore(name, group_store(parent)), members.index(parent.rank()), len(members)
     global_ranks = [dist.get_global_rank(parent, member) for member in members]
     group, opened = dist.ProcessGroup(store, rank, size), {}
-    for its_device, model in backends_of(parent).items():
-        kind: type = dist.ProcessGroupGloo if its_device.type == "cpu" else type(model)
+    for its_device, parent_backend in backends_of(parent).items():
+        kind: type = dist.ProcessGroupGloo if its_device.type == "cpu" else type(parent_backend)
         if kind not in opened:
             settings: list = [timeout := group_timeout(parent, its_device)]
             if kind is not dist.ProcessGroupGloo:
-                if not hasattr(model, "options"):
+                if not hasattr(parent_backend, "options"):
                     raise ValueError(f"{kind.__name__} cannot open a group for each machine. Set `within_node=flat`.")
-                settings = [options := type(model.options)()]
+                settings = [options := type(parent_backend.options)()]
                 options._timeout, options.group_name, options.global_ranks_in_group = timeout, name, global_ranks
-                if model.name() in _CONNECTS_AT_ONCE:
+                if parent_backend.name() in _CONNECTS_AT_ONCE:
                     has_index = device.type == "cuda" and device.index is not None
                     group.bound_device_id = device if has_index else torch.device("cuda", torch.cuda.current_device())
                     settings.append(group.bound_device_id)
@@ -144,8 +176,9 @@ def open_group_like(
 
 def _attach_diagnostics(group: dist.ProcessGroup, global_ranks: list[int]) -> None:
     """
-    Attaches the health check and the flight recorder, as newer versions of torch do for their own groups. In older
-    versions each backend records its collectives itself.
+    Attaches torch's health check and flight recorder to `group`, as newer versions of torch do for their own groups.
+
+    Does nothing on older versions, in which each backend records its collectives itself.
     """
     if health_check := getattr(dist.distributed_c10d, "HealthCheckHook", None):
         health_check.attach(group)
@@ -156,64 +189,97 @@ def _attach_diagnostics(group: dist.ProcessGroup, global_ranks: list[int]) -> No
 
 def abort_with_all_groups(groups: Sequence[dist.ProcessGroup]) -> None:
     """
-    Aborts `groups`, which torch does not list, together with every group that torch does list. Aborting one NCCL
-    communicator can wait for a kernel that is stuck in another, and torch's own function knows how to avoid that.
+    Aborts `groups`, which torch does not list, together with every process group that torch does list.
+
+    Aborting one NCCL communicator can wait for a kernel that is stuck in another communicator. torch's function for
+    aborting all groups avoids that, so `groups` are added to torch's list and that function is called.
     """
     dist.distributed_c10d._world.pg_names.update({group: group.group_name for group in groups})
     dist.distributed_c10d._abort_process_group()
 
 
 def is_profiling() -> bool:
+    """Returns whether the torch profiler is recording on this thread."""
     return torch.autograd._profiler_enabled()
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
-    """Runs `callback` when the current backward pass has computed everything, after the callbacks queued before."""
+    """
+    Queues `callback` to run when the current backward pass has computed all gradients.
+
+    Callbacks run in the order in which they were queued. Call this function only during a backward pass.
+    """
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Runs `callback` once DDP has written the gradients. DDP queues its own callback after the hook's, hence two."""
+    """
+    Queues `callback` to run at the end of the current backward pass, after DDP has written the averages into `.grad`.
+
+    DDP writes them in a callback that it queues only after the communication hook has returned. So the first callback
+    here just queues a second one, which then comes after DDP's.
+    """
     at_end_of_backward(lambda: at_end_of_backward(callback))
 
 
 def without_subclasses() -> AbstractContextManager:
+    """Returns a context manager in which torch ignores the `__torch_function__` of tensor subclasses."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
 def all_gather_into(group: dist.ProcessGroup, received: Tensor, sent: Tensor) -> dist.Work:
-    """Unlike the all-gather of a list, this takes no copy for each rank."""
+    """
+    Starts an all-gather of each rank's `sent` into the single tensor `received`, and returns the handle.
+
+    Unlike the all-gather into a list of tensors, this needs no extra copy for each rank.
+    """
     return group._allgather_base(received, sent)
 
 
 def reduce_scatter_into(group: dist.ProcessGroup, received: Tensor, sent: Tensor) -> dist.Work:
+    """
+    Starts a reduce-scatter that sums `sent` over the ranks, and leaves this rank's equal part of the sum in
+    `received`.
+    """
     return group._reduce_scatter_base(received, sent, dist.ReduceScatterOptions())
 
 
 def broadcast_from_first(tensors: list[Tensor], group: dist.ProcessGroup) -> None:
-    """DDP's own broadcast of weights and buffers, in its pieces of 250 MiB."""
+    """
+    Overwrites `tensors` on every rank with those of the group's rank 0. Every rank must call this function.
+
+    This is the broadcast that DDP uses for weights and buffers, with DDP's pieces of 250 MiB.
+    """
     if tensors:
         dist._broadcast_coalesced(group, tensors, 250 * 2**20, 0)
 
 
 def version_of(tensor: Tensor) -> int:
-    """Counts the changes in place, except through `data` or under `inference_mode`."""
+    """
+    Returns the tensor's version counter, which grows with each change in place.
+
+    Changes through `.data` are not counted. A tensor made under `inference_mode` has no counter, and gives 0.
+    """
     return 0 if tensor.is_inference() else tensor._version
 
 
 def has_gradient_hook(parameter: Tensor) -> bool:
-    """Whether `register_hook` or `register_post_accumulate_grad_hook` has put one on it."""
+    """Returns whether `parameter` has a hook from `register_hook` or `register_post_accumulate_grad_hook`."""
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def has_optimizer_in_backward(model: DistributedDataParallel) -> bool:
-    """Whether `_apply_optimizer_in_backward` has marked a parameter. DDP then registers a hook of its own."""
+    """
+    Returns whether torch's `_apply_optimizer_in_backward` was used on a parameter that DDP does not ignore.
+
+    DDP then registers a communication hook of its own, which leaves no room for another.
+    """
     named = model.module.named_parameters()
     return any(hasattr(p, "_in_backward_optimizers") for name, p in named if name not in model.parameters_to_ignore)
 
 
 def backward_pass() -> int:
-    """A number for the backward pass that is running, or -1."""
+    """Returns autograd's id of the backward pass that is running on this thread, or -1 outside any backward pass."""
     return torch._C._current_graph_task_id()
 
 
@@ -222,46 +288,75 @@ def is_in_backward() -> bool:
 
 
 def has_rebuilt_buckets(model: DistributedDataParallel) -> bool:
+    """
+    Returns whether DDP has rebuilt its buckets, which it does once, early in training, to match the order of the
+    gradients.
+    """
     return model._has_rebuilt_buckets
 
 
 def uses_python_reducer(model: DistributedDataParallel) -> bool:
+    """Returns whether the model was wrapped in Dynamo's `python_reducer` mode, which replaces DDP's usual buckets."""
     return model._use_python_reducer
 
 
 def ddp_argument_names() -> set[str]:
+    """
+    Returns the names of the arguments that the constructor of `DistributedDataParallel` takes in this version of
+    torch.
+    """
     return set(inspect.signature(DistributedDataParallel).parameters)
 
 
 def takes_bucket_list() -> bool:
-    """Whether DDP can give each bucket a size of its own. Older versions and the Python reducer cannot."""
-    # This runs before `check_torch`, so it must do without the name.
+    """
+    Returns whether DDP accepts `bucket_cap_mb_list`, which gives each bucket its own size.
+
+    Older versions of torch do not, and neither does Dynamo's `python_reducer` mode.
+    """
+    # This runs before `check_torch`, so it must not fail if the private function is missing.
     mode = getattr(torch._dynamo.utils, "get_optimize_ddp_mode", None)
     return "bucket_cap_mb_list" in ddp_argument_names() and mode is not None and mode() != "python_reducer"
 
 
 def comm_hooks(model: DistributedDataParallel) -> list[Callable | None]:
-    """What the model's `register_comm_hook` has been called with."""
+    """
+    Returns the hooks that have been passed to the model's `register_comm_hook`. In a copied model, an entry may be
+    `None`.
+    """
     return [hook for hook, _ in model._comm_hooks]
 
 
 def without_compilation(model: torch.nn.Module) -> torch.nn.Module:
-    """The module inside the result of `torch.compile`, or else `model`."""
+    """Returns the original module if `model` is the result of `torch.compile`, and otherwise `model` itself."""
     return model.get_submodule("_orig_mod") if isinstance(model, torch._dynamo.eval_frame.OptimizedModule) else model
 
 
 def forward_pre_hooks(model: torch.nn.Module) -> dict:
+    """Returns the module's own dictionary of forward pre-hooks. Changing the dictionary changes the module's hooks."""
     return model._forward_pre_hooks
 
 
 def is_in_join(model: DistributedDataParallel) -> bool:
+    """Returns whether torch's `Join` context manager, for ranks with uneven inputs, has been enabled for `model`."""
     return model._join_config.enable
 
 
 def has_joined(model: DistributedDataParallel) -> bool:
-    """Whether this rank has run out of inputs. DDP then calls the hook outside any backward pass."""
+    """
+    Returns whether this rank has run out of inputs under torch's `Join`. Call this function only from a communication
+    hook.
+
+    Such a rank runs no backward pass, but DDP still calls the hook with zeros to match the other ranks. So a call
+    outside any backward pass identifies that rank.
+    """
     return is_in_join(model) and not is_in_backward()
 
 
 def averages_over_active_ranks(model: DistributedDataParallel) -> bool:
+    """
+    Returns whether `model` runs under `Join(divide_by_initial_world_size=False)`.
+
+    DDP is then meant to divide the gradients by the number of ranks that still have inputs.
+    """
     return is_in_join(model) and not getattr(model, "_divide_by_initial_world_size", True)

@@ -1,4 +1,9 @@
-"""Moves tensors between the ranks of one process group, and counts the bytes."""
+"""
+Starts collectives on a process group, and counts the bytes that this rank sends within and between machines.
+
+`Channel` has the exchanges in which each rank gets its own part. `Transport` adds all-reduce and broadcast, and
+provides the channels within a machine and between machines.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
@@ -18,10 +23,12 @@ from .topology import Topology
 from .torch_internals import all_gather_into, reduce_scatter_into
 
 
-# Called with the intra-node and the inter-node bytes that this rank sends.
+# Called with two numbers: the bytes that this rank sends within its machine, and the bytes that it sends to other
+# machines.
 ByteCounter = Callable[[float, float], None]
 _EXCHANGE_TAG = SILENT_TAG + 1
-# Up to this size, two ranks on gloo swap: one exchange, where its ring takes many. It needs a copy's memory.
+# Up to this size, two ranks on gloo all-reduce by sending each other the whole tensor. That takes one exchange, where
+# gloo's ring takes many, but needs memory for a copy of the tensor.
 _SWAP_BYTES = 2**20
 _COMBINE: dict[object, Callable] = {dist.ReduceOp.SUM: torch.add, dist.ReduceOp.MAX: torch.maximum}
 _CPU = torch.device("cpu")
@@ -30,13 +37,19 @@ _ALL_TO_ALL_OPTIONS = dist.AllToAllOptions()
 
 @cache
 def _all_reduce_options(operation: dist.ReduceOp.RedOpType) -> dist.AllreduceOptions:
+    """Returns the options for an all-reduce with `operation`. They are cached to save host time in each call."""
     options = dist.AllreduceOptions()
     options.reduceOp = dist.ReduceOp(operation)
     return options
 
 
 def all_reduce_bytes(tensor: Tensor, world_size: int) -> float:
-    """What a rank sends on average: a dense tensor goes by a ring or a tree, and a sparse one to every peer."""
+    """
+    Returns how many bytes one rank sends, on average, in the backend's all-reduce of `tensor`.
+
+    A dense tensor goes by a ring or a tree, which sends `2 * (world_size - 1) / world_size` times its size. A sparse
+    tensor is sent whole to every other rank.
+    """
     if tensor.is_sparse:
         tensor = tensor.coalesce()
         return (world_size - 1) * (tensor.values().nbytes + tensor.indices().nbytes)
@@ -44,7 +57,10 @@ def all_reduce_bytes(tensor: Tensor, world_size: int) -> float:
 
 
 class Peers(Protocol):
-    """Ranks that can all-reduce, on one process group or on several in turn."""
+    """
+    Any object that can all-reduce over a set of ranks: a `Transport`, or a mesh that all-reduces along each dimension
+    in turn.
+    """
 
     @property
     def rank(self) -> int: ...
@@ -53,7 +69,7 @@ class Peers(Protocol):
 
 
 class _Then(NamedTuple):
-    """An operation, and what to do with its result once it is over."""
+    """The handle of a collective that needs a local last step. `wait` waits for `work`, and then calls `finish`."""
 
     work: Work
     finish: Callable[[], object]
@@ -65,18 +81,24 @@ class _Then(NamedTuple):
 
 class Channel:
     """
-    Starts exchanges of shards on one process group. Each method returns at once, with a handle to wait on.
+    Starts all-to-alls, all-gathers and reduce-scatters on one process group, and counts the bytes that this rank
+    sends.
 
-    CPU tensors on gloo travel by its sends, in shards of any sizes. All others go by the backend's collectives, whose
-    shards must be equal.
+    Each of those methods returns at once, with a handle to wait on. All ranks must make the same calls in the same
+    order.
+
+    CPU tensors on gloo travel by point-to-point sends, so each rank's part may have its own size. All other tensors go
+    by the backend's collectives, for which all parts must have the same size.
 
     Args:
-        topology: That of the group's ranks.
-        sends_cpu_tensors: Whether gloo carries CPU tensors.
+        topology: Says which ranks of `group` share a machine.
+        count: Called with the bytes that this rank sends within its machine, and to other machines.
+        sends_cpu_tensors: Whether the group uses gloo for CPU tensors.
 
     Attributes:
-        swaps_started: Counts the exchanges by gloo's sends on all channels, as torch keeps no record of them. Another
-            thread reads it to tell one long wait from many short ones.
+        buffers: The pool from which to borrow the memory for this channel's messages.
+        swaps_started: Counts the exchanges by point-to-point sends, over all channels of the process, because torch
+            keeps no record of them. The watchdog's thread reads the count to tell one long wait from many short waits.
     """
 
     swaps_started = 0
@@ -93,23 +115,39 @@ class Channel:
         self._is_remote = [node != topology.node_of[self.rank] for node in topology.node_of]
 
     def sends_directly(self, tensor: Tensor) -> bool:
-        """Whether `tensor` travels by gloo's own sends and receives, which take only CPU tensors."""
+        """
+        Returns whether `tensor` would travel by gloo's point-to-point sends, which is so for a CPU tensor on gloo.
+        """
         return self._sends_cpu_tensors and tensor.is_cpu
 
     def all_to_all(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
-        """Sends `sizes[r]` bytes of `sent` to rank `r`. `received` takes every rank's, end to end."""
+        """
+        Starts an all-to-all of bytes, and returns its handle.
+
+        `sent` is split into consecutive parts, and the part of `sizes[r]` bytes goes to rank `r`. `received` gets the
+        part that each rank sends to this rank, in rank order. All ranks must pass the same `sizes`.
+        """
         self._count_each(sizes)
         if self.sends_directly(sent):
             return self._swap(received.view(self.size, sizes[self.rank]).unbind(), sent.split(sizes))
         return self.group.alltoall_base(received, sent, [], [], _ALL_TO_ALL_OPTIONS)
 
     def reduce_scatter(self, received: Tensor, sent: Tensor) -> Work:
-        """The backend's own, which sums equal shards."""
+        """
+        Starts the backend's reduce-scatter, and returns its handle.
+
+        `sent` consists of one equal part for each rank. `received` gets the sum over all ranks of this rank's part.
+        """
         self.count((self.size - 1) * received.nbytes, self.ring_fraction)
         return reduce_scatter_into(self.group, received, sent)
 
     def all_gather(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
-        """Rank `r` sends `sizes[r]` elements, and `received` takes them end to end. `sent` may be its part of that."""
+        """
+        Starts an all-gather, and returns its handle.
+
+        Each rank `r` contributes its `sent`, which has `sizes[r]` elements. `received` gets all contributions in rank
+        order. `sent` may be a view of this rank's part of `received`, which saves a copy.
+        """
         if self.sends_directly(sent):
             self._count_each([sent.nbytes] * self.size)
             return self._swap(received.split(sizes), [sent] * self.size)
@@ -119,14 +157,23 @@ class Channel:
         return self.group.allgather([list(received.split(sizes))], [sent])
 
     def gather_vectors(self, own: Tensor) -> tuple[Work, Tensor]:
-        """Starts to gather a short vector from each rank. Returns the handle, and the result `[ranks, length]`."""
+        """
+        Starts to all-gather `own`, a short vector that has the same length on every rank.
+
+        Returns the handle, and a matrix `[ranks, length]` that holds the result once the handle has been waited for.
+        """
         room = aligned(own.nbytes) // own.itemsize
         everyone = own.new_zeros(self.size, room)
         everyone[self.rank, : len(own)] = own
         return self.all_gather(everyone.view(-1), everyone[self.rank], [room] * self.size), everyone[:, : len(own)]
 
     def connect(self, device: torch.device, uses_all_to_all: bool) -> None:
-        """Has NCCL take its connections' memory now, and not in the first backward, when a job fills the GPU."""
+        """
+        Runs a tiny all-gather, and optionally an all-to-all, so that the backend opens its connections now.
+
+        NCCL allocates memory for a connection at its first use. In the first backward pass, the GPU may be too full
+        for that. All ranks must call this method. It does nothing for CPU tensors on gloo, and counts no bytes.
+        """
         nothing = torch.zeros(self.size * ALIGNMENT, dtype=torch.uint8, device=device)
         if not self.sends_directly(nothing):
             silent, sizes = Channel(self.group, self.topology, _uncounted, False), [ALIGNMENT] * self.size
@@ -135,20 +182,26 @@ class Channel:
                 silent.all_to_all(torch.empty_like(nothing), nothing, sizes).wait()
 
     def count(self, amount: float, fraction_between_nodes: float) -> None:
-        """Counts bytes that the backend sends for this rank."""
+        """
+        Counts `amount` bytes as sent by this rank, of which the fraction `fraction_between_nodes` went to other
+        machines.
+        """
         self._count(amount * (1 - fraction_between_nodes), amount * fraction_between_nodes)
 
     def _count_each(self, amounts: list[int]) -> None:
-        """Counts the bytes that go to each rank."""
+        """Counts `amounts[r]` bytes as sent to each rank `r`. The amount for this rank itself is ignored."""
         remote = sum(compress(amounts, self._is_remote))
         self._count(sum(amounts) - amounts[self.rank] - remote, remote)
 
     def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Work:
         """
-        Sends `sent[r]` to each rank `r`, and fills `received[r]` from it.
+        Starts point-to-point transfers that send `sent[r]` to each rank `r`, and fill `received[r]` from that rank.
 
-        gloo sends only once the receiver has said that it is ready, and its own collectives say so behind their data,
-        which leaves one direction of the link idle. Asking to receive first keeps both busy.
+        Returns one handle for all transfers. This rank's own part is copied at once.
+
+        gloo sends only once the receiver has announced that it is ready. In gloo's own collectives, that announcement
+        queues behind the receiver's outgoing data, which leaves one direction of the link idle. Starting all receives
+        before any send keeps both directions busy.
         """
         Channel.swaps_started += 1
         group, peers = self.group, [(self.rank + offset) % self.size for offset in range(1, self.size)]
@@ -160,18 +213,28 @@ class Channel:
 
 
 def _uncounted(intra_node: float, inter_node: float) -> None:
+    """Does nothing. This is the byte counter for traffic that the statistics leave out."""
     return
 
 
 class Transport(Channel):
     """
-    The channel of all ranks, which can also all-reduce, broadcast, and give channels within and between nodes.
+    Starts collectives among all ranks of a process group, and counts the bytes that this rank sends.
+
+    To the methods of `Channel` it adds `all_reduce` and `broadcast`. `levels` gives the channels within this rank's
+    machine and between the machines.
 
     Args:
-        topology: By default, all ranks share one node.
-        device: Where most tensors are.
-        private_if_gloo: On gloo, it then has groups of its own, for a worker thread whose collectives would race with
-            DDP's. All ranks must construct it together.
+        topology: Says which ranks share a machine. By default, all ranks are taken to share one.
+        count: Called with the bytes that this rank sends within its machine, and to other machines.
+        device: The device of most tensors that will be sent. It decides which of the group's backends counts.
+        private_if_gloo: Whether to open separate process groups if the backend is gloo. A worker thread needs those,
+            because its collectives would race with DDP's on a shared group. With this flag, all ranks must construct
+            the transport together.
+
+    Attributes:
+        is_private: Whether the transport has opened such separate groups.
+        all_reduce_fraction: The estimated fraction of an all-reduce's bytes that go to other machines.
     """
 
     def __init__(
@@ -193,29 +256,51 @@ class Transport(Channel):
 
     @cached_property
     def levels(self) -> tuple[Channel, Channel]:
-        """The channel within this rank's node, and that of its rail. All ranks must first ask for them together."""
+        """
+        Two channels: one to the ranks of this rank's machine, and one to the ranks with the same local rank on the
+        other machines.
+
+        The first access may open process groups, so all ranks must make it together.
+        """
         node, rail = self._private_subgroups or shared_subgroups(self.group, self.topology, self.device)
         channel = partial(Channel, count=self._count, sends_cpu_tensors=self._sends_cpu_tensors)
         return channel(node, Topology((0,) * node.size())), channel(rail, Topology(tuple(range(rail.size()))))
 
     def all_reduce(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Work:
+        """
+        Starts to all-reduce `tensor` in place, by default to its sum, and returns the handle. Every rank must call
+        this method.
+
+        The result is valid only after `wait` has been called on the handle. Call `wait` exactly once, because on two
+        ranks it may do the addition.
+        """
         self.count(all_reduce_bytes(tensor, self.size), self.all_reduce_fraction)
         if self.size == 2 and operation in _COMBINE and self._swaps_faster(tensor):
-            # Both ranks combine in the order of the ranks, which sets the bits of a NaN.
+            # Both ranks pass the operands in rank order, because the order decides the bits of a NaN in the result.
             both = [tensor if rank == self.rank else torch.empty_like(tensor) for rank in range(2)]
             return _Then(self._swap(both, [tensor] * 2), partial(_COMBINE[operation], *both, out=tensor))
         numbers = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         return self.group.allreduce([numbers], _all_reduce_options(operation))
 
     def _swaps_faster(self, tensor: Tensor) -> bool:
-        """Whether two ranks should send each other all of `tensor`, in place of gloo's all-reduce."""
+        """
+        Returns whether two ranks can all-reduce `tensor` faster by sending it whole to each other than with gloo's
+        all-reduce.
+
+        That is so for a dense CPU tensor on gloo that is small or holds 16-bit floats.
+        """
         if not self.sends_directly(tensor) or tensor.is_sparse or not tensor.numel():
             return False
         # gloo adds 16-bit floats one at a time, which takes ten times as long as torch's vectorised addition.
         return tensor.nbytes <= _SWAP_BYTES or tensor.dtype in (torch.float16, torch.bfloat16)
 
     def agree_on_largest(self, values: Tensor) -> Work:
-        """Starts to replace each of a few `values` with the largest that any rank has in its place."""
+        """
+        Starts to replace the short vector `values`, in place, with its elementwise maximum over the ranks. Returns the
+        handle.
+
+        The result equals that of an all-reduce with `MAX`, but arrives sooner on gloo.
+        """
         if self.size == 2 or not self.sends_directly(values):
             return self.all_reduce(values, dist.ReduceOp.MAX)
         # gloo's all-reduce passes the values around a ring twice. Gathering them takes one trip.
@@ -223,15 +308,23 @@ class Transport(Channel):
         return _Then(work, partial(torch.amax, everyone, 0, out=values))
 
     def broadcast(self, tensor: Tensor, source: int) -> Work:
-        self._count_each([tensor.nbytes * (source == self.rank)] * self.size)
+        """Starts to overwrite `tensor` on every rank with that of the group's rank `source`. Returns the handle."""
+        self._count_each([tensor.nbytes if source == self.rank else 0] * self.size)
         return self.group.broadcast(tensor, source)
 
     def free_buffers(self) -> None:
         """Frees the GPU memory that this transport keeps for its next exchanges."""
+        # `levels` is read from the instance's cache, because accessing the property could open process groups.
         for channel in (self, *vars(self).get("levels", ())):
             channel.buffers.clear()
 
     def hang_up(self) -> None:
-        """Fails every operation on its private groups, here and on the peers."""
-        for group in (self.group, *self._private_subgroups) if self.is_private else ():
-            hang_up(group)
+        """
+        Closes the connections of the transport's private gloo groups, so that pending operations fail here and on the
+        other ranks.
+
+        Does nothing if the transport uses the caller's process group.
+        """
+        if self.is_private:
+            for group in (self.group, *self._private_subgroups):
+                hang_up(group)

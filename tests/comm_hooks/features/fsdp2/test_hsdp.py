@@ -45,7 +45,7 @@ def one_step(fields, passes=1, divisor=None, **settings):
         model.set_requires_all_reduce(step == passes - 1)
         backward(model, step)
     handle = process_registry().handle_of(model)
-    return said, whole_gradients(model), handle.stats(), (handle.can_round_weights, handle.obstacle)
+    return said, whole_gradients(model), handle.stats(), (handle.can_round_weights, handle.no_compression_reason)
 
 
 def compared(fields, size=TWO_BY_TWO, **settings):
@@ -156,6 +156,6 @@ def on_an_older_torch(replicas):
 @needs_hooks
 @pytest.mark.parametrize("replicas", [2, 4])
 def test_an_older_torch_is_told_which_version_it_needs(replicas):
-    (warning,), _, stats, (_, obstacle) = on_ranks(on_an_older_torch, replicas, size=TWO_BY_TWO)[0]
+    (warning,), _, stats, (_, no_compression_reason) = on_ranks(on_an_older_torch, replicas, size=TWO_BY_TWO)[0]
     assert "needs torch 2.16" in warning and stats["compression_ratio_between_nodes"] == pytest.approx(1, rel=1e-3)
-    assert replicas == 4 or (obstacle in warning and stats["bytes_between_nodes"] > 0)
+    assert replicas == 4 or (no_compression_reason in warning and stats["bytes_between_nodes"] > 0)

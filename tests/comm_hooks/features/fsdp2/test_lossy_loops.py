@@ -9,7 +9,7 @@ from torch import nn
 
 from ...ranks import messages, on_ranks
 from ...training import SHAPES, Dictated, flat, mean_gradient, noise, own_gradients, relative_error
-from ..quantization.starving import check_only_the_first_was_moved, starving_and_healthy
+from ..quantization.small_values import check_only_the_first_was_moved, uneven_and_even_gradients
 from .sharding import fields_of, needs_hooks, prepared_by_hand, under_fsdp2, whole_gradients
 
 
@@ -35,12 +35,12 @@ def test_fp16_keeps_the_range_of_float32(magnitude):
 
 
 @under_fsdp2
-def starve():
+def lose_small_values():
     _, model = prepared_by_hand(Dictated([torch.zeros(128, 128) for _ in range(2)]), fields_of("int4"))
     with messages() as said:
         for step in range(9):
             model.zero_grad()
-            model(starving_and_healthy(step)).backward()
+            model(uneven_and_even_gradients(step)).backward()
     check_only_the_first_was_moved(said, *whole_gradients(model))
 
 
@@ -60,8 +60,8 @@ def test_a_tenth_of_small_values_is_found_across_the_shards(shape):
     assert max(on_ranks(small_tenth_after_ten_steps, shape, size=math.prod(shape))) < 0.8
 
 
-def test_a_starved_tensor_moves_to_16_bits():
-    on_ranks(starve)
+def test_a_tensor_that_loses_small_values_moves_to_16_bits():
+    on_ranks(lose_small_values)
 
 
 class Conv1D(nn.Module):

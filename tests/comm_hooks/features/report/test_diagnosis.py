@@ -73,7 +73,7 @@ def test_a_slow_rank_is_not_a_slow_link(waits, said, unsaid):
         ({"hook": "power_sgd", "options": {"start_powerSGD_iter": 2}}, "Accumulate"),
         ({"is_fsdp2": True}, "`--ddp_comm_hook int4 --ddp_comm_state_option weights=int8`"),
         ({"is_fsdp2": True, "hook": "int4"}, "Try `--ddp_comm_state_option weights=int8`"),
-        ({"is_fsdp2": True, "obstacle": "old torch"}, "No hook can mend that here: old torch."),
+        ({"is_fsdp2": True, "no_compression_reason": "old torch"}, "No hook can mend that here: old torch."),
         ({"hook": "int4"}, "--ddp_sync_every 16` sends a sixteenth as much, but can cost loss"),
         ({"hook": "int4", "period": 2}, "`--ddp_sync_every 4`, which can cost loss"),
         ({"period": 2}, "Try `--ddp_comm_hook int4`."),

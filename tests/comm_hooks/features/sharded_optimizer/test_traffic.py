@@ -66,9 +66,9 @@ def test_bytes_match_the_kernels_count(field, hook, size, share_of_plain_ddps):
 
 
 def test_the_worst_tensors_error_shows_in_sharded_gradients():
-    starved, fed = (on_ranks(errors_beside_a_large_column, sharded(GRADIENTS, hook))[0] for hook in ("fp16", "int8"))
-    assert starved["relative_error"] < 0.001 and starved["worst_tensor_error"] == pytest.approx(7 / 8, abs=0.05)
-    assert 0.01 < fed["worst_tensor_error"] < 0.06
+    lost, kept = (on_ranks(errors_beside_a_large_column, sharded(GRADIENTS, hook))[0] for hook in ("fp16", "int8"))
+    assert lost["relative_error"] < 0.001 and lost["worst_tensor_error"] == pytest.approx(7 / 8, abs=0.05)
+    assert 0.01 < kept["worst_tensor_error"] < 0.06
 
 
 @parameterized.expand(

@@ -86,7 +86,11 @@ def run(way, name, feature_name, fields=None):
             optimizer.zero_grad(feature.get("set_to_none"))
     # A parameter of one value, or with gaps in its memory, is not cut. Nor is a complex gradient.
     share, slack = 1 / accelerator.num_processes, 0.1 if feature.get("model") is Awkward else 1e-6
-    scatters = way in SCATTERED and name != "Adafactor" and HOOKS[(fields or {}).get("comm_hook", "no")].scatters
+    scatters = (
+        way in SCATTERED
+        and name != "Adafactor"
+        and HOOKS[(fields or {}).get("comm_hook", "no")].supports_reduce_scatter
+    )
     assert state == pytest.approx(1 if way == "plain" else share, abs=slack)
     assert gradients == pytest.approx(share if scatters else 1, abs=slack * scatters)
     assert not [line for line in said if "lr_scheduler" in line]

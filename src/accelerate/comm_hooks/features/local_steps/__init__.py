@@ -24,7 +24,10 @@ def _on_attach(handle: "Handle") -> None:
 
 FEATURE = Feature(
     fields=(SYNC_EVERY,),
-    options=((START, lambda hook: hook.scatters), (MOMENTUM, lambda hook: hook.scatters)),
+    options=(
+        (START, lambda hook: hook.supports_reduce_scatter),
+        (MOMENTUM, lambda hook: hook.supports_reduce_scatter),
+    ),
     state=(COUNT, VELOCITIES),
     review=review,
     on_attach=_on_attach,

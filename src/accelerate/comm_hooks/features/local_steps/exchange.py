@@ -34,18 +34,18 @@ class WeightExchange:
 
     def __init__(self, handle: Handle, settings: Settings, hook: BucketHook, count: int) -> None:
         assert settings.built_in is not None
-        meter, device, specs = handle.meter, handle.device, hook.specs.values()
-        self.transport = Transport(handle.group, handle.topology, meter.count_bytes, device, private_if_gloo=True)
+        counters, device, specs = handle.counters, handle.device, hook.specs.values()
+        self.transport = Transport(handle.group, handle.topology, counters.count_bytes, device, private_if_gloo=True)
         self.fragments = cut_into_fragments(specs, count)
         self.chunks = [chunk for fragment in self.fragments for chunk in fragment]
         self._policy = policy = CodecPolicy(hook.policy.names, handle.notices)
         codec = settings.built_in.implementation().seeded(settings.option("random_seed"))
         codec.load_kernels(device)
         within_node = unrounded(settings.option("within_node"))
-        self._collective = PerTensorCollective(self.transport, codec, meter.timing, within_node, policy)
+        self._collective = PerTensorCollective(self.transport, codec, counters.timing, within_node, policy)
         self._collective.connect()
         self._masks = MaskWatch(specs, handle.group, self.transport, device) if policy.loses_zeros else None
-        self._sampler = ErrorSampler(meter, device, settings.has_hook, policy, self.transport)
+        self._sampler = ErrorSampler(counters, device, settings.has_hook, policy, self.transport)
 
     def jobs(self, number: int, on_mean: Callable[[Chunk, Tensor], None]) -> Iterator[Job]:
         """
@@ -69,7 +69,7 @@ class WeightExchange:
         change = write_change(torch.empty_like(own), own, shared)
         if chunk.correction is not None:
             change += chunk.correction
-        yield from self._sampler.checking(
+        yield from self._sampler.run_and_compare(
             self._collective.all_reduce(change, segments), self.transport, change, segments
         )
         if not chunk.has_drifted:

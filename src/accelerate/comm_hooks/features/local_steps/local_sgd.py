@@ -40,7 +40,7 @@ class LocalSGDWeights:
         self._model, self._trained = model, set[Tensor]()
         handle = process_registry().handle_of(without_compilation(model))
         hook = handle.settings.built_in if handle is not None and handle.has_hook else None
-        if isinstance(handle, DDPHandle) and handle.bucket_hook and hook and hook.scatters:
+        if isinstance(handle, DDPHandle) and handle.bucket_hook and hook and hook.supports_reduce_scatter:
             self._handle = handle
             self._exchange = WeightExchange(handle, with_fixed_codec(handle.settings), handle.bucket_hook, 1)
             handle.expect_local_steps()
@@ -66,15 +66,15 @@ class LocalSGDWeights:
         trained: list[Tensor] = [p for p in self._model.parameters() if p.requires_grad or p in self._trained]
         if self._exchange is None:
             return trained
-        meter, transport, start = self._handle.meter, self._exchange.transport, Timestamp(self._handle.device)
+        counters, transport, start = self._handle.counters, self._exchange.transport, Timestamp(self._handle.device)
         self.before_step()
         self._exchange.average_everything()
         # The next step fills the buffers anew, so an edit before it is noticed even through `data`.
         self._versions = []
-        meter.count_plain(
+        counters.count_plain(
             sum(all_reduce_bytes(each, transport.size) for each in trained), transport.all_reduce_fraction
         )
-        meter.add_wait(start, Timestamp(transport.device))
-        meter.end_step()
+        counters.add_wait(start, Timestamp(transport.device))
+        counters.end_step()
         # The hook knows only the parameters that were trained when DDP wrapped the model.
         return [parameter for parameter in trained if parameter not in self._handle.parameters]

@@ -30,7 +30,7 @@ SYNC_EVERY = Field(
     Question(
         "After how many steps should machines average their weights? 1 is ordinary DDP, and more can cost loss",
         when=lambda interview: interview.parallelism == "DDP"
-        and interview.hook.scatters
+        and interview.hook.supports_reduce_scatter
         and not interview.answers.get("shard_optimizer"),
         yes=None,
     ),
@@ -62,7 +62,7 @@ def review(settings: "Settings") -> "Settings":
         for name in (option.name for option in (START, MOMENTUM) if option.name in settings.options):
             settings = settings.with_notice(f"`{name}` has no effect without `sync_every`.", drop=name)
         return settings
-    if not (settings.built_in and settings.built_in.scatters):
+    if not (settings.built_in and settings.built_in.supports_reduce_scatter):
         raise ValueError(
             f"`sync_every` sends changes in the weights, and the hook {settings.name} takes only gradients. "
             "Use `int4` or `int8`, or leave `sync_every` out."
@@ -82,15 +82,15 @@ def period_of(handle: "Handle") -> int:
     return handle.settings.fields.get(SYNC_EVERY.name, 1) if handle.peers.size() > 1 else 1
 
 
-def _count_fault(value: object) -> str | None:
+def _validate_count(value: object) -> str | None:
     return None if type(value) is int and value >= 0 else f"is {show(value)}"
 
 
-def _velocity_fault(value: object, parameter: Tensor) -> str | None:
+def _validate_velocity(value: object, parameter: Tensor) -> str | None:
     shape = (*parameter.shape, 2) if parameter.is_complex() else tuple(parameter.shape) or (1,)
     fits = isinstance(value, Tensor) and value.is_floating_point() and not value.is_sparse and value.shape == shape
     return None if fits and cast(Tensor, value).isfinite().all() else f"is no finite tensor of the shape {shape}"
 
 
-COUNT = StateKey("local_steps", 0, _count_fault, is_optional=True)
-VELOCITIES = StateKey("outer_velocities", {}, _velocity_fault, by_parameter=True, is_optional=True)
+COUNT = StateKey("local_steps", 0, _validate_count, is_optional=True)
+VELOCITIES = StateKey("outer_velocities", {}, _validate_velocity, by_parameter=True, is_optional=True)

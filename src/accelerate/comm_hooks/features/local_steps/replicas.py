@@ -36,7 +36,7 @@ from ...ddp.handle import DDPHandle
 from ...ddp.parameters import shared_buffers
 from ...ddp.pipeline import BucketPipeline
 from ...ddp.registration import TransientHook, slot_of
-from ...ddp.start_up import send_differing
+from ...ddp.start_up import broadcast_differing
 from ...handle import Handle
 from ...preparation.registry import process_registry
 from ...runtime.batched import write_change
@@ -162,11 +162,11 @@ class LocalSteps(Stateful):
             after_backward(partial(self._end_backward, Timestamp(self._handle.device)))
         if not self._is_local:
             return self._hook(bucket)
-        buffer, size, meter = bucket.buffer(), self._replica.size(), self._handle.meter
-        meter.count_plain(
+        buffer, size, counters = bucket.buffer(), self._replica.size(), self._handle.counters
+        counters.count_plain(
             all_reduce_bytes(buffer, self._handle.group.size()), self._exchange.transport.all_reduce_fraction
         )
-        meter.count_bytes(all_reduce_bytes(buffer, size), 0)
+        counters.count_bytes(all_reduce_bytes(buffer, size), 0)
         if size == 1:
             return noop_hook(None, bucket)
         return self._replica.allreduce([buffer.div_(size)]).get_future().then(lambda future: future.value()[0])
@@ -237,9 +237,9 @@ class LocalSteps(Stateful):
             self._end_period(model)
         self._is_local |= self._gate is None and self._clock >= self._start
         find_unused_parameters_over(model, self._replica if self._is_local else model.process_group)
-        handle.meter.add_wait(waiting_since, Timestamp(handle.device), self._started if was_local else None)
+        handle.counters.add_wait(waiting_since, Timestamp(handle.device), self._started if was_local else None)
         if was_local:
-            handle.meter.end_step(is_local=True)
+            handle.counters.end_step(is_local=True)
         self._optimizers.updates.after_backward()
         # A loop that skips the optimizer's step still clears the gradients.
         self.watch.put_back_after(each.grad for each in handle.parameters if each.grad is not None)
@@ -255,8 +255,8 @@ class LocalSteps(Stateful):
             )
         steadiness = self._momentum.end_period(agreed[:3])
         if self._is_local and model.broadcast_buffers and (buffers := shared_buffers(model)):
-            everyone = Transport(handle.group, handle.topology, handle.meter.count_bytes, handle.device)
-            send_differing({name: buffer.data for name, buffer in buffers.items()}, everyone)
+            everyone = Transport(handle.group, handle.topology, handle.counters.count_bytes, handle.device)
+            broadcast_differing({name: buffer.data for name, buffer in buffers.items()}, everyone)
         if self._gate and self._gate.end_period(agreed[3], steadiness) != self._is_local:
             self._is_local = not self._is_local
             now = "slowly, so steps are local" if self._is_local else "fast, so gradients are averaged as well"

@@ -6,7 +6,7 @@ from parameterized import parameterized
 
 from ...ranks import messages, on_ranks
 from ...training import Dictated, accelerator_for, backward, exchange, fields_for, noise, the_same_everywhere
-from .starving import check_only_the_first_was_moved, starving_and_healthy
+from .small_values import check_only_the_first_was_moved, uneven_and_even_gradients
 from .traits import CODECS
 
 
@@ -14,7 +14,7 @@ def after_nine_steps(hook):
     model = accelerator_for(fields_for(hook)).prepare(Dictated([torch.zeros(128, 128) for _ in range(2)]))
     with messages() as said:
         for step in range(9):
-            gradients = exchange(model, starving_and_healthy(step))
+            gradients = exchange(model, uneven_and_even_gradients(step))
     check_only_the_first_was_moved(said, *gradients)
     return gradients
 
