@@ -23,6 +23,11 @@ import threading
 import traceback
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
 
 
 # These variables name caches of compiled or generated code. Compilers and native loaders bypass the overlay, so each
@@ -118,7 +123,7 @@ def redirect_writes(folder: Path, scratch: Path) -> None:
     }
 
 
-def _after_step(optimizer: object, *_: object) -> None:
+def _after_step(optimizer: "Optimizer", *_: object) -> None:
     """Tells the probe that `optimizer` has stepped. torch calls this after the step of every optimizer."""
     # The import is local because the script must be the first to import accelerate. It is absolute because this file
     # is run by its path, outside any package.
