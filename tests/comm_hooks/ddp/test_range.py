@@ -61,6 +61,6 @@ def near_the_end_of_float16(hook):
     return relative_error(average.double(), gradient.double())
 
 
-@parameterized.expand([(hook, size) for hook in ALL_HOOKS if HOOKS[hook].scatters for size in (2, 3)])
+@parameterized.expand([(hook, size) for hook in ALL_HOOKS if HOOKS[hook].supports_reduce_scatter for size in (2, 3)])
 def test_a_codecs_error_does_not_make_float16_overflow(hook, size):
     assert on_ranks(near_the_end_of_float16, hook, size=size)[0] < ERROR[hook]

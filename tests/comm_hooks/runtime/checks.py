@@ -105,6 +105,6 @@ def weights_as_if_on_a_device(fields):
 
 
 def said_on_an_unknown_device(fields, module):
-    with patch(f"accelerate.comm_hooks.{module}.is_supported", return_value=False), messages() as said:
+    with patch(f"accelerate.comm_hooks.{module}.can_be_timed", return_value=False), messages() as said:
         prepared_mlp(fields)
     return " ".join(said)
