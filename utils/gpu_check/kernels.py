@@ -147,7 +147,7 @@ def _compare_scaling(device: torch.device) -> None:
             largest = scaler.find_peaks(flat)
             # A value that is not finite must arrive as it is.
             flat[packed[5].offset] = math.inf
-            scaler.scale(flat, largest, message, factor=1 / 3)
+            scaler.scale(flat, largest, message, divisor=3)
             scaled = (flat if message is None else message).clone()
             scaler.unscale(flat, largest, message)
             results.append((largest, scaled, flat))

@@ -107,7 +107,12 @@ def under_plain_ddp(name, size):
 def check_gradients(hook, name, size):
     case, traits = CASES[name], traits_of(hook)
     hooked, stats = zip(*on_ranks(gradients_under, name, fields_for(hook, lossless=True, pinned=False), size=size))
-    error = max(map(relative_error, the_same_everywhere(hooked), under_plain_ddp(name, count_of(size))))
+    ours, plain = the_same_everywhere(hooked), under_plain_ddp(name, count_of(size))
+    error = max(map(relative_error, ours, plain))
+    # A coarse hook's bound would admit an average at half its scale. Rounding errors point every way, so they hardly
+    # move the projection on the true gradient.
+    scale = (ours * plain).sum() / plain.square().sum()
+    assert abs(scale - 1) < ERROR[hook] / 8 + 0.01
     # Sending zeros would give an error of 1.
     assert error < ERROR[hook] + case.get("rounding", 0) < 1
     exchanges = STEPS * (1 if case.get("no_sync") else case.get("backwards", 1))

@@ -233,7 +233,7 @@ class SimulatedGPU(Device):
                 else:
                     kernels.encode(*format, flat, tiles, payloads, number)
 
-    def _triton_scaling(self, name, table, flat, table_on_device, peaks, message=None, *factor):
+    def _triton_scaling(self, name, table, flat, table_on_device, peaks, message=None, *divisor):
         """Computed by the core's `Scaler`, which may write to `flat` where the kernel only reads."""
         self._launch("triton")
         scaler, packed = Scaler(table.segments), [] if message is None else [message]
@@ -243,7 +243,7 @@ class SimulatedGPU(Device):
                 peaks.copy_(scaler.find_peaks(flat))
                 reads, writes = values, with_bytes([peaks])
             else:
-                getattr(scaler, name)(flat, peaks, message, *factor)
+                getattr(scaler, name)(flat, peaks, message, *divisor)
                 reads, writes = values, with_bytes(packed) or values
                 reads, writes = (writes, reads) if name == "unscale" else (reads, writes)
         self.run("triton", self.current, reads + with_bytes([table_on_device, peaks]), writes)

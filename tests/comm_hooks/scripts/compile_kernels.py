@@ -39,7 +39,7 @@ def launch(hook, dtype, half, rows, senders):
     else:
         table, peaks = triton_scaling.ScalingTable([Segment(0, (rows, 300))]), torch.zeros(1)
         packed = torch.empty(rows * 301, dtype=torch.float16)[rows:]
-        more = {"find_peaks": (), "scale": (packed, 1 / senders), "unscale": (packed,)}[half]
+        more = {"find_peaks": (), "scale": (packed, senders), "unscale": (packed,)}[half]
         getattr(table, half)(flat, table.on(flat.device), peaks, *more)
 
 

@@ -108,7 +108,7 @@ class CastCollective(Collective):
         transport.agree_on_largest(largest).wait()
         (message,), give_back = transport.buffers.borrow(plan.memory, flat)
         with self._timer("encode"):
-            scaler.scale(flat, largest, message, factor=1 / transport.size)
+            scaler.scale(flat, largest, message, divisor=transport.size)
         yield transport.all_reduce(message)
         with self._timer("decode"):
             scaler.unscale(flat, largest, message)

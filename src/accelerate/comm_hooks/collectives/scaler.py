@@ -102,17 +102,19 @@ class Scaler:
         """
         return finite_peaks(self._views(flat))
 
-    def scale(self, flat: Tensor, largest: Tensor, message: Tensor | None = None, factor: float = 1.0) -> None:
+    def scale(self, flat: Tensor, largest: Tensor, message: Tensor | None = None, divisor: int = 1) -> None:
         """
-        Multiplies each segment (tensor) of `flat` by `factor`, and by the power of two that brings its entry of
-        `largest` just under 2**15.
+        Multiplies each segment (tensor) of `flat` by the power of two that brings its entry of `largest` just under
+        2**15.
 
         If `message` is given, the results are cast and packed into `message`, and the segments of `flat` may then hold
-        anything. Otherwise the results replace the values in `flat`.
+        anything. The message is then divided by `divisor`, after the cast as in torch's own hook. Without a message,
+        the results replace the values in `flat`.
         """
-        multiply_each(self._views(flat), scales_for(largest).mul_(factor))
+        multiply_each(self._views(flat), scales_for(largest))
         if message is not None:
             self._packer.pack(flat, message)
+            message.div_(divisor)
 
     def unscale(self, flat: Tensor, largest: Tensor, message: Tensor | None = None) -> None:
         """

@@ -143,7 +143,8 @@ class Comparison:
         # At a learning rate of zero, a step costs as much as before, and every row starts from the same weights.
         # Multiplying by zero keeps a learning rate that is a tensor a tensor.
         for group in (group for optimizer in self._optimizers for group in optimizer.param_groups):
-            group["lr"] = group.get("lr") and 0 * group["lr"]
+            if group.get("lr") is not None:
+                group["lr"] = 0 * group["lr"]
         cases, rows = list(self._cases()), list[Row]()
         for name, hook, options in cases:
             write_status(self._folder, progress=[name, len(rows), len(cases)])

@@ -36,7 +36,7 @@ class Gate:
         self.movement, self._periods_to_wait = torch.zeros(1, device=device), max(_FIRST_STEPS / period, 2)
 
     def add(self, chunk: Chunk, change: Tensor) -> None:
-        """Counts how far a chunk has moved in the last period, from the weights in the chunk's buffer."""
+        """Adds a chunk's `change` over the last period to `movement`, relative to the weights in its buffer."""
         ratios = norms(change.split(chunk.sizes), 2) / norms(chunk.buffer.split(chunk.sizes), 2)
         sizes = [size * (piece.spec.parameter in self._counted) for piece, size in zip(chunk.pieces, chunk.sizes)]
         shares = to_device(torch.tensor(sizes, device="cpu"), change.device) / self._size

@@ -57,7 +57,7 @@ class LocalSGDWeights:
             copy_each([piece.buffer for piece in pieces], [piece.weights for piece in pieces])
 
     def after_step(self, optimizer: Optimizer | None = None, parameters: object = None) -> None:
-        """Called after any optimizer's step, and by `LocalSGD.step`."""
+        """Records which weights are trained, and their versions. Called after any step, and by `LocalSGD.step`."""
         self._trained.update(parameter for parameter in self._model.parameters() if parameter.requires_grad)
         self._versions = self._read_versions()
 

@@ -43,7 +43,7 @@ class OuterMomentum:
         self._velocities = {chunk: torch.zeros_like(chunk.buffer, dtype=torch.bfloat16) for chunk in chunks if decay}
 
     def lengthen(self, chunk: Chunk, change: Tensor) -> None:
-        """Updates `change` and the chunk's velocity in place, to the same bits on any hardware."""
+        """Adds the push to `change`, and updates the chunk's velocity. All hardware gives the same bits."""
         if (velocity := self._velocities.get(chunk)) is not None:
             earlier, limit = velocity.to(change.dtype).mul_(self.decay), change.abs().mul_(self._replicas / 2)
             products = torch.stack([change.dot(earlier), change.dot(change), earlier.dot(earlier)])

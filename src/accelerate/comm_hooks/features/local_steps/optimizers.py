@@ -50,7 +50,12 @@ class OptimizerWatch:
                 self._on_step()
 
     def after_update_by_hand(self) -> None:
-        """Called by `handle.step()`. If an optimizer holds no model's parameters, the loop has master weights."""
+        """
+        Ends a step in which the script has updated the weights itself. Called by `handle.step()`.
+
+        The call allows updates by hand from then on, unless an optimizer has been seen to step on tensors that belong
+        to no model. Such a loop has master weights, and must still be refused.
+        """
         self.updates.claim(() if self._has_seen_master_weights else self._handle.parameters)
         self._watch.end_step()
 

@@ -53,11 +53,16 @@ MOMENTUM = Option(
 
 
 def with_fixed_codec(settings: "Settings") -> "Settings":
-    """`auto` times exchanges of gradients. For those of weights it stands for its `pin`, or else for `int8`."""
+    """
+    Returns `settings` with the hook `auto` replaced by its option `pin`, or by `int8` if there is no pin.
+
+    `auto` chooses by timing the exchange of gradients, so it cannot choose a codec for the exchange of weights.
+    """
     return replace(settings, hook=settings.option("pin") or "int8") if settings.hook == "auto" else settings
 
 
 def review(settings: "Settings") -> "Settings":
+    """Raises if `sync_every` cannot go with the other settings, and adds a notice for each that has no effect."""
     if SYNC_EVERY.name not in settings.fields:
         for name in (option.name for option in (START, MOMENTUM) if option.name in settings.options):
             settings = settings.with_notice(f"`{name}` has no effect without `sync_every`.", drop=name)
@@ -67,8 +72,10 @@ def review(settings: "Settings") -> "Settings":
             f"`sync_every` sends changes in the weights, and the hook {settings.name} takes only gradients. "
             "Use `int4` or `int8`, or leave `sync_every` out."
         )
-    for name in settings.acts_on_optimizer:
-        raise ValueError(f"`sync_every` needs every rank to step the whole model. Turn `{name}` or `sync_every` off.")
+    if names := settings.acts_on_optimizer:
+        raise ValueError(
+            f"`sync_every` needs every rank to step the whole model. Turn `{names[0]}` or `sync_every` off."
+        )
     if (within_node := settings.option("within_node")) not in UNROUNDED:
         notice = f"`within_node={within_node}` has no effect on local steps, where a machine's own traffic is exact."
         settings = settings.with_notice(notice)

@@ -116,6 +116,10 @@ class _ReplicaState(OrderedDict):
 
 
 def _refuse_distributed_checkpoint(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
-    """A hook for `Optimizer.state_dict`. That library may call the method itself, or be given its result later."""
+    """
+    A hook for `Optimizer.state_dict`, which makes `torch.distributed.checkpoint` raise if it tries to save the result.
+
+    That library may be the caller of `state_dict`, which raises at once, or may be given the result later.
+    """
     (state := _ReplicaState(state_dict["state"])).items()
     return {**state_dict, "state": state}

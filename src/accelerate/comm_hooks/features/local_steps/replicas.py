@@ -59,19 +59,23 @@ from .swap import swap
 
 
 def local_steps_of(parameters: Iterable[Tensor]) -> list["LocalSteps"]:
-    """The local steps of the models that `parameters` belong to."""
+    """Returns the `LocalSteps` of each model that has `sync_every` and holds any of `parameters`."""
     handles = process_registry().with_state(parameters)
     return [handle.averager for handle in handles if isinstance(handle.averager, LocalSteps)]
 
 
 def after_prepared_step(optimizer: Optimizer) -> None:
-    """Called at the end of a prepared optimizer's `step`, which does not step in accumulation or on overflow."""
+    """
+    Puts the shared weights back into the optimizer's models. Called at the end of `AcceleratedOptimizer.step`.
+
+    That method skips the real optimizer during accumulation and after an overflow, so torch's step hooks may not run.
+    """
     for steps in local_steps_of(parameters_of(optimizer)):
         steps.watch.put_back()
 
 
 def start_local_steps(handle: Handle) -> None:
-    """Called on every rank when a model gets a handle whose settings have `sync_every`."""
+    """Turns local steps on for a model. Called on every rank when the model gets a handle with `sync_every`."""
     if not isinstance(handle, DDPHandle):
         raise ValueError(
             f"`sync_every` works with DDP only, and this model is under {handle.parallelism}. Turn it off."
@@ -187,7 +191,11 @@ class LocalSteps(Stateful):
             self._in_flight = self._pipeline.submit(first_bucket, jobs, self._started, lambda: None)
 
     def _start_clock(self) -> int:
-        """Returns the count that all ranks go on from. By the first backward pass, the script has resumed."""
+        """
+        Returns the step count that all ranks go on from, which is the highest `count` of any rank.
+
+        Called in the first backward pass, because a script that resumes has loaded its checkpoint by then.
+        """
         count = to_device(torch.tensor([self.count], device="cpu"), self._handle.device)
         self._exchange.transport.all_reduce(count, dist.ReduceOp.MAX).wait()
         self._is_local = self._gate is None and int(count) >= self._start
@@ -196,7 +204,12 @@ class LocalSteps(Stateful):
         return int(count)
 
     def _part_if_due(self) -> None:
-        """Gives the replicas weights of their own. That is best done between steps, when no script perturbs them."""
+        """
+        Lets the replicas start to differ, if the next step is the first local one. Until then nothing is swapped.
+
+        Called after an optimizer's step, when the script is not perturbing the weights as SAM does. It is called again
+        when a backward pass starts, in case the step was skipped.
+        """
         if self._is_local and not self.watch.has_parted:
             self.watch.drop_pending()
             self.watch.has_parted = True
@@ -266,6 +279,7 @@ class LocalSteps(Stateful):
             self._momentum.gain = 0.0
 
     def _may_put_back(self) -> bool:
+        """Called before the shared weights are swapped back in. Returns whether that swap may go ahead."""
         # A backward pass that has raised leaves its exchange in flight.
         self._wait_for_exchange()
         # If the module has been wrapped again since, its weights belong to the new wrapper.
@@ -292,7 +306,11 @@ class LocalSteps(Stateful):
             self._optimizers.share_state()
 
     def _close(self) -> None:
-        """Called after `_send_the_rest`, or without it when the model is collected or the process ends."""
+        """
+        Puts the shared weights back, and removes all hooks of local steps. It does not communicate.
+
+        `handle.close()` calls this after `_send_the_rest`. It is also called when the model is collected, and at exit.
+        """
         self._pipeline.close()
         self._in_flight, self._bypass.is_silent, self._handle.on_step = None, True, lambda: None
         # A hook of an optimizer's step may close the handle, and that step then ends unseen.

@@ -61,7 +61,11 @@ class StepWatch:
             self._swap(self._holding_own, to_own=False)
 
     def forget_failed_steps(self) -> None:
-        """torch calls no hook after a step that raises. Only the call stack tells such a step from a running one."""
+        """
+        Removes from `open_steps` each optimizer whose `step` has raised.
+
+        torch calls no hook after a step that raises, so only the call stack tells such a step from a running one.
+        """
         if self.open_steps:
             running = {id(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(None)}
             self.open_steps = [optimizer for optimizer in self.open_steps if id(optimizer) in running]

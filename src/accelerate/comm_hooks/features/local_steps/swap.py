@@ -24,7 +24,7 @@ _CPU_BYTES = 2**19
 
 @cache
 def _cpu_kernel() -> Callable | None:
-    """numba is an extra. Without it, a CPU takes the same operations as a GPU."""
+    """Returns numba's kernel for the swap, or `None` without numba. A CPU then swaps as a GPU does."""
     with suppress(ImportError):
         from .swap_kernel import swap_on_cpu
 
@@ -33,7 +33,7 @@ def _cpu_kernel() -> Callable | None:
 
 
 def swap(pieces: Iterable[Piece], to_own: bool) -> None:
-    """Moves `pieces` to the table's second row if `to_own`, or else to its first. Never waits for the device."""
+    """Puts the replica's own weights into `pieces` if `to_own`, or else the shared weights. Never waits for a GPU."""
     others = []
     for piece in pieces:
         if (arrays := piece.arrays()) and (swap_on_cpu := _cpu_kernel()):

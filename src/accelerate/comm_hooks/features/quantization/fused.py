@@ -24,7 +24,12 @@ _FUSED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class FusedTables(CodecTables):
-    """Fuses casts and at most one quantized format. Any other mix goes codec by codec."""
+    """
+    Encodes or decodes all tiles of a payload in one Triton kernel, whatever each tile's codec is.
+
+    The kernel takes casts to float32, bfloat16 and float16, and at most one quantized format. With any other mix of
+    codecs, or where Triton does not run, the base class calls each codec in turn.
+    """
 
     def __init__(self, tables: Mapping[Codec, TileTable], is_one_shard: bool = False) -> None:
         super().__init__(tables, is_one_shard)
@@ -59,7 +64,7 @@ class FusedTables(CodecTables):
 
 
 class FusedScaler(Scaler):
-    """Scales all segments of a float32 tensor in one launch, where Triton runs."""
+    """A `Scaler` that takes one Triton launch for all segments of a float32 tensor, and not one for each segment."""
 
     @cached_property
     def table(self) -> "ScalingTable":
@@ -74,9 +79,9 @@ class FusedScaler(Scaler):
                 return peaks
         return super().find_peaks(flat)
 
-    def scale(self, flat: Tensor, largest: Tensor, message: Tensor | None = None, factor: float = 1.0) -> None:
-        if not (self._uses_triton(flat) and _launch(self.table, self.table.scale, flat, largest, message, factor)):
-            super().scale(flat, largest, message, factor)
+    def scale(self, flat: Tensor, largest: Tensor, message: Tensor | None = None, divisor: int = 1) -> None:
+        if not (self._uses_triton(flat) and _launch(self.table, self.table.scale, flat, largest, message, divisor)):
+            super().scale(flat, largest, message, divisor)
 
     def unscale(self, flat: Tensor, largest: Tensor, message: Tensor | None = None) -> None:
         if not (self._uses_triton(flat) and _launch(self.table, self.table.unscale, flat, largest, message)):

@@ -77,9 +77,9 @@ class Network(NamedTuple):
         if name not in self.speeds:
             return f"{first}: is {name} the fastest between the machines? `main_process_ip` chooses it."
         real = {other: speed for other, speed in self.speeds.items() if not other.startswith(_VIRTUAL_PREFIXES)}
-        if faster := [other for other, speed in real.items() if speed > self.speeds[name]]:
+        if (fastest := max(real, key=real.__getitem__, default=None)) and real[fastest] > self.speeds[name]:
             return (
-                f"{first}: {faster[0]} is rated at {real[faster[0]]:,} Mbit/s. If it joins the machines too, make the "
+                f"{first}: {fastest} is rated at {real[fastest]:,} Mbit/s. If it joins the machines too, make the "
                 "main machine's address on it `main_process_ip`."
             )
         if mbit < self.speeds[name] / 2:

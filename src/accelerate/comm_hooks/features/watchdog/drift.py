@@ -233,7 +233,7 @@ class Comparer:
         model = handle.model()
         is_ddp = isinstance(model, DistributedDataParallel)
         # Inside DDP's `join`, ranks that run out of inputs stop counting steps.
-        if model is None or len(self._kinds_found) > 2 or (is_ddp and is_in_join(model)):  # type: ignore[arg-type]
+        if model is None or (is_ddp and is_in_join(model)):  # type: ignore[arg-type]
             return
         named = dict(_named_parameters(model))
         parts = [

@@ -24,7 +24,11 @@ _COLUMNS = tl.constexpr(4)
 
 @triton.jit(do_not_specialize=["flat", "table", "peaks"])
 def peaks_kernel(flat, table, peaks) -> None:  # type: ignore[no-untyped-def]
-    """Raises each of `peaks` to the largest finite magnitude in its segment. Magnitudes compare as their bits do."""
+    """
+    Finds the largest finite magnitude in one span, and stores it in its segment's entry of `peaks` if it is larger.
+
+    Floats that are not negative have the same order as their bits, so the kernel compares integers.
+    """
     row = table + tl.program_id(0) * _COLUMNS
     values, length = flat.to(tl.pointer_type(tl.int32)) + tl.load(row), tl.load(row + 2).to(tl.int32)
     largest, first = tl.zeros((WINDOW,), tl.int32), 0
@@ -40,23 +44,31 @@ def peaks_kernel(flat, table, peaks) -> None:  # type: ignore[no-untyped-def]
 def scale_kernel(  # type: ignore[no-untyped-def]
     source, target, table, peaks, factor, UNSCALES: tl.constexpr, IS_PACKED: tl.constexpr
 ) -> None:
-    """Copies each span from `source` to `target`, times `factor` and its scale, or the scale's reciprocal."""
+    """
+    Copies one span from `source` to `target`, multiplied by its segment's scale, or with `UNSCALES` divided by it.
+
+    With `IS_PACKED`, one of the two tensors is the float16 message, in which the segments lie end to end. Values that
+    go into the message are rounded to float16 and then multiplied by `factor`.
+    """
     row = table + tl.program_id(0) * _COLUMNS
     source += tl.load(row + (1 if IS_PACKED and UNSCALES else 0))
     target += tl.load(row + (1 if IS_PACKED and not UNSCALES else 0))
     # The exponent that `scales_for` gives, from the peak's bits.
     bits = tl.load(peaks + tl.load(row + 3)).to(tl.int32, bitcast=True)
     exponent = tl.minimum(_PEAK_EXPONENT - tl.where(bits == 0, 0, (bits >> 23) - 126), 126)
-    scale = ((127 - exponent if UNSCALES else 127 + exponent) << 23).to(tl.float32, bitcast=True) * factor
+    scale = ((127 - exponent if UNSCALES else 127 + exponent) << 23).to(tl.float32, bitcast=True)
     length, first = tl.load(row + 2).to(tl.int32), 0
     while first < length:
         places = first + tl.arange(0, WINDOW)
-        values = tl.load(source + places, places < length).to(tl.float32)
-        tl.store(target + places, values * scale, places < length)
+        values = tl.load(source + places, places < length).to(tl.float32) * scale
+        if IS_PACKED and not UNSCALES:
+            values = values.to(tl.float16).to(tl.float32) * factor
+        tl.store(target + places, values, places < length)
         first += WINDOW
 
 
 def _spans(segments: Sequence[Segment]) -> Iterator[tuple[int, int, int, int]]:
+    """Cuts the segments into spans, the runs of values that one program takes, and yields each span's row."""
     packed = 0
     for number, segment in enumerate(segments):
         # FSDP2 lays the shards of a tensor out apart from each other, and pads all to the length of the first.
@@ -73,7 +85,12 @@ def _spans(segments: Sequence[Segment]) -> Iterator[tuple[int, int, int, int]]:
 
 
 class ScalingTable:
-    """The segments of one `Scaler`, cut into a span for each program. The methods are those of `Scaler`."""
+    """
+    Launches the kernels for the segments (tensors) of one `FusedScaler`.
+
+    The methods do what those of `Scaler` do. Their argument `table` is the result of `on(flat.device)`: a tensor with
+    a row for each program of a launch.
+    """
 
     def __init__(self, segments: Sequence[Segment]) -> None:
         spans = torch.tensor(list(_spans(segments)), device="cpu")
@@ -85,9 +102,9 @@ class ScalingTable:
         """Writes into `peaks`, which must hold zeros."""
         peaks_kernel[self._grid](flat, table, peaks, num_warps=8)
 
-    def scale(self, flat: Tensor, table: Tensor, largest: Tensor, message: Tensor | None, factor: float) -> None:
+    def scale(self, flat: Tensor, table: Tensor, largest: Tensor, message: Tensor | None, divisor: int) -> None:
         target, is_packed = (flat, False) if message is None else (message, True)
-        scale_kernel[self._grid](flat, target, table, largest, factor, False, is_packed, num_warps=8)
+        scale_kernel[self._grid](flat, target, table, largest, 1 / divisor, False, is_packed, num_warps=8)
 
     def unscale(self, flat: Tensor, table: Tensor, largest: Tensor, message: Tensor | None) -> None:
         source, is_packed = (flat, False) if message is None else (message, True)
