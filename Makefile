@@ -1,4 +1,4 @@
-.PHONY: demo test test-newest test-clients test-series test-gpu gpu-check test-upstream test-upstream-quick quality \
+.PHONY: demo test test-slow test-newest test-clients test-series test-gpu gpu-check test-upstream test-upstream-quick quality \
 	style soak benchmark benchmark-memory benchmark-loss wheel series patches-open patches-save rebase tree clean
 
 PYTHON ?= python3
@@ -6,6 +6,7 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 REQUIREMENTS := requirements-dev.txt
 TESTS :=
+MARKS := not slow
 BIN := $(abspath $(VENV))/bin
 FORK := PYTHONPATH=utils $(BIN)/python -m fork
 NEWEST = VENV=.venv-newest REQUIREMENTS=requirements-newest.txt TORCH=$(shell sed -n 's/^torch==//p' requirements-newest.txt)
@@ -48,11 +49,14 @@ demo: tree
 	$(BIN)/accelerate launch --config_file examples/demo.yaml examples/demo.py $(if $(TEXT),--text="$$TEXT") $(ARGS)
 
 test: tree $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(TESTS) $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m '$(MARKS)' $(TESTS) $(ARGS)
+
+test-slow:
+	$(MAKE) test MARKS=slow
 
 # The library's tests on the newest torch, which is a CUDA build of several GB.
 test-newest:
-	$(MAKE) test TESTS=tests/comm_hooks $(NEWEST)
+	$(MAKE) test MARKS= TESTS=tests/comm_hooks $(NEWEST)
 
 test-clients: tree $(VENV)/.clients
 	$(BIN)/pytest tests/clients/check.py $(ARGS)

@@ -14,6 +14,7 @@ from fork.base import Base
 from fork.series import FEATURE_LIST, own_files
 
 
+pytestmark = pytest.mark.slow
 BASE = Base.pinned()
 
 

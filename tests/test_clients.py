@@ -21,6 +21,7 @@ from comm_hooks.training import flat, relative_error, the_same_everywhere
 from fork.base import Base
 
 
+pytestmark = pytest.mark.slow
 HARDWARE = ["--multi_gpu" if HAS_GPUS else "--cpu", "--num_processes", "2"]
 FSDP2 = [*["--cpu"] * (not HAS_GPUS), "--use_fsdp", "--fsdp_version", "2", "--num_processes", "2"]
 LOW_RANK = "matrix_approximation_rank=2,start_powerSGD_iter=2"

@@ -16,6 +16,9 @@ from fork import gpu_bundle
 from fork.base import Base
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def bundle(wheel, tmp_path_factory):
     """As `make gpu-check` writes it, from the wheel that the other tests have built."""

@@ -10,6 +10,9 @@ from .commands import ROOT, run, torchrun
 from .ranks import free_port
 
 
+pytestmark = pytest.mark.slow
+
+
 def steps_of_the_hook(saved):
     (entry,) = saved["models"]
     assert all(residual.any() for residual in entry["residuals"].values()) and len(entry["residuals"]) == 2

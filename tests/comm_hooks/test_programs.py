@@ -11,6 +11,9 @@ from .commands import ACCELERATE, HARDWARE, HAS_GPUS, ROOT, both_passed, launch,
 from .ranks import on_new_ranks
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.mark.skipif(not HAS_GPUS, reason="on CPUs, the rehearsal of the GPU check runs it")
 def test_every_hook_under_accelerate_launch():
     output = run(launch(*HARDWARE, "-m", check_comm_hooks.__name__))

@@ -80,6 +80,7 @@ exec env -i MACHINE=second {login} sh -c "$*"
 
 
 @pytest.mark.skipif(shutil.which("mpirun") is None, reason="needs mpirun")
+@pytest.mark.slow
 def test_a_machine_that_inherits_nothing_joins_with_the_same_hook(tmp_path):
     if (version := re.search(r"\(Open MPI\) (\d+)", run(["mpirun", "--version"]))) and int(version[1]) > 4:
         pytest.skip("the daemons of Open MPI 5 do not use loopback")

@@ -12,11 +12,13 @@ from .checks import check_a_stall_ends, check_all_learn_of_a_kill, check_nothing
 
 
 @parameterized.expand(["interrupt", "exit", "raise"])
+@pytest.mark.slow
 def test_survivors_raise(fault):
     check_survivors_raise(fields_for("fp16"), fault)
 
 
 @pytest.mark.parametrize("layout", [TWO_BY_TWO, UNEQUAL])
+@pytest.mark.slow
 def test_ranks_that_never_talk_to_a_killed_one_raise_too(layout, tmp_path):
     check_all_learn_of_a_kill(fields_for("fp16"), layout, tmp_path)
 

@@ -78,6 +78,7 @@ def launches_in_a_step(shapes, fields, dtype=torch.float32):
         pytest.param(LORA, POWER_SGD, 2, 1000, id="lora-power_sgd"),
     ],
 )
+@pytest.mark.slow
 def test_a_step_takes_few_launches(shapes, fields, size, most):
     launches = max(on_ranks(launches_in_a_step, shapes, fields, size=size), key=lambda counts: counts.total())
     assert 20 < launches.total() <= most, launches

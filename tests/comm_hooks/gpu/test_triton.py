@@ -37,6 +37,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("architecture", CASES)
+@pytest.mark.slow
 def test_the_kernels_compile_once_for_all_sizes_into_lean_and_coalesced_code(architecture, tmp_path):
     command = [sys.executable, SCRIPTS / "compile_kernels.py", architecture, *CASES[architecture]]
     lines = run(command, {"TRITON_CACHE_DIR": str(tmp_path)}).splitlines()

@@ -37,6 +37,7 @@ multiprocessing.util.Finalize(None, send, exitpriority=0)
 """
 
 
+@pytest.mark.slow
 def test_gloo_frees_its_last_tensor_before_python_shuts_down():
     command = launch("--cpu", "--num_processes", 2, "--no_python", sys.executable, "-c", LATE_COLLECTIVE)
     output = run(command)

@@ -25,6 +25,7 @@ def broken(state, bucket):
 """
 
 
+@pytest.mark.slow
 def test_it_launches_its_ranks_and_times_every_hook(tmp_path):
     pytest.importorskip("matplotlib")
     sizes = ["--width", 64, "--layers", 1, "--steps", 3]
@@ -44,6 +45,7 @@ def test_it_launches_its_ranks_and_times_every_hook(tmp_path):
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_two_launchers_are_two_machines(tmp_path):
     (tmp_path / "mine.py").write_text(OWN_CODE)
     cluster = ["--num_machines", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
@@ -59,6 +61,7 @@ def test_two_launchers_are_two_machines(tmp_path):
     assert 0 < fp16["bytes_between_nodes"] < fp16["bytes_within_node"] < plain["bytes_within_node"]
 
 
+@pytest.mark.slow
 def test_a_users_workload_with_sharded_gradients_and_a_failing_hook_under_torchrun(tmp_path):
     (tmp_path / "mine.py").write_text(OWN_CODE)
     flags = ["--workload", "mine:workload", "--hooks", "mine:broken,mine:absent,bf16,int8", "--json", "report.json"]

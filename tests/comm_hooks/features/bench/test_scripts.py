@@ -30,6 +30,7 @@ from ..fsdp2.sharding import needs_2_16
 from .folders import contents_of
 
 
+pytestmark = pytest.mark.slow
 SCRIPTS = Path(__file__).with_name("scripts")
 SCRIPT = str(SCRIPTS / "timed.py")
 BYTES = 4 * 101 * 100

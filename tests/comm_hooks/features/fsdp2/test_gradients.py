@@ -197,6 +197,7 @@ def variance_left(hook):
     return left
 
 
+@pytest.mark.slow
 def test_uneven_gradients_learn_as_without_a_hook():
     plain = on_ranks(variance_left, "no")[0]
     assert plain.max() < 0.02

@@ -11,6 +11,9 @@ from ...ranks import free_port, on_new_ranks
 from ...training import fields_for, prepared_mlp, train
 
 
+pytestmark = pytest.mark.slow
+
+
 def start_ranks(how, folder):
     shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     command = [sys.executable, Path(__file__).with_name("ending.py"), how, folder]

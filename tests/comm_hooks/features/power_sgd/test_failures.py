@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch.distributed as dist
 from parameterized import parameterized
 
@@ -11,6 +12,7 @@ from ...training import fields_for, prepared_mlp, train
 
 
 @parameterized.expand(["interrupt", "exit", "raise"])
+@pytest.mark.slow
 def test_survivors_raise(fault):
     check_survivors_raise(fields_for("power_sgd"), fault)
 
@@ -19,6 +21,7 @@ def test_ranks_that_never_talk_to_a_killed_one_raise_too(tmp_path):
     check_all_learn_of_a_kill(fields_for("power_sgd"), TWO_BY_TWO, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_users_timeout_ends_a_stall():
     check_a_stall_ends(fields_for("power_sgd"), 2)
 
@@ -38,6 +41,7 @@ def leave(then):
 
 
 @parameterized.expand(["barrier", "train"])
+@pytest.mark.slow
 def test_a_rank_that_waits_for_the_last_save_holds_up_no_collective(then):
     assert [code for code, _ in on_new_ranks(leave, then)] == [1, 0]
 

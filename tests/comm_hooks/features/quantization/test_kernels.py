@@ -43,6 +43,7 @@ def test_a_second_process_loads_the_cache_and_importing_accelerate_loads_no_numb
     assert "cache hits: [1, 1]" in run([sys.executable, "-c", LOAD])
 
 
+@pytest.mark.slow
 def test_the_kernels_work_where_no_cache_can_be_written(tmp_path):
     """Root ignores permissions, so files stand where numba would make its folders."""
     package = Path(sys.modules["accelerate"].__file__).parent

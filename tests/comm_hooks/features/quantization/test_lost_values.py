@@ -1,5 +1,6 @@
 """A tensor of which many values get no gradient travels in 16 bits from then on."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
@@ -57,5 +58,6 @@ def said_of_healthy_gradients(hook, period):
 
 
 @parameterized.expand([(hook, period) for hook in CODECS for period in (1, 100)])
+@pytest.mark.slow
 def test_values_that_round_to_zero_by_chance_move_no_tensor(hook, period):
     assert on_ranks(said_of_healthy_gradients, hook, period)[0] == []

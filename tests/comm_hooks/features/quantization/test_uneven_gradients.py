@@ -1,5 +1,6 @@
 """Under Adam and an INT hook, a weight with a small gradient learns as it does under plain DDP."""
 
+import pytest
 from parameterized import parameterized
 
 from ...ranks import THREE_BY_TWO, TWO_BY_TWO, count_of, on_ranks
@@ -10,6 +11,7 @@ from .uneven import check_every_weight_learns, moved_without_a_gradient
 @parameterized.expand(
     [("int8", 2), ("int4", 2), ("int2", 2), ("int1", 2), ("int4", 3), ("int1", 3), ("int2", TWO_BY_TWO)]
 )
+@pytest.mark.slow
 def test_every_weight_learns(hook, size):
     check_every_weight_learns(hook, size, least_ratio=2.5)
 

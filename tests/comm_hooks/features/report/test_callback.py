@@ -9,7 +9,10 @@ import torch
 from ...ranks import messages, on_ranks
 
 
-pytestmark = pytest.mark.skipif(not (find_spec("transformers") and find_spec("tensorboard")), reason="needs both")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (find_spec("transformers") and find_spec("tensorboard")), reason="needs both"),
+]
 
 
 class Regression(torch.nn.Linear):

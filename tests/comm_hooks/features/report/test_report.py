@@ -177,6 +177,7 @@ del model, optimizer, accelerator
 """
 
 
+@pytest.mark.slow
 def test_the_bare_flag_on_a_script_that_just_ends(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     output = run(launch("--cpu", "--num_processes", 2, "--ddp_comm_report", tmp_path / "train.py"))

@@ -9,7 +9,7 @@ from ...ranks import messages, on_new_ranks
 from ..fsdp2.sharding import needs_2_16, needs_hooks
 
 
-pytestmark = needs_hooks
+pytestmark = [needs_hooks, pytest.mark.slow]
 
 
 def trained(folder, sizes, variables):

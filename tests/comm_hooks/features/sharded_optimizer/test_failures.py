@@ -24,6 +24,7 @@ from .building import GRADIENTS, STATE, both_fields, sharded
 
 
 @parameterized.expand(["interrupt", "exit", "raise"])
+@pytest.mark.slow
 def test_survivors_raise(fault):
     check_survivors_raise(sharded(GRADIENTS), fault)
 
@@ -32,6 +33,7 @@ def test_survivors_raise(fault):
     "field, layout, fault",
     [(GRADIENTS, THREE_BY_TWO, "kill"), (GRADIENTS, TWO_BY_TWO, "kill_in_step"), (STATE, TWO_BY_TWO, "kill_in_step")],
 )
+@pytest.mark.slow
 def test_ranks_that_never_talk_to_a_killed_one_raise_too(field, layout, fault, tmp_path):
     check_all_learn_of_a_kill(sharded(field), layout, tmp_path, fault)
 

@@ -15,6 +15,7 @@ from .cluster import Cluster
 from .scripts import SLEEP_LINE, die, fail, launch, leave, pause, sleep, train
 
 
+pytestmark = pytest.mark.slow
 FP16, REPORT = {"comm_hook": "fp16"}, {"comm_report": True}
 # Long enough that ranks which share a busy machine do not wait that long by chance.
 TIMEOUT = {"stall_timeout": 5}

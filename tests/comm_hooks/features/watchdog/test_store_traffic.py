@@ -2,11 +2,15 @@
 
 import time
 
+import pytest
 import torch.distributed as dist
 
 from accelerate.comm_hooks.features.watchdog.connection import Connection
 from accelerate.comm_hooks.features.watchdog.heartbeat import Heartbeat
 from accelerate.comm_hooks.features.watchdog.roll_call import Beat, Findings, decode, find_missing
+
+
+pytestmark = pytest.mark.slow
 
 
 def test_of_64_ranks_that_ask_only_one_reads_every_beat(monkeypatch):
