@@ -23,7 +23,8 @@ from .hook_state import HookState
 @dataclass(frozen=True)
 class Context:
     """
-    Everything that an averager needs to know about its model and the ranks. The averager's constructor receives it.
+    Everything that an `Averager`, the algorithm of a built-in hook, needs to know about its model and the ranks. The
+    averager's constructor receives this object.
 
     Args:
         group: The process group over which gradients are averaged.
@@ -66,7 +67,7 @@ class GradientSync:
         start: When the first bucket of gradients was ready.
         waits: The start and the end of each interval in which training waited for the averages.
         end: When all averages were complete, or `None` until then.
-        is_plain: Whether the averager just all-reduces each bucket in this pass, as DDP does without a hook.
+        is_plain: Whether the hook just all-reduces each bucket in this pass, as DDP does without a hook.
         taken_out: The pairs of a bucket's values and an earlier average that `take_out` has recorded for `add_back`.
     """
 
@@ -96,8 +97,10 @@ class GradientSync:
 
     def add_back(self) -> None:
         """
-        Adds each earlier average that `take_out` has subtracted to the new average. Call it once all buckets are
-        averaged.
+        Adds each earlier average, which `take_out` has subtracted from a bucket before sending, back to the same part
+        of that bucket, in place. Call it once all buckets are averaged.
+
+        Under gradient accumulation, the bucket then holds the earlier average plus the average of the new gradients.
         """
         while self.taken_out:
             values, earlier = self.taken_out.pop()
@@ -105,11 +108,14 @@ class GradientSync:
 
 
 class BucketListener(Protocol):
-    """An object that is shown each bucket of gradients before the bucket is averaged."""
+    """An object that is shown DDP's buckets of gradients before they are averaged, and may change them."""
 
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
         """
-        Called for each bucket, on the thread of the backward pass. The listener may change the bucket's gradients.
+        Called before a bucket is averaged, on the thread of the backward pass. The listener may change the bucket's
+        gradients. `sync` is the record of this backward pass.
+
+        In a pass that compresses nothing, only the first and the last bucket may be shown.
         """
 
     def close(self) -> None:
@@ -126,12 +132,14 @@ class Stateful:
     def expect_saves(self, count: int) -> None:
         """
         Called when `count` other ranks are about to call `save`, and so may ask this rank for its part of the state.
+        The default does nothing.
         """
         return
 
     def save(self, parameters: list[Tensor]) -> SavedValues:
         """
-        Returns the state that a resumed run needs for `parameters`, keyed by the names of the hook's `StateKey`s.
+        Returns the state that a resumed run needs for `parameters`, keyed by the names of the entries that the hook
+        declares as saved (its `StateKey`s). The default returns an empty dictionary.
 
         One rank may call this method alone, so it must not start a collective.
         """
@@ -141,7 +149,8 @@ class Stateful:
         """
         Replaces the hook's state for `parameters` with the saved `state`, as far as the saved state fits this run.
 
-        Returns one message for the user about each part that did not fit.
+        Returns one message for the user about each part that did not fit. The default, for a hook without state, loads
+        nothing and returns an empty list.
         """
         return []
 
@@ -154,7 +163,9 @@ class Averager(Stateful, ABC):
     `finish`. `begin` and `reduce` return jobs, which are generators that yield each collective that they start. The
     caller runs the jobs. All three methods may run on a worker thread while the backward pass goes on.
 
-    Every rank must start the same collectives in the same order, whatever values its gradients have.
+    Every rank must start the same collectives in the same order, whatever values its gradients have. In a pass for
+    which the averager sets `GradientSync.is_plain`, the caller may all-reduce buckets itself, without `reduce`. Sparse
+    and complex buckets go to `reduce_exactly`.
     """
 
     # The relative error that an average may have. The conformance tests check this bound for each hook whose
@@ -177,18 +188,25 @@ class Averager(Stateful, ABC):
     @property
     def state_summary(self) -> str:
         """
-        Describes the part of the state that decides which collectives start, as in "has chosen int4".
+        A short text on the part of the hook's state that decides which collectives start, such as "has chosen int4".
+        The default is empty.
 
         The ranks compare this text in the first backward pass, to catch ranks that have loaded different checkpoints.
         """
         return ""
 
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
-        """Called for each bucket before `reduce`, on the thread of the backward pass. It may change the gradients."""
+        """
+        Called for a bucket before `reduce`, on the thread of the backward pass. A subclass may change the bucket's
+        gradients here. `sync` is the record of this backward pass. The default does nothing.
+        """
         return
 
     def begin(self, sync: GradientSync) -> Iterable[Job]:
-        """Returns any jobs (generators of collectives) to start ahead of the first bucket of this backward pass."""
+        """
+        Returns any jobs (generators of collectives) to start ahead of the first bucket of this backward pass. `sync`
+        is the record of this pass. The default returns no jobs.
+        """
         return ()
 
     @abstractmethod
@@ -197,12 +215,13 @@ class Averager(Stateful, ABC):
         Returns the jobs (generators of collectives) that replace `bucket.buffer` with its average over the ranks.
 
         The bucket is dense and holds real numbers. If the hook declares `supports_reduce_scatter`, a parameter whose
-        spec has `bounds` is reduce-scattered: each rank gets only its own slice of that average.
+        `ParameterSpec.bounds` are set is reduce-scattered: each rank gets only its own slice of that average.
         """
 
     def reduce_exactly(self, buffer: Tensor) -> Job:
         """
-        Yields the uncompressed all-reduce that averages `buffer` in place. Sparse and complex buckets go this way.
+        Returns a job (a generator of collectives) that averages `buffer` over the ranks, in place, with one
+        uncompressed all-reduce. Sparse and complex buckets go this way.
         """
         yield self.transport.all_reduce(buffer.div_(self.transport.size))
 
@@ -210,13 +229,14 @@ class Averager(Stateful, ABC):
         """
         Called once all collectives of the backward pass have finished.
 
-        State that depends on the gradients may change only in this method.
+        A subclass may change state that depends on the gradients only in this method. The default does nothing.
         """
         return
 
     def reorder(self, spec: ParameterSpec, before: tuple[int, ...]) -> None:
         """
-        Called between backward passes if a parameter's memory layout has changed, as to `channels_last`.
+        Called before a backward pass averages anything, if the memory layout of the parameter that `spec` describes
+        has changed, such as to `channels_last`. The default does nothing.
 
         An averager that keeps state in the parameter's memory order must rearrange that state. `before` is the old
         order of the dimensions, and `spec.order` is the new order.
@@ -224,5 +244,5 @@ class Averager(Stateful, ABC):
         return
 
     def close(self) -> None:
-        """Frees any threads and process groups that the averager has opened."""
+        """Frees any threads and process groups that the averager has opened. The default does nothing."""
         return

@@ -42,7 +42,13 @@ class ParameterSpec:
         return self.parameter.numel()
 
     def segment(self, offset: int) -> Segment:
-        """Returns the `Segment` that describes this gradient to a collective, if it starts at `offset` in a bucket."""
+        """
+        Returns the description of this parameter's gradient that a collective needs, given that the gradient starts at
+        element `offset` of a bucket.
+
+        The `Segment` holds the offset, the shape in memory order, the parameter's index, whether to send the gradient
+        uncompressed, and each rank's slice if the gradient is reduce-scattered.
+        """
         shape = tuple(self.parameter.shape[dimension] for dimension in self.order)
         return Segment(offset, shape, self.index, self.exact, self.bounds or ())
 
@@ -60,7 +66,7 @@ class Layout:
         segments: The same ranges as `Segment`s, the form that collectives take.
         whole_segments: The segments that are all-reduced.
         sharded_segments: The segments that are reduce-scattered.
-        plans: A cache for whatever an averager computes from the layout. It is dropped along with the layout.
+        plans: A cache for whatever the hook's algorithm computes from the layout. It is dropped along with the layout.
     """
 
     def __init__(self, specs: list[ParameterSpec]) -> None:
@@ -83,7 +89,8 @@ class Layout:
 
     def is_current(self) -> bool:
         """
-        Returns whether each parameter still has the memory order that its spec records.
+        Returns whether the dimensions of each parameter in this bucket still lie in memory in the order that
+        `ParameterSpec.order` records.
 
         A call such as `.to(memory_format=...)` can change that order. This check runs for every bucket, so it computes
         the orders only if a stride has changed since the last successful check.
@@ -100,7 +107,7 @@ class Bucket:
     One of DDP's buckets in one backward pass: the gradients of several parameters, concatenated in a flat tensor.
 
     Args:
-        buffer: The flat tensor. It holds this rank's gradients, which the averager replaces with the average.
+        buffer: The flat tensor. It holds this rank's gradients, which the hook replaces with the average.
         layout: Says where each parameter's gradient lies in `buffer`.
         is_first, is_last: Whether this is the first bucket of the backward pass, and whether it is the last.
     """

@@ -20,8 +20,8 @@ class CodecAverager(Averager):
 
     Attributes:
         for_sharded: The collective that reduce-scatters the gradients of which each rank needs only a slice.
-        for_whole: The collective that all-reduces all other gradients. It is the same object unless a feature replaces
-            it.
+        for_whole: The collective that all-reduces all other gradients. It is the same object as `for_sharded`, unless
+            other code replaces it.
     """
 
     can_be_captured = True
@@ -47,9 +47,11 @@ class CodecAverager(Averager):
 
 def make_averager(hook: Hook, context: Context) -> Averager:
     """
-    Returns a new averager for the built-in `hook`.
+    Returns a new `Averager`, the object that averages one model's buckets with the algorithm of the built-in `hook`.
+    `context` describes the model, the ranks and the hook's options.
 
-    A hook is implemented by a subclass of either `Averager` or `Codec`. A codec gets a `CodecAverager` around it.
+    A hook is implemented by a subclass of either `Averager` or `Codec`. A codec only encodes and decodes values, so it
+    is wrapped in a `CodecAverager`, which sends them.
     """
     implementation = hook.implementation()
     if issubclass(implementation, Codec):

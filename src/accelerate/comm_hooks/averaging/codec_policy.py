@@ -29,7 +29,8 @@ class CodecPolicy:
         names: Each parameter's name, by key, for messages to the user.
 
     Attributes:
-        masked: The gradients that the script may be masking, whose zeros must arrive as zeros.
+        masked: The gradients that the script may be masking (setting partly to zero, as in pruning), whose zeros must
+            arrive as zeros.
         in_16_bits: The gradients in which the quantizer has lost many small values. They are sent as bfloat16 for the
             rest of the run.
         loses_zeros: Whether any codec in use can turn a zero into another value. If not, nobody needs to look for
@@ -47,14 +48,16 @@ class CodecPolicy:
 
     def note_codec(self, codec: Codec) -> None:
         """
-        Records that the model's gradients may be sent in `codec`, and so whether zeros or small values are at risk.
+        Records that the model's gradients may be sent in `codec`. Sets `loses_zeros` if the codec can turn a zero into
+        another value, and `loses_small_values` if it can lose small values. Neither flag is ever cleared.
         """
         self.loses_zeros |= codec.keeping_zeros() != codec
         self.loses_small_values |= codec.loses_small_values
 
     def set_masked(self, keys: Set[int]) -> None:
         """
-        Replaces the set of gradients whose zeros must be kept with `keys`, and tells the user if any of them is new.
+        Sets which gradients must be sent in a codec that keeps zeros, because the script may be zeroing parts of them.
+        `keys` are the parameters' indices, and replace the previous set. Tells the user if any index is new.
         """
         if new := sorted(keys - self.masked):
             which = self.names[new[0]] if len(new) == 1 else f"{self.names[new[0]]} and {len(new) - 1} more"
@@ -66,7 +69,8 @@ class CodecPolicy:
 
     def move_to_16_bits(self, keys: Set[int]) -> None:
         """
-        Marks the gradients `keys` to be sent as bfloat16 for the rest of the run, and names each new one to the user.
+        Marks gradients to be sent as bfloat16, in place of a quantizer that loses their small values, for the rest of
+        the run. `keys` are the parameters' indices. Tells the user the name of each newly marked parameter.
         """
         for key in sorted(keys - self.in_16_bits):
             self._notices.say(
@@ -87,7 +91,8 @@ class PerTensorCollective:
 
     Args:
         timer: Measures the time spent on encoding and decoding.
-        within_node: The option of that name, which sets what the ranks of one machine send each other.
+        within_node: The user's option for the traffic within a machine: `auto`, `exact`, `flat` (no separate average
+            within machines), or a codec's name such as `bf16`.
     """
 
     def __init__(
@@ -111,8 +116,11 @@ class PerTensorCollective:
 
     def _split(self, segments: tuple[Segment, ...]) -> list[tuple[Collective, tuple[Segment, ...]]]:
         """
-        Groups `segments` by the codec that the policy chooses, and returns each group with the collective for that
-        codec.
+        Groups `segments`, the descriptions of the gradients in a flat tensor, by codec. Returns a pair
+        `(collective, segments)` for each codec.
+
+        A gradient gets the hook's codec, unless the `CodecPolicy` asks for a codec that keeps its zeros, or for
+        bfloat16 to keep its small values.
         """
         policy = self._policy
         by_codec: dict[Codec, list[Segment]] = {}

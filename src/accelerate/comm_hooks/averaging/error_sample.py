@@ -1,7 +1,7 @@
 """
 Measures the error that a lossy hook really causes, for the statistics `relative_error` and `worst_tensor_error`.
 
-In the few steps that `is_sampled` selects:
+The error is measured only in the few steps that `is_sampled` selects:
 
 1. Before a flat tensor of gradients is averaged, every 307th value is copied.
 2. The copies are averaged by an uncompressed all-reduce, while the hook averages the whole tensor.
@@ -38,8 +38,8 @@ class ErrorSample:
     """
     Measures a hook's error on one flat tensor in one step, from a sample of the tensor's values.
 
-    Construct the sample before the hook averages `flat`, and run the job from `average`. Call `compare` once `flat`
-    holds the hook's result.
+    Construct the sample before the hook averages `flat`, and run the job (a generator of collectives) that `average`
+    returns. Call `compare` once `flat` holds the hook's result.
 
     Args:
         segments: Say where each gradient lies in `flat`.
@@ -64,14 +64,23 @@ class ErrorSample:
         self._places = lost_values.sample(transport, flat, segments) if lost_values else None
 
     def average(self) -> Job:
-        """Yields the uncompressed all-reduce that averages the sampled values, together with that of `lost_values`."""
+        """
+        Returns a job (a generator of collectives) that averages the sampled gradient values over the ranks with an
+        uncompressed all-reduce, as the reference for the hook's result.
+
+        If a sample was also taken to find small values that the codec loses, the job runs that sample's all-reduce
+        too.
+        """
         works = Works([self._transport.all_reduce(self._exact)])
         if self._places is not None:
             works.append(self._places.agree())
         yield works
 
     def _sampled_before(self, index: int) -> int:
-        """Returns how many sampled positions lie before position `index` of the flat tensor."""
+        """
+        Returns how many of the sampled positions, which are every 307th of the flat gradient tensor, lie before
+        position `index`.
+        """
         return -((self._first - index) // _STRIDE)
 
     def compare(self) -> Tensor:
@@ -79,7 +88,8 @@ class ErrorSample:
         Compares the hook's result, which the flat tensor must hold by now, with the exact average of the sample.
 
         Returns a tensor of three values: the squared norm of the error, the squared norm of the exact average, and the
-        mean relative error of the worst tensor. Also lets `lost_values` evaluate its own sample.
+        largest mean relative error that any one gradient has. All three cover only the sampled values. If a
+        `LostValueWatch` was given, it also checks now which small values the codec has lost.
         """
         if self._lost_values is not None and self._places is not None:
             self._lost_values.judge(self._places)
@@ -96,8 +106,10 @@ class ErrorSample:
 
     def _sum_by_tensor(self, rows: Tensor) -> Tensor:
         """
-        Sums the columns of `rows`, a matrix `[n, sampled values]`, over each gradient. Returns a matrix
-        `[n, gradients]`.
+        Sums per-value figures over each gradient of the flat tensor, and returns a matrix `[n, gradients]`.
+
+        `rows` is a matrix `[n, sampled values]`, with one row for each figure and one column for each sampled
+        position. The columns that belong to the same gradient are added up.
         """
         edges = [self._sampled_before(where.start) for where in self._slices] + [rows.shape[1]]
         running = torch.nn.functional.pad(rows.cumsum(1), (1, 0))
@@ -108,8 +120,8 @@ def _worst(by_tensor: Tensor) -> Tensor:
     """
     Returns the largest mean relative error that any tensor has in a sample.
 
-    Tensors with too few sampled values are pooled and count as one tensor. If the pool has too few values as well, it
-    is ignored.
+    Tensors with fewer than 16 sampled values are pooled and count as one tensor. If the pool has too few values as
+    well, it is ignored, and if no tensor is left the result is 0.
 
     Args:
         by_tensor: A matrix `[2, tensors]`. Row 0 holds each tensor's sum of `min(|error / exact|, 1)` over its sampled
@@ -130,6 +142,7 @@ class ErrorSampler:
 
     Args:
         enabled: Whether to sample at all. Exact averages need no samples.
+        policy: Says whether a codec in use can lose small values, and is told which tensors to send in 16 bits.
         peers: The ranks that must agree on which tensors have lost small values.
     """
 
@@ -145,26 +158,34 @@ class ErrorSampler:
         self.active = False
 
     def begin(self) -> None:
-        """Starts a backward pass, and sets `active` to whether the error is measured in this pass."""
+        """
+        Counts a new backward pass, and sets `active` to whether the compression error is measured in this pass. It
+        never is if sampling is disabled, or during a CUDA graph capture.
+        """
         self._syncs += 1
         self.active = self._enabled and is_sampled(self._syncs) and not is_capturing(self._device)
 
     def first_jobs(self) -> Iterator[Job]:
         """
-        Yields the job, if one is due, in which the ranks add up their counts of lost small values.
+        Yields at most one job (a generator of collectives), in which the ranks add up their counts of the small
+        gradient values that the quantizer has lost.
 
-        Run this in every backward pass before the first tensor is averaged, since it can change which codec a tensor
-        gets.
+        The job is due in the backward pass after a sampled one, if a codec in use can lose small values and no CUDA
+        graph is being captured.
+
+        Iterate over this generator in every backward pass before the first tensor is averaged, since it can change
+        which codec a tensor gets.
         """
         if self._lost_values is not None and not is_capturing(self._device):
             yield from self._lost_values.begin(self.active)
 
     def sample(self, transport: Transport, flat: Tensor, segments: Sequence[Segment]) -> Job:
         """
-        Copies a sample of `flat`, and returns the job (a generator of collectives) that averages the sample exactly.
+        Copies every 307th value of `flat`, a flat tensor of gradients whose positions `segments` give, and returns the
+        job (a generator of collectives) that averages the sample exactly.
 
-        Call this method only while `active` is true, and before the hook averages `flat`. `finish` compares the two
-        results.
+        Call this method only while `active` is true, and before the hook averages `flat`. `finish` compares the hook's
+        result with the exact one, to measure the compression error.
         """
         self._samples.append(ErrorSample(transport, flat, segments, self._syncs, self._lost_values))
         return self._samples[-1].average()
@@ -179,17 +200,19 @@ class ErrorSampler:
         finds_lost_values: bool = True,
     ) -> Job:
         """
-        Runs `jobs`, which average `flat`, and measures their error if this backward pass is sampled.
+        Returns a job (a generator of collectives) that runs `jobs`, which average `flat`, and measures their
+        compression error if `active` is true.
 
-        This generator is itself one job: it yields each collective to wait for. Unlike `sample`, it compares the
-        results as soon as `jobs` have ended, so the caller may reuse `flat` before `finish`.
+        Unlike with `sample`, the job compares the results as soon as `jobs` have ended, so the caller may reuse `flat`
+        before `finish`.
 
         Args:
+            segments: Say where each gradient lies in `flat`.
             replicas: Under HSDP, a second lossy average may follow this one. This is then the number of replicas in
                 that average, and otherwise 0. The squared error is divided by `replicas`, since the second average
                 shrinks it, and the gradient's norm is left for the second average to count.
-            finds_lost_values: Whether to look for lost small values too. Of two lossy averages in a row, only one
-                should look.
+            finds_lost_values: Whether to look also for small values that the quantizer loses. Of two lossy averages in
+                a row, only one should look.
         """
         lost_values = self._lost_values if finds_lost_values else None
         samples = [ErrorSample(transport, flat, segments, self._syncs, lost_values)] if self.active else []
@@ -202,7 +225,7 @@ class ErrorSampler:
 
     def finish(self, reports: bool = True) -> None:
         """
-        Ends a backward pass, and sends the errors that were measured in it to the statistics.
+        Ends a backward pass, and sends any compression errors that were measured in it to the statistics.
 
         Every tensor that was passed to `sample` must hold its average by now. With `reports=False`, the errors are
         discarded.

@@ -46,8 +46,8 @@ class GradientUseTracker:
 
     def after_sync(self) -> None:
         """
-        Marks all parameters as not stepped, and makes a new check due. Called with the last bucket of each averaging
-        pass.
+        Marks all tracked parameters as not yet stepped by an optimizer, and makes the next call of `inspect_gradients`
+        check for gradients that were kept. Called with the last bucket of each backward pass that averages gradients.
         """
         self.unstepped, self._has_inspected = set(self._specs.values()), False
 
@@ -62,8 +62,12 @@ class GradientUseTracker:
 
     def inspect_gradients(self, new_gradients: tuple = ()) -> None:
         """
-        Finds the parameters that no optimizer has stepped and whose `.grad` is still nonzero, and passes them to each
-        observer.
+        Finds the parameters that no optimizer has stepped since the last averaging and whose `.grad` is still nonzero,
+        as under gradient accumulation. Calls each function in `self.observers` with the list of their
+        `ParameterSpec`s.
+
+        During a CUDA graph capture, every tracked parameter with a `.grad` is listed. Sparse gradients and tensor
+        subclasses are never listed.
 
         Autograd calls this method before it accumulates any gradient. Only the first call after the gradients were
         averaged does anything. That call waits for the GPU if there is a gradient to check. `new_gradients` is

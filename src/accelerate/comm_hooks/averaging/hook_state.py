@@ -33,8 +33,8 @@ class HookState:
         world_size: The number of ranks in the run that saved the state.
         parameters: The parameters that the state covers. They may be only some of the model's, such as one
             optimizer's.
-        values: The state, keyed by the name of each `StateKey`. A missing key gets the value that a new run starts
-            with.
+        values: The state, keyed by the name of each entry that a built-in hook declares as saved (a `StateKey`). A
+            missing key gets the value that a new run starts with.
     """
 
     hook: str
@@ -51,7 +51,12 @@ class HookState:
         return not any(self.values.values())
 
     def warn_of_dropping(self) -> None:
-        """Warns on rank 0 that no hook will use this loaded state, unless the state is empty."""
+        """
+        Warns that this communication hook state, which was loaded from a checkpoint, is discarded because no hook will
+        use it.
+
+        Only rank 0, or a process that is not distributed, warns. There is no warning if all values are empty or zero.
+        """
         if not self.is_fresh and (not dist.is_initialized() or dist.get_rank() == 0):
             message = (
                 "The communication hook's state is dropped: "
@@ -61,17 +66,21 @@ class HookState:
 
 
 def state_for(parameters: list[Tensor], states: list[HookState]) -> HookState | None:
-    """Returns the first of `states` that covers at least one of `parameters`, or `None`."""
+    """
+    Returns the first of `states`, the saved communication hook states of several models, whose `parameters` include at
+    least one of the given `parameters`. Returns `None` if there is no such state.
+    """
     wanted = set(parameters)
     return next((state for state in states if not wanted.isdisjoint(state.parameters)), None)
 
 
 def encode(states: Sequence[HookState], parameters: Sequence[Tensor]) -> dict[str, object]:
     """
-    Converts `states` to the plain dictionary that a checkpoint stores.
+    Converts `states`, the communication hook state of each model, to the plain dictionary that a checkpoint stores:
+    `{"format": FORMAT, "models": [...]}`.
 
-    As in an optimizer's state dict, each parameter is replaced by its index in `parameters`. An optional key is left
-    out if its value is empty.
+    As in an optimizer's state dict, each parameter is replaced by its index in `parameters`. An entry of the state
+    that is declared optional is left out if its value is empty or zero.
     """
     index = {parameter: number for number, parameter in enumerate(parameters)}
     models = []
@@ -89,7 +98,10 @@ def encode(states: Sequence[HookState], parameters: Sequence[Tensor]) -> dict[st
 
 
 class _Damage(Exception):
-    """Says what is wrong with a stored state. `decode` turns this exception into a `ValueError` for the user."""
+    """
+    Says what is wrong with a communication hook's state in a checkpoint. `decode` turns this exception into a
+    `ValueError` for the user.
+    """
 
     pass
 
@@ -108,7 +120,8 @@ def decode(
     saved: Mapping, parameters: Sequence[Tensor], place: str = f"the key {KEY!r} from the optimizer's state dict"
 ) -> list[HookState]:
     """
-    Validates what `encode` has stored, and returns it as one `HookState` for each model.
+    Validates `saved`, the communication hooks' state as `encode` has stored it in a checkpoint, and returns one
+    `HookState` for each model.
 
     Raises `ValueError` if anything in `saved` is damaged, does not fit `parameters`, or has a newer format.
 
@@ -134,7 +147,12 @@ def decode(
 
 
 def _decode_entry(entry: Mapping, parameters: Sequence[Tensor]) -> HookState:
-    """Validates one model's stored entry, and returns it as a `HookState`."""
+    """
+    Validates `entry`, the state of one model's communication hook as a checkpoint stores it, and returns it as a
+    `HookState`.
+
+    The entry refers to parameters by their index in `parameters`. Raises `_Damage` if anything is missing or invalid.
+    """
     checks = {
         "hook": lambda value: isinstance(value, str),
         "world_size": _is_count,
@@ -159,7 +177,8 @@ def _decode_entry(entry: Mapping, parameters: Sequence[Tensor]) -> HookState:
 
 def _decode_value(key: StateKey, value: object, parameters: Mapping[int, Tensor]) -> object:
     """
-    Validates the stored `value` of `key`, and returns it.
+    Validates and returns `value`, one entry of a communication hook's state in a checkpoint. `key` declares the
+    entry's name and how to check it. Raises `_Damage` if the value is invalid.
 
     A per-parameter value is stored as a dictionary keyed by index. It is returned keyed by the parameters themselves,
     which `parameters` gives for each index.

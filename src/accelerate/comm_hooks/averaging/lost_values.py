@@ -59,11 +59,13 @@ def _exponents(values: Tensor) -> Tensor:
 
 def _describe(segment: Segment, rank: int) -> tuple[int, ...]:
     """
-    Returns the integers from which `PlaceSample` locates the watched values of one tensor in the flat tensor.
+    Returns `(key, offset, size, shard, gap, first, end)`, the integers that locate the values of one tensor,
+    `segment`, within a flat tensor.
 
-    They are `(key, offset, size, shard, gap, first, end)`. The tensor lies in pieces of `shard` values, with `gap`
-    other values after each piece. Outside FSDP2 there is only one piece. `rank` is the rank that judges the tensor's
-    values `first:end`.
+    `key` identifies the tensor, which has `size` values and starts at `offset`. The tensor lies in pieces of `shard`
+    values, with `gap` other values after each piece. Outside FSDP2 there is only one piece. `first:end` are the
+    tensor's values that the process `rank` checks for quantization loss: its own slice of a reduce-scattered tensor,
+    and otherwise all values on rank 0 and none on other ranks.
     """
     shard = segment.bounds[1] if segment.pitch else segment.size
     gap = segment.pitch - shard if segment.pitch else 0
@@ -77,12 +79,13 @@ class PlaceSample:
     Records the magnitudes at the watched positions ("places") of some gradients, to find out whether a quantizer loses
     them.
 
-    Construct the sample before `flat` is averaged, and wait for `agree`. Call `verdicts` once `flat` holds the
-    average.
+    Construct the sample before `flat` is averaged, and wait for the all-reduce that `agree` starts. Call `verdicts`
+    once `flat` holds the average.
 
     Args:
         segments: Say where each watched gradient lies in `flat`.
-        rows: For each segment, the index of its row in the tables of the `LostValueWatch`.
+        rows: For each segment, the index of its row in the matrices in which `LostValueWatch` keeps the history of
+            each place.
         fractions: The places, as fixed-point fractions of a tensor's size. They are the same for every tensor.
 
     Attributes:
@@ -102,17 +105,21 @@ class PlaceSample:
         self.largest = _exponents(flat[self._indices]).to(torch.uint8)
 
     def agree(self) -> Work:
-        """Starts the all-reduce that sets `largest` to the largest exponent on any rank, at each watched position."""
+        """
+        Starts an all-reduce, and returns its `Work` to wait on. The all-reduce sets `self.largest` to the largest
+        binary exponent that any rank's gradient has at each sampled position.
+        """
         return self._transport.all_reduce(self.largest, dist.ReduceOp.MAX)
 
     def verdicts(self) -> tuple[Tensor, Tensor]:
         """
-        Returns two boolean matrices `[segments, places]`: which watched values this rank can judge, and which were
-        lost.
+        Returns two boolean matrices `[gradients, sampled positions]`: which sampled values this rank can judge, and
+        which the quantizer has lost. The second matrix is meaningful only where the first is true.
 
-        The flat tensor must hold the average by now. A value can be judged if this rank is responsible for it, some
-        rank's gradient was nonzero there, and all is finite. A value was lost if its average is zero, or is far larger
-        than every rank's gradient and so is mostly noise.
+        The flat tensor must hold the average by now. A value can be judged if it is this rank's to check (in its slice
+        of a reduce-scattered gradient, and otherwise on rank 0), some rank's gradient was nonzero there, and all is
+        finite. A value was lost if its average is zero, or is far larger than every rank's gradient and so is mostly
+        noise.
         """
         average, largest = _exponents(self._flat[self._indices]), self.largest.int()
         is_judged = self._is_own & (largest > 0) & (torch.maximum(average, largest) < _NOT_FINITE)
@@ -125,7 +132,7 @@ class LostValueWatch:
     16 bits.
 
     For a fixed set of positions ("places") in each gradient, the watch counts in how many samples in a row the value
-    was lost. That count is the place's "streak".
+    was lost, which means that its average arrived as zero or as mostly noise. That count is the place's "streak".
 
     A decision takes three backward passes. The first takes the sample. In the second, the ranks add up their counts.
     In the third, the host reads the sums and updates the policy. So the host never waits for the GPU's current work,
@@ -154,10 +161,12 @@ class LostValueWatch:
 
     def begin(self, is_sampled: bool) -> Iterator[Job]:
         """
-        Starts a backward pass. Every rank must iterate over this generator before it averages any gradient.
+        Yields at most one job (a generator of collectives), which sums over the ranks the counts of small gradient
+        values that the quantizer has lost. The job is due if the previous backward pass was sampled.
 
-        First updates the policy, if the previous pass has summed the ranks' counts of lost values. Then yields the job
-        that sums new counts, if the previous pass was sampled. `is_sampled` says whether this pass is sampled.
+        Before that, if the previous pass has computed such sums, the tensors that lose too many values are switched to
+        16 bits. `is_sampled` says whether this pass is sampled. In each backward pass, every rank must iterate over
+        this generator before it averages any gradient.
         """
         if self._shared is not None:
             self._move_tensors(self._shared.get())
@@ -169,7 +178,8 @@ class LostValueWatch:
 
     def _share_counts(self) -> Job:
         """
-        Yields the all-reduce that sums the ranks' counts of lost values, and then starts to copy the sums to the host.
+        Returns a job (a generator of collectives) that sums over the ranks each tensor's counts of values that the
+        quantizer has lost, and then starts to copy the sums to the host. The job resets this rank's counts to zero.
         """
         shared = self._counts.clone()
         self._counts.zero_()
@@ -178,16 +188,19 @@ class LostValueWatch:
 
     def _move_tensors(self, counts: Tensor) -> None:
         """
-        Moves each tensor to 16 bits in which too many watched values keep being lost. `counts` is `_counts`, summed
-        over the ranks.
+        Has each gradient sent as bfloat16 from now on, if the quantizer keeps losing too many of its sampled values.
+
+        `counts` is summed over the ranks, and has one column for each gradient. Row 0 counts the sampled positions
+        that could be checked. Row `n` counts those whose value was lost in at least `n` samples in a row.
         """
         limits = torch.tensor(_MAX_LOST_SHARES, device="cpu")[:, None] * counts[0].clamp(min=_FEWEST_PLACES)
         self._policy.move_to_16_bits(set((counts[1:] > limits).any(0).nonzero().flatten().tolist()))
 
     def sample(self, transport: Transport, flat: Tensor, segments: Sequence[Segment]) -> PlaceSample | None:
         """
-        Records the watched values of the gradients in `flat`, before `flat` is averaged. Pass the result to `judge`
-        afterwards.
+        Records the magnitudes at 256 fixed positions of each gradient in `flat`, before `flat` is averaged, to find
+        values that the quantizer loses. `segments` say where each gradient lies. Wait for the result's `agree`, and
+        pass the result to `judge` once `flat` is averaged.
 
         Only the matrices that a quantizer will round are sampled. Returns `None` if `segments` has no such matrix.
         """
@@ -202,10 +215,12 @@ class LostValueWatch:
 
     def judge(self, sample: PlaceSample) -> None:
         """
-        Checks which of the sample's values were lost, once the sampled tensor holds its average.
+        Checks which of the gradient values in `sample` the quantizer has lost, so that their average is zero or mostly
+        noise. Call it once the sampled tensor holds its average.
 
         A lost value makes its streak (the number of losses in a row) longer, and a value that arrived resets its
-        streak. The streaks are then added to this rank's counts for each tensor.
+        streak. A streak stops at 4, and grows past 2 only if the gradient has changed. For each tensor, the number of
+        positions that have reached each length of streak is then added to this rank's counts.
         """
         if missing := len(self._rows) - len(self._streaks):
             self._streaks = torch.nn.functional.pad(self._streaks, (0, 0, 0, missing), value=_NEVER_JUDGED)

@@ -37,14 +37,15 @@ class Collective(ABC):
         """
         Makes the backend open its connections now, and not during the first backward pass, when GPU memory is scarce.
 
-        Calling this method is optional, but if one rank calls it, every rank must.
+        Calling this method is optional, but if one rank calls it, every rank must. The default does nothing.
         """
         return
 
     @abstractmethod
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         """
-        Returns the jobs that replace each segment (tensor) of `flat` with its average over the ranks.
+        Returns the jobs (generators of collectives) that replace each segment (tensor) of `flat` with its average over
+        the ranks.
 
         The result is bit-identical on every rank.
         """
@@ -52,8 +53,8 @@ class Collective(ABC):
     @abstractmethod
     def reduce_scatter(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         """
-        Returns the jobs that replace this rank's slice of each segment (tensor) of `flat` with that slice's average
-        over the ranks.
+        Returns the jobs (generators of collectives) that replace this rank's slice of each segment (tensor) of `flat`
+        with that slice's average over the ranks.
 
         Each segment's `bounds` say which slice belongs to which rank. The other ranks' slices may hold anything
         afterwards.
@@ -62,8 +63,9 @@ class Collective(ABC):
     @abstractmethod
     def all_gather(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         """
-        Returns the jobs that fill each rank's slice of each segment (tensor) of `flat` with the values from that rank.
+        Returns the jobs (generators of collectives) that fill each rank's slice of each segment (tensor) of `flat`
+        with the values from that rank.
 
-        Each segment's `bounds` say which slice belongs to which rank. A rank's own slice is replaced by its decoded
-        copy too, so that all ranks end with identical values.
+        Each segment's `bounds` say which slice belongs to which rank. A rank's own slice is replaced too, by the
+        values that result from encoding and decoding it, so that all ranks end with identical values.
         """

@@ -18,7 +18,7 @@ from .segment import Segment
 
 class _Plan(NamedTuple):
     """
-    The precomputed details of one all-reduce, which carries all tensors of a bucket that are sent in the same type.
+    The precomputed details of one all-reduce, which carries all tensors of a bucket that are sent in the same dtype.
 
     Args:
         wire: The type in which the values are sent.
@@ -37,7 +37,8 @@ class CastCollective(Collective):
     """
     Averages tensors by casting them to the codec's type and calling the backend's own all-reduce, such as NCCL's.
 
-    Tensors that are marked `exact` are not cast, and take a second all-reduce.
+    Tensors that must be sent uncompressed (`Segment.exact`) are not cast, and take a separate all-reduce. If the
+    codec's type has too narrow a range, as float16 has, the other tensors are scaled into that range.
 
     Args:
         for_shards: Another collective, to which `reduce_scatter` and `all_gather` are passed on.
@@ -61,8 +62,11 @@ class CastCollective(Collective):
 
     def _make_plans(self, segments: tuple[Segment, ...], dtype: torch.dtype) -> Iterator[_Plan]:
         """
-        Yields up to two plans, each for one all-reduce: one for the tensors that are cast, and one for those marked
-        `exact`.
+        Yields the precomputed details (dtype to send, packing, buffer and scaling) of up to two all-reduces for the
+        tensors `segments`, whose values have `dtype`.
+
+        The first all-reduce carries the tensors that are cast, and the second those that are sent uncompressed
+        (`exact`). An all-reduce that would carry no values is left out.
         """
         for exact, wire in ((False, self._codec.for_vectors(dtype).dtype), (True, dtype)):
             if own := [segment for segment in segments if segment.size and segment.exact == exact]:
@@ -72,10 +76,11 @@ class CastCollective(Collective):
 
     def _average(self, flat: Tensor, plan: _Plan) -> Job:
         """
-        Averages the tensors of `plan` in one all-reduce, which this generator yields for the caller to wait on.
+        Returns a job (a generator of collectives) that averages some tensors of `flat` over the ranks in one
+        all-reduce. `plan` says which tensors, and in which dtype they are sent.
 
         If the tensors need no cast and are adjacent in `flat`, they are usually all-reduced in place. Otherwise they
-        are copied into a message, and copied back afterwards.
+        are copied into a contiguous buffer, and copied back afterwards.
         """
         transport = self._transport
         if plan.wire == flat.dtype and len(plan.packer.runs) == 1:
@@ -94,11 +99,11 @@ class CastCollective(Collective):
 
     def _average_scaled(self, flat: Tensor, plan: _Plan, scaler: Scaler) -> Job:
         """
-        Averages the tensors of `plan` in a type of narrow range, such as float16. Yields the all-reduce for the caller
-        to wait on.
+        Returns a job (a generator of collectives) that averages some tensors of `flat` over the ranks in a dtype of
+        narrow range, such as float16. `plan` says which tensors, and which dtype.
 
-        The ranks first agree on each tensor's largest magnitude. Each tensor is scaled into the type's range for the
-        all-reduce, and scaled back afterwards.
+        The ranks first agree on each tensor's largest magnitude, in a collective that the job waits for itself. Each
+        tensor is scaled into the type's range for the all-reduce, and scaled back afterwards.
         """
         transport = self._transport
         with self._timer("encode"):

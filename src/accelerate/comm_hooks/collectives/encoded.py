@@ -4,7 +4,8 @@ Collectives that send values in any codec, directly between all ranks.
 The backend cannot sum quantized bytes, and a ring that decoded and encoded at each hop would round a value once for
 each rank. So an all-reduce takes these steps:
 
-1. The tensors are cut into tiles, and each tile gets an owner. The tiles of one owner are that rank's shard.
+1. The tensors are cut into tiles (blocks that are encoded on their own), and each tile gets an owner, the rank that
+   averages it. The tiles of one owner are that rank's shard.
 2. Each rank encodes all tiles, and sends each shard to its owner, in an all-to-all.
 3. Each owner decodes what it has received from all ranks, and takes the mean.
 4. Each owner encodes the means of its shard, and sends them to all ranks, in an all-gather.
@@ -40,7 +41,8 @@ _CPU_JOB, DEVICE_JOB = 2**21, 2**23
 
 def _scatter_and_gather(out: Exchange, back: Exchange, flat: Tensor) -> Job:
     """
-    All-reduces a part of `flat`, and yields its two transfers for the caller to wait on.
+    Returns a job (a generator of collectives) that averages a part of `flat` over the ranks, in place, in two
+    transfers. The part is the values that `out` and `back` were built for.
 
     `out` is the reduce-scatter that brings the values to the ranks that average them. `back` is the all-gather that
     returns the averages.
@@ -94,12 +96,13 @@ class EncodedCollective(Collective):
         self, flat: Tensor, segments: tuple[Segment, ...], is_all_reduce: bool = False
     ) -> list[tuple[Exchange, Exchange]]:
         """
-        Divides the work on `segments` into jobs of limited size, and returns two exchanges for each job. The result is
-        cached.
+        Divides the tensors `segments` of `flat` into batches of limited size, and returns two precomputed transfers
+        (`Exchange`s) for each batch. Nothing is sent. The result is cached.
 
-        The first exchange sends values to the ranks that own them, and the second sends the owners' values to all
-        ranks. For an all-reduce, the owners are chosen so that all ranks send about equally much. Otherwise the
-        segments' `bounds` prescribe the owners.
+        The first exchange sends values to the ranks that own (average) them, and the second sends the owners' values
+        to all ranks. For an all-reduce, the owners are chosen so that all ranks send about equally much. Otherwise the
+        segments' `bounds` prescribe the owners. An all-reduce between two ranks normally has no owners, and uses only
+        the first exchange, to send everything both ways.
         """
         key = (segments, flat.dtype, flat.is_cpu, is_all_reduce)
         if key not in self._plans:

@@ -54,10 +54,12 @@ class Exchange:
 
     def scatter(self, flat: Tensor) -> Generator[Work, None, None]:
         """
-        Reduce-scatters `flat`, and yields the transfer for the caller to wait on.
+        Returns a job (a generator of collectives) that reduce-scatters, in encoded form, the tiles (blocks of `flat`)
+        that this exchange was built for.
 
-        Each rank encodes all tiles, and sends each tile to the rank that owns it. Each rank then writes the mean of
-        what it has received into its own tiles of `flat`.
+        Each rank encodes all those tiles, and sends each tile to the rank that owns it. Each rank then writes the mean
+        over the ranks into its own tiles of `flat`. If the tiles are plain floats, the backend's own reduce-scatter
+        may do the summing.
         """
         if self._summed_by_backend:
             yield from self._scatter_by_backend(flat)
@@ -73,11 +75,12 @@ class Exchange:
     @cached_property
     def _summed_by_backend(self) -> "list[tuple[Exchange, Request]]":
         """
-        The parts into which `scatter` is split if the backend's own reduce-scatter can do the summing. Otherwise an
-        empty list.
+        The parts into which `scatter` is split if the backend's own reduce-scatter can do the summing, and otherwise
+        an empty list.
 
-        The backend can sum if every tile is sent as plain floats and the transfer does not use gloo's point-to-point
-        sends. One reduce-scatter handles one type, so there is an exchange and a request for buffers for each type.
+        The backend can sum if all values are sent as plain floats and the transfer does not use gloo's point-to-point
+        sends. One reduce-scatter handles one dtype, so there is one pair for each dtype: an `Exchange` for the values
+        of that dtype, and a description of the buffers that it needs.
         """
         codecs = dict.fromkeys(codec for shard in self._shards for codec, _ in shard)
         casts = [codec for codec in codecs if isinstance(codec, CastCodec)]
@@ -94,8 +97,10 @@ class Exchange:
 
     def _scatter_by_backend(self, flat: Tensor) -> Generator[Work, None, None]:
         """
-        Does the work of `scatter` with the backend's own reduce-scatter, once for each floating-point type that is
-        sent.
+        Returns a job (a generator of collectives) that reduce-scatters this exchange's values of `flat` with the
+        backend's own reduce-scatter, once for each floating-point type that is sent.
+
+        Afterwards, the values of `flat` that this rank owns hold their mean over the ranks.
         """
         started, works = [], Works()
         for part, request in self._summed_by_backend:
@@ -115,11 +120,11 @@ class Exchange:
 
     def gather(self, flat: Tensor) -> Fetch:
         """
-        Encodes the tiles of `flat` that this rank owns, and all-gathers them. Yields the transfer for the caller to
-        wait on.
+        Returns a generator that encodes the tiles (blocks of `flat`) that this rank owns, starts to all-gather them,
+        and yields that transfer for the caller to wait on.
 
-        Returns all ranks' encoded tiles as a matrix `[1, bytes]`, and a function that gives the matrix's buffer back.
-        Nothing is decoded: `deliver` does that.
+        The generator then returns a pair: all ranks' encoded tiles as a matrix `[1, bytes]`, and a function that gives
+        the matrix's buffer back for reuse. Nothing is decoded: `deliver` does that.
         """
         (received, own, payloads), give_back = self._buffers.borrow(self._for_gather, flat)
         with self._timer("encode"):
@@ -129,11 +134,11 @@ class Exchange:
 
     def swap(self, flat: Tensor) -> Fetch:
         """
-        Encodes all tiles of `flat`, and sends the whole encoding to every rank. Yields the transfer for the caller to
-        wait on.
+        Returns a generator that encodes all tiles (blocks of `flat`) of this exchange, starts to send the whole
+        encoding to every rank, and yields that transfer for the caller to wait on.
 
-        Returns every rank's encoding as a matrix `[ranks, bytes]`, and a function that gives the matrix's buffer back.
-        Nothing is decoded: `deliver` does that.
+        The generator then returns a pair: every rank's encoding as a matrix `[ranks, bytes]`, and a function that
+        gives the matrix's buffer back for reuse. Nothing is decoded: `deliver` does that.
         """
         (received, own, payloads), give_back = self._buffers.borrow(self._for_swap, flat)
         with self._timer("encode"):
@@ -143,9 +148,12 @@ class Exchange:
 
     def deliver(self, fetch: Fetch, flat: Tensor) -> Job:
         """
-        Runs `fetch`, which is this exchange's `gather` or `swap`, and decodes the received bytes into `flat`.
+        Returns a job (a generator of collectives) that runs the transfer `fetch`, and decodes the received bytes into
+        `flat`.
 
-        After a `swap`, `flat` gets the mean of the ranks' values. After a `gather`, it gets each owner's values.
+        `fetch` is the generator from this exchange's `swap` or `gather`. After a `swap`, in which every rank sends all
+        values, `flat` gets the mean over the ranks. After a `gather`, in which each rank sends only its own part,
+        `flat` gets each part from the rank that sent it.
         """
         payloads, give_back = yield from fetch
         with self._timer("decode"):

@@ -42,7 +42,8 @@ _CPU_JOB, DEVICE_JOB = 2**19, 2**23
 
 class _Stages(NamedTuple):
     """
-    The precomputed exchanges and buffer layouts for one job of a hierarchical collective.
+    The precomputed exchanges and buffer layouts for one batch of values in a collective that works in three stages:
+    within each machine, between the machines, and within each machine again.
 
     A rail is the ranks with the same local rank, one on each machine. Each rail carries a part of the values between
     the machines.
@@ -85,13 +86,13 @@ class HierarchicalCollective(Collective):
     """
     A collective that averages within each machine first, and then sends one encoded copy between the machines.
 
-    `transport.topology.is_hierarchical` must be true: there are several machines, with the same number of ranks, above
-    one.
+    `transport.topology.is_hierarchical` must be true: there are several machines, and each has the same number of
+    ranks, which is at least two.
 
     Args:
         codec: Encodes what is sent between the machines.
-        intra_node_codec: Encodes what is sent in the first reduce-scatter, within each machine. A tensor that is
-            marked `exact`, or is too small for `codec`, stays uncompressed there too.
+        intra_node_codec: Encodes what is sent in the first reduce-scatter, within each machine. A tensor that must be
+            sent uncompressed (`Segment.exact`), or is too small for `codec`, stays uncompressed there too.
     """
 
     def __init__(
@@ -124,11 +125,11 @@ class HierarchicalCollective(Collective):
 
     def _average_nodes(self, stages: _Stages, flat: Tensor) -> Job:
         """
-        Finishes an all-reduce after the reduce-scatter within each machine, and yields each transfer for the caller to
-        wait on.
+        Returns a job (a generator of collectives) that finishes an all-reduce of `flat`, after the reduce-scatter
+        within each machine.
 
-        Averages this rank's part of `flat` between the machines (stage 2), and then shares all parts within the
-        machine (stage 3).
+        The job averages this rank's part of the values between the machines, and then shares all parts within the
+        machine. `stages` holds the precomputed transfers and buffer layouts.
         """
         if self._swaps:
             fetch = stages.out.swap(flat)
@@ -139,11 +140,12 @@ class HierarchicalCollective(Collective):
 
     def _forward(self, stages: _Stages, fetch: Fetch, flat: Tensor) -> Job:
         """
-        Fetches encoded results from the other machines, shares them within this machine, and decodes them into `flat`.
+        Returns a job (a generator of collectives) that fetches encoded results from the other machines, shares them
+        within this machine, and decodes them into `flat`.
 
         `fetch` is the transfer between the machines, which brings only this rank's part of the results. An all-gather
-        within the machine then gives each rank all parts, still encoded. This generator yields each transfer for the
-        caller to wait on.
+        within the machine then gives each rank all parts, still encoded. `stages` holds the precomputed buffer
+        layouts.
         """
         payloads, give_back_payloads = yield from with_deferred_wait(fetch)
         intra, (senders, size) = self._transport.levels[0], payloads.shape
@@ -158,8 +160,8 @@ class HierarchicalCollective(Collective):
 
     def _plan(self, flat: Tensor, segments: tuple[Segment, ...], is_all_reduce: bool = False) -> list[_Stages]:
         """
-        Divides the work on `segments` into jobs of limited size, and returns the exchanges of each job. The result is
-        cached.
+        Divides the tensors `segments` of `flat` into batches of limited size, and returns for each batch its
+        precomputed transfers within and between machines. Nothing is sent. The result is cached.
 
         For an all-reduce, the values are spread evenly over the ranks. For a reduce-scatter or an all-gather, the
         segments' `bounds` prescribe which rank owns which values.
@@ -176,10 +178,12 @@ class HierarchicalCollective(Collective):
 
     def _stages(self, by_rail: list[list[Region]], flat: Tensor, is_all_reduce: bool) -> _Stages:
         """
-        Builds the exchanges and buffer layouts of one job.
+        Precomputes the transfers, within and between machines, and the buffer layouts for one batch of values of
+        `flat`. Nothing is sent. `is_all_reduce` is false for a reduce-scatter or an all-gather.
 
         `by_rail[r]` lists the parts of `flat` that the ranks with local rank `r` carry between the machines. Every
-        rank plans the tiles of all local ranks, because it decodes the results of all of them in the end.
+        rank plans the encoding of the parts of all local ranks, because it decodes the results of all of them in the
+        end.
         """
         (intra, inter), dtype, swaps = self._transport.levels, flat.dtype, is_all_reduce and self._swaps
         is_direct = intra.sends_directly(flat)

@@ -1,4 +1,7 @@
-"""Decides where each tile's encoding lies in the bytes that one transfer moves."""
+"""
+Decides where the encoding of each tile (a block of a tensor that is encoded on its own) lies in the bytes that one
+transfer moves.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,8 +19,9 @@ Shard = list[tuple[Codec, Tile]]
 
 def _laid_out(shard: Shard) -> Iterator[tuple[Codec, Tile, int, int]]:
     """
-    Yields `(codec, tile, start, stop)` for each tile of `shard`, where `start:stop` are the bytes of the tile's
-    encoding.
+    Yields `(codec, tile, start, stop)` for each tile (a block of a tensor that is encoded on its own) in `shard`, the
+    list of one rank's tiles with their codecs. `start:stop` is the range of bytes that the tile's encoding takes in
+    that rank's part of a message.
 
     The tiles of one codec follow each other without gaps. Each codec's first tile starts at a multiple of 16 bytes.
     """
@@ -31,7 +35,8 @@ def _laid_out(shard: Shard) -> Iterator[tuple[Codec, Tile, int, int]]:
 
 def bytes_per_shard(shards: Sequence[Shard], evenly: bool = False) -> list[int]:
     """
-    Returns the number of bytes that each shard (one rank's tiles) takes when encoded, rounded up to a multiple of 16.
+    Returns the number of bytes that each of `shards` takes when encoded, rounded up to a multiple of 16. A shard lists
+    the tiles (blocks of tensors) that one rank owns, each with its codec.
 
     With `evenly`, every shard gets the size of the largest, as the backend's collectives require.
     """

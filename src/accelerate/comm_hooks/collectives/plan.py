@@ -1,5 +1,6 @@
 """
-Cuts the tensors of a flat tensor into tiles, decides which rank owns each tile, and groups the tiles into jobs.
+Cuts the tensors of a flat tensor into tiles (blocks that are encoded on their own), decides which rank owns each tile,
+and groups the tiles into jobs (generators of collectives). A tile's owner is the rank that averages it.
 
 1. Each tensor becomes one `Region`, or one region for each rank if the caller prescribes the owners.
 2. `partition` views each tensor as a matrix, covers each region with rectangles, and cuts those into tiles. It returns
@@ -32,12 +33,13 @@ _KEY_MULTIPLIER = 0xC2B2AE35
 
 class Region(NamedTuple):
     """
-    A part of one tensor, before that part has been cut into tiles for a codec.
+    A part of one tensor, before that part has been cut into tiles (blocks that a codec encodes on their own).
 
     Args:
-        segment: The tensor.
+        segment: Describes the tensor, and where it lies in a flat tensor.
         start, stop: The range of the tensor's values that the region covers, counted in memory order.
-        owner: The rank that must own the region. With `None`, `partition` chooses the owners.
+        owner: The rank that must average the region, or that sends it in an all-gather. With `None`, `partition`
+            chooses the owners.
         rows: If this is above 1, the region is a rectangle of that many rows, and `start:stop` is only its first row.
         stride: For a rectangle, the distance between the starts of two rows.
     """
@@ -56,8 +58,11 @@ class Region(NamedTuple):
 
 def regions_by_bounds(segments: Iterable[Segment]) -> list[Region]:
     """
-    Returns one region for each segment (tensor) and rank: the values `bounds[rank]:bounds[rank + 1]`, owned by that
-    rank.
+    Splits each of the tensors `segments` into the slices that its `bounds` give to the ranks, and returns all slices
+    as one list.
+
+    The `Region` for a tensor and a rank covers the tensor's values `bounds[rank]:bounds[rank + 1]`, and has that rank
+    as its `owner`.
     """
     return [
         Region(segment.without_pitch(rank), start, stop, rank)
@@ -68,10 +73,11 @@ def regions_by_bounds(segments: Iterable[Segment]) -> list[Region]:
 
 def _matrix(segment: Segment, codec: Codec) -> tuple[Codec, Tile]:
     """
-    Returns the codec in which the tensor `segment` is sent, and one `Tile` that covers the whole tensor as a matrix.
+    Returns the codec in which the tensor `segment` is sent, and one `Tile` (the position and shape of a rectangle of
+    values in a flat tensor) that covers the whole tensor as a matrix.
 
-    The codec is `codec`, unless the tensor is marked `exact` or is too small to compress. The chosen codec decides the
-    matrix's shape.
+    The codec is `codec`, unless the tensor is marked `exact` or is too small to compress, in which case it is the
+    codec that sends values unchanged. The chosen codec decides the matrix's shape.
     """
     codec = EXACT if segment.exact or segment.size < codec.smallest_tensor else codec
     rows, columns = codec.fold(segment.shape)
@@ -80,21 +86,23 @@ def _matrix(segment: Segment, codec: Codec) -> tuple[Codec, Tile]:
 
 def _tiles(codec: Codec, large: Tile, dtype: torch.dtype) -> Shard:
     """
-    Cuts the rectangle `large` into tiles, and returns each tile with its codec.
+    Cuts `large`, a rectangle of a tensor's values, into tiles (blocks that are encoded on their own), and returns a
+    list of pairs `(codec, tile)`.
 
-    The codec is `codec`, or `codec.for_vectors(dtype)` if the rectangle has only one row.
+    The codec is `codec`, or `codec.for_vectors(dtype)` if the rectangle has only one row. The latter is the codec's
+    variant for vectors, and `dtype` is the type of the values.
     """
     return [(codec if large.rows > 1 else codec.for_vectors(dtype), tile) for tile in split_into_tiles(large)]
 
 
 def _rectangles(matrix: Tile, region: Region) -> list[Tile]:
     """
-    Returns rectangles of `matrix` that together cover exactly the values of `region`. Some of the rectangles may be
-    empty.
+    Returns rectangles that together cover exactly `region`, a part of a tensor's values. `matrix` describes the whole
+    tensor as a matrix. Some of the rectangles may be empty.
 
-    A range that spans several rows takes three rectangles: the end of its first row, the whole rows, and the start of
-    its last row. A region that is a rectangle already takes one, or one for each of its rows if `matrix` is a single
-    row.
+    A range within one row takes one rectangle. A range that spans several rows takes three rectangles: the end of its
+    first row, the whole rows, and the start of its last row. A region that is a rectangle already takes one, or one
+    for each of its rows if `matrix` is a single row.
     """
     (top, left), (bottom, right) = divmod(region.start, matrix.columns), divmod(region.stop, matrix.columns)
     if region.rows > 1:
@@ -114,8 +122,11 @@ def _rectangles(matrix: Tile, region: Region) -> list[Tile]:
 
 def partition(regions: Iterable[Region], codec: Codec, dtype: torch.dtype, ranks: int) -> list[Shard]:
     """
-    Cuts `regions` (parts of tensors) into tiles, and returns for each of the `ranks` ranks the tiles that it owns,
-    with their codecs.
+    Cuts `regions` (parts of tensors) into tiles (blocks that are encoded on their own), and assigns each tile to the
+    process that will average or send it.
+
+    Returns a list of pairs `(codec, tile)` for each process. `ranks` is the number of processes, and `dtype` is the
+    type of the values. A tile's codec is `codec`, except in vectors and in tensors that are sent uncompressed.
 
     A region with an `owner` goes to that rank. Any other region is split among the ranks that have the fewest encoded
     bytes so far, so that all ranks get about equally many.
@@ -141,9 +152,11 @@ def partition(regions: Iterable[Region], codec: Codec, dtype: torch.dtype, ranks
 
 def for_averages(shards: Iterable[Shard], codec: Codec) -> list[Shard]:
     """
-    Returns the same tiles with `codec` replaced by `codec.for_averages()`, for the all-gather that ends an all-reduce.
+    Returns a copy of `shards` in which `codec` is replaced by `codec.for_averages()`, the codec in which the finished
+    averages are sent in the all-gather that ends an all-reduce.
 
-    Tiles that use another codec, such as those sent exactly, keep their codec.
+    A shard lists the tiles (blocks of tensors) that one rank averages, as pairs `(codec, tile)`. Tiles that use
+    another codec, such as those sent uncompressed, keep their codec.
     """
     back = codec.for_averages()
     return [[(back if its_codec is codec else its_codec, tile) for its_codec, tile in shard] for shard in shards]

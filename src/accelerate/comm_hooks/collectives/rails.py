@@ -1,5 +1,5 @@
 """
-Divides the values of a flat tensor among the rails of a hierarchical collective.
+Divides the values of a flat tensor among the rails of a collective that averages within each machine first.
 
 A rail is the ranks that have the same local rank, one on each node (machine). Each rail carries its part of the values
 between the nodes.
@@ -24,9 +24,10 @@ def _cut(region: Region, codecs: Sequence[Codec], most_regions: int, size: int) 
     """
     Cuts `region`, a range of one tensor's values, into smaller regions that can travel separately.
 
-    The region is first cut between the rows of its matrix, into at most `most_regions` parts of about 64 rows or more.
-    A part that still has `2 * size` values or more is then cut between its columns too. The matrix is the one with the
-    most rows that any of `codecs` makes of the tensor. A matrix of one row may be cut anywhere.
+    The region is first cut between the rows of the tensor, viewed as a matrix, into at most `most_regions` parts of
+    about 64 rows or more. A part that still has `2 * size` values or more is then cut between its columns too. The
+    matrix is the one with the most rows that any of `codecs` makes of the tensor. A matrix of one row may be cut
+    anywhere.
     """
     rows, columns = max(codec.fold(region.segment.shape) for codec in codecs)
     row, smallest = (columns, max(_FEWEST_ROWS * columns, FEWEST_VALUES)) if rows > 1 else (1, FEWEST_VALUES)
@@ -61,7 +62,8 @@ def spread_evenly(
     tensors).
 
     A rail is the ranks with the same local rank, one on each machine. Large tensors are cut so finely that every rail
-    has work in each job of `job_size` values. Where a tensor is cut does not depend on the other tensors.
+    has work in each batch of `job_size` values that is sent together. `codecs` are the codecs in use, which decide how
+    a tensor is viewed as a matrix for cutting. Where a tensor is cut does not depend on the other tensors.
     """
     rails = len(topology.rails)
     by_rail: list[list[Region]] = [[] for _ in range(rails)]
@@ -82,8 +84,9 @@ def spread_by_bounds(
     (parts of tensors).
 
     A rail is the ranks with the same local rank, one on each machine. The slice that a segment's `bounds` give to a
-    rank goes on that rank's rail, cut into regions that suit jobs of `job_size` values. Each region's `owner` is the
-    index of that rank's machine.
+    rank goes on that rank's rail, cut into regions that suit batches of `job_size` values. `codecs` are the codecs in
+    use, which decide how a tensor is viewed as a matrix for cutting. Each region's `owner` is the index of that rank's
+    machine.
     """
     by_rail: list[list[Region]] = [[] for _ in topology.rails]
     for segment in segments:

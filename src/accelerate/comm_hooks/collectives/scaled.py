@@ -1,5 +1,6 @@
 """
-Wraps a collective whose codec has a narrow range, and scales the tensors into that range. `scaler.py` explains how.
+Wraps a collective whose codec has a narrow numeric range, such as float16, and scales the tensors into that range.
+`scaler.py` explains how.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,8 +20,8 @@ from .segment import Segment
 
 def _scaler_for(segments: tuple[Segment, ...]) -> Scaler | None:
     """
-    Returns a `Scaler` for the tensors that will be rounded, or `None` if all of `segments` are empty or marked
-    `exact`.
+    Returns a `Scaler`, which scales tensors into float16's range, for those of the tensors `segments` that are neither
+    empty nor sent uncompressed (`exact`). Returns `None` if there is no such tensor.
     """
     rounded = [segment for segment in segments if segment.size and not segment.exact]
     return fastest_subclass(Scaler)(rounded) if rounded else None
@@ -31,9 +32,9 @@ class ScaledCollective(Collective):
     Wraps the collective `inner`, so that values neither overflow nor underflow in a codec of narrow range, such as
     float16.
 
-    If any of `codecs` lacks the range of a flat tensor's type, each tensor in it is multiplied by a power of two
-    before `inner` averages it, and is divided afterwards. Otherwise `inner` runs unchanged. An all-gather is never
-    scaled.
+    If any of `codecs` lacks the range of a flat tensor's type, each tensor in it that is to be compressed is
+    multiplied by a power of two before `inner` averages it, and is divided afterwards. Otherwise `inner` runs
+    unchanged. An all-gather is never scaled.
 
     Args:
         codecs: All codecs that `inner` uses.
@@ -60,7 +61,11 @@ class ScaledCollective(Collective):
 
     def _scaled_if_needed(self, jobs: Iterator[Job], flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         """
-        Returns `jobs`, which average `flat`, with scaling added if a codec lacks the range of the type of `flat`.
+        Returns `jobs`, the generators of collectives that average the tensors `segments` of `flat`, with scaling added
+        if it is needed.
+
+        Scaling is needed if a codec lacks the numeric range of `flat.dtype` and at least one tensor is compressed.
+        Such tensors are then multiplied by powers of two before the jobs, and divided afterwards.
         """
         if self._has_range_of(flat.dtype) or (scaler := self._scaler_for(segments)) is None:
             return jobs
@@ -68,8 +73,9 @@ class ScaledCollective(Collective):
 
     def _scaled(self, jobs: list[Job], flat: Tensor, scaler: Scaler) -> Iterator[Job]:
         """
-        Wraps `jobs`, which together average `flat`, so that `flat` is scaled before any of them starts and unscaled
-        after all have ended.
+        Returns a wrapper for each of `jobs`, the generators of collectives that together average `flat`. When the
+        wrappers run, `scaler` multiplies the tensors of `flat` by powers of two before any job sends, and divides them
+        after all jobs have ended.
 
         The first job also has the ranks agree on the scales, and applies the scales. Whichever job ends last undoes
         them.

@@ -34,7 +34,8 @@ def scales_for(largest: Tensor, exponent: int = PEAK_EXPONENT) -> Tensor:
     """
     Returns, for each magnitude in `largest`, the power of two that brings it into `[2**(exponent - 1), 2**exponent)`.
 
-    The scales are clamped, so that each scale and its reciprocal are finite.
+    The scales are clamped, so that each scale and its reciprocal are finite. A magnitude of 0 gets the scale
+    `2**exponent`.
     """
     # Beyond these exponents, a scale or its reciprocal would not be a normal number.
     limit = 1022 if largest.dtype == torch.float64 else 126
@@ -43,7 +44,8 @@ def scales_for(largest: Tensor, exponent: int = PEAK_EXPONENT) -> Tensor:
 
 class Packer:
     """
-    Copies some segments (tensors) of a flat tensor into a contiguous message, one after the other, and back again.
+    Copies some segments (tensors) of a flat tensor into a contiguous tensor (the message), one after the other, and
+    back again.
 
     The message may have another type than the flat tensor, in which case the copies also cast.
 
@@ -89,8 +91,10 @@ class Scaler:
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         """
-        Returns a view of each segment's values in `flat`. In FSDP2's layout, a view is a matrix with a row for each
-        rank.
+        Returns a view of `flat` for each tensor that this object scales.
+
+        A view is normally a vector. In FSDP2's layout, where the ranks' slices of a tensor lie apart, a view is a
+        matrix with one row for each rank's slice.
         """
         if pitch := self.segments[0].pitch:
             return [flat.view(-1, pitch)[:, each.offset : each.offset + each.bounds[1]] for each in self.segments]
@@ -98,18 +102,20 @@ class Scaler:
 
     def find_peaks(self, flat: Tensor) -> Tensor:
         """
-        Returns a vector with each segment's largest magnitude on this rank, or 0 for a segment that holds inf or NaN.
+        Returns a vector with one entry for each tensor of `flat` that this object scales: the tensor's largest
+        magnitude on this rank, or 0 if the tensor holds inf or NaN.
         """
         return finite_peaks(self._views(flat))
 
     def scale(self, flat: Tensor, largest: Tensor, message: Tensor | None = None, divisor: int = 1) -> None:
         """
-        Multiplies each segment (tensor) of `flat` by the power of two that brings its entry of `largest` just under
-        2**15.
+        Multiplies each segment (tensor) of `flat` by the power of two that brings its entry of `largest` into
+        `[2**14, 2**15)`, so that the values fit float16. Only the segments given to the constructor are scaled.
+        `largest` holds each segment's largest magnitude on any rank.
 
-        If `message` is given, the results are cast and packed into `message`, and the segments of `flat` may then hold
-        anything. The message is then divided by `divisor`, after the cast as in torch's own hook. Without a message,
-        the results replace the values in `flat`.
+        If `message` is given, the results are cast and packed into `message`, the contiguous tensor that will be sent,
+        and the segments of `flat` may then hold anything. The message is then divided by `divisor`, after the cast as
+        in torch's own hook. Without a message, the results replace the values in `flat`.
         """
         multiply_each(self._views(flat), scales_for(largest))
         if message is not None:
@@ -118,10 +124,11 @@ class Scaler:
 
     def unscale(self, flat: Tensor, largest: Tensor, message: Tensor | None = None) -> None:
         """
-        Divides each segment (tensor) by the power of two that `scale` has applied for the same `largest`.
+        Divides each segment (tensor) by the power of two that `scale` has applied for the same `largest`, which holds
+        each segment's largest magnitude on any rank.
 
-        The values are read from `message` if it is given, and otherwise from `flat`. The results are written to
-        `flat`.
+        The values are read from `message`, the contiguous tensor that was sent, if it is given, and otherwise from
+        `flat`. The results are written to `flat`.
         """
         if message is not None:
             self._packer.unpack(message, flat)

@@ -36,16 +36,20 @@ class Segment(NamedTuple):
 
     @property
     def indices(self) -> slice:
-        """The slice of the flat tensor that holds the tensor. It is valid only if `pitch` is 0."""
+        """
+        The slice of the flat tensor that holds the tensor. It is valid only if the tensor lies in one piece (`pitch`
+        is 0), which is not so in FSDP2's layout.
+        """
         return slice(self.offset, self.offset + self.size)
 
     def without_pitch(self, rank: int) -> "Segment":
         """
-        Returns a contiguous segment in which the shard of `rank` lies at the same place of the flat tensor as in this
-        segment.
+        Returns a description of this tensor as if it lay in one piece, with the offset shifted so that the slice which
+        `rank` owns stays at its true place in the flat tensor.
 
-        This lets code that knows nothing of `pitch` address that one shard. The other ranks' shards are not valid in
-        the result. A segment without `pitch` is returned as it is.
+        In FSDP2's layout, the ranks' slices of a tensor start `pitch` values apart, with other tensors in between. The
+        result lets code that expects one piece address the slice of `rank`. The other ranks' slices are not valid in
+        the result. If `pitch` is 0, `self` is returned.
         """
         if not self.pitch:
             return self
@@ -55,7 +59,8 @@ class Segment(NamedTuple):
         """
         Returns the slice of the flat tensor in which `rank` finds its part of this tensor's average.
 
-        That is the rank's shard if the segment has `bounds`, and otherwise the whole tensor.
+        For a reduce-scattered tensor, which has `bounds`, that is the tensor's values `bounds[rank]:bounds[rank + 1]`.
+        Otherwise it is the whole tensor.
         """
         offset = self.without_pitch(rank).offset
         return slice(offset + self.bounds[rank], offset + self.bounds[rank + 1]) if self.bounds else self.indices

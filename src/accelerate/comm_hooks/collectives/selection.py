@@ -19,45 +19,59 @@ def intra_node_codec(within_node: str) -> Codec:
     """
     Returns the codec for the traffic within a machine, given the value of the option `within_node`.
 
-    The values `auto`, `exact` and `flat` give the exact codec. Any other value is the name of a hook, such as `bf16`.
+    The values `auto`, `exact` and `flat` give the codec that sends values unchanged. Any other value is the name of a
+    hook, such as `bf16`. That hook's codec is then returned.
     """
     return EXACT if within_node in UNROUNDED else HOOKS[within_node].implementation()()
 
 
 def runs_hierarchically(topology: Topology, within_node: str) -> bool:
     """
-    Returns whether averaging within each machine first is both possible on `topology` and allowed by `within_node`.
+    Returns whether gradients can be averaged within each machine first, and then between the machines.
+
+    That needs several machines with the same number of ranks, at least two each. It also needs the user's option
+    `within_node` to be other than `flat`, which makes all ranks exchange directly.
     """
     return topology.is_hierarchical and within_node != "flat"
 
 
 def uses_backend_all_reduce(codec: Codec, within_node: str, is_gloo: bool) -> bool:
     """
-    Returns whether to use the backend's own all-reduce even where a hierarchical collective is possible.
+    Returns whether to use the backend's own all-reduce even where this package could average within each machine first
+    and then between machines.
 
-    That is so for a plain floating-point codec on a backend other than gloo, if `within_node` is left at `auto`.
-    NCCL's all-reduce takes the machines into account itself, whereas gloo's is always a ring.
+    That is so for a codec that only casts to a floating-point type, on a backend other than gloo, if `within_node`,
+    the user's option for the traffic within a machine, is left at `auto`. NCCL's all-reduce takes the machines into
+    account itself, whereas gloo's is always a ring.
     """
     return within_node == "auto" and isinstance(codec, CastCodec) and not is_gloo
 
 
 def within_node_for_shards(within_node: str) -> str:
     """
-    Returns the value of `within_node` to use for a collective that only reduce-scatters or all-gathers.
+    Returns the value of `within_node`, the user's option for the traffic within a machine, to use for a collective
+    that only reduce-scatters or all-gathers.
 
-    `auto` becomes `exact`. The two differ only in that `auto` may choose the backend's own all-reduce, which such a
-    collective never runs.
+    `auto` becomes `exact` (uncompressed), and any other value is returned unchanged. `auto` and `exact` differ only in
+    that `auto` may choose the backend's own all-reduce, which such a collective never runs.
     """
     return "exact" if within_node == "auto" else within_node
 
 
 def describe_route(topology: Topology, within_node: str, by_backend: bool = False) -> str:
     """
-    Returns the sentence of the start-up line that says which machines were found, and how gradients are averaged
-    across them.
+    Returns a text for the user that starts with "Found" and says how the ranks are spread over machines. It is a part
+    of the message that announces a hook when the hook is installed.
+
+    If there are several machines with equally many ranks, at least two each, the text adds how gradients are averaged:
+    by the backend, within each machine first, or directly between all ranks. If the machines have unequal numbers of
+    ranks, the text advises making them equal.
 
     Args:
-        by_backend: Whether the hook uses the backend's own all-reduce.
+        topology: Which ranks share a machine.
+        within_node: The user's option for the traffic within a machine. Here it matters only whether the value is
+            `flat`, which makes all ranks exchange directly.
+        by_backend: Whether the hook uses the backend's own all-reduce, such as NCCL's.
     """
     if by_backend and topology.is_hierarchical:
         return f"Found {topology}, and the backend's own all-reduce averages them."
@@ -77,17 +91,19 @@ def make_collective(
     transport: Transport, codec: Codec, timer: Timer = nullcontext, within_node: str = "auto"
 ) -> Collective:
     """
-    Returns the collective that sends values in `codec` between the ranks of `transport`.
+    Returns a `Collective`, an object with all-reduce, reduce-scatter and all-gather, that sends values in `codec`
+    between the ranks of `transport`.
 
-    - With several machines of several ranks each, the collective averages within each machine first, unless
-      `within_node` is `flat`. Otherwise all ranks exchange encoded values directly.
+    - With several machines of equally many ranks, at least two each, the collective averages within each machine
+      first, unless `within_node` is `flat`. Otherwise all ranks exchange encoded values directly.
     - If `codec` is a plain cast, an all-reduce uses the backend's own in place of the direct exchange. It also does so
-      in place of the hierarchical one if `uses_backend_all_reduce` says so.
+      in place of averaging within each machine first, if `uses_backend_all_reduce` says so.
     - If a codec lacks the range of the values' type, the collective scales the values.
 
     Args:
         timer: Measures the time spent on encoding and decoding.
-        within_node: The option of that name, which sets what the ranks of one machine send each other.
+        within_node: The user's option for the traffic within a machine: `auto` or `exact` (uncompressed), `flat` (no
+            separate average within machines), or a codec's name such as `bf16`.
     """
     inner: Collective
     codecs = [codec]

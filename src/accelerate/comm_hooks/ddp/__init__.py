@@ -1,5 +1,6 @@
 """
-Connects a hook to a `DistributedDataParallel` model: takes DDP's buckets to an averager, and hands the averages back.
+Connects a hook to a `DistributedDataParallel` model: takes DDP's buckets to an averager (the hook's algorithm), and
+hands the averages back.
 
 Start reading at `handle.py`, which installs the hook. Then read `bucket_hook.py`, which lists the stages that each
 bucket goes through, and `pipeline.py`, which overlaps the buckets' communication with the backward pass.

@@ -16,8 +16,10 @@ def ddp_arguments(handler: Handler | None, settings: Settings, group: dist.Proce
     """
     Returns the keyword arguments with which to construct `DistributedDataParallel`.
 
-    They are the arguments of `handler`, the user's `DistributedDataParallelKwargs`. If the user has chosen no bucket
-    size, and a built-in hook or a sharded optimizer runs on gloo, bucket sizes that are faster on gloo are added.
+    They are the arguments of `handler`, the user's `DistributedDataParallelKwargs`. A bucket size in `settings`, the
+    resolved communication settings, is used if a hook is set or `handler` gives a size too. If `settings` have no
+    bucket size, and a built-in hook or a sharded optimizer runs on gloo, bucket sizes that are faster on gloo are
+    added.
     """
     arguments = handler.to_kwargs() if handler else {}
     if settings.bucket_cap_mb is not None:
@@ -32,9 +34,11 @@ def ddp_arguments(handler: Handler | None, settings: Settings, group: dist.Proce
 
 def unmet_arguments(model: DistributedDataParallel, handler: Handler | None) -> list[str]:
     """
-    Returns the names of the DDP arguments in `handler` that differ from those with which `model` was constructed.
+    Returns the names of the DDP arguments in `handler`, the user's `DistributedDataParallelKwargs`, that differ from
+    those with which `model` was constructed.
 
-    This matters if the script has wrapped the model in DDP itself, because those arguments then have no effect.
+    This matters if the script has wrapped the model in DDP itself, because those arguments then have no effect. Apart
+    from `bucket_cap_mb`, an argument that DDP does not keep as an attribute of the same name is not compared.
     """
     asked = handler.to_kwargs() if handler else {}
     unmet = [name for name, value in asked.items() if getattr(model, name, value) != value]

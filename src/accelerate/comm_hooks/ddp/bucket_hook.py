@@ -6,8 +6,9 @@ starts. In each sync, a bucket goes through these stages:
 
 1. `_begin_sync`, for the first bucket only, checks that the hook can run and resets the state of the last pass.
 2. `_locate` finds where each parameter's gradient lies in the bucket.
-3. `_show_to_listeners` lets the averager and the features look at the gradients, or change them.
-4. `_submit` hands the bucket's jobs to the pipeline, and gives DDP a future.
+3. `_show_to_listeners` lets the averager (the hook's algorithm) and any other registered listeners look at the
+   gradients, or change them.
+4. `_submit` hands the bucket's jobs to the `BucketPipeline`, which schedules them, and gives DDP a future.
 5. `_jobs` yields the jobs that average the bucket. The pipeline runs them while the backward pass goes on.
 6. `_end_sync`, after the last bucket's jobs, commits the hook's state and counts the step.
 
@@ -61,11 +62,14 @@ class BucketHook:
 
     Args:
         averaged: Maps each parameter that DDP averages to whether its gradient is sparse.
+        stats: Collects the model's bytes, times and compression errors.
+        notices: Shows messages to the user.
         loss_scale: Returns the accelerator's current loss scale.
 
     Attributes:
-        is_lossy: Whether any gradient may be rounded on its way.
-        listeners: The objects that are shown each bucket before it is sent. A feature may append its own.
+        is_lossy: Whether gradients are treated as possibly rounded: a hook is set, or the option `within_node` rounds
+            the traffic within a machine.
+        listeners: The objects that are shown each bucket before it is sent. Other code may append to this list.
         layouts: Caches where the parameters lie in each bucket, by the bucket's index. Clear this cache after changing
             a `ParameterSpec`.
         syncs: The number of backward passes so far that have averaged gradients.
@@ -141,10 +145,11 @@ class BucketHook:
 
     def _begin_sync(self) -> None:
         """
-        Stage 1: prepares a backward pass that averages gradients. Called with the pass's first bucket.
+        Prepares a backward pass that averages gradients. Called with the pass's first bucket.
 
         Raises if the hook cannot run in this pass. Otherwise resets the state of the last pass, decides whether this
-        pass measures the compression error, and checks for gradients that the loop is accumulating.
+        pass measures the compression error, and checks whether the training loop is accumulating on top of earlier
+        averages. If the end of the pass will still read or write the buckets, their futures are held back until then.
         """
         model = self._model()
         assert model is not None
@@ -162,10 +167,11 @@ class BucketHook:
 
     def _locate(self, torch_bucket: dist.GradBucket, buffer: Tensor) -> Layout:
         """
-        Stage 2: returns where each parameter's gradient lies in the bucket. The result is cached until DDP rebuilds
-        its buckets.
+        Returns where each parameter's gradient lies in `buffer`, the flat tensor of `torch_bucket`. The result is
+        cached until DDP rebuilds its buckets.
 
-        Raises if a parameter's memory layout has changed in a way that DDP does not follow.
+        Raises `RuntimeError` if a parameter's dimensions have changed their order in memory, as with `channels_last`,
+        while the bucket has the old order. Under `gradient_as_bucket_view` that is not checked.
         """
         layout = self.layouts.get(index := torch_bucket.index())
         # Asking DDP for the parameters is slow, and they cannot change while the buffer stays the same tensor.
@@ -183,10 +189,15 @@ class BucketHook:
 
     def _show_to_listeners(self, bucket: Bucket) -> None:
         """
-        Stage 3: lets each listener, starting with the averager, inspect or change the bucket's gradients.
+        Calls `before_sending` on each of `self.listeners`, which may inspect or change the bucket's gradients. The
+        first listener is the averager, the hook's algorithm.
 
-        At the first bucket, the averager may declare that this pass compresses nothing. On gloo, the following buckets
-        then go straight to the backend's all-reduce where that is possible.
+        If a listener has subtracted values that must be added back, the buckets' futures are held back until the
+        backward pass ends.
+
+        At the first bucket, the averager may declare that this pass compresses nothing. The following buckets, except
+        the last, then go straight to the backend's all-reduce, provided that the backend is gloo, that this pass does
+        not measure the compression error, and that no gradient is reduce-scattered.
         """
         for listener in self.listeners:
             listener.before_sending(bucket, self._sync)
@@ -199,7 +210,12 @@ class BucketHook:
                 self._plain = PlainAllReduce(self.group, self.averager.transport)
 
     def _submit(self, bucket: Bucket) -> torch.futures.Future:
-        """Stage 4: hands the work of averaging `bucket` to the pipeline, and returns the future that DDP waits on."""
+        """
+        Queues the work of averaging `bucket` on `self.pipeline`, which runs it while the backward pass goes on, and
+        returns the future that DDP waits on.
+
+        For the last bucket, also counts the backward pass, and has `_end_sync` run once all buckets are averaged.
+        """
         ready = Timestamp(self._device)
         if bucket.is_first:
             self._sync.start = ready
@@ -213,8 +229,10 @@ class BucketHook:
 
     def _jobs(self, bucket: Bucket) -> Iterator[Job]:
         """
-        Stage 5: yields the jobs (generators of collectives) that average `bucket`. The pipeline iterates over this
-        generator.
+        Yields the jobs (generators of collectives) that average `bucket`. `BucketPipeline` iterates over this
+        generator and runs the jobs.
+
+        If the training loop accumulates on top of earlier averages, those are subtracted from the bucket first.
 
         The first and the last bucket also carry the jobs that are needed once in each backward pass. Sparse and
         complex buckets are averaged without compression.
@@ -233,8 +251,11 @@ class BucketHook:
 
     def _first_jobs(self) -> Iterator[Job]:
         """
-        Yields the jobs that precede the first bucket, in which the ranks agree on how to send each tensor in this
-        pass.
+        Yields the jobs (generators of collectives) that must start before the first bucket of a backward pass. In
+        them, the ranks agree on how to send each tensor in this pass. There may be none.
+
+        If a codec in use does not keep zeros, the ranks first agree, in a blocking collective, on which gradients an
+        autograd hook may be partly zeroing.
         """
         if self._masks is not None:
             self.policy.set_masked(self._masks.masked_keys())
@@ -243,9 +264,11 @@ class BucketHook:
 
     def _last_jobs(self) -> Iterator[Job]:
         """
-        Yields the jobs that follow the last bucket. They wait for the collectives that were started outside any job.
+        Yields up to two jobs (generators of collectives) to run after the last bucket. They wait for collectives that
+        were started earlier in this backward pass and that nothing has waited for.
 
-        Those are the ranks' vote on gradient accumulation, and the all-reduces of buckets that skipped the pipeline.
+        Those are the one-byte all-reduce that tells whether all ranks are accumulating gradients, and the uncompressed
+        all-reduces of the buckets that went straight to the backend.
         """
         yield from self._earlier.last_jobs()
         if self._plain is not None:
@@ -253,11 +276,12 @@ class BucketHook:
 
     def _end_sync(self) -> None:
         """
-        Stage 6: ends the backward pass, once all its collectives have finished and before DDP gets the last bucket
-        back.
+        Ends a backward pass that averages gradients, once all its collectives have finished and before DDP gets the
+        last bucket back.
 
-        Lets the averager update its state, measures the error if that is due, adds back the earlier averages of an
-        accumulating loop, and records the step in the statistics.
+        Lets the hook's algorithm update its state, and measures the compression error if this pass has sampled it.
+        Under gradient accumulation, adds back the earlier averages that were subtracted before sending. Then records
+        the waiting time and the step in the statistics.
         """
         self.averager.finish()
         self._sampler.finish(reports=not self._sync.joined)
@@ -273,7 +297,7 @@ class BucketHook:
 
         That is so during a CUDA graph capture that the hook does not support, under
         `Join(divide_by_initial_world_size=False)`, and in the first pass if the ranks have loaded different hook
-        states.
+        states. For a hook that has state, that last check is a blocking collective.
         """
         if self.pipeline.threaded:
             refuse_capture(self._device, f"The {self._name} hook on gloo")
@@ -290,7 +314,8 @@ class BucketHook:
         """
         Raises on every rank if the ranks have loaded different hook states, and so would start different collectives.
 
-        Every rank must call this method, and it blocks. The ranks compare a checksum first, and exchange the full
+        Every rank must call this method, and it blocks. Each rank has a short text, `state_summary`, on the part of
+        its state that decides the collectives. The ranks compare a checksum of that text first, and exchange the full
         texts only for the error message.
         """
         summary = self.averager.state_summary
@@ -303,7 +328,9 @@ class BucketHook:
 
     def _follow_layouts(self) -> None:
         """
-        Updates the spec of each parameter whose memory order has changed since `prepare`, as to `channels_last`.
+        Records the new order of dimensions of each parameter whose memory layout has changed since
+        `accelerator.prepare`, such as to `channels_last`, and lets the hook's algorithm rearrange its state for that
+        parameter.
 
         Called once, after DDP has rebuilt its buckets, because the new buckets follow the parameters' current strides.
         A gradient whose order has changed is all-reduced from then on, even if it was to be reduce-scattered.
@@ -315,7 +342,10 @@ class BucketHook:
                 self.layouts.clear()
 
     def close(self) -> None:
-        """Stops the worker thread, removes the autograd hooks, and closes every listener, including the averager."""
+        """
+        Shuts the hook down: stops any worker thread, removes the autograd hooks that track the gradients, and calls
+        `close` on each of `self.listeners`, which include the hook's algorithm.
+        """
         self.pipeline.close()
         self._gradient_use.close()
         self._masks = None

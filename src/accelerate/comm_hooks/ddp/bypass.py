@@ -48,8 +48,11 @@ class BypassWatch:
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         """
-        Warns if `optimizer` has stepped on new, nonzero gradients of the model, and the hook has not run since its
-        last step.
+        Warns if `optimizer` has stepped on new, nonzero gradients of the DDP model, although the communication hook
+        has not run since that optimizer's previous step.
+
+        Called after each optimizer step, with the optimizer's `parameters`. Warns at most once, and not at all if
+        `is_silent` is set.
         """
         before, self._seen[optimizer] = self._seen.get(optimizer, 0), self._buckets
         gradients = (p.grad for p in parameters if p in self._parameters and p.grad is not None)

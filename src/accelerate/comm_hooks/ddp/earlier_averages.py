@@ -29,15 +29,15 @@ from ..runtime.transport import Transport
 
 class EarlierAverages:
     """
-    Subtracts the previous backward pass's averages from the buckets, if the loop is accumulating on top of those
-    averages.
+    Subtracts the previous backward pass's averages from the buckets, if the training loop accumulates gradients
+    without `no_sync`, so that each bucket holds the old average plus a new gradient.
 
     A lossy hook then compresses only the new gradient. The averages are added back at the end of the pass.
 
     Each rank sees only for itself whether the loop has kept a gradient: one rank alone may skip its optimizer step, or
     may be the only rank to take the step. So in every compressed pass the ranks vote with a one-byte all-reduce, and
-    the averages are subtracted only if all ranks have some. A rank that has none knows the outcome already, and does
-    not wait for the vote before it sends its buckets.
+    the averages are subtracted only if all ranks have kept some averages. A rank that has none knows the outcome
+    already, and does not wait for the vote before it sends its buckets.
 
     Args:
         gradient_use: Reports which gradients the loop has kept.
@@ -61,10 +61,12 @@ class EarlierAverages:
 
     def begin(self, sync: GradientSync, is_lossy: bool) -> bool:
         """
-        Selects the copied averages to subtract in this backward pass, and returns whether this rank has any.
+        Selects the earlier averages to subtract from the buckets in this backward pass, and returns whether this rank
+        has any. They are copies of the `.grad` values that the training loop has kept for accumulation.
 
         Called with the first bucket, on the thread of the backward pass. A copy is skipped if an optimizer has stepped
-        its parameter since the copy was made. `is_lossy` says whether the hook rounds anything.
+        its parameter since the copy was made. `is_lossy` says whether the hook rounds anything. `sync` is the record
+        of this pass. A rank that has run out of batches under torch's `Join` selects nothing.
         """
         self._gradient_use.inspect_gradients()
         if sync.joined:
@@ -78,10 +80,13 @@ class EarlierAverages:
 
     def take_out(self, bucket: Bucket, sync: GradientSync) -> None:
         """
-        Subtracts the earlier averages from the gradients in `bucket`, just before the bucket is sent.
+        Subtracts the previous backward pass's averages from the accumulated gradients in `bucket`, just before the
+        bucket is sent, so that only the new gradients are compressed.
 
-        For the first bucket, the ranks first vote on whether to subtract anything. That blocks only on a rank that has
-        earlier averages.
+        Each subtraction is recorded in `sync`, the record of this pass, which adds the averages back later. Nothing is
+        subtracted unless the hook compresses in this pass and every rank has kept such averages. At the first bucket
+        of a compressed pass, the ranks check the latter with an all-reduce, which blocks only on a rank that has kept
+        some.
         """
         if bucket.is_first:
             if self._is_lossy and not sync.is_plain and self._all_ranks_have_some():
@@ -96,8 +101,11 @@ class EarlierAverages:
 
     def last_jobs(self) -> Iterator[Job]:
         """
-        Yields a job that waits for the vote's all-reduce, if this rank has not waited for it yet. Call it after the
-        last bucket.
+        Yields a job (a generator of collectives) that waits for the one-byte all-reduce by which the ranks learn
+        whether all of them are accumulating gradients.
+
+        Yields nothing if this rank has waited already, or has started no such all-reduce in this backward pass. Call
+        it after the last bucket.
         """
         vote, self._open_vote = self._open_vote, Works()
         if vote:
@@ -105,9 +113,12 @@ class EarlierAverages:
 
     def _all_ranks_have_some(self) -> bool:
         """
-        Starts the one-byte vote, and returns whether every rank has earlier averages to subtract.
+        Returns whether every rank has kept averaged gradients from the previous backward pass, to subtract before
+        sending.
 
-        A rank that has none returns `False` at once. Any other rank waits for the vote.
+        Every rank must call this method, which starts a one-byte all-reduce. A rank that has kept none returns `False`
+        at once. Any other rank waits for the all-reduce. During a CUDA graph capture, such a rank returns `True`
+        without reading the result.
         """
         vote = self._voters.all_reduce(self._has_none.fill_(not self._due), dist.ReduceOp.MAX)
         if not self._due:
@@ -119,7 +130,8 @@ class EarlierAverages:
 
     def _zero_those_that_differ(self) -> None:
         """
-        Zeroes each copied average that is not the same on all ranks, so that nothing is subtracted for that parameter.
+        Zeroes each saved copy of the previous backward pass's averaged gradient that is not the same on all ranks. The
+        copies are subtracted from the buckets before sending, so nothing is then subtracted for that parameter.
 
         The script may have changed a gradient on only some ranks. That change must be averaged, as under plain DDP.
         Every rank must call this method, which all-reduces checksums.

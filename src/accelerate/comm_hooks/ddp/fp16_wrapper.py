@@ -20,7 +20,8 @@ def in_fp16_range(hook: BucketCallback, group: dist.ProcessGroup) -> BucketCallb
 
     For each bucket, the ranks first agree on each gradient's largest magnitude, in a small blocking collective. A
     gradient that is very large or very small is multiplied by a power of two before `hook` runs, and is divided again
-    when the hook's future completes. Sparse and 16-bit buckets go to `hook` unchanged.
+    when the hook's future completes. A bucket goes to `hook` unchanged if it is sparse, 16-bit or empty, or if its
+    size is not the sum of its parameters' sizes.
     """
     transport = Transport(group)
 

@@ -1,4 +1,4 @@
-"""Defines the `Handle` of a DDP model, which installs the model's communication hook."""
+"""Defines `DDPHandle`, the object that installs, measures and removes the communication hook of one DDP model."""
 
 import weakref
 from collections.abc import Callable
@@ -33,7 +33,8 @@ class DDPHandle(Handle):
     Attributes:
         parameters: Maps each parameter that DDP averages to whether its gradient is sparse. A parameter that is frozen
             later stays in this mapping, because DDP goes on averaging it.
-        bucket_hook: The object that DDP calls with each bucket, or `None` until `start_engine` has been called.
+        bucket_hook: The object that DDP calls with each bucket, once `start_engine` has been called. It is `None`
+            until then, and under a hook that the user wrote.
     """
 
     parallelism = "DDP"
@@ -58,7 +59,10 @@ class DDPHandle(Handle):
 
     @property
     def _replica(self) -> DistributedDataParallel:
-        """The DDP model, which must still be alive."""
+        """
+        The `DistributedDataParallel` model that this object manages. The model is held weakly, and must not have been
+        garbage-collected.
+        """
         model = self.model()
         assert isinstance(model, DistributedDataParallel)
         return model
@@ -84,7 +88,11 @@ class DDPHandle(Handle):
 
     def _install_own_hook(self) -> None:
         """
-        Installs a hook that the user wrote, and starts to measure how long the backward pass waits for that hook.
+        Installs the custom (not built-in) communication hook that `self.settings` name, such as a function that the
+        user wrote.
+
+        With several ranks, also starts to measure how long the backward pass waits for that hook, and announces the
+        hook to the user. Warns if the hook is one of torch's PowerSGD hooks.
         """
         self.check_torch(lambda: read_ddp_names(self._replica))
         hook = load_custom_hook(self.settings)
@@ -121,10 +129,10 @@ class DDPHandle(Handle):
 
     def _receive_buckets(self, callback: BucketCallback) -> None:
         """
-        Makes DDP call `callback` with each bucket, until the handle is closed.
+        Makes DDP call `callback` with each bucket, until this object is closed.
 
-        If the settings name a hook, also sets up the warning for optimizer steps on gradients that have skipped the
-        hook.
+        If the settings name a hook, also sets up a warning for the case that an optimizer steps on gradients which
+        never went through `callback`.
         """
         if self.settings.has_hook:
             self.has_hook = True

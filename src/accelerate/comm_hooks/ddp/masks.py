@@ -1,5 +1,6 @@
 """
-Finds the parameters whose gradients the script may be masking, so that a codec which keeps zeros can be used for them.
+Finds the parameters whose gradients the script may be masking (setting partly to zero, as in pruning), so that a codec
+which keeps zeros can be used for them.
 """
 
 from collections.abc import Collection
@@ -18,9 +19,13 @@ class MaskWatch:
     Finds the parameters that have an autograd hook on any rank. Such a hook may be zeroing a part of the gradient, as
     in pruning.
 
-    The ranks must compare in every backward pass, because a script may add a hook at any step, and a logger may add
-    hooks on one rank only. They compare over gloo, with CPU tensors, so that no rank waits for its GPU. All ranks must
-    construct the watch together, because it may open a gloo group.
+    The ranks must compare their findings, by calling `masked_keys`, in every backward pass, because a script may add a
+    hook at any step, and a logger may add hooks on one rank only. They compare over gloo, with CPU tensors, so that no
+    rank waits for its GPU. All ranks must construct the watch together, because it may open a gloo group.
+
+    Args:
+        specs: The descriptions of the parameters to check.
+        transport: Carries the comparison if it uses gloo. Otherwise a gloo group is opened for the ranks of `group`.
     """
 
     def __init__(
@@ -33,8 +38,9 @@ class MaskWatch:
 
     def masked_keys(self) -> frozenset[int]:
         """
-        Returns the indices of the parameters that have an autograd hook on any rank, except empty and excluded
-        parameters.
+        Returns the indices (`ParameterSpec.index`) of the parameters that have an autograd hook on any rank, which may
+        be zeroing a part of the gradient. Parameters that have no elements, or that the option `exclude` names, are
+        left out.
 
         Every rank must call this method. It blocks until all ranks have.
         """

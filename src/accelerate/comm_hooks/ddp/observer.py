@@ -1,4 +1,7 @@
-"""Keeps statistics for a DDP model that runs no built-in hook, without touching the model's gradients."""
+"""
+Measures the waiting time and the bytes of gradient averaging for a DDP model that runs no built-in hook, without
+touching the model's gradients.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -29,6 +32,8 @@ class DDPObserver:
 
     Args:
         averaged: Maps each parameter that DDP averages to whether its gradient is sparse.
+        topology: Which ranks share a machine, to tell the bytes within machines from those between machines.
+        stats: Receives the measurements.
         runs_own_hook: Returns whether a user's hook runs. If so, the bytes sent are unknown and are not counted.
     """
 
@@ -63,22 +68,36 @@ class DDPObserver:
             self._synchronises, self._is_counted = model.require_backward_grad_sync, False
 
     def _on_gradient(self, new_gradients: tuple) -> None:
-        """Queues `_before_ddp` at the first gradient of each backward pass in which DDP averages."""
+        """
+        Queues `_before_ddp` to run at the end of this backward pass, if DDP averages in this pass and the call is not
+        queued yet.
+
+        Autograd calls this method for each parameter's gradient. `new_gradients` is autograd's argument, and is not
+        used.
+        """
         if self._synchronises and (current := backward_pass()) not in self._passes:
             self._passes.add(current)
             first_gradient = Timestamp(self._device)
             at_end_of_backward(lambda: self._before_ddp(first_gradient))
 
     def _before_ddp(self, first_gradient: Timestamp) -> None:
-        """Starts the clock when the backward pass has computed everything, just before DDP waits for its buckets."""
+        """
+        Notes the time at which the backward pass has computed everything, just before DDP waits for its buckets, and
+        queues `_after_ddp` to run after that wait.
+
+        `first_gradient` is the time of the pass's first gradient, and is only passed on.
+        """
         self._passes.discard(backward_pass())
         start = Timestamp(self._device)
         at_end_of_backward(lambda: self._after_ddp(start, first_gradient))
 
     def _after_ddp(self, start: Timestamp, first_gradient: Timestamp) -> None:
         """
-        Records the time that DDP has waited since `start`. Also counts the step and its bytes, once for each forward
-        pass.
+        Records in the statistics how long DDP has waited for its all-reduces, which is the time from `start` until
+        now.
+
+        `first_gradient` is the time of the backward pass's first gradient. The first call after each forward pass also
+        counts one step and the bytes of a plain all-reduce. Those bytes count as sent unless a user's own hook runs.
         """
         self._stats.add_wait(start, Timestamp(self._device), first_gradient)
         if not self._is_counted:

@@ -44,7 +44,10 @@ def make_specs(
     names: Mapping[Tensor, list[str]], averaged: Mapping[Tensor, bool], exclusion: Exclusion
 ) -> dict[Tensor, ParameterSpec]:
     """
-    Returns a `ParameterSpec` for each parameter of `averaged`, numbered in that order.
+    Returns a description (`ParameterSpec`) of each parameter of `averaged`, keyed by the parameter.
+
+    A description holds the parameter's position in `averaged`, the order of its dimensions in memory, whether its
+    gradient is sent uncompressed, and whether its gradient is sparse.
 
     Args:
         names: Each parameter's names, which are matched against `exclusion`.

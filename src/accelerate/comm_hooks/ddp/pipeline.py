@@ -39,6 +39,7 @@ class BucketPipeline:
 
     Args:
         name: The hook's name, for error messages.
+        transport: The connection between the ranks that the jobs use. On gloo, it is broken after an error.
         devices: The devices that hold the model's parameters.
     """
 
@@ -61,8 +62,10 @@ class BucketPipeline:
 
     def begin(self) -> None:
         """
-        Starts a backward pass. While the torch profiler runs, the pass's jobs stay on the calling thread, where it
-        sees them.
+        Prepares for a new backward pass, and cancels any `hold_buckets` of the last pass.
+
+        If the torch profiler is running, this pass's communication runs on the calling thread and not on a worker
+        thread, so that the profiler sees it.
         """
         self._holds_buckets = False
         self._on_this_thread = is_profiling()
@@ -99,10 +102,12 @@ class BucketPipeline:
 
     def _task(self, jobs: Iterable[Job], entry: _InFlight, finish: Callable[[], None] | None) -> Job:
         """
-        Starts each of one bucket's `jobs`, and yields the collectives that the executor must wait for meanwhile.
+        Returns a job (a generator of collectives) that starts each of `jobs`, which average the bucket `entry`, and
+        yields the collectives that its runner must wait for meanwhile.
 
-        The jobs usually remain unfinished, and advance when later buckets arrive. For the last bucket, which has
-        `finish`, all jobs are run to their end, `finish` is called, and all remaining futures are completed.
+        The bucket's jobs usually remain unfinished, and advance when later buckets arrive. `finish` is `None` except
+        for the last bucket of a backward pass. For that bucket, the jobs of all buckets are run to their end, `finish`
+        is called, and all remaining futures are completed.
         """
         for job in jobs:
             entry.open_jobs += 1
@@ -121,8 +126,11 @@ class BucketPipeline:
 
     def _counted(self, job: Job, entry: _InFlight) -> Job:
         """
-        Runs `job`, one of the jobs of the bucket `entry`. Then completes the futures of the oldest buckets that are
-        finished.
+        Returns a job (a generator of collectives) that runs `job`, and then counts it as finished for the bucket
+        `entry`.
+
+        The returned job then completes the futures of the oldest buckets that have no job left, unless `hold_buckets`
+        has been called in this backward pass.
         """
         yield from job
         entry.open_jobs -= 1
@@ -141,8 +149,8 @@ class BucketPipeline:
 
     def _deliver(self, future: torch.futures.Future) -> Tensor:
         """
-        Returns the bucket that `future` holds, or raises if the pipeline has failed. DDP's future is chained to this
-        callback.
+        Returns the bucket that `future` holds, or raises `RuntimeError` if the averaging of any bucket has failed.
+        When a worker thread does the averaging, DDP waits on `future.then(self._deliver)`.
         """
         # DDP notices an error in a future only if a `then` callback has raised it.
         self._raise_if_failed()
@@ -150,11 +158,12 @@ class BucketPipeline:
 
     def _fail(self, error: BaseException) -> None:
         """
-        Handles an error in a job. The executor calls this method with the first error, and again for each later
-        bucket.
+        Handles an error that was raised while a bucket was averaged. The `Executor` that runs the averaging calls this
+        method with the first error, and again for each later bucket.
 
-        The first call breaks the private gloo connections, so that the other ranks raise too and do not wait. Every
-        call completes all pending futures, so that DDP gets the error.
+        The first call records the error and, on gloo, breaks the connections of the hook's own process groups, so that
+        the other ranks raise too and do not wait. Every call completes all pending futures, so that DDP gets the
+        error.
         """
         if self._error is None:
             self._transport.hang_up()
@@ -165,7 +174,10 @@ class BucketPipeline:
             self._release()
 
     def close(self) -> None:
-        """Breaks the private gloo connections and stops the worker thread. The pipeline cannot be used afterwards."""
+        """
+        Shuts the pipeline down, so that it cannot be used again. On gloo, this breaks the connections of the hook's
+        own process groups, and stops the worker thread.
+        """
         self._is_closed = True
         # At exit, this process may stay alive to serve another rank's checkpoint. A rank that still expects gradients
         # from this process must fail now, and not wait that long.

@@ -12,8 +12,8 @@ from ..runtime.transport import Transport, all_reduce_bytes
 
 class PlainAllReduce:
     """
-    Averages buckets with the backend's own all-reduce, without going through `BucketPipeline`. One object serves one
-    backward pass.
+    Averages buckets with the backend's own all-reduce, uncompressed, and without going through `BucketPipeline`, which
+    schedules the communication of the built-in hooks. One object serves one backward pass.
 
     This saves host time on gloo, where the buckets are small and many, so that the pipeline's cost for each bucket
     adds up.
@@ -35,5 +35,10 @@ class PlainAllReduce:
         return work.get_future().then(lambda future: future.value()[0])
 
     def last_jobs(self) -> Iterator[Job]:
-        """Yields one job that waits for every all-reduce started so far, so that the statistics include that wait."""
+        """
+        Yields one job (a generator of collectives), which hands its runner all the all-reduces that this object has
+        started, to wait for.
+
+        The job runs after the last bucket, so that the measured waiting time includes those all-reduces.
+        """
         yield iter([self.started])

@@ -17,10 +17,11 @@ class HookSlot:
     """
     The communication hook that is registered with DDP. It forwards each bucket to `callback`, which can be replaced.
 
-    DDP accepts only one hook, and cannot remove it. Registering this slot lets us change the hook or take it off
-    later.
+    DDP accepts only one hook, and cannot remove it. So this object is registered once, and a hook is changed or taken
+    off by replacing `callback`. At first, `callback` is an uncompressed all-reduce over `group`.
 
-    A copy or a pickle of the model has `None` in place of the slot. torch does not run the hook in such a copy anyway.
+    A copy or a pickle of the model has `None` in place of this object. torch does not run the hook in such a copy
+    anyway.
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -52,8 +53,8 @@ def has_foreign_hook(model: DistributedDataParallel) -> bool:
 
 def slot_of(model: DistributedDataParallel) -> HookSlot:
     """
-    Returns the model's `HookSlot`, through which a hook can be set or replaced. The first call registers the slot with
-    DDP.
+    Returns the model's `HookSlot`, the one communication hook that this package registers with DDP. Setting the slot's
+    `callback` sets or replaces the function that gets the buckets. The first call registers the slot.
 
     Raises `ValueError` if the model cannot take a communication hook, for example because it has another hook already.
     """
@@ -83,7 +84,8 @@ def slot_of(model: DistributedDataParallel) -> HookSlot:
 
 def _refuse_unsynchronised_start(model: DistributedDataParallel) -> None:
     """
-    Raises if the first training forward pass of a `static_graph` model runs under `no_sync`, which DDP cannot handle.
+    Raises `RuntimeError` if the first training forward pass of a `static_graph` model runs under `no_sync`, which DDP
+    cannot handle.
 
     This is a forward pre-hook. It removes itself once a training pass has started outside `no_sync`.
     """
@@ -120,8 +122,8 @@ def watch_forward(
     model: DistributedDataParallel, name: str, callback: Callable[[DistributedDataParallel], None]
 ) -> None:
     """
-    Calls `callback(model)` before each forward pass of `model`. Replaces any callback that was registered under
-    `name`.
+    Calls `callback(model)` before each forward pass of `model`. Replaces any callback that this function has
+    registered on `model` under the same `name`. Copies and pickles of the model do not call the callback.
     """
     forward_pre_hooks(model)[f"comm_hook_{name}"] = TransientHook(lambda model, inputs: callback(model))
 

@@ -25,8 +25,8 @@ def wrap_without_full_broadcast(module: nn.Module, arguments: dict) -> Distribut
     Returns the same model as `DistributedDataParallel(module, **arguments)`, but broadcasts only the tensors that
     differ between ranks.
 
-    All ranks must call this function. DDP's own start-up is used if `arguments` set `init_sync`, or if this version of
-    torch has no such argument.
+    All ranks must call this function. DDP's constructor is called with `arguments` unchanged, and so does its own
+    broadcast unless told not to, if `arguments` set `init_sync`, or if this version of torch has no such argument.
     """
     if "init_sync" in arguments or "init_sync" not in ddp_argument_names():
         return DistributedDataParallel(module, **arguments)
@@ -44,8 +44,9 @@ def _layout(tensor: Tensor) -> str:
     """
     Returns a description of what must be equal about `tensor` on all ranks.
 
-    For a trained parameter that is the shape, strides and type, because DDP lays the gradient out as the parameter is.
-    For any other tensor it is only the size and type, because DDP flattens such a tensor to broadcast it.
+    For a trained parameter that is the shape, strides and dtype, because DDP lays the gradient out as the parameter
+    is. For any other tensor it is only the number of elements and the dtype, because DDP flattens such a tensor to
+    broadcast it.
     """
     if not (isinstance(tensor, nn.Parameter) and tensor.requires_grad):
         return f"{tensor.numel()} values of {tensor.dtype}"
@@ -57,16 +58,21 @@ def broadcast_differing(tensors: Mapping[str, Tensor], transport: Transport) -> 
     Sets `tensors` on every rank to the values that they have on rank 0, and sends only the tensors whose hashes
     differ.
 
-    A tensor that cannot be hashed is always sent. All ranks must call this function, and it blocks. If the tensors'
-    number, shapes or types differ between ranks, every rank raises `RuntimeError`.
+    A tensor that cannot be hashed is always sent. All ranks must call this function, and it blocks. If the ranks
+    differ in the number of tensors, in a tensor's size or dtype, or in a trained parameter's shape or strides, every
+    rank raises `RuntimeError`.
 
     Args:
         tensors: The tensors by name. The names are for the error message.
+        transport: Gives the process group and the device, and counts the bytes.
     """
     device, values, layouts = transport.device, list(tensors.values()), list(map(_layout, tensors.values()))
 
     def require_same(what: str, own: object) -> None:
-        """Raises on every rank unless the value `own` is the same on all ranks. `what` names the value."""
+        """
+        Raises `RuntimeError` on every rank unless all ranks pass the same value as `own`. `what` names the value in
+        the message. All ranks must call this function.
+        """
         message = f"DDP needs the same model on every rank, but {what} differs. {{}}."
         try:
             require_agreement(lambda: own, lambda *_: str(own), transport.group, device, message)
