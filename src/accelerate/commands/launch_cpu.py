@@ -23,9 +23,10 @@ def needs_cpu_processes(args: argparse.Namespace, defaults: BaseConfig | None) -
     """
     Returns whether `accelerate launch` has to start several CPU processes itself.
 
-    That is so if the user asks for more than one CPU process, and neither mpirun nor an outer launcher starts them.
-    Raises if FSDP is requested for CPU ranks that another launcher starts, and warns if it is requested for one CPU
-    process. `defaults` holds the config file's settings, if a file is used.
+    That is so if the user asks for more than one CPU process, and no other launcher starts them. Another launcher does
+    if an mpirun hostfile is set, or if this process is itself a rank of torchrun or mpirun. Raises if FSDP is
+    requested for CPU ranks that another launcher starts, and warns if it is requested for one CPU process. `defaults`
+    holds the config file's settings, if a file is used.
     """
     on_cpu = args.cpu or args.use_cpu or (defaults is not None and defaults.distributed_type == "MULTI_CPU")
     several = (args.num_processes or 1) > 1
@@ -42,10 +43,12 @@ def needs_cpu_processes(args: argparse.Namespace, defaults: BaseConfig | None) -
 
 def cpu_variables(args: argparse.Namespace) -> dict[str, str]:
     """
-    Returns the environment variables that make the multi-GPU launcher's processes train on CPUs.
+    Returns the environment variables that make processes train on CPUs, when `accelerate launch` starts them through
+    torchrun as it starts GPU processes.
 
-    Raises if the numbers of processes and machines do not fit, or the main machine's address is missing. If FSDP is
-    requested without a version, this function also sets `args.fsdp_version` to 2.
+    Raises `ValueError` if `num_processes` is not a multiple of `num_machines`, or if there are several machines and no
+    `main_process_ip`. If FSDP is requested with neither a version nor an `fsdp_config`, this function also sets
+    `args.fsdp_version` to "2", because FSDP1 cannot run on CPUs.
     """
     if args.num_processes % args.num_machines:
         raise ValueError(

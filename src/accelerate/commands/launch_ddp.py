@@ -1,4 +1,8 @@
-"""Defines the `--ddp_*` flags of `accelerate launch`, and passes them and the file's `ddp_config` to the ranks."""
+"""
+Defines the `--ddp_*` flags of `accelerate launch`, which set the communication hook and related settings.
+
+The flags and the config file's `ddp_config` section are passed to the ranks in environment variables.
+"""
 
 import argparse
 import logging
@@ -25,7 +29,11 @@ _OPEN_MPI_LIST = "OMPI_MCA_mca_base_env_list"
 
 
 def add_ddp_arguments(parser: argparse.ArgumentParser) -> None:
-    """Adds a `--ddp_<field>` flag for each communication setting. A boolean flag may be given without a value."""
+    """
+    Adds a flag for each communication setting, such as `--ddp_comm_hook`, to the parser of `accelerate launch`.
+
+    It also wraps the parser's `parse_known_args`, so that a boolean `--ddp_*` flag may be given without a value.
+    """
     group = parser.add_argument_group("DDP Arguments", "Arguments for how DDP and FSDP2 exchange gradients.")
     for name, field in FIELDS.items():
         note = " May be followed by true or false." if name in _BOOLEAN_FIELDS else ""
@@ -37,7 +45,8 @@ def _parse_with_bare_flag(
     parse: Callable, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
 ) -> tuple[argparse.Namespace, list[str]]:
     """
-    Calls `parse`, the parser's `parse_known_args`, after adding `=true` to each boolean flag that has no value.
+    Calls `parse`, the parser's `parse_known_args`, after adding `=true` to each boolean `--ddp_*` flag that has no
+    value. Returns what `parse` does: the parsed arguments and the unknown ones.
 
     argparse's own optional values (`nargs="?"`) will not do: in `--ddp_shard_optimizer train.py`, argparse would take
     the script's name as the flag's value.
@@ -56,7 +65,13 @@ def _parse_with_bare_flag(
 
 
 def launch_layers(args: argparse.Namespace) -> Layers:
-    """Parses the settings in the launch flags, the environment and the config file, as `{source: {field: value}}`."""
+    """
+    Parses the communication settings in the launch flags, the environment variables and the config file.
+
+    Returns them unmerged, as `{source: {setting name: value}}`. A source is the place where a value was set, such as
+    "a launch flag". The config file's settings are read from `args.ddp_config`. Raises `ValueError` for an invalid
+    value, unless a source of higher precedence overrides it.
+    """
     flags = parse_fields({name: getattr(args, f"ddp_{name}", None) for name in FIELDS}, lambda name: f"--ddp_{name}")
     layers = read_environment(os.environ, above=flags)
     above = {**layers.get(ENVIRONMENT, {}), **layers.get(FLAG, {}), **flags}
@@ -68,11 +83,12 @@ def launch_layers(args: argparse.Namespace) -> Layers:
 
 def check_ddp_arguments(args: argparse.Namespace, defaults: BaseConfig | None, default_config_file: str) -> None:
     """
-    Validates the communication settings before any process starts, and copies the file's `ddp_config` into `args`.
+    Validates the communication settings before any process starts, and copies the config file's `ddp_config` section
+    to `args.ddp_config`.
 
-    Raises for an invalid value, and for a field that needs DDP when FSDP, DeepSpeed or Megatron-LM is chosen. Warns if
-    the settings cannot take effect on a TPU or SageMaker, or if `--cpu` skips a default config file that has a
-    `ddp_config` section.
+    Raises for an invalid value, and for a setting that needs DDP, such as `shard_optimizer`, when FSDP, DeepSpeed or
+    Megatron-LM is chosen. Warns if the settings cannot take effect on a TPU or SageMaker, or if no hook is set and
+    `--cpu` skips a default config file that has a `ddp_config` section.
 
     Args:
         defaults: The config file's settings, or `None` if no file is used.
@@ -105,7 +121,13 @@ def _has_ddp_config(path: str) -> bool:
 
 
 def add_ddp_variables(args: argparse.Namespace, environment: dict[str, str]) -> None:
-    """Merges the settings of the flags, variables and config file, and writes them into the ranks' `environment`."""
+    """
+    Writes the communication settings into `environment`, which the launched ranks get, as `ACCELERATE_DDP_*`
+    variables.
+
+    The settings are merged from the launch flags, the launcher's own variables and the config file, in that order of
+    precedence.
+    """
     write_environment(launch_layers(args), environment)
 
 
@@ -113,7 +135,9 @@ def export_through_mpirun(command: list[str], environment: dict[str, str], is_op
     """
     Edits mpirun's `command` and `environment` in place, so that the ranks on every machine get accelerate's variables.
 
-    `ACCELERATE_DDP_NODE` is not passed on, because it identifies a machine and so must differ between machines.
+    For Open MPI, this adds a `-x NAME` argument for each variable. Other MPIs pass on the whole environment by
+    themselves. `ACCELERATE_DDP_NODE` is not passed on, because it identifies a machine and so must differ between
+    machines.
     """
     if is_open_mpi:
         # `-x` gets only each variable's name, so that mpirun parses no value. Open MPI refuses `-x` together with
@@ -131,8 +155,8 @@ def without_ddp_variables() -> Iterator[None]:
     """
     Removes the variables that carry communication settings from `os.environ` for the duration of the block.
 
-    torchrun's workers inherit the launcher's environment. They would otherwise see a variable that the merge has
-    dropped, such as the options of a hook that a flag overrides.
+    torchrun's workers inherit the launcher's environment. They would otherwise see a variable that the launcher means
+    to leave out, such as one with the options of a hook that a launch flag has replaced.
     """
     hidden = clear_variables(os.environ)
     try:

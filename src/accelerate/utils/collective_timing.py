@@ -1,4 +1,8 @@
-"""Lets the communication report time the collectives that a script calls through accelerate."""
+"""
+Lets the communication report time the collectives that a script calls through accelerate, such as `gather`.
+
+The setting `comm_report` turns on that report, which prints how much of a training step is spent waiting.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -19,7 +23,8 @@ def timed_collective(function: Callable[_Arguments, _Result]) -> Callable[_Argum
     """
     Decorates a function that waits for other ranks, so that the communication report can time its calls.
 
-    The function runs untimed if no report is on, or while `torch.compile` is tracing it.
+    That report prints how much of a training step is spent waiting, and the setting `comm_report` turns it on. The
+    function runs untimed if the report is off, or while `torch.compile` is tracing it.
     """
 
     @wraps(function)

@@ -1,8 +1,8 @@
 """
 Lets `Accelerator.prepare_model` prepare the same model for evaluation and for training, in either order.
 
-Trainer does so when it evaluates before it trains. These helpers keep the model from being wrapped, compiled or listed
-twice.
+transformers' Trainer does so when it evaluates before it trains. These helpers keep the model from being wrapped,
+compiled or listed twice.
 """
 
 import inspect
@@ -18,7 +18,11 @@ from .other import extract_model_from_parallel, has_repeated_blocks, is_repeated
 
 def _wrapping_levels(model: nn.Module) -> list[nn.Module]:
     """
-    Returns `model`, then what remains each time its compile and parallel wrappers are removed, down to the module.
+    Returns a list that starts with `model` and ends with the module inside all its wrappers, such as DDP and
+    `torch.compile`.
+
+    Each entry is what `extract_model_from_parallel` leaves of the entry before. One such call may remove several
+    wrappers. An unwrapped model gives `[model]`.
     """
     inner = extract_model_from_parallel(model, keep_torch_compile=False)
     return [model] if inner is model else [model, *_wrapping_levels(inner)]
@@ -40,7 +44,8 @@ def is_decorated(model: nn.Module, decorator: Callable) -> bool:
 
 def add_model(models: list[nn.Module], model: nn.Module, evaluation_mode: bool) -> None:
     """
-    Appends `model` to `models`, the accelerator's list, unless it is listed and was once prepared for evaluation.
+    Appends `model` to `models`, the accelerator's list of prepared models. Nothing is appended if the same module,
+    wrapped or not, is in the list already and was prepared for evaluation earlier.
 
     A model that is prepared twice for training is listed twice, because checkpoints number their files by position in
     this list. With `evaluation_mode`, the model is marked as having been prepared for evaluation.
@@ -53,7 +58,12 @@ def add_model(models: list[nn.Module], model: nn.Module, evaluation_mode: bool) 
 
 
 def _regions(module: nn.Module) -> Iterator[nn.Module]:
-    """Yields the submodules that accelerate's `compile_regions` would compile, or `module` if it repeats no blocks."""
+    """
+    Yields the parts of `module` to compile one by one, as accelerate's `compile_regions` divides it.
+
+    The parts are each repeated block, such as the layers of a transformer, and each largest submodule that contains no
+    repeated blocks. If `module` contains none at all, the only part is `module` itself.
+    """
     if not has_repeated_blocks(module):
         yield module
     else:
@@ -65,8 +75,11 @@ def compile_in_place(model: nn.Module, plugin: TorchDynamoPlugin) -> None:
     """
     Compiles `model` for evaluation without wrapping it in another module. `end_evaluation` undoes this.
 
-    `torch.compile(model)` would return a wrapper. Trainer would mistake that wrapper for DDP, and would then train the
-    model without DDP.
+    `plugin` gives the arguments for `torch.compile`, and says whether to compile repeated blocks one by one. A module
+    that is compiled in place already is skipped.
+
+    `torch.compile(model)` would return a wrapper. transformers' Trainer would mistake that wrapper for DDP, and would
+    then train the model without DDP.
     """
     for module in _regions(model) if plugin.use_regional_compilation else [model]:
         if module._compiled_call_impl is None:
@@ -79,10 +92,10 @@ def compile_in_place(model: nn.Module, plugin: TorchDynamoPlugin) -> None:
 
 def end_evaluation(model: nn.Module, models: list[nn.Module], distributed_type: DistributedType) -> None:
     """
-    Undoes `compile_in_place`, before `model` is prepared for training.
+    Removes the compilation that `compile_in_place` added for evaluation, before `model` is prepared for training.
 
-    FSDP and DeepSpeed add their own wrapper to `models`, the accelerator's list. Under those two, the entry that was
-    added for evaluation is therefore removed.
+    `models` is the accelerator's list of prepared models, to which FSDP and DeepSpeed add their own wrapper. Under
+    those two, a model that has so far been prepared only for evaluation is therefore removed from `models`, in place.
     """
     for module in model.modules():
         if hasattr(module._compiled_call_impl, "is_for_evaluation"):

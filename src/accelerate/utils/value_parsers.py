@@ -56,9 +56,9 @@ def is_blank(value: Any) -> bool:
 
 def is_off(value: Any) -> bool:
     """
-    Returns whether `value` turns a setting off: `False`, or one of "no", "off", "none" and "false".
+    Returns whether `value` turns a setting off: `False`, or "no", "off", "none" or "false" in any letter case.
 
-    `False` counts because YAML reads a bare `no` or `off` as `False`.
+    `False` counts because YAML reads a bare `no` or `off` as `False`. `None` and 0 do not count.
     """
     return value is False or (isinstance(value, str) and fold(value) in ("no", "off", "none", "false"))
 
@@ -79,7 +79,8 @@ def number(minimum: float, maximum: float = math.inf, whole: bool = False) -> Ca
     """
     Returns a parser for finite numbers from `minimum` to `maximum`, both included. `whole` allows only integers.
 
-    The parser takes a number or a string, but no boolean. It returns an `int` for a whole value, and else a `float`.
+    The parser takes a number or a string, and raises `ValueError` for a boolean or any other value that does not fit.
+    It returns an `int` for a whole value, and else a `float`.
     """
 
     def parse(value: Any) -> float:

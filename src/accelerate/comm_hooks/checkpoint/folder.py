@@ -1,4 +1,8 @@
-"""Saves and loads hook state in a checkpoint folder, for `Accelerator.save_state` and `Accelerator.load_state`."""
+"""
+Saves and loads hook state in a checkpoint folder, for `Accelerator.save_state` and `Accelerator.load_state`.
+
+Hook state is what a communication hook keeps between steps, such as PowerSGD's error feedback.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,7 +30,11 @@ FILE_NAME = f"{KEY}.bin"
 
 
 class _Gathered(NamedTuple):
-    """Takes the place of an optimizer in `save_state`, and returns a state dict that has been collected already."""
+    """
+    Takes the place of an optimizer in `Accelerator.save_state`. Its `state_dict()` just returns `saved`.
+
+    `saved` is the optimizer's state dict, collected beforehand. It may be `None` on a rank that writes no files.
+    """
 
     saved: StateDict | None
 
@@ -40,21 +48,28 @@ def _parameters(models: Sequence[torch.nn.Module]) -> list[Tensor]:
 
 
 def _outside_optimizers(parameters: list[Tensor], optimizers: Sequence[Optimizer]) -> dict[Handle, list[Tensor]]:
-    """Returns `{handle: parameters}` for the parameters that have hook state and belong to none of `optimizers`."""
+    """
+    Finds the `parameters` that none of `optimizers` holds, and whose communication hook has state to save.
+
+    No optimizer's state dict carries that state, so it needs a file of its own. Returns `{handle: parameters}`, where
+    a handle is the object that manages one model's hook.
+    """
     carried = {p for optimizer in optimizers if hasattr(optimizer, "param_groups") for p in parameters_of(optimizer)}
     return process_registry().with_state(parameter for parameter in parameters if parameter not in carried)
 
 
 class GatheredState:
     """
-    Collects hook state and sharded optimizer state from all ranks, before `save_state` writes any file.
+    Collects hook state and sharded optimizer state from all ranks, before `Accelerator.save_state` writes any file.
+    Hook state is what a communication hook keeps between steps, such as PowerSGD's error feedback.
 
     If collecting fails, an earlier checkpoint in the same folder is therefore still intact. On a rank that writes
     files, the constructor blocks until the state has arrived. Any other rank only gets ready to send its part to the
     ranks that write.
 
     Attributes:
-        optimizers: The objects whose `state_dict()` is to be saved, one for each prepared optimizer.
+        optimizers: The objects whose `state_dict()` is to be saved, one for each prepared optimizer: the optimizer
+            itself, or a stand-in that holds its collected state dict.
     """
 
     def __init__(self, accelerator: "Accelerator") -> None:
@@ -72,13 +87,22 @@ class GatheredState:
         self.optimizers = [self._gather(optimizer) for optimizer in accelerator._optimizers]
 
     def _other_writers(self, topology: Topology) -> int:
-        """Returns how many ranks other than this rank write checkpoint files."""
+        """
+        Returns how many ranks other than this rank write checkpoint files.
+
+        One rank writes in all, or with `save_on_each_node` one rank on each machine that `topology` lists.
+        """
         writers = len(topology.nodes) if self._on_each_node else 1
         return writers - 1 if self._writes else writers
 
     def _gather(self, prepared: Optimizer) -> Optimizer | _Gathered:
         """
-        Returns a stand-in with the optimizer's collected state dict, or `prepared` if there is nothing to collect.
+        Returns the object whose `state_dict()` `Accelerator.save_state` should save for the optimizer `prepared`.
+
+        That is `prepared` itself, unless its state is sharded over the ranks or a communication hook keeps state for
+        its parameters. In those cases the result is a stand-in that holds a state dict. A rank that writes checkpoint
+        files blocks here to collect the whole state dict. On other ranks the stand-in's contents are incomplete or
+        `None`.
         """
         optimizer, registry = getattr(prepared, "optimizer", prepared), process_registry()
         if optimizer not in registry.optimizers:
@@ -97,7 +121,8 @@ class GatheredState:
 
     def write(self, folder: str | Path) -> None:
         """
-        Writes the hook state that no optimizer carries to `ddp_comm_state.bin` in `folder`.
+        Writes `ddp_comm_state.bin` in `folder`. That file holds the state of communication hooks, such as error
+        feedback, for the parameters that belong to no prepared optimizer.
 
         If there is no such state, the file that an earlier save may have left is removed. Does nothing on a rank that
         writes no checkpoint files.
@@ -110,10 +135,12 @@ class GatheredState:
 
 def load_own_file(accelerator: "Accelerator", folder: str | Path) -> None:
     """
-    Restores the hook state of the parameters that belong to no prepared optimizer, from `ddp_comm_state.bin`.
+    Restores hook state from `ddp_comm_state.bin` in `folder`, for the parameters that no prepared optimizer holds.
 
-    `load_state` calls this function on every rank. If `folder` has no state for such a model, its hook starts afresh.
-    Warns about saved state that no hook can use.
+    Hook state is what a communication hook keeps between steps, such as PowerSGD's error feedback.
+    `Accelerator.load_state` calls this function on every rank. If the file is missing or has nothing for a model, that
+    model's hook starts afresh, unless an optimizer carries part of the hook's state. Warns about saved state that no
+    hook can use.
     """
     path = Path(folder, FILE_NAME)
     if not (path.exists() or process_registry().has_state):

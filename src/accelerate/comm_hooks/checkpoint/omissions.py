@@ -22,7 +22,11 @@ _is_suppressed = ContextVar("is_suppressed", default=False)
 
 @contextmanager
 def suppress_omission_warnings() -> Iterator[None]:
-    """Turns off the warning that a state dict lacks hook state, for a caller that saves the hook state itself."""
+    """
+    Turns off, inside the `with` block, the warning that an optimizer's state dict lacks a communication hook's state.
+
+    It is for callers that save the hook's state themselves. The warning about `torch.distributed.checkpoint` stays on.
+    """
     token = _is_suppressed.set(True)
     try:
         yield
@@ -31,7 +35,12 @@ def suppress_omission_warnings() -> Iterator[None]:
 
 
 def _warn(how: str, remedy: str) -> None:
-    """Warns on rank 0 that hook state is left out. `how` names what is being saved, and `remedy` says what to do."""
+    """
+    Warns that a checkpoint leaves out a communication hook's state, such as its error feedback.
+
+    In a process group, only rank 0 warns. `how` names what is being saved, such as "this state dict", and `remedy` is
+    a sentence that says what to do.
+    """
     if not dist.is_initialized() or dist.get_rank() == 0:
         warnings.warn(
             f"The communication hook's state is left out of {how}, so the hook would start afresh on resuming. "
@@ -53,10 +62,12 @@ def is_called_by_dcp() -> bool:
 
 def is_left_out_by_dcp() -> bool:
     """
-    Returns whether `torch.distributed.checkpoint` (DCP) is the caller, and if so warns that hook state is left out.
+    Returns whether `torch.distributed.checkpoint` (DCP) is on the call stack. If so, warns on rank 0 that the
+    checkpoint leaves out hook state. Hook state is what a communication hook keeps between steps, such as PowerSGD's
+    error feedback.
 
-    DCP cannot carry hook state. Depending on the function, it keeps only an optimizer's standard keys, or it loads
-    only the keys that the new run has already and fails if the checkpoint lacks one of them.
+    DCP cannot carry hook state. Depending on which DCP function is used, DCP keeps only an optimizer's standard keys,
+    or it loads only the keys that the new run has already and fails if the checkpoint lacks one of them.
     """
     if asks := is_called_by_dcp():
         _warn("`torch.distributed.checkpoint`", "`accelerator.save_state` keeps it.")
@@ -65,7 +76,8 @@ def is_left_out_by_dcp() -> bool:
 
 class SkippedByDCP(OrderedDict):
     """
-    A dictionary of hook state that looks empty, and warns, when `torch.distributed.checkpoint` iterates over it.
+    A dictionary of a communication hook's saved state, whose `items()` is empty when `torch.distributed.checkpoint`
+    (DCP) calls it. DCP cannot carry that state, so such a call also warns the user on rank 0.
 
     Every other caller sees the contents. The dictionary is pickled as a plain `OrderedDict`.
 
@@ -87,7 +99,12 @@ class SkippedByDCP(OrderedDict):
 
 
 def _has_state_outside_optimizers() -> bool:
-    """Returns whether some hook that has run has state that neither a prepared optimizer nor a separate save holds."""
+    """
+    Returns whether a checkpoint made of the prepared optimizers' state dicts would lose a communication hook's state.
+
+    That is so if some hook keeps state, has averaged gradients at least once, and has no parameter in any prepared
+    optimizer. A hook does not count if its state has been saved by another route, such as `Accelerator.save_state`.
+    """
     registry = process_registry()
     stateful = {handle for handle in registry.handles() if handle.has_state and handle.has_run}
     for optimizer in list(registry.optimizers) if stateful else ():
@@ -97,11 +114,13 @@ def _has_state_outside_optimizers() -> bool:
 
 def warn_if_state_has_no_optimizer(optimizer: Optimizer) -> None:
     """
-    Warns that the state dict of `optimizer` lacks hook state, if the optimizer seems to step copies of the weights.
+    Warns on rank 0 that the state dict of `optimizer` lacks the state of a communication hook, if the optimizer seems
+    to step copies of the weights.
 
-    Hook state is saved with the optimizer that holds the model's parameters. An optimizer over copies, such as float32
-    master weights, holds none of them. The warning is given if `optimizer` holds no parameter of a hooked model, and
-    some hook's state is saved in no other way.
+    A hook's state, such as error feedback, is saved with the optimizer that holds the model's parameters. An optimizer
+    over copies, such as float32 master weights, holds none of them. The warning is given if `optimizer` holds no
+    parameter of a hooked model, and some hook's state is saved in no other way. No warning is given inside
+    `suppress_omission_warnings`.
     """
     if (
         not _is_suppressed.get()
@@ -115,7 +134,13 @@ def warn_if_state_has_no_optimizer(optimizer: Optimizer) -> None:
 
 
 def _warn_of_bare_save(optimizer: Optimizer, state_dict: StateDict) -> None:
-    """Runs after a torch optimizer's own `state_dict()`, and warns if the result lacks hook state."""
+    """
+    Warns on rank 0 if the script saves a plain torch optimizer, whose state dict lacks a communication hook's state.
+
+    torch calls this function after `optimizer.state_dict()`. Only the wrapper that `Accelerator.prepare` returns adds
+    the hook's state. There is no warning if no hook keeps state, if that state has been saved by another route, or
+    inside `suppress_omission_warnings`. `state_dict` is not examined.
+    """
     if not _is_suppressed.get():
         if any(not handle.is_saved_separately for handle in process_registry().with_state(parameters_of(optimizer))):
             _warn("this state dict", "Save the optimizer that `prepare` returns, or call `accelerator.save_state`.")
@@ -125,10 +150,12 @@ def _warn_of_bare_save(optimizer: Optimizer, state_dict: StateDict) -> None:
 
 class BareSaveWatch:
     """
-    Warns when the script calls `state_dict()` on a plain torch optimizer, and so saves no hook state.
+    Warns when the script calls `state_dict()` on a plain torch optimizer, and so fails to save the state that a
+    communication hook keeps, such as PowerSGD's error feedback.
 
-    Only the wrapper that `prepare` returns adds hook state. This class listens to optimizer steps, and registers the
-    warning as a state dict hook on each optimizer at its first step.
+    Only the wrapper that `Accelerator.prepare` returns adds that state. There is no warning if the state has been
+    saved by another route. This class listens to optimizer steps, and registers the warning as a state dict hook on
+    each optimizer at its first step.
     """
 
     def __init__(self) -> None:

@@ -1,7 +1,8 @@
 """
 Adds hook state to the prepared optimizer's state dict, and restores it from there.
 
-Nearly every training loop saves the optimizer's state dict, so hook state is saved with no change to the script.
+Hook state is what a communication hook keeps between steps, such as PowerSGD's error feedback. Nearly every training
+loop saves the optimizer's state dict, so hook state is saved with no change to the script.
 """
 
 from collections.abc import Mapping
@@ -20,8 +21,9 @@ def save_optimizer(optimizer: Optimizer) -> StateDict:
     """
     Returns the optimizer's state dict, with the hook state of its parameters added under the key `ddp_comm_state`.
 
-    One rank may call this function alone. The key is left out if no hook has state. It is also left out, with a
-    warning, if the caller is `torch.distributed.checkpoint`.
+    Hook state is what a communication hook keeps between steps, such as PowerSGD's error feedback. One rank may call
+    this function alone. The key is left out if there is no such state for these parameters. It is also left out, with
+    a warning, if the caller is `torch.distributed.checkpoint`.
     """
     registry = process_registry()
     warn_if_state_has_no_optimizer(optimizer)
@@ -36,10 +38,11 @@ def save_optimizer(optimizer: Optimizer) -> StateDict:
 
 def load_optimizer(optimizer: Optimizer, state_dict: StateDict) -> None:
     """
-    Loads `state_dict` into the optimizer, and restores the hooks of the optimizer's parameters. Every rank calls it.
+    Loads `state_dict` into the optimizer, and restores the state of the communication hooks of its parameters.
 
-    `state_dict` is what `save_optimizer` returned, or a plain state dict, in which case the hooks start afresh. Hook
-    state for a model that has not been prepared yet is kept until `restore_pending` can deliver it.
+    Every rank must call this function. The hooks' state, such as error feedback, is under the key `ddp_comm_state`,
+    which `save_optimizer` adds. Without that key the hooks start afresh. State for a model that has not been prepared
+    yet is kept until `Accelerator.prepare` gets that model. State that no hook can use is dropped with a warning.
     """
     registry, states = process_registry(), []
     if isinstance(state_dict, Mapping) and KEY in state_dict:
@@ -57,7 +60,11 @@ def restore_pending(optimizer: Optimizer) -> None:
     """
     Restores hook state that was loaded with `optimizer` before its model was prepared, if the model now has a hook.
 
-    `prepare` calls this function after it has prepared a DDP model or an optimizer.
+    Hook state is what a communication hook keeps between steps, such as PowerSGD's error feedback. Does nothing if no
+    such state is waiting. State whose model is still not prepared keeps waiting, and state that no hook can use is
+    dropped with a warning.
+
+    `Accelerator.prepare` calls this function after it has prepared a DDP model or an optimizer.
     """
     if states := process_registry().pending_states.pop(optimizer, None):
         for handle, own in process_registry().with_state(parameters_of(optimizer)).items():
@@ -67,7 +74,13 @@ def restore_pending(optimizer: Optimizer) -> None:
 
 
 def _keep_or_drop(optimizer: Optimizer, states: list[HookState]) -> None:
-    """Keeps each unused hook state whose model may still be prepared, and warns that the other states are dropped."""
+    """
+    Keeps or drops each of `states`, the saved hook states that were loaded with `optimizer` and that no hook has
+    taken.
+
+    A state is kept for a later `Accelerator.prepare` if it is not empty, several ranks are running, and its model has
+    not been prepared yet. Any other state is dropped, with a warning on rank 0 unless the state is empty.
+    """
     registry = process_registry()
     for state in states:
         is_distributed = dist.is_initialized() and dist.get_world_size() > 1

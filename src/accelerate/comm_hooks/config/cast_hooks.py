@@ -1,4 +1,8 @@
-"""Declares the hooks that belong to no feature: `bf16`, `fp16`, and `no`, which sends gradients unchanged."""
+"""
+Declares the built-in hooks that no optional package in `features/` provides.
+
+They are `bf16` and `fp16`, which send gradients in 16 bits, and `no`, which sends gradients unchanged.
+"""
 
 from collections.abc import Collection
 from functools import partial
@@ -10,7 +14,11 @@ from .schema import Hook, Options
 
 
 def _caveat(name: str, options: Options, device: torch.device, gradient_types: Collection[torch.dtype]) -> str | None:
-    """Returns a warning if some gradients are 16-bit already, so that the hook `name` cannot shrink them."""
+    """
+    Returns the text of a warning if one of `gradient_types` is 16-bit already, and `None` otherwise.
+
+    `name` is the hook `bf16` or `fp16`, which cannot shrink such gradients. `options` and `device` are not used.
+    """
     if any(dtype.itemsize == 2 for dtype in gradient_types):
         return f"The {name} hook saves nothing on gradients that are 16-bit already. Choose a stronger one."
     return None

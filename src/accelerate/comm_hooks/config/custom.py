@@ -13,8 +13,9 @@ def load_custom_hook(settings: Settings) -> Callable:
     Returns the user's hook as a function that takes only a gradient bucket.
 
     `settings.hook` is a function of `(state, bucket)`, or an import path such as `package.module:function`. The
-    function is wrapped in `settings.wrapper`, if there is a wrapper, and `settings.comm_state` is bound as its
-    `state`. Raises `ValueError` if the hook cannot be imported or cannot take two arguments.
+    function is wrapped in `settings.wrapper`, unless that is "no", and `settings.comm_state` is bound as its `state`.
+    The wrapper is the user's callable, or "fp16" or "bf16" for torch's wrapper that sends 16 bits. Raises `ValueError`
+    if the hook cannot be imported or cannot take two arguments.
     """
     try:
         hook = resolve_name(settings.hook) if isinstance(settings.hook, str) else settings.hook

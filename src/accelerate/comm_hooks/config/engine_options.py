@@ -1,4 +1,9 @@
-"""Options that several hooks share. Every hook takes `exclude` and `within_node`, and some take `random_seed`."""
+"""
+Declares the options (keys of `comm_state_option`) that several communication hooks share.
+
+Every built-in hook takes `exclude`, which names parameters to send uncompressed, and `within_node`, which says what
+the ranks of one machine send each other. Some hooks take `random_seed`.
+"""
 
 from collections.abc import Collection, Iterable
 
@@ -11,15 +16,20 @@ UNROUNDED = ("auto", "exact", "flat")
 
 
 def unrounded(within_node: str) -> str:
-    """Returns `within_node`, or `"exact"` if `within_node` asks for compression between the ranks of one machine."""
+    """
+    Returns `within_node` if it is "auto", "exact" or "flat", and otherwise returns "exact".
+
+    The option `within_node` says what the ranks of one machine send each other. Its other values, such as "bf16", add
+    a lossy compression step within the machine. Callers that must avoid that step use this function.
+    """
     return within_node if within_node in UNROUNDED else "exact"
 
 
 def within_node_choices(hooks: Iterable[Hook], hook: Hook | None = None) -> dict[str, str]:
     """
-    Returns the values that the option `within_node` can take, each with its description.
+    Returns the values that the option `within_node` can take, as `{value: description}`.
 
-    `within_node` says what the ranks of one machine send each other when a job spans several machines.
+    `within_node` says what the ranks of one machine send each other when training spans several machines.
 
     Args:
         hooks: All built-in hooks. The name of a hook that can also compress within a machine is a valid value.
@@ -38,7 +48,12 @@ def within_node_choices(hooks: Iterable[Hook], hook: Hook | None = None) -> dict
 
 
 def within_node_option(hooks: Collection[Hook]) -> Option:
-    """Makes the option `within_node`, whose values depend on which built-in `hooks` there are."""
+    """
+    Returns the declaration of the option `within_node`, which says what the ranks of one machine send each other.
+
+    `hooks` are all built-in hooks. The name of each hook that can compress within a machine becomes a valid value of
+    the option, beside "auto", "exact" and "flat".
+    """
     return Option(
         "within_node",
         lambda value: choose(value, within_node_choices(hooks), "value"),

@@ -1,9 +1,9 @@
 """
-Passes settings from `accelerate launch` to the ranks, in `ACCELERATE_DDP_*` environment variables.
+Passes communication settings from `accelerate launch` to the ranks, in `ACCELERATE_DDP_*` environment variables.
 
-Each field has a variable. One more variable, `ACCELERATE_DDP_SOURCES`, records for each field where the launcher got
-the value (a flag, for example) and a checksum of the value. A rank can thus name the true source in its messages, and
-can tell whether the script has changed a variable since the launch.
+Each field (a top-level setting, such as `comm_hook`) has a variable. One more variable, `ACCELERATE_DDP_SOURCES`,
+records for each field where the launcher got the value (a flag, for example) and a checksum of the value. A rank can
+thus name the true source in its messages, and can tell whether the script has changed a variable since the launch.
 """
 
 import json
@@ -23,7 +23,13 @@ def _checksum(text: str) -> int:
 
 
 def _recorded_sources(environment: Mapping[str, str]) -> dict[str, tuple[str, int]]:
-    """Returns, by field, the source and the checksum that the launcher wrote to `ACCELERATE_DDP_SOURCES`."""
+    """
+    Reads the variable `ACCELERATE_DDP_SOURCES`, and returns `{setting name: (source, checksum)}`.
+
+    `accelerate launch` writes that variable. The source says where the launcher got the setting, such as "a launch
+    flag". The checksum is that of the text which the launcher put in the setting's own variable. The result is empty
+    if `ACCELERATE_DDP_SOURCES` is unset. Raises `ValueError` if it is malformed.
+    """
     try:
         recorded = json.loads(environment.get(SOURCES_VARIABLE) or "{}")
         return {field: (source, checksum) for field, (source, checksum) in recorded.items() if source in PRECEDENCE}
@@ -33,13 +39,14 @@ def _recorded_sources(environment: Mapping[str, str]) -> dict[str, tuple[str, in
 
 def read_environment(environment: Mapping[str, str], above: Mapping[str, object] | None = None) -> Layers:
     """
-    Parses the `ACCELERATE_DDP_*` variables, and returns their values as `{source: {field: value}}`.
+    Parses the communication settings in the `ACCELERATE_DDP_*` variables, and returns `{source: {field: value}}`.
 
-    A variable that still holds what the launcher wrote is filed under the launcher's source, such as the config file.
-    Any other variable is filed under `ENVIRONMENT`.
+    A field is a setting such as `comm_hook`, and a source is the place where the user set it. A variable that still
+    holds what `accelerate launch` wrote is filed under the place where the launcher got it, such as "the config file".
+    Any other variable is filed under "the environment". Raises `ValueError` for an invalid value.
 
     Args:
-        above: The fields that launch flags set. A variable that these fields override may hold an invalid value.
+        above: The parsed fields that launch flags set. An invalid variable is skipped if these fields override it.
     """
     texts = {field: environment.get(variable, "") for field, variable in VARIABLES.items()}
     values = parse_beneath(texts, VARIABLES.__getitem__, above or {})
@@ -57,15 +64,21 @@ def read_environment(environment: Mapping[str, str], above: Mapping[str, object]
 
 
 def clear_variables(environment: MutableMapping[str, str]) -> dict[str, str]:
-    """Removes the variables that carry settings from `environment`, and returns the removed names and values."""
+    """
+    Removes the variables that carry communication settings from `environment`, and returns them as `{name: value}`.
+
+    These are the variable of each setting, such as `ACCELERATE_DDP_COMM_HOOK`, and `ACCELERATE_DDP_SOURCES`.
+    """
     return {name: environment.pop(name) for name in (*VARIABLES.values(), SOURCES_VARIABLE) if name in environment}
 
 
 def write_environment(layers: Layers, environment: MutableMapping[str, str]) -> None:
     """
-    Replaces the settings in `environment` with the result of merging `layers`, and records each value's source.
+    Merges the communication settings in `layers`, and writes them to `environment` as `ACCELERATE_DDP_*` variables.
 
-    A field that no layer sets gets no variable, so the ranks can tell an unset field from one set to its default.
+    `layers` is `{source: {setting name: value}}`, where a source is a place such as a launch flag or the config file.
+    Earlier variables of these settings are removed, and `ACCELERATE_DDP_SOURCES` records each value's source. A
+    setting that no source gives gets no variable, so the ranks can tell it from one that is set to its default.
     """
     clear_variables(environment)
     sources = {}

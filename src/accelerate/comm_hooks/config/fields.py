@@ -1,8 +1,8 @@
 """
 Defines the base class that gives `DistributedDataParallelKwargs` its behaviour for communication settings.
 
-`import accelerate` loads this module. To keep that import light, the methods import `config.handler`, and with it the
-parser, only when they are called.
+`import accelerate` loads this module. To keep that import light, the methods import the code that parses settings only
+when they are called.
 """
 
 import copy

@@ -1,4 +1,8 @@
-"""Fills in, reads and combines the communication fields of a `DistributedDataParallelKwargs`, called the handler."""
+"""
+Fills in, reads and combines the communication fields, such as `comm_hook`, of a `DistributedDataParallelKwargs`.
+
+This module calls such an object a handler, because scripts pass it to `Accelerator` in `kwargs_handlers`.
+"""
 
 import copy
 import dataclasses
@@ -20,8 +24,10 @@ class Fields(Protocol):
     The private attributes that a `DistributedDataParallelKwargs` keeps beside its dataclass fields.
 
     Attributes:
-        _environment: The settings that the environment variables held when the fields were filled in.
-        _filled: The fields that the script did not set, each with the value that it was given instead.
+        _environment: The communication settings that the `ACCELERATE_DDP_*` variables held when the unset fields were
+            given values, as `{where it was set: {field: value}}`.
+        _filled: The fields that the script did not set, each with the value that it got from its variable or its
+            default.
         _hook_type: The enum `DDPCommunicationHookType`.
     """
 
@@ -39,7 +45,12 @@ class Handler(Fields, Protocol):
 
 
 def _python_fields(handler: Fields) -> dict[str, Any]:
-    """Parses and returns the fields that the script has set. A filled-in value counts only if it was edited since."""
+    """
+    Returns `{field: parsed value}` for the communication fields that the script itself has set on `handler`.
+
+    `handler` is a `DistributedDataParallelKwargs`. Blank fields are left out. So is a field that got its value from an
+    environment variable or a default, unless the script has since assigned or edited that value.
+    """
     filled = getattr(handler, "_filled", {})
     values = {field: getattr(handler, field) for field in FIELDS}
     return parse_python_fields({field: v for field, v in values.items() if field not in filled or filled[field] != v})
@@ -47,10 +58,13 @@ def _python_fields(handler: Fields) -> dict[str, Any]:
 
 def fill_fields(handler: Fields) -> None:
     """
-    Normalizes the fields that the script has set, and fills in the other fields. Changes `handler` in place.
+    Gives a value to each communication field of `handler`, a `DistributedDataParallelKwargs`, in place.
 
-    A field is filled in from its environment variable, or else with its default. Raises `ValueError` for an invalid
-    value.
+    A field that the script has set is parsed, so that "FP16" becomes `DDPCommunicationHookType.FP16`. A dictionary
+    that the script passed is checked, but stays the same object.
+
+    Every other field gets the value of its `ACCELERATE_DDP_*` variable, or else its default. Raises `ValueError` for
+    an invalid value.
     """
     given = _python_fields(handler)
     handler._environment = read_environment(os.environ)
@@ -69,7 +83,13 @@ def fill_fields(handler: Fields) -> None:
 
 
 def settings_of(handler: Fields) -> Settings:
-    """Returns the `Settings` that result from the handler's current fields and the environment variables."""
+    """
+    Returns the communication settings (hook, options and so on) that `handler` asks for, merged and checked.
+
+    `handler` is a `DistributedDataParallelKwargs`. The fields that the script has set on it override the
+    `ACCELERATE_DDP_*` environment variables. The variables count as they were when the handler's fields were filled
+    in, and are read anew only if they held no settings then. Raises `ValueError` for invalid settings.
+    """
     environment: Layers = getattr(handler, "_environment", None) or read_environment(os.environ)
     return Settings.from_layers({**environment, PYTHON: _python_fields(handler)}, getattr(handler, "comm_state", None))
 
@@ -79,11 +99,11 @@ def choose_handler(handler: Handler | None, comm_hook: Any, handler_class: type[
     Returns the `DistributedDataParallelKwargs` that a new `Accelerator` should use.
 
     The result combines `handler` and `comm_hook`, and `handler` itself is not changed. If neither is given, the result
-    is a new handler when the environment holds settings, and `None` otherwise. Raises `ValueError` if `handler` and
-    `comm_hook` set a communication field to different values.
+    is a new handler when `ACCELERATE_DDP_*` variables hold communication settings, and `None` otherwise. Raises
+    `ValueError` if `handler` and `comm_hook` set a communication field to different values.
 
     Args:
-        handler: The handler that the script passed in `kwargs_handlers`, if any.
+        handler: The `DistributedDataParallelKwargs` that the script passed in `kwargs_handlers`, if any.
         comm_hook: The `Accelerator`'s argument: a hook, a mapping from field names to values, or `None`.
         handler_class: `DistributedDataParallelKwargs`.
     """
@@ -115,8 +135,8 @@ def handler_attribute(handler: object, attributes: Mapping[type, str], passed: C
     """
     Returns the name of the `Accelerator` attribute in which to store `handler`, an entry of `kwargs_handlers`.
 
-    An instance of a subclass gets the attribute of its base class. Warns if a handler of another class has been given
-    the same attribute, because only the last handler takes effect.
+    An instance of a subclass gets the attribute of its base class. Warns if a different class in `passed` maps to the
+    same attribute, because only the last handler takes effect.
 
     Args:
         attributes: The attribute's name for each handler class that accelerate knows.

@@ -1,4 +1,4 @@
-"""Parses and validates settings. Python values, launch flags, environment variables and YAML all go through here."""
+"""Parses and validates communication settings, whether from Python, launch flags, environment variables or YAML."""
 
 import enum
 import json
@@ -18,7 +18,12 @@ IMPORT_PATH = re.compile(r"(?!\d)\w+(\.\w+)*:\w+(\.\w+)*")
 
 
 def _normalize_name(value: Any) -> Any:
-    """Turns an enum member or its printed form into a name, and `False` or "off" into "no". Other values pass."""
+    """
+    Returns the plain name of a hook or wrapper that the user may have given in another form.
+
+    An enum member gives its value. A string loses surrounding spaces and the prefix "DDPCommunicationHookType.".
+    `False`, "off", "none" and "false" give "no". Anything else, such as a callable, is returned unchanged.
+    """
     if isinstance(value, enum.Enum):
         value = value.value
     if isinstance(value, str):
@@ -27,7 +32,12 @@ def _normalize_name(value: Any) -> Any:
 
 
 def parse_hook(value: Any) -> str | Callable:
-    """Parses a value of `comm_hook`. Returns a built-in hook's name, or the user's import path or callable."""
+    """
+    Parses a value of `comm_hook`, and returns a built-in hook's name, or the user's import path or callable.
+
+    An import path has the form `package.module:function`, and is not imported here. Raises `ValueError` for an unknown
+    name.
+    """
     value = _normalize_name(value)
     if callable(value) or (isinstance(value, str) and IMPORT_PATH.fullmatch(value)):
         return value
@@ -35,7 +45,12 @@ def parse_hook(value: Any) -> str | Callable:
 
 
 def parse_wrapper(value: Any) -> str | Callable:
-    """Parses a value of `comm_wrapper`. Returns "no", "fp16", "bf16" or the user's callable."""
+    """
+    Parses a value of `comm_wrapper`, and returns "no", "fp16", "bf16" or the user's callable.
+
+    A wrapper changes how another communication hook sends its data, for example in 16 bits. Raises `ValueError` for an
+    unknown name.
+    """
     value = _normalize_name(value)
     return value if callable(value) else choose(value, WRAPPERS, "DDP communication wrapper")
 
@@ -46,7 +61,12 @@ def _check_size(text: str) -> None:
 
 
 def _split_options(text: str) -> Iterable[tuple[Any, Any]]:
-    """Splits a JSON object, or text such as `a=1,b=2`, into `(name, value)` pairs. Repeated names are kept."""
+    """
+    Splits a JSON object, or text such as `a=1,b=2`, into `(name, value)` pairs. Repeated names are kept.
+
+    In the second form, the values stay strings, and `exclude=bias,norm` is one pair. Raises `ValueError` if `text` is
+    malformed or longer than 64 KiB.
+    """
     _check_size(text)
     text = text.strip()
     if text.startswith("{"):
@@ -69,10 +89,11 @@ def _split_options(text: str) -> Iterable[tuple[Any, Any]]:
 
 def parse_options(value: Any) -> dict[str, Any]:
     """
-    Parses a value of `comm_state_option`, and returns the options by name. Options set to `None` are left out.
+    Parses `comm_state_option`, the options of a communication hook, and returns `{option name: parsed value}`.
 
-    `value` is a mapping, a JSON object or text such as `a=1,b=2`. The options of every built-in hook are accepted
-    here. `Settings` later drops the options that the chosen hook does not take.
+    `value` is a mapping, a JSON object or text such as `a=1,b=2`. `False` or "off" gives no options, and an option set
+    to `None` is left out. Raises `ValueError` for an unknown, repeated or invalid option. The options of every
+    built-in hook are accepted here. `Settings` later drops the options that the chosen hook does not take.
     """
     if is_off(value):
         return {}
@@ -90,12 +111,12 @@ def parse_options(value: Any) -> dict[str, Any]:
 
 
 def options_text(options: Mapping[str, Any]) -> str:
-    """Returns the options as compact JSON, the form in which an environment variable holds them."""
+    """Returns a hook's options as compact JSON, the form in which `ACCELERATE_DDP_COMM_STATE_OPTION` holds them."""
     return json.dumps(options, separators=(",", ":"), ensure_ascii=False)
 
 
 def _with_name_in_errors(field: Field) -> Field:
-    """Returns a copy of `field` whose parser puts the field's name in its error messages."""
+    """Returns a copy of `field`, the declaration of a setting, whose `parse` names the setting in its errors."""
     return replace(field, parse=partial(named, field.name, field.parse))
 
 
@@ -129,7 +150,9 @@ FIELDS = {
 
 def parse_fields(values: Mapping[str, Any], where: Callable[[str], str], from_python: bool = False) -> dict[str, Any]:
     """
-    Parses each value with its field's parser, and returns the results by field. Blank values are left out.
+    Parses raw values of communication settings (fields, such as `comm_hook`), and returns `{field: parsed value}`.
+
+    A value that is `None` or a blank string is left out. An invalid value raises `ValueError`.
 
     Args:
         values: The raw values, by field name.
@@ -149,16 +172,26 @@ def parse_fields(values: Mapping[str, Any], where: Callable[[str], str], from_py
 
 
 def parse_python_fields(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Parses fields that the script has set in Python, and returns the results by field."""
+    """
+    Parses communication settings that the script has set in Python, and returns `{setting name: parsed value}`.
+
+    A value that is `None` or a blank string is left out. An invalid value raises `ValueError`.
+    """
     return parse_fields(values, lambda field: f"`{field}` in Python", from_python=True)
 
 
 def parse_beneath(values: Mapping[str, Any], where: Callable[[str], str], above: Mapping[str, Any]) -> dict[str, Any]:
     """
-    Parses fields as `parse_fields` does, but skips an invalid value if a source of higher precedence overrides it.
+    Parses the communication settings from one place, such as the config file, and returns `{name: parsed value}`.
 
-    A config file may thus hold a placeholder for a field that a flag sets. `above` holds the parsed fields of the
-    sources of higher precedence.
+    Blank values are left out. An invalid value raises `ValueError`, but is skipped if `above` overrides it. A config
+    file may thus hold a placeholder for a setting that a flag gives. If `above` replaces the hook in `values` with
+    another hook, `comm_wrapper` and `comm_state_option` count as overridden too.
+
+    Args:
+        values: The raw values, by setting name.
+        where: Takes a setting's name, and returns text for error messages that says where the user set it.
+        above: The parsed settings from the places of higher precedence, such as launch flags.
     """
     parsed: dict[str, Any] = {}
     replaced = set(above)
@@ -176,10 +209,11 @@ def parse_beneath(values: Mapping[str, Any], where: Callable[[str], str], above:
 
 def parse_config_section(section: Any, above: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """
-    Parses the `ddp_config` section of a config file, and returns its fields, named without the prefix `ddp_`.
+    Parses the `ddp_config` section of accelerate's config file, and returns `{setting name: parsed value}`.
 
-    `above` holds the fields that flags or environment variables set. An invalid value in the file is skipped if these
-    fields override it.
+    The names lose their prefix, so the key `ddp_comm_hook` gives `comm_hook`. A missing section gives `{}`. An unknown
+    key or an invalid value raises `ValueError`. `above` holds the settings that flags or environment variables give,
+    and an invalid value in the file is skipped if `above` overrides it.
     """
     if is_blank(section) or is_off(section):
         return {}

@@ -1,4 +1,8 @@
-"""Defines the types in which the core and the features declare their hooks, settings and checkpoint keys."""
+"""
+Defines the classes that declare a built-in communication hook, a setting, or a key of a hook's saved state.
+
+Each optional package in `features/` bundles its declarations in a `Feature`.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -18,9 +22,9 @@ class Interview(NamedTuple):
     What the user has answered so far in `accelerate config`. It decides whether and how the next `Question` is asked.
 
     Args:
-        parallelism: The kind of parallel training: `"DDP"`, or a key of `Feature.handles`, such as `"FSDP2"`.
-        hook: The hook that the user chose, or the hook `no`.
-        answers: The fields that earlier answers have set, by name.
+        parallelism: The kind of parallel training: `"DDP"`, or another kind that supports hooks, such as `"FSDP2"`.
+        hook: The communication hook that the user chose. If there is none, this is the hook named `no`.
+        answers: The settings that earlier answers have given, such as `{"comm_hook": "int8"}`.
     """
 
     parallelism: str
@@ -32,12 +36,13 @@ class Interview(NamedTuple):
 @dataclass(frozen=True)
 class Question:
     """
-    A question that `accelerate config` asks in order to set one field or option.
+    A question that `accelerate config` asks in order to set one communication setting or one option of a hook.
 
     Args:
         when: Takes the answers so far, and returns whether to ask this question.
         yes: The value that the setting gets if the user answers yes. If `None`, the user types a value instead.
-        menu: If set, the user picks from a menu instead. The function returns the values, each with its description.
+        menu: If set, the user picks from a menu instead. The function takes the answers so far, and returns `{value:
+            description}`.
         otherwise: Another question for the same setting, which is tried if `when` returns `False`.
     """
 
@@ -51,7 +56,7 @@ class Question:
 @dataclass(frozen=True)
 class Field:
     """
-    Declares a top-level setting, such as `comm_hook`.
+    Declares a top-level communication setting, such as `comm_hook`.
 
     The setting is a field of `DistributedDataParallelKwargs`. This declaration gives it the launch flag
     `--ddp_<name>`, the config key `ddp_<name>` and the environment variable `ACCELERATE_DDP_<NAME>`.
@@ -61,8 +66,9 @@ class Field:
         question: What `accelerate config` asks in order to set the field, if anything.
         needs_ddp: Whether setting the field is an error under any other kind of parallel training than DDP.
         acts_on_optimizer: Whether the field changes how the optimizer steps. Only `Accelerator.prepare` can apply such
-            a field, because `attach` does not see the optimizer.
-        needs_model: Whether the field has no effect unless a prepared model is trained. `needs_ddp` implies this.
+            a field, because `attach`, which installs a hook without an `Accelerator`, does not see the optimizer.
+        needs_model: Whether the field has no effect unless a prepared model is trained. The user is then warned if an
+            optimizer steps and the field has had no effect. `needs_ddp` implies this.
     """
 
     name: str
@@ -83,10 +89,11 @@ class Option:
     Args:
         parse: Converts what the user gave to the option's value, or raises `ValueError`.
         in_wizard: Whether `accelerate config` asks for the option right after the hook, with `help` as the prompt. The
-            line that announces the hook shows such an option even at its default.
-        question: What `accelerate config` asks in order to set the option, after its questions about the fields.
-        outlasts_hook: Whether the option applies under any hook. It is then kept when another source overrides the
-            hook, for example when a flag overrides the config file.
+            start-up message that names the hook shows such an option even at its default, unless the value is empty.
+        question: What `accelerate config` asks in order to set the option, after its questions about top-level
+            settings such as `shard_optimizer`.
+        outlasts_hook: Whether the option applies under any hook. It is then kept when the hook that it was set with is
+            overridden, for example when a flag replaces the config file's hook.
         compresses: Whether a value other than the default turns on compression even when no hook is set.
     """
 
@@ -103,7 +110,7 @@ class Option:
 @dataclass(frozen=True)
 class StateKey:
     """
-    Declares one key of the dictionary in which a checkpoint holds a hook's state.
+    Declares one key of the dictionary in which a checkpoint holds what a communication hook keeps between steps.
 
     Args:
         fresh: The key's value in a run that has just started.
@@ -124,19 +131,22 @@ class StateKey:
 @dataclass(frozen=True)
 class Hook:
     """
-    Declares a built-in hook: its name, its options, and what the rest of the code must know about it.
+    Declares a built-in communication hook: its name, its options, and what the rest of the code must know about it.
 
     Args:
-        implementation: Imports and returns the hook's subclass of `Codec` or `Averager`. It is a function so that the
-            launcher, which only parses settings, need not import that class.
+        implementation: Imports and returns the hook's subclass of `Codec` (which encodes and decodes tensors) or of
+            `Averager` (which averages whole buckets over the ranks). It is a function so that the launcher, which only
+            parses settings, need not import that class.
         options: The hook's own options. `table.py` adds the options that all hooks take, such as `exclude`.
-        state: The keys that the hook saves in a checkpoint.
-        takes_wrapper: Whether `comm_wrapper` applies to this hook.
+        state: The entries of the dictionary that the hook saves in a checkpoint.
+        takes_wrapper: Whether `comm_wrapper`, which makes a hook send 16 bits, applies to this hook.
         costs_loss: Whether training with this hook is known to end at a higher loss. Such a hook is never recommended
             for its speed alone.
         supports_reduce_scatter: Whether the hook can reduce-scatter, which sharded gradients need.
-        as_intra_node: If set, the hook's name is a valid value of `within_node`, and this text describes that value.
-        start_option: For a hook that starts with uncompressed steps, the option that holds the first compressed step.
+        as_intra_node: If set, the hook's name is a valid value of the option `within_node` (what the ranks of one
+            machine send each other), and this text describes that value.
+        start_option: For a hook that starts with uncompressed steps, the name of the option that holds the number of
+            the first compressed step.
         describe_start: Takes the options, and returns a clause that says when compression starts. Returns `None` if
             compression starts at a fixed step.
         caveat: Takes the options, the device and the gradients' dtypes. Returns a warning to show at start-up, or
@@ -172,25 +182,27 @@ class Hook:
 @dataclass(frozen=True)
 class Feature:
     """
-    Declares everything that a feature adds to the core. Each feature's `__init__.py` defines one, named `FEATURE`.
+    Declares everything that a feature adds to `comm_hooks`. A feature is an optional package in `features/`, such as
+    `power_sgd`, and its `__init__.py` defines one instance of this class, named `FEATURE`.
 
     The launcher imports every feature's `__init__.py`, so the functions here import their code only when they are
-    called. Their arguments have the type `Any` because `Settings` and `Handle` import this module.
+    called. Their arguments have the type `Any` because `Settings` and `Handle` import this module. A `Handle` is the
+    object that manages one model's communication hook.
 
     Args:
         hooks: The built-in hooks that the feature adds.
         fields: The top-level settings that the feature adds.
         options: Options that the feature adds to other hooks, each with a function that says which hooks take it.
         state: The keys that the feature saves in a checkpoint, whichever hook is in use.
-        review: Takes the `Settings`, and returns them with the feature's own rules applied. It may add a notice for an
-            option that has no effect, or raise for a combination that cannot work.
+        review: Takes the `Settings`, and returns them with the feature's own rules applied. It may add a warning for
+            an option that has no effect, or raise for a combination that cannot work.
         handles: For each kind of parallel training that the feature adds, a function that returns the subclass of
             `Handle` for such a model.
         before_hook: Called with each new `Handle`, on every rank, before the model's hook is installed.
         on_attach: Called with each new `Handle`, on every rank, after the hook is installed. Called again if `prepare`
             gives the handle other settings.
-        fused_classes: Returns subclasses of `CodecTables` or `Scaler` with fused kernels, which the core then uses in
-            place of those two classes.
+        fused_classes: Returns subclasses of `CodecTables` (encoding and decoding) or `Scaler` (scaling for float16)
+            that do the same work in fused kernels. Each subclass is then used in place of its base class.
     """
 
     hooks: tuple[Hook, ...] = ()

@@ -1,4 +1,8 @@
-"""Merges the settings from Python, launch flags, environment variables and the config file into one `Settings`."""
+"""
+Merges the communication settings from Python, launch flags, environment variables and the config file.
+
+That order is their precedence, highest first. The result is one frozen `Settings`.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,18 +21,28 @@ Layers = dict[str, dict[str, Any]]
 
 
 def _hook_independent(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the entries of `options` that apply under any hook, such as `within_node`."""
+    """
+    Returns the entries of `options` (a `comm_state_option`) that stay in force whichever hook is chosen.
+
+    An example is `within_node`, which says what the ranks of one machine send each other.
+    """
     return {name: value for name, value in options.items() if OPTIONS[name].outlasts_hook}
 
 
 def merge(layers: Layers) -> dict[str, tuple[Any, str]]:
     """
-    Merges the settings of all sources, and returns `{field: (value, source)}` for each field that is set.
+    Merges the communication settings of all sources, and returns `{field: (value, source)}` for each field that is
+    set.
 
-    1. Each field takes its value from the first source in `PRECEDENCE` that sets it.
+    A field is a setting such as `comm_hook`, and a source is a place where it can be set. `layers` is `{source:
+    {field: value}}`.
+
+    1. Each field takes its value from the first source that sets it, in this order: Python, a launch flag, the
+       environment, the config file.
     2. If a source names a hook that loses to a different hook, that source's `comm_wrapper` and `comm_state_option`
        are ignored, because they were meant for the losing hook.
-    3. Options that apply under any hook, such as `within_node`, are then merged one by one from all sources.
+    3. The options in `comm_state_option` that apply under any hook, such as `within_node`, are then merged one by one
+       from all sources.
     """
     merged: dict[str, tuple[Any, str]] = {}
     for source in PRECEDENCE:
@@ -56,18 +70,21 @@ def _label(hook: str | Callable) -> str:
 @dataclass(frozen=True)
 class Settings:
     """
-    The communication settings that are in force, after all sources have been merged and checked.
+    The communication settings that are in force, merged from Python, launch flags, environment variables and the
+    config file, and checked.
 
     Args:
         hook: A built-in hook's name, or the import path or callable of the user's hook. `"no"` means no hook.
-        wrapper: The value of `comm_wrapper`.
+        wrapper: The value of `comm_wrapper`: "fp16" or "bf16" to make the hook send 16 bits, a callable that wraps the
+            user's hook, or "no".
         options: The entries of `comm_state_option` that the user gave and that this hook takes.
         comm_state: The object that is passed to the user's hook as its `state`.
         bucket_cap_mb: DDP's bucket size, or `None` if the user did not set it.
-        fields: The fields that features add, such as `shard_optimizer`. Fields at their defaults are left out.
+        fields: The values of the other top-level settings, such as `shard_optimizer`, by name. Fields at their
+            defaults are left out.
         source: Where the hook was set, such as "a launch flag".
-        notices: Warnings still to be shown, one for each setting that the user gave and that cannot take effect.
-        sources: Where each field was set, even if it was set to its default.
+        notices: Warnings to show to the user, about given settings that cannot take effect.
+        sources: Where each top-level setting was set, even if it was set to its default.
     """
 
     hook: str | Callable = NO_HOOK.name
@@ -83,7 +100,11 @@ class Settings:
     @classmethod
     def from_layers(cls, layers: Layers, comm_state: Any = None) -> "Settings":
         """
-        Merges `layers` by precedence, and returns the resulting settings after every feature has reviewed them.
+        Merges the communication settings in `layers`, checks that they fit together, and returns the result.
+
+        `layers` is `{source: {setting name: value}}`. The sources are Python, a launch flag, the environment and the
+        config file, and the first that gives a setting wins. `comm_state` is the `state` for a hook that the user
+        wrote.
 
         A setting that cannot take effect adds a warning to `notices`. A combination that cannot work raises
         `ValueError`.
@@ -111,7 +132,12 @@ class Settings:
         return _review_shared_options(settings)
 
     def _without_unused_parts(self) -> "Settings":
-        """Returns a copy without the wrapper and options that the hook does not take, and with a notice about them."""
+        """
+        Returns a copy of the settings without any `comm_wrapper` or options that the chosen hook does not take.
+
+        The copy's `notices` holds warnings about what was removed, and about a `comm_state` that a built-in hook
+        ignores. Raises `ValueError` if a callable wrapper is set without a hook that the user wrote.
+        """
         hook, reason, wrapper, notices = self.built_in, self.hook_clause, self.wrapper, []
         if hook and callable(wrapper):
             raise ValueError("A callable `comm_wrapper` can only wrap your own hook. Use 'fp16' or 'bf16' instead.")
@@ -127,13 +153,20 @@ class Settings:
         return replace(self, wrapper=wrapper, options=options, notices=tuple(notices))
 
     def with_notice(self, notice: str, drop: str | None = None) -> "Settings":
-        """Returns a copy with `notice` added to its warnings, and without the option or field named `drop`."""
+        """
+        Returns a copy of the settings with the text `notice` added to the warnings that will be shown to the user.
+
+        If `drop` is given, the copy lacks the entry of that name in `options` or `fields`.
+        """
         options, fields = ({n: v for n, v in each.items() if n != drop} for each in (self.options, self.fields))
         return replace(self, options=options, fields=fields, notices=(*self.notices, notice))
 
     def without_hook(self) -> "Settings":
         """
-        Returns a copy with no hook, wrapper or `comm_state`. Only the options that apply under any hook are kept.
+        Returns a copy of the settings with no communication hook, no `comm_wrapper` and no `comm_state`.
+
+        Of the hook's options, only those that apply under any hook are kept. Other settings, such as the bucket size,
+        stay as they are.
         """
         options = _hook_independent(self.options)
         return replace(self, hook=NO_HOOK.name, wrapper="no", options=options, comm_state=None)
@@ -153,44 +186,63 @@ class Settings:
 
     @property
     def built_in(self) -> Hook | None:
-        """The declaration of the chosen hook, which may be the hook `no`. `None` if the user wrote the hook."""
+        """
+        The declaration (name, options and so on) of the chosen built-in hook, or `None` if the user wrote the hook.
+
+        If no hook is set, this is the declaration of the hook named `no`, which is plain all-reduce.
+        """
         return HOOKS.get(self.hook) if isinstance(self.hook, str) else None
 
     @property
     def all_options(self) -> dict[str, Any]:
-        """The value of every option that the built-in hook takes, defaults included. Empty for the user's hook."""
+        """
+        `{name: value}` for every option that the chosen built-in hook takes, with defaults where the user gave none.
+
+        The dictionary is empty if the user wrote the hook.
+        """
         return self.built_in.with_defaults(self.options) if self.built_in else {}
 
     def option(self, name: str) -> Any:
-        """Returns the value that the user gave for the option `name`, or else the option's default."""
+        """
+        Returns the value that the user gave for the key `name` of `comm_state_option`, or else that option's default.
+        """
         return self.options.get(name, OPTIONS[name].default)
 
     @property
     def compressing_options(self) -> dict[str, Any]:
-        """The given options that turn on compression of something other than gradients, such as `weights=int8`."""
+        """
+        `{name: value}` for the hook options that the user gave and that compress something other than gradients.
+
+        An example is `weights=int8`, which compresses the weights that ranks send each other. Options at their
+        defaults are left out.
+        """
         return {n: value for n, value in self.options.items() if OPTIONS[n].compresses and value != OPTIONS[n].default}
 
     @property
     def compresses(self) -> bool:
-        """Whether a hook is set, or an option turns on compression without a hook."""
+        """Whether a hook is set, or an option compresses without one, as `weights=int8` does for the weights sent."""
         return self.has_hook or bool(self.compressing_options)
 
     @property
     def needs_ddp(self) -> list[str]:
-        """The names of the fields that are turned on and that work only under DDP."""
+        """The names of the settings that are turned on and that work only under DDP, such as `shard_optimizer`."""
         return [name for name in self.fields if FEATURE_FIELDS[name].needs_ddp]
 
     @property
     def acts_on_optimizer(self) -> list[str]:
-        """The names of the fields in force that change how the optimizer steps."""
+        """
+        The names of the settings that are turned on and change how the optimizer steps, such as `shard_optimizer`.
+        """
         return [name for name in self.fields if FEATURE_FIELDS[name].acts_on_optimizer]
 
     def describe(self, with_defaults: bool = False) -> str:
         """
         Returns the hook's name with its wrapper and options, in the form `name (option=value, ...)`.
 
-        With `with_defaults`, options at their defaults are listed too. Two ranks then give the same text even if only
-        one of them has spelled out a default, so the text can be used to compare ranks.
+        The text lists the options that the user gave, and the hook's main options, which `accelerate config` asks for.
+        Empty values are left out. With `with_defaults`, the other options of a built-in hook are listed too. Two ranks
+        then give the same text even if only one of them has spelled out a default, so the text can be used to compare
+        ranks.
         """
         parts = [] if self.wrapper == "no" else [f"wrapper={_label(self.wrapper)}"]
         for option in self.built_in.options if self.built_in else map(OPTIONS.__getitem__, self.options):
@@ -202,7 +254,7 @@ class Settings:
         return f"{self.name} ({', '.join(parts)})" if parts else self.name
 
     def announcement(self) -> str:
-        """Returns the start-up line that says which hook runs, where it was set, and when compression starts."""
+        """Returns the start-up message that names the hook, where the user set it, and when compression starts."""
         when = "it runs from step 0"
         if hook := self.built_in:
             when = f"compression starts at step {self.option(hook.start_option) if hook.start_option else 0}"
@@ -211,7 +263,13 @@ class Settings:
 
 
 def _review_shared_options(settings: Settings) -> Settings:
-    """Returns `settings`, with a notice added if `exclude` or `within_node` is set and can have no effect."""
+    """
+    Returns `settings`, with a warning added to `notices` if the option `exclude` or `within_node` can have no effect.
+
+    `exclude` names parameters to send uncompressed, and is removed if nothing is compressed. `within_node` says what
+    the ranks of one machine send each other. If no setting uses it, it stays, because a `ZeroRedundancyOptimizer` may.
+    Otherwise it is removed if the hook does not take its value.
+    """
     hook, reason = settings.built_in, settings.hook_clause
     if EXCLUDE.name in settings.options and not settings.compresses:
         settings = settings.with_notice(f"`comm_state_option` exclude has no effect: {reason}.", drop=EXCLUDE.name)

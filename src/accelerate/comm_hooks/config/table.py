@@ -1,7 +1,9 @@
 """
-Collects the hooks, options, fields and checkpoint keys that the core and the features declare.
+Collects the declarations of all built-in communication hooks, their options, the top-level settings (fields) and the
+keys of saved hook state. Most come from the optional packages in `features/`.
 
-The parser, the questions of `accelerate config` and `--help` all read these tables, so each setting is declared once.
+The parser of settings, the questions of `accelerate config` and `--help` all read these tables, so each setting is
+declared once.
 """
 
 from dataclasses import replace
@@ -32,7 +34,12 @@ WITHIN_NODE = within_node_option(_ROWS)
 
 
 def _with_shared_options(hook: Hook) -> Hook:
-    """Returns a copy of `hook` that also takes `exclude`, `within_node` and the options that features add to it."""
+    """
+    Returns a copy of the declaration `hook`, extended by the options that it shares with other hooks.
+
+    Every hook gets `exclude` (parameters to send uncompressed) and `within_node` (what the ranks of one machine send
+    each other). It also gets each option that a package in `features/` declares for it.
+    """
     from_features = [option for feature in FEATURES for option, is_taken_by in feature.options if is_taken_by(hook)]
     return replace(hook, options=(*hook.options, EXCLUDE, WITHIN_NODE, *from_features))
 

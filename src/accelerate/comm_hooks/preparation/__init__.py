@@ -1,5 +1,6 @@
 """
-The steps that `attach` and `Accelerator.prepare` take around installing a model's hook.
+Holds the steps that `Accelerator.prepare` takes around installing a model's communication hook. `attach`, which
+installs a hook without an `Accelerator`, takes them too.
 
 They check that all ranks have the same settings (`agreed_settings.py`), make the model's `Handle`, which is the object
 that owns its hook (`handles.py`), and record that handle (`registry.py`). Start reading at `handles.py`.

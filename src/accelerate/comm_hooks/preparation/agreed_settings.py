@@ -1,4 +1,8 @@
-"""Checks that all ranks have the same settings. Ranks with different hooks would start different collectives."""
+"""
+Checks that all ranks have the same communication settings.
+
+Ranks with different hooks would start different collectives.
+"""
 
 from collections.abc import Callable
 
@@ -12,7 +16,12 @@ from ..runtime.agreement import require_agreement
 
 
 def _describe(settings: Settings, in_full: bool) -> str:
-    """Returns the settings as text. With `in_full`, defaults are included, so that ranks can compare the text."""
+    """
+    Returns one line of text that names the hook, its options and the other communication settings in force.
+
+    With `in_full`, a hook's options at their defaults are included. Ranks can then compare the text, even if only one
+    of them has spelled out a default.
+    """
     parts = [settings.describe(with_defaults=in_full) if settings.compresses else "no hook"]
     if not settings.compresses:
         parts += [f"{name}={value}" for name, value in settings.options.items() if value != OPTIONS[name].default]
@@ -24,7 +33,8 @@ def _describe(settings: Settings, in_full: bool) -> str:
 
 def agreed_settings(read: Callable[[], Settings], group: dist.ProcessGroup, device: torch.device) -> Settings:
     """
-    Returns the settings that `read()` gives, after checking that all ranks of `group` have the same settings.
+    Returns the communication settings that `read()` gives, after checking that all ranks of `group` have the same
+    settings.
 
     Every rank of `group` must call this function, which blocks on an all-gather on `device`. Every rank raises if the
     settings differ, if `read` raises on any rank, or if any rank cannot load a hook that the user wrote.

@@ -9,9 +9,11 @@ _KEY = "communication_data_type"
 
 def pass_hook_on(config: dict, settings: Settings, notices: Notices) -> None:
     """
-    Applies the hook `fp16` or `bf16` by setting `communication_data_type` in `config`, which is DeepSpeed's config.
+    Applies the hook `fp16` or `bf16` under DeepSpeed, by setting `communication_data_type` in DeepSpeed's `config`.
 
-    A value that `config` has already is kept. Warns about each hook or option that has no effect under DeepSpeed.
+    A value that `config` has already is kept. Any other hook leaves `config` unchanged. `notices`, which shows
+    messages on the main rank, is used to announce an applied hook, and to warn about each hook or option that has no
+    effect.
     """
     is_cast = settings.hook in ("fp16", "bf16")
     idle = f"The DDP communication hook {settings.name} has no effect under DeepSpeed"

@@ -1,4 +1,8 @@
-"""Chooses the subclass of `Handle` that fits a model, and sets up a new handle. A handle owns one model's hook."""
+"""
+Chooses the subclass of `Handle` that fits a model, and sets up a new handle.
+
+A `Handle` is the object that manages one model's communication hook.
+"""
 
 from collections.abc import Callable
 
@@ -12,14 +16,20 @@ from .registry import process_registry
 
 
 def handle_classes() -> dict[str, type[Handle]]:
-    """Returns the subclass of `Handle` for each kind of parallel training, such as "DDP" and "FSDP2"."""
+    """
+    Returns `{kind of parallel training: subclass of Handle}`, with keys such as "DDP" and "FSDP2".
+
+    A `Handle` is the object that manages one model's communication hook.
+    """
     added = {parallelism: load() for feature in FEATURES for parallelism, load in feature.handles.items()}
     return {DDPHandle.parallelism: DDPHandle, **added}
 
 
 def handle_class_for(model: nn.Module) -> type[Handle] | None:
     """
-    Returns the subclass of `Handle` that can hook `model`, or `None` if the model is not parallel in a known way.
+    Returns the subclass of `Handle` that can install and manage a communication hook on `model`.
+
+    Returns `None` if `model` uses no kind of parallel training that supports hooks, such as DDP or FSDP2.
     """
     # Checked first, so that a DDP job does not spend time on importing FSDP.
     if DDPHandle.accepts(model):
@@ -29,9 +39,10 @@ def handle_class_for(model: nn.Module) -> type[Handle] | None:
 
 def start_handle(handle: Handle, model: nn.Module, install_hook: Callable[[], None]) -> None:
     """
-    Records `handle` as the handle of `model`, shows the warnings about its settings, and calls `install_hook`.
+    Records `handle` as the object that manages the communication hook of `model`, and calls `install_hook`.
 
-    Each feature's `before_hook` is called before `install_hook`, and its `on_attach` afterwards. Every rank must call
+    First it shows the warnings about settings that have no effect. Optional features, such as the stall watchdog, get
+    their `before_hook` callback before `install_hook`, and their `on_attach` callback afterwards. Every rank must call
     this function.
     """
     let_gloo_finish_at_exit()
@@ -46,9 +57,11 @@ def start_handle(handle: Handle, model: nn.Module, install_hook: Callable[[], No
 
 def tell_features(handle: Handle) -> None:
     """
-    Calls each feature's `on_attach` with `handle`, so that the feature can apply the handle's settings.
+    Calls the `on_attach` callback of each optional feature that has one, such as the communication report.
 
-    This runs after the hook is installed, and again if `prepare` gives the handle other settings.
+    The callback gets `handle`, the object that manages one model's communication hook, and starts the feature if the
+    handle's settings ask for it. This runs after the hook is installed, and again if `Accelerator.prepare` gives the
+    handle other settings.
     """
     for feature in FEATURES:
         if feature.on_attach:

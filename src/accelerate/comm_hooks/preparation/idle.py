@@ -27,7 +27,12 @@ if TYPE_CHECKING:
 
 
 def settings_of(accelerator: "Accelerator") -> Settings:
-    """Returns the accelerator's communication settings, which are the defaults if it has no DDP handler."""
+    """
+    Returns the accelerator's communication settings: its hook, the hook's options, the bucket size and so on.
+
+    They come from the accelerator's `DistributedDataParallelKwargs`, and are the defaults if it has none. Raises
+    `ValueError` if the settings are invalid.
+    """
     return Settings() if accelerator.ddp_handler is None else accelerator.ddp_handler.comm_settings()
 
 
@@ -46,7 +51,11 @@ def parallelism_of(accelerator: "Accelerator") -> str:
 
 
 def refuse_ddp_fields(settings: Settings, parallelism: str) -> None:
-    """Raises if a field is set that works only under DDP. `parallelism` names what is used in place of DDP."""
+    """
+    Raises `ValueError` if `settings` turn on something that works only under DDP, such as `shard_optimizer`.
+
+    Call it only when DDP is not in use. `parallelism` names what is used instead, such as "FSDP2", for the message.
+    """
     if settings.needs_ddp:
         name = settings.needs_ddp[0]
         raise ValueError(
@@ -57,13 +66,14 @@ def refuse_ddp_fields(settings: Settings, parallelism: str) -> None:
 
 def report_idle_settings(accelerator: "Accelerator", notices: Notices) -> None:
     """
-    Reports the settings that have no effect because there is one process, or because no hook can run.
+    Tells the user which communication settings have no effect, because there is only one process or because the kind
+    of parallel training supports no hooks. `notices` shows the messages, on the main rank.
 
-    `prepare` calls this function. Under DeepSpeed, it also writes a 16-bit hook into DeepSpeed's config. It raises if
-    a field that needs DDP is set under another kind of parallel training.
+    `Accelerator.prepare` calls this function. Under DeepSpeed, it also writes a 16-bit hook into DeepSpeed's config.
+    It raises if a setting that needs DDP, such as `shard_optimizer`, is on under another kind of parallel training.
 
-    With several processes under DDP or FSDP2, nothing is reported here. The model's handle shows the warnings instead,
-    after the ranks have compared their settings.
+    With several processes under DDP or FSDP2, nothing is reported here. The warnings are shown when the model's hook
+    is installed, after the ranks have compared their settings.
     """
     parallelism = parallelism_of(accelerator)
     if parallelism == "DDP" and accelerator.num_processes > 1:
@@ -85,7 +95,12 @@ def report_idle_settings(accelerator: "Accelerator", notices: Notices) -> None:
 
 
 def _report_one_process(settings: Settings, notices: Notices) -> None:
-    """Prints that the settings have no effect in a single process, and how to start several processes."""
+    """
+    Prints that each communication setting that is turned on, such as a hook, has no effect in a single process.
+
+    The message says how to get several processes. The warnings that `settings` already carry are shown too. `notices`
+    shows each text only once. With default settings, nothing is printed.
+    """
     reason = "there is only one process. For more, launch with `--multi_gpu` or `--cpu`, and `--num_processes`."
     if os.environ.get("WORLD_SIZE", "") not in ("", "1"):
         reason = (
@@ -115,10 +130,14 @@ class IdleWatch:
 
     This happens when, for example, a script sets a hook but trains a model that it never passed to `prepare`. The
     watch checks whether each setting has been used, so it needs no list of the ways in which a script can bypass
-    `prepare`. It checks once, after the first optimizer step that trains, and does nothing afterwards.
+    `prepare`. It checks once, after the first optimizer step that has gradients and a learning rate other than zero,
+    and does nothing afterwards. Steps on the models of other accelerators do not count once this accelerator has
+    prepared a model.
 
     Args:
-        handles: The handles of the models that the accelerator has prepared. The collection may grow later.
+        handles: The objects that manage the communication hooks of the models that the accelerator has prepared, one
+            for each model. The collection may grow later.
+        notices: Shows the warning, on the main rank.
 
     Attributes:
         is_over: Whether the check has been made, or `prepare` has said already why the settings have no effect.
@@ -157,7 +176,10 @@ class IdleWatch:
 
     def _idle_settings(self, settings: Settings, parameters: list[Tensor]) -> Iterator[str]:
         """
-        Yields the name of each setting that has had no effect. `parameters` belong to the optimizer that stepped.
+        Yields a phrase for each communication setting that is turned on but has had no effect so far.
+
+        The phrases, such as "the DDP communication hook int8", go into a warning. `parameters` belong to the optimizer
+        that has just stepped.
         """
         registry = process_registry()
         # A DDP handle that owns these parameters counts as acting. If their gradients have bypassed DDP, that handle

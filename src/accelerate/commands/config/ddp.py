@@ -1,4 +1,9 @@
-"""Asks the questions of `accelerate config` that fill the `ddp_config` section, and reports misplaced keys of it."""
+"""
+Asks the questions of `accelerate config` about gradient communication, such as which hook to use.
+
+The answers fill the config file's `ddp_config` section. This module also reports keys of that section that are
+misspelled or stand at the file's top level.
+"""
 
 import difflib
 from collections.abc import Callable, Iterable
@@ -14,7 +19,8 @@ from .config_utils import _ask_options
 
 def refuse_stray_ddp_keys(unknown_keys: Iterable[object]) -> None:
     """
-    Raises if an unknown top-level key of the config file looks like `ddp_config`, or like a key that belongs in it.
+    Raises `ValueError` if one of `unknown_keys`, from the top level of accelerate's config file, looks like a
+    misspelled `ddp_config`, or like a key that belongs in that section, such as `ddp_comm_hook`.
 
     The error suggests the right key and its place. Accelerate's general error for an unknown key would advise an
     upgrade instead. Keys that resemble none of these are left for that general error.
@@ -52,9 +58,11 @@ def _format_default(default: object) -> str:
 
 def _ask_hook(is_ddp: bool) -> dict[str, Any]:
     """
-    Asks for a hook, its main options and its wrapper, and returns the answers by field name.
+    Asks in `accelerate config` which communication hook to use, and for that hook's main options.
 
-    Unless `is_ddp`, only the hooks that can reduce-scatter are offered, because FSDP2 needs that.
+    For a hook that takes a `comm_wrapper`, it also asks whether to send 16 bits. Returns a dictionary with the key
+    `comm_hook`, and with `comm_state_option` and `comm_wrapper` where these are set. Unless `is_ddp`, only the hooks
+    that can reduce-scatter are offered, because FSDP2 needs that.
     """
     hooks = [hook for hook in HOOKS.values() if hook is not NO_HOOK and (is_ddp or hook.supports_reduce_scatter)]
     lines = [f"{hook.name}: {hook.help}" for hook in hooks]
@@ -75,9 +83,10 @@ def _ask_hook(is_ddp: bool) -> dict[str, Any]:
 
 def _ask_setting(setting: Field | Option, interview: Interview, suffix: str = "") -> Any:
     """
-    Asks the question that a field or option declares, with `suffix` added to its text, and returns the chosen value.
+    Asks the `accelerate config` question that `setting` declares, and returns the value that the user chose.
 
-    Returns `None` if the user keeps the default, or if no question applies to the answers so far.
+    `setting` declares a communication setting or an option of a hook. `interview` holds the answers so far, and
+    `suffix` is added to the question's text. Returns `None` if the user keeps the default, or if no question applies.
     """
     question = setting.question
     while question is not None and not question.when(interview):

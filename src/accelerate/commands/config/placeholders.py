@@ -16,8 +16,10 @@ def refuse_used_placeholders(args: argparse.Namespace, config: BaseConfig) -> No
     """
     Raises `ValueError` if this launch would use a value of `config` that should be a number or a boolean and is not.
 
-    Such a value is accepted if a flag in `args` replaces it, or if the launch does not read it, as with `machine_rank`
-    on one machine. The value is then reset to its default in `config`.
+    `config` holds the config file's settings, and `args` the flags of `accelerate launch`. An example is the
+    placeholder in `machine_rank: $RANK`. Such a value is accepted if a flag in `args` replaces it, or if the launch
+    does not read it, as with `machine_rank` on one machine. The value is then reset in `config`, to its default or, if
+    it has none, to `False`.
     """
     unreadable = {}
     for field in fields(config):

@@ -1,4 +1,6 @@
-"""Reads a YAML or JSON config file, and tolerates the variations of files that people edit by hand."""
+"""
+Reads accelerate's YAML or JSON config file, and tolerates hand edits such as quoted numbers or another letter case.
+"""
 
 import json
 import warnings
@@ -28,9 +30,11 @@ _RENAMED_TYPES = {"TPU": "XLA", "MPS": "NO", "TP": "MULTI_GPU"}
 
 def read_value(key: str, value: Any) -> Any:
     """
-    Converts `value` to an integer or a boolean if the config key `key` takes one, and otherwise returns it unchanged.
+    Returns `value`, converted to an integer or a boolean if `key` takes one in accelerate's config file.
 
-    For example, `num_processes: "2"` gives 2. Raises `ValueError` for text that cannot be converted.
+    For example, `num_processes: "2"` gives 2. Blank text gives `None` for an integer and `False` for a boolean. Only
+    strings, and floats for an integer, are converted, and any other value is returned unchanged. Raises `ValueError`
+    if the conversion fails.
     """
     if key in _INTEGERS and isinstance(value, (str, float)):
         return None if is_blank(value) else named(key, number(-1, whole=True), value)
@@ -40,7 +44,12 @@ def read_value(key: str, value: Any) -> Any:
 
 
 def _normalize(key: str, value: Any) -> Any:
-    """Returns the value of the config key `key` in the type and letter case that the rest of accelerate expects."""
+    """
+    Returns the value of the config key `key` in the type and letter case that the rest of accelerate expects.
+
+    For example, `distributed_type: multi-gpu` gives "MULTI_GPU", and `gpu_ids: [0, 1]` gives "0,1". Text that should
+    be a number or a boolean and is not stays text, because a launch flag may still replace it.
+    """
     if isinstance(value, str):
         value = value.strip()
     if key in _UPPER_CASE | _LOWER_CASE and value is not None:
@@ -60,7 +69,12 @@ def _normalize(key: str, value: Any) -> Any:
 
 
 def _repeated_keys(node: yaml.Node | None, section: str | None) -> list[str]:
-    """Returns the keys that a YAML mapping repeats, at any depth. If `section` is given, only that key is examined."""
+    """
+    Returns the keys that occur more than once within one mapping, in the YAML `node` or the mappings nested in it.
+
+    If `section` is given, only the top-level key of that name and the mappings below it are examined. A key is listed
+    once for each occurrence. The result is empty if `node` is not a mapping.
+    """
     if not isinstance(node, yaml.MappingNode):
         return []
     keys = [str(key.value) for key, _ in node.value]
@@ -77,7 +91,7 @@ def _expanded_size(node: yaml.Node, sizes: dict[int, int | None]) -> int:
 
     Nested aliases let a small file expand exponentially. `sizes` caches the result by the node's `id`, so that each
     node is visited once. It holds `None` for a node that is still being measured, which reveals an alias that contains
-    itself.
+    itself. Such an alias raises `ValueError`.
     """
     if id(node) not in sizes:
         sizes[id(node)] = None
@@ -92,7 +106,12 @@ def _expanded_size(node: yaml.Node, sizes: dict[int, int | None]) -> int:
 
 
 def _read_yaml(data: bytes) -> Any:
-    """Parses YAML. Raises if its aliases expand too far, or if `ddp_config` or a key inside it is given twice."""
+    """
+    Parses the YAML of accelerate's config file, and returns the contents as Python objects.
+
+    Raises `ValueError` if the section `ddp_config` or a key inside it is given twice, or if YAML aliases would expand
+    the text to more than twice its size plus 100,000 characters.
+    """
     root = yaml.compose(data, yaml.SafeLoader)
     if root is not None and _expanded_size(root, {}) > 2 * len(data) + _MAX_ALIASED_CHARACTERS:
         raise ValueError(f"its aliases expand to over {_MAX_ALIASED_CHARACTERS:,} characters. Write the values out")
@@ -104,7 +123,10 @@ def _read_yaml(data: bytes) -> Any:
 
 def _without_dropped_settings(config: dict[str, Any], path: str | Path) -> dict[str, Any]:
     """
-    Returns `config` without the keys that accelerate has dropped, and with an outdated `distributed_type` renamed.
+    Returns a copy of `config`, the contents of a config file, brought up to date from an earlier accelerate release.
+
+    Keys that accelerate no longer reads, such as `ipex_config`, are removed. An outdated `distributed_type` is
+    renamed, for example from "TPU" to "XLA".
 
     Warns about each change. `path` is used only in the warnings.
     """
@@ -125,10 +147,11 @@ def _without_dropped_settings(config: dict[str, Any], path: str | Path) -> dict[
 
 def read_config_file(path: str | Path, as_json: bool) -> dict[str, Any]:
     """
-    Reads the config file at `path`, as JSON or else as YAML, and returns its settings as a dictionary.
+    Reads accelerate's config file at `path`, and returns its settings. The file is JSON if `as_json`, and else YAML.
 
-    Common values are converted to the types and letter case that the rest of accelerate expects. Settings from earlier
-    releases are dropped or renamed, with a warning. If the contents cannot be parsed, the `ValueError` names the file.
+    Common values are converted to the types and letter case that the rest of accelerate expects. Settings that only
+    earlier releases know are dropped or renamed, with a warning. If the contents cannot be parsed, the `ValueError`
+    names the file.
     """
     data = Path(path).read_bytes()
     cannot_read = f"Cannot read the config file at {path}"

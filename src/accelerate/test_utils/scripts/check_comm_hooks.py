@@ -26,11 +26,14 @@ _FULL_RANK = {"start_powerSGD_iter": 1, "matrix_approximation_rank": 1000, "min_
 
 def check_hook(name: str, sharding: dict, exact: torch.Tensor) -> None:
     """
-    Checks that the hook `name` trains close to plain DDP, lets an overflow through, and resumes from a state dict.
+    Checks that the communication hook `name` trains a small model to nearly the same weights as plain DDP.
+
+    Also checks that an overflow on one rank gives a gradient norm that is not finite on every rank, and that training
+    resumes from the state dicts of the model and the optimizer. Every rank must call this function.
 
     Args:
-        sharding: The fields that turn on sharding, if any.
-        exact: The change in the weights over the first eight steps of plain DDP.
+        sharding: Further settings, either empty or such as `{"shard_optimizer": True}`.
+        exact: The change in the flattened weights over the first eight steps of plain DDP.
     """
     options = _FULL_RANK if HOOKS[name].start_option else {}
     fields = {"comm_hook": name, "comm_state_option": options, "bucket_cap_mb": 0.01, **sharding}
@@ -52,7 +55,10 @@ def check_hook(name: str, sharding: dict, exact: torch.Tensor) -> None:
 
 class EdgeCaseModel(nn.Module):
     """
-    A model with three cases that are hard for a hook: a transposed weight, a 16-bit layer, and an optional branch.
+    A test model with three cases that are hard for a communication hook.
+
+    They are a weight that is not contiguous, a bfloat16 layer among float32 ones, and a branch that `forward` may
+    skip. `forward` returns the loss.
     """
 
     def __init__(self, width: int) -> None:
@@ -67,7 +73,9 @@ class EdgeCaseModel(nn.Module):
 
 def train_with_everything(fields: dict) -> torch.Tensor:
     """
-    Trains for six steps with the settings `fields`, and returns the final weights, with one row for each rank.
+    Trains a test model for six steps under DDP, and returns a matrix whose row `i` holds rank `i`'s trained weights.
+
+    `fields` holds the communication settings, such as `{"comm_hook": "int8"}`. Every rank must call this function.
 
     The run uses a gradient scaler and gradient accumulation, overflows at step 3, and has the main rank alone ask for
     the optimizer's state dict.
@@ -102,7 +110,8 @@ def check_repeatable(name: str, sharding: dict) -> None:
     """
     Trains twice with the hook `name`, and checks that all ranks of both runs end with exactly the same weights.
 
-    A race between threads or streams would show as a difference.
+    A race between threads or streams would show as a difference. `sharding` holds further settings, and is either
+    empty or such as `{"shard_optimizer": True}`.
     """
     options = "start_powerSGD_iter=1" if HOOKS[name].start_option else "pin=int8" if name == "auto" else None
     fields = {"comm_hook": name, "comm_state_option": options, **sharding, "bucket_cap_mb": 0.01}
@@ -117,10 +126,11 @@ def check_repeatable(name: str, sharding: dict) -> None:
 
 def train_locally(name: str) -> torch.Tensor:
     """
-    Trains with `sync_every=2` under the hook `name`, and returns the weights and buffers, with one row for each rank.
+    Trains a test model with local SGD under the communication hook `name`, and returns the final weights and buffers.
 
-    The run takes one step of ordinary DDP and then five local steps. The ranks average their models at the last step,
-    so the rows should be equal.
+    The run takes one step of ordinary DDP and then five local steps, in which gradients are not averaged. The ranks
+    average their models every two steps (`sync_every=2`), including the last step. The result is a matrix whose row
+    `i` holds rank `i`'s values, so the rows should be equal.
     """
     options = {"start_localSGD_iter": 1}
     fields = {"comm_hook": name, "comm_state_option": options, "sync_every": 2, "find_unused_parameters": True}

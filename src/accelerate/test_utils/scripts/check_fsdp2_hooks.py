@@ -1,4 +1,8 @@
-"""Checks the hooks under FSDP2, on whatever ranks it is launched on: NCCL on GPUs, and gloo on CPUs."""
+"""
+Checks the built-in communication hooks under FSDP2, by training a small model and comparing the results.
+
+Launch this script on two or more ranks. It uses NCCL on GPUs, and gloo on CPUs.
+"""
 
 import argparse
 import math
@@ -16,7 +20,11 @@ _WIDTH = 67
 
 
 class Block(nn.Module):
-    """A block with cases that are hard to shard: a frozen layer, an optional branch, and sizes that split unevenly."""
+    """
+    A residual block for tests, with cases that are hard for FSDP2 to shard.
+
+    They are a frozen layer, a branch that `forward` may skip, and sizes that do not divide evenly among the ranks.
+    """
 
     def __init__(self, hidden: int) -> None:
         super().__init__()
@@ -31,7 +39,11 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    """A small language model of two `Block`s, whose embedding and output layer share their weight."""
+    """
+    A small test language model of two residual blocks, whose embedding and output layer share their weight.
+
+    `hidden` is the hidden size of the first block. `forward` returns the loss.
+    """
 
     _no_split_modules = ["Block"]
 
@@ -50,9 +62,10 @@ class Net(nn.Module):
 
 def sharding_accelerator(fields: dict | str | None, **settings: object) -> Accelerator:
     """
-    Returns an `Accelerator` with `comm_hook=fields` that shards each `Block` with FSDP2.
+    Returns an `Accelerator` with `comm_hook=fields` that shards each `Block` of the test model with FSDP2.
 
-    `settings` are further arguments of `FullyShardedDataParallelPlugin`.
+    `fields` is a communication hook's name, a dictionary of communication settings, or `None` for the launcher's
+    settings. `settings` are further arguments of `FullyShardedDataParallelPlugin`.
     """
     defaults: dict = {"auto_wrap_policy": "transformer_based_wrap", "reshard_after_forward": True}
     plugin = FullyShardedDataParallelPlugin(fsdp_version=2, **{**defaults, **settings})
@@ -70,7 +83,7 @@ def batch(accelerator: Accelerator, step: int) -> torch.Tensor:
 
 
 def own_shards(model: nn.Module) -> torch.Tensor:
-    """Returns this rank's shards of all parameters, as one flat tensor."""
+    """Returns this rank's FSDP2 shards of all the model's parameters, concatenated into one flat tensor."""
     return torch.cat([parameter.to_local().detach().flatten() for parameter in model.parameters()])  # type: ignore[attr-defined]
 
 
@@ -78,11 +91,12 @@ def train_with_everything(
     fields: dict, dtype: torch.dtype | None = None, hidden: int = 101, replicas: int = 1
 ) -> torch.Tensor:
     """
-    Trains for six steps under FSDP2 with the settings `fields`, and returns the change in this rank's shards.
+    Trains a test model for six steps under FSDP2, and returns the change in this rank's parameter shards, flattened.
 
     The run uses a gradient scaler, clipping and gradient accumulation, and overflows at step 3.
 
     Args:
+        fields: The communication settings, such as `{"comm_hook": "int8"}`. Empty for plain FSDP2.
         dtype: The type for mixed precision, if any.
         hidden: The hidden size of the first block.
         replicas: How many copies of the sharded model there are. More than one means HSDP.
@@ -118,8 +132,13 @@ def check_hook(name: str, weights: str, dtype: torch.dtype | None, hidden: int, 
     """
     Checks that two runs with the hook `name` give exactly the same weights, and that these are close to plain FSDP2's.
 
-    A race between streams would show as a difference between the two runs. `weights` is the option that says how the
-    weights are sent. The other arguments are those of `train_with_everything`.
+    A race between streams would show as a difference between the two runs.
+
+    Args:
+        weights: How FSDP2's all-gather sends the weights, such as "exact" or "int8".
+        dtype: The type for mixed precision, if any.
+        hidden: The hidden size of the test model's first block.
+        replicas: How many copies of the sharded model there are. More than one means HSDP.
     """
     options = {"weights": weights, **({"pin": "int4"} if name == "auto" else {})}
     fields = {"comm_hook": name, "comm_state_option": options}

@@ -1,4 +1,9 @@
-"""Checks that the launcher's settings train exactly as the hook `--expect HOOK` does when it is set in Python."""
+"""
+Checks that `accelerate launch` passes its communication settings on to the ranks.
+
+The script trains once with the launcher's settings, and once with the hook that `--expect` names set in Python. The
+two runs must give exactly the same weights.
+"""
 
 import argparse
 import json
@@ -13,7 +18,10 @@ from accelerate.comm_hooks.config.environment import VARIABLES
 
 class Run:
     """
-    A small model and its optimizer, prepared with `comm_hook=fields`. With `None`, the launcher's settings apply.
+    A small test model and its SGD optimizer, prepared for DDP by `Accelerator(comm_hook=fields)`.
+
+    `fields` is a communication hook's name or a dictionary of communication settings. With `None`, the settings from
+    `accelerate launch` apply.
     """
 
     def __init__(self, fields: dict | str | None) -> None:
@@ -35,7 +43,10 @@ class Run:
 
     def movement(self, steps: range) -> torch.Tensor:
         """
-        Trains for `steps`, checks that all ranks end with the same weights, and returns the change in the weights.
+        Takes a training step for each number in `steps`, and returns the change in the weights as one flat tensor.
+
+        Each number seeds that step's batch. Every rank must call this method, which asserts that all ranks end with
+        the same weights.
         """
         start = self.weights()
         for step in steps:
@@ -54,7 +65,8 @@ def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 def check_launched_settings(hook: str, options: str) -> None:
     """
-    Checks that the launcher's settings give exactly the weights that `hook` and its JSON `options` give in Python.
+    Trains with the communication settings from `accelerate launch`, and again with `hook` and its `options` (as JSON)
+    set in Python. Checks that both runs give exactly the same weights.
 
     Also checks that the result differs from plain DDP's, unless `hook` is "no". That shows that the hook has run.
     """
@@ -66,7 +78,8 @@ def check_launched_settings(hook: str, options: str) -> None:
 
 def check_and_turn_off_hook() -> None:
     """
-    Checks that the ranks agree under the configured hook, and then removes the hook from the environment.
+    Trains a small model under the configured communication hook, and checks that all ranks end with the same finite
+    weights. Then removes the hook's variables from `os.environ`, so that later `Accelerator`s run without the hook.
 
     `accelerate test` calls this function, because its later checks need exact gradients. It does nothing unless a hook
     is set and DDP runs on several processes.
