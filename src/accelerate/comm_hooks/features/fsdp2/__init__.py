@@ -1,12 +1,12 @@
 """
 Compresses the collectives of FSDP2, and of HSDP, in which several replicas of a model are each sharded by FSDP2.
 
-FSDP2 has no buckets and takes no DDP communication hook. It does let a program replace the collectives of each
+FSDP2 has no buckets and takes no DDP communication hook. It does let its user replace the collectives of each
 parameter group, that is, of the parameters of one `fully_shard` call. This package installs such replacements:
 
 1. The all-gather of the weights, before the forward and backward passes, sends 8 bits a value if `weights=int8`.
-2. The reduce-scatter of the gradients uses the hook's codec.
-3. Under HSDP, so does the all-reduce between replicas, on torch 2.16 or later.
+2. The reduce-scatter of the gradients is compressed as `comm_hook` says, for example to int8.
+3. Under HSDP, so is the all-reduce between replicas, on torch 2.16 or later.
 
 Start reading at `handle.py`, which installs the replacements, and go on to `comms.py`, which defines them. This file
 only declares the option `weights` and the feature.

@@ -30,13 +30,15 @@ _PLANS_KEPT = 8
 
 class Replacement:
     """
-    The base class of the objects that FSDP2 calls in place of one of a parameter group's collectives.
+    The base class of the objects that FSDP2 calls in place of its own all-gather, reduce-scatter or all-reduce. They
+    count the traffic, and compress it if the settings ask for that.
 
     Args:
-        compression: The codecs and statistics that all parameter groups of the model share.
-        params: The parameter group that this collective serves.
-        infos: For each parameter, the key that seeds its rounding, and whether it must be sent exactly.
-        native: FSDP2's own collective. It still allocates the buffers, and sends whatever is not compressed.
+        compression: The codecs (formats such as int8) and statistics that all such objects of the model share.
+        params: The parameters, of one `fully_shard` call, that this collective serves.
+        infos: For each parameter, the number that seeds its stochastic rounding, and whether it must be sent
+            uncompressed.
+        native: FSDP2's own collective. It still allocates the buffers, and runs whenever nothing is to be compressed.
     """
 
     def __init__(self, compression: Compression, params: ParameterGroup, infos: TensorInfos, native: Comm) -> None:
@@ -50,9 +52,11 @@ class Replacement:
     @contextmanager
     def _timed(self, waits: list[tuple[Timestamp, Timestamp]]) -> Iterator[None]:
         """
-        Adds the block's start and end time to `waits` and to the statistics.
+        Returns a context manager that appends the `with` block's start and end time to `waits`, and counts that
+        interval in the statistics as time spent on communication.
 
-        It also turns autocast off, so that the script's autocast cannot change the dtypes in which the codecs compute.
+        Autocast is off inside the block, so that the script's autocast cannot change the dtypes in which compression
+        computes.
         """
         device, stats = self._compression.device, self._compression.stats
         start = Timestamp(device)
@@ -64,7 +68,8 @@ class Replacement:
 
 class _Reduction(Replacement):
     """
-    The base class of the two collectives that average a parameter group's gradients.
+    The base class of the replacements for FSDP2's reduce-scatter and HSDP's all-reduce, which average the gradients of
+    one `fully_shard` call.
 
     As in plain FSDP2, an inf in a gradient reaches only the ranks that hold that shard.
 
@@ -82,20 +87,25 @@ class _Reduction(Replacement):
         self, parameters: tuple[ShardedParameter, ...], length: int, group: dist.ProcessGroup, codec: Codec
     ) -> tuple[PerTensorCollective, tuple[Segment, ...]]:
         """
-        Returns the collective to run, and where each parameter's gradient lies in a flat input of `length` values.
+        Returns a pair: an object that can average gradients over `group`, compressed by `codec`, and one `Segment` for
+        each of `parameters`. A segment says where the parameter's gradient lies in FSDP2's flat input of `length`
+        values.
         """
         segments = gradient_segments(parameters, self._infos, 1 if self.between_replicas else group.size(), length)
         return self._compression.for_gradients(group, codec, self.between_replicas), segments
 
     def _average(self, flat: Tensor, group: dist.ProcessGroup, hook: Codec | None) -> bool:
         """
-        Averages the gradients in `flat` over `group` with compression, in place, and returns whether it has done so.
+        Averages the gradients in FSDP2's buffer `flat` over `group` with compression, in place, and returns whether it
+        has done so.
 
-        All ranks of `group` must call it. After a reduce-scatter, only this rank's row of `flat` holds the average. If
-        no codec applies, or `flat` holds no floats, nothing is sent, and the caller must use FSDP2's own collective.
+        All ranks of `group` must call it. If this object replaces the reduce-scatter, `flat` has one equal part for
+        each rank, and only this rank's part gets the average. If this traffic is not to be compressed, or `flat` holds
+        no floats, nothing is sent, and the caller must use FSDP2's own collective.
 
         Args:
-            hook: The codec that the hook uses in this backward pass, or `None` if it uses none.
+            hook: The codec (a format such as int8) that `comm_hook` selects for this backward pass, or `None` for no
+                compression.
         """
         compression, params = self._compression, self._params
         codec = compression.codec_for(params, hook, self.between_replicas)
@@ -117,7 +127,10 @@ class _Reduction(Replacement):
 
 
 class AllReduce(_Reduction):
-    """Replaces HSDP's all-reduce: averages or sums a shard of the gradients over the replicas, in place."""
+    """
+    Replaces HSDP's all-reduce: averages or sums a shard of the gradients over the model's replicas, in place. The
+    values are compressed if the settings ask for that, and the traffic is counted.
+    """
 
     between_replicas = True
 
@@ -132,7 +145,10 @@ class AllReduce(_Reduction):
 
 
 class ReduceScatter(_Reduction):
-    """Replaces FSDP2's reduce-scatter: gives each rank the reduced gradients of its own shard of the parameters."""
+    """
+    Replaces FSDP2's reduce-scatter: gives each rank the reduced gradients of its own shard of the parameters. The
+    values are compressed if the settings ask for that, and the traffic is counted.
+    """
 
     between_replicas = False
 
@@ -185,7 +201,8 @@ class ReduceScatter(_Reduction):
 
 class AllGather(Replacement):
     """
-    Replaces FSDP2's all-gather of a parameter group's weights. Under `weights=int8`, training gathers them in 8 bits.
+    Replaces FSDP2's all-gather of the weights of one `fully_shard` call, and counts its traffic. Under the option
+    `weights=int8`, the weights that can be quantized are gathered in 8 bits during training.
 
     Only FSDP2's gathered copy is rounded, and never the shards that the optimizer updates. The same shard always
     rounds to the same values, so the backward pass sees the weights that the forward pass saw.
@@ -215,8 +232,9 @@ class AllGather(Replacement):
 
     def _gather(self, flat: Tensor, group: dist.ProcessGroup, codec: Codec) -> None:
         """
-        All-gathers the weights through `codec`, in place. FSDP2 has already put this rank's shards in its row of
-        `flat`.
+        All-gathers weights over `group` into FSDP2's output buffer `flat`, in place, compressed by `codec`. Some
+        parameters, such as 1-D ones, stay uncompressed. `flat` has one equal part for each rank, and FSDP2 has already
+        put this rank's shards in its part.
         """
         trained = tuple(parameter.requires_grad for parameter in self._params.parameters)
         if trained not in self._plans:

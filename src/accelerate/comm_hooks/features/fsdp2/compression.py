@@ -1,4 +1,7 @@
-"""Holds what all parameter groups of one FSDP2 model share: the codecs, the choice of `auto`, and the statistics."""
+"""
+Holds what all compressed collectives of one FSDP2 model share: the codecs (formats such as int8), the codec that
+`comm_hook="auto"` has chosen, and the statistics.
+"""
 
 import torch
 import torch.distributed as dist
@@ -24,9 +27,11 @@ from .rounding import WeightRounding
 
 class Compression:
     """
-    Chooses the codec for each collective of one FSDP2 model, and tracks the backward pass that is under way.
+    Chooses the codec (a compressed format, such as int8) for each collective of one FSDP2 model, and records the
+    timing and bytes of each backward pass.
 
-    All ranks of `mesh` must construct it together.
+    All ranks of `mesh`, which are those that train the model, must construct it together. `policy` records which
+    gradients need a more precise codec than the one that `settings` choose.
 
     FSDP2 never waits for the `Work` that a reduce-scatter returns, so each of our collectives runs to its end on the
     calling thread. On a GPU that only queues the work on FSDP2's side stream, where it overlaps with compute as
@@ -66,7 +71,8 @@ class Compression:
 
     def connect(self, params: ParameterGroup) -> None:
         """
-        Sets up, before training starts, the connections that the compressed collectives of `params` will need.
+        Sets up, before training starts, the connections between ranks that the compressed collectives will need for
+        `params`, the parameters of one `fully_shard` call.
 
         All ranks must call it.
         """
@@ -79,17 +85,20 @@ class Compression:
 
     def _is_intra_node(self, params: ParameterGroup, between_replicas: bool) -> bool:
         """
-        Returns whether the option `within_node`, and not the hook, chooses the codec for this traffic.
+        Returns whether the user's option `within_node`, and not `comm_hook`, chooses how one kind of the traffic of
+        the FSDP2 parameters `params` is compressed.
 
         That is so under HSDP on several machines, if the traffic stays inside a machine and `within_node` is not
-        "flat".
+        "flat" (the value that treats all links alike). With `between_replicas`, the traffic is HSDP's all-reduce.
+        Otherwise it is the reduce-scatter and all-gather.
         """
         is_hybrid = params.shard_group is not None and params.replicate_group is not None
         return is_hybrid and self._within_node != "flat" and self.mesh.is_intra_node[between_replicas]
 
     def may_round(self, params: ParameterGroup, between_replicas: bool = False) -> bool:
         """
-        Returns whether one kind of the parameter group's traffic can be compressed.
+        Returns whether one kind of the traffic of `params`, the parameters of one `fully_shard` call, can be
+        compressed.
 
         The answer is no if there is no such traffic, or if torch does not let us replace its collective. HSDP's
         traffic inside one of several machines is compressed only if the option `within_node` asks for that.
@@ -103,30 +112,38 @@ class Compression:
 
     def codec_for(self, params: ParameterGroup, hook: Codec | None, between_replicas: bool = False) -> Codec | None:
         """
-        Returns the codec for the group's gradients in the reduce-scatter or, with `between_replicas`, in the
-        all-reduce.
+        Returns the codec (a compressed format, such as int8) for the gradients of `params` in FSDP2's reduce-scatter
+        or, with `between_replicas`, in HSDP's all-reduce.
 
-        The result is normally `hook`, the hook's codec. For HSDP's traffic inside a machine, it is the codec that
-        `within_node` names. It is `None` if FSDP2's own collective is to send the gradients exactly.
+        The result is normally `hook`, the codec that the user's `comm_hook` selects. For HSDP's traffic inside one of
+        several machines, it is the codec that the option `within_node` names, unless that option is "flat". The result
+        is `None`, and FSDP2's own collective is to send the gradients, if `hook` is `None` or this traffic is not to
+        be compressed.
         """
         if hook is None or not self.may_round(params, between_replicas):
             return None
         return self._intra_node if self._is_intra_node(params, between_replicas) else hook
 
     def for_gradients(self, group: dist.ProcessGroup, codec: Codec, between_replicas: bool) -> PerTensorCollective:
-        """Returns a new collective that averages gradients over `group` with `codec`."""
+        """
+        Returns a new object whose methods average gradients over `group`, compressed by `codec`. Nothing is sent yet.
+        `between_replicas` says whether the object is for HSDP's all-reduce, and not for FSDP2's reduce-scatter.
+        """
         within_node = self._within_node if between_replicas else within_node_for_shards(self._within_node)
         return PerTensorCollective(self.mesh.transport(group), codec, self.stats.timing, within_node, self._policy)
 
     def for_weights(self, group: dist.ProcessGroup, codec: Codec) -> Collective:
-        """Returns a new collective that all-gathers weights over `group` with `codec`."""
+        """
+        Returns a new object that can all-gather weights over `group`, compressed by `codec`. Nothing is sent yet.
+        """
         return make_collective(
             self.mesh.transport(group), codec, self.stats.timing, within_node_for_shards(self._within_node)
         )
 
     def count_plain(self, group: dist.ProcessGroup, amount: float, is_sent: bool, is_all_reduce: bool = False) -> None:
         """
-        Adds `amount` to the bytes that FSDP2 would have sent without compression, which the statistics compare with.
+        Adds `amount` bytes to the statistics' baseline, which is what this rank would have sent without compression.
+        `group` is the process group of the FSDP2 collective that is being counted.
 
         Args:
             is_sent: Whether FSDP2's own collective did run, so that the bytes also count as sent.
@@ -141,10 +158,12 @@ class Compression:
 
     def current_sync(self) -> tuple[GradientSync, Codec | None]:
         """
-        Returns the record of this backward pass's gradient exchange, and the hook's codec, which may be `None`.
+        Returns a pair: the record of the timing of this backward pass's gradient exchange, and the codec (a format
+        such as int8) for the pass's gradients. The codec is `None` if the gradients are sent uncompressed.
 
-        Every reduction calls it. The first call of a backward pass starts the record, and lets `auto` choose its
-        codec. That call may run collectives, so all ranks must make it.
+        Each replaced reduce-scatter and all-reduce of FSDP2 calls it. The first call after the last record was closed
+        starts a new record, and lets `comm_hook="auto"` choose its codec. That call may run collectives, so all ranks
+        must make it.
         """
         if self._sync is None:
             if self._tuner:
@@ -158,10 +177,10 @@ class Compression:
 
     def finish_sync(self) -> None:
         """
-        Ends the record that `current_sync` started, and counts one step in the statistics.
+        Closes the record of the timing of an FSDP2 model's gradient exchange, and counts one step in the statistics.
 
-        It is called at the end of every backward pass. It does nothing if no gradient was sent, or if HSDP's
-        all-reduce has been put off.
+        It is called at the end of every backward pass. It does nothing if no gradient was sent, or if the script has
+        put off HSDP's all-reduce with `set_requires_all_reduce(False)`.
         """
         if self._sync is not None and not self.awaits_all_reduce:
             self._sync.end, self._sync = Timestamp(self.device), None

@@ -28,24 +28,30 @@ class Comm(Protocol):
 
 def takes_custom_collectives() -> bool:
     """
-    Returns whether this torch lets a program replace FSDP2's reduce-scatter and all-gather, as 2.9 and later do.
+    Returns whether the installed torch lets its user replace FSDP2's reduce-scatter and all-gather, as 2.9 and later
+    do.
 
-    The answer is also yes for a later torch that has lost the method, so that `read_fsdp_names` reports the change.
+    The answer is also yes for a later torch that has lost `set_custom_reduce_scatter`, so that the start-up check of
+    FSDP2's private names reports the change.
     """
     return hasattr(FSDPModule, "set_custom_reduce_scatter") or is_torch_version(">=", "2.9")
 
 
 def takes_custom_all_reduce() -> bool:
-    """Returns whether this torch lets a program replace HSDP's all-reduce between replicas, as 2.16 and later do."""
+    """
+    Returns whether the installed torch lets its user replace HSDP's all-reduce between replicas, as 2.16 and later do.
+    """
     return hasattr(FSDPModule, "set_custom_all_reduce")
 
 
 def read_fsdp_names(model: nn.Module) -> None:
     """
-    Reads each private name of FSDP2 that this file uses, so that a missing name raises `AttributeError` at start-up.
+    Reads the private names of FSDP2 that this package relies on, in torch's classes and in `model`, so that a name
+    that the installed torch lacks raises `AttributeError` at start-up. The caller turns that error into a clear
+    message.
 
-    `check_torch` calls it, and turns that error into a clear message. Every property of `ParameterGroup` and
-    `ShardedParameter` is read too, so a new property needs no entry here.
+    Every property of the wrapper classes `ParameterGroup` and `ShardedParameter` is read too, so a new property needs
+    no entry here.
     """
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
@@ -60,7 +66,9 @@ def read_fsdp_names(model: nn.Module) -> None:
 
 
 def is_default(comm: Comm) -> bool:
-    """Returns whether `comm` is one of FSDP2's default collectives, and not one that a program has set."""
+    """
+    Returns whether `comm` is one of FSDP2's default collectives, and not a custom one that has been set in its place.
+    """
     return type(comm).__name__ in _DEFAULT_COMMS
 
 
@@ -106,7 +114,8 @@ class ShardedParameter:
     @property
     def gradient_dtype(self) -> torch.dtype:
         """
-        The dtype in which the gradient reaches the reduce-scatter, unless another in its group has a wider dtype.
+        The dtype in which the parameter's gradient reaches FSDP2's reduce-scatter, unless another gradient of the same
+        `fully_shard` call has a wider dtype.
         """
         policy = self._managed.mp_policy
         # Before torch 2.15, the default was the type that the model computes in.
@@ -144,18 +153,25 @@ class ParameterGroup:
 
     @property
     def takes_all_reduce(self) -> bool:
-        """Whether the group has an all-reduce between replicas, and this torch lets us replace that all-reduce."""
+        """
+        Whether these FSDP2 parameters have an all-reduce between HSDP's replicas, and the installed torch lets this
+        package replace that all-reduce.
+        """
         return self.replicate_group is not None and takes_custom_all_reduce()
 
     @property
     def is_only_group_of_module(self) -> bool:
-        """Whether the module has no other parameter group. FSDP2 accepts custom collectives only for such a module."""
+        """
+        Whether this is the only FSDP2 parameter group of its module. A module whose parameters lie on several device
+        meshes has several groups, and FSDP2 accepts no custom collectives for such a module.
+        """
         return len(_groups_of(self.module)) == 1
 
     @property
     def comms(self) -> list[Comm]:
         """
-        The group's current collectives: the reduce-scatter, the all-gather and, if `takes_all_reduce`, the all-reduce.
+        The collectives that FSDP2 calls at present for these parameters, in this order: the reduce-scatter, the
+        all-gather and, if there is one that torch lets this package replace, HSDP's all-reduce between replicas.
         """
         between_replicas = [self._group._all_reduce_comm] if self.takes_all_reduce else []
         return [self._group._reduce_scatter_comm, self._group._all_gather_comm, *between_replicas]
@@ -185,7 +201,7 @@ class ParameterGroup:
     @property
     def training_state(self) -> str:
         """
-        The name of FSDP2's state for this group.
+        The name of FSDP2's `TrainingState` for these parameters, which says what phase of a pass they are in.
 
         It is "FORWARD" while the weights are gathered for a forward pass, and "PRE_BACKWARD" while they are gathered
         for a backward pass. That also holds when they are prefetched.
@@ -203,8 +219,8 @@ class ParameterGroup:
 
     def reduced_parameters(self) -> tuple[ShardedParameter, ...]:
         """
-        Returns the parameters whose gradients are in the reduction that FSDP2 is running, in their order in the
-        buffer.
+        Returns the parameters whose gradients are in the reduce-scatter or all-reduce that FSDP2 is running, in their
+        order in the flat input.
 
         It must be called from within that reduction. FSDP2 leaves out frozen and unused parameters, and passes a
         custom collective only the flat tensor. The list exists only as an argument of FSDP2's `foreach_reduce`, so
@@ -220,7 +236,8 @@ class ParameterGroup:
 
 def _groups_of(module: FSDPModule) -> list[Any]:
     """
-    Returns torch's parameter groups of `module`. Older versions of torch keep at most one, and newer ones a list.
+    Returns FSDP2's private `FSDPParamGroup` objects of `module`, as a list. Older versions of torch keep at most one
+    for each module, and newer ones may keep several.
     """
     state: Any = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
@@ -242,7 +259,8 @@ def fsdp_modules(model: nn.Module) -> Iterator[FSDPModule]:
 
 def parameter_groups_of(model: nn.Module) -> list[ParameterGroup]:
     """
-    Returns all FSDP2 parameter groups in `model`, each once. Modules that were sharded as a list share one group.
+    Returns each FSDP2 parameter group in `model` once. A group is a set of parameters that FSDP2 gathers and reduces
+    together. Modules that were passed to `fully_shard` as one list share a group.
     """
     modules = {group: module for module in fsdp_modules(model) for group in _groups_of(module)}
     return [ParameterGroup(module, group) for group, module in modules.items()]
@@ -270,6 +288,9 @@ def after_each_backward(module: FSDPModule, callback: Callable[[], None]) -> Non
 
 
 def forget_after_each_backward(module: FSDPModule) -> None:
-    """Removes the callback that `after_each_backward` has set on `module`, if there is one."""
+    """
+    Undoes `after_each_backward` on `module`, so that no callback of this package runs any more when FSDP2 finishes a
+    backward pass. It does nothing if no callback was set.
+    """
     for name in ("_root_post_backward_final_callback", "finalize_backward"):
         vars(module._get_fsdp_state()).pop(name, None)

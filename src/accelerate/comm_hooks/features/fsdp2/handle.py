@@ -1,4 +1,4 @@
-"""Installs the compressed collectives on an FSDP2 model, and tells the user which traffic stays exact."""
+"""Installs compressed collectives on an FSDP2 model, and tells the user which traffic stays uncompressed."""
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
@@ -39,9 +39,11 @@ _OLD_TORCH = f"compressing between replicas needs torch 2.16 or later, and this 
 
 class FSDP2Handle(Handle):
     """
-    Attaches a hook and statistics to a model that `fully_shard` has sharded, and can take them off again.
+    This package's record of one model that `fully_shard` has sharded. It can make the model compress its communication
+    as `comm_hook` says, count the model's traffic, and undo both.
 
-    Both work by replacing the collectives of each parameter group. If neither is asked for, the model is left alone.
+    Compressing and counting both work by replacing FSDP2's collectives. If neither is asked for, the model is left
+    alone.
     """
 
     parallelism = "FSDP2"
@@ -80,10 +82,12 @@ class FSDP2Handle(Handle):
 
     def install_hook(self, settings: Settings) -> None:
         """
-        Replaces the model's collectives with compressed ones, as `settings` ask. Every rank must call it.
+        Replaces FSDP2's collectives on the model with compressed ones, as `settings` ask. It does nothing if
+        `settings` ask for no compression. Every rank must call it.
 
-        If the hook cannot work under FSDP2, this warns and leaves the model as it is. It also warns of each part of
-        the traffic that stays exact.
+        If the chosen communication hook cannot work under FSDP2, or none of the collectives can be replaced, this
+        warns and leaves the model as it is. Otherwise it warns of each part of the traffic that stays uncompressed. It
+        raises for `weights=int4`, which FSDP2 does not support.
         """
         if not settings.compresses:
             return
@@ -109,7 +113,8 @@ class FSDP2Handle(Handle):
 
     def measure(self) -> None:
         """
-        Replaces the collectives, unless a hook already has, so that their traffic is counted. Every rank must call it.
+        Replaces FSDP2's collectives on the model with ones that count their traffic, unless they have been replaced
+        already. If none can be replaced, it only warns. Every rank must call it.
         """
         if self.is_measured:
             return
@@ -122,9 +127,11 @@ class FSDP2Handle(Handle):
 
     def _why_nothing_is_replaceable(self) -> str | None:
         """
-        Returns the reason why none of the model's collectives can be replaced, or `None` if some can.
+        Returns a clause for a warning that says why none of FSDP2's collectives on the model can be replaced, or
+        `None` if some can.
 
-        Every rank must call it, because the ranks check their torch together.
+        Every rank must call it, because the ranks check together that their torch has the private names that are
+        needed, and raise if not.
         """
         if not takes_custom_collectives():
             return f"it needs torch 2.9 or later, and this is {torch.__version__}"
@@ -134,9 +141,11 @@ class FSDP2Handle(Handle):
 
     def _replace_collectives(self, groups: Sequence[ParameterGroup]) -> Compression:
         """
-        Installs our collectives on each of `groups` that can take them, and returns the `Compression` that they share.
+        Installs this package's collectives on each of `groups` (the parameters of one `fully_shard` call) that can
+        take them. Returns the `Compression` that the collectives share, which chooses their number formats and keeps
+        their statistics.
 
-        Every rank must call it. Removing the handle restores FSDP2's own collectives.
+        Every rank must call it. FSDP2's own collectives are restored when this object is removed from the model.
         """
         hooked = [group for group in groups if not _why_left_exact(group)]
         dimensions = max((_dimensions(group) for group in hooked), key=lambda each: (len(each), each[0].size()))
@@ -162,7 +171,10 @@ class FSDP2Handle(Handle):
         return compression
 
     def _watch_forward(self, module: nn.Module, rounding: WeightRounding) -> None:
-        """Lets `rounding` see each forward pass of `module` before FSDP2 gathers the weights for it."""
+        """
+        Registers a forward pre-hook on `module` that runs before FSDP2 gathers the weights. Through that hook,
+        `rounding` learns whether the pass is for training, and so whether the weights may be gathered in 8 bits.
+        """
         # This object must not keep the model alive. torch's `RemovableHandle` refers to the hooks only weakly.
         self._undo.callback(module.register_forward_pre_hook(rounding.before_forward, prepend=True).remove)
 
@@ -174,21 +186,30 @@ class FSDP2Handle(Handle):
                 forget_after_each_backward(module)
 
     def _gradient_types(self) -> set[torch.dtype]:
-        """Returns the dtypes in which gradients reach our collectives. Each parameter group uses its widest dtype."""
+        """
+        Returns the dtypes in which gradients reach the FSDP2 collectives that this package can replace. The gradients
+        of one `fully_shard` call are all sent in the widest of their dtypes.
+        """
         hooked = [group for group in parameter_groups_of(self._root) if not _why_left_exact(group)]
         by_group = [[each.gradient_dtype for each in group.parameters if each.requires_grad] for group in hooked]
         return {reduce(torch.promote_types, types) for types in by_group if types}
 
 
 def _dimensions(group: ParameterGroup) -> list[dist.ProcessGroup]:
-    """Returns those of the group's `shard_group` and `replicate_group` that exist, in that order."""
+    """
+    Returns the process group that the FSDP2 parameters of `group` are sharded over, and then that of their HSDP
+    replicas. Either is left out if it is missing or has only one rank.
+    """
     return [each for each in (group.shard_group, group.replicate_group) if each is not None]
 
 
 def _describe_compressed_traffic(
     settings: Settings, compression: Compression, groups: Sequence[ParameterGroup]
 ) -> str:
-    """Returns words for the start-up message, such as "gradients and weights", or "" if nothing is compressed."""
+    """
+    Returns words for the start-up message that say which FSDP2 traffic of `groups` is compressed, such as "gradients
+    and weights" or "gradients between replicas". Returns "" if none is.
+    """
     shards, replicas = (any(compression.may_round(group, between) for group in groups) for between in (False, True))
     where = {(True, True): " within and between replicas", (False, True): " between replicas"}.get((shards, replicas))
     parts = []
@@ -200,7 +221,13 @@ def _describe_compressed_traffic(
 
 
 def _replace(compression: Compression, group: ParameterGroup, infos: TensorInfos) -> None:
-    """Puts our collectives in place of those of one parameter group."""
+    """
+    Puts this package's collectives in place of FSDP2's own for `group`, the parameters of one `fully_shard` call.
+
+    Args:
+        compression: The number formats and statistics that all of the model's collectives share.
+        infos: For each parameter, the number that seeds its stochastic rounding, and whether it is sent uncompressed.
+    """
     # The group may already have replacements, if its submodule was given a handle of its own.
     _restore(group)
     kinds = ReduceScatter, AllGather, AllReduce
@@ -212,7 +239,10 @@ def _replace(compression: Compression, group: ParameterGroup, infos: TensorInfos
 
 
 def _restore(group: ParameterGroup) -> None:
-    """Gives a parameter group back the collectives that `_replace` took from it, if it took any."""
+    """
+    Gives `group`, the parameters of one `fully_shard` call, FSDP2's own collectives back, if this package has replaced
+    them. The hook with which this package times HSDP's all-reduce is removed too.
+    """
     if isinstance(getattr(group.all_reduce_hook, "__self__", None), Replacement):
         group.remove_all_reduce_hook()
     if any(isinstance(comm, Replacement) for comm in group.comms):
@@ -220,12 +250,18 @@ def _restore(group: ParameterGroup) -> None:
 
 
 def _native_comms(group: ParameterGroup) -> list:
-    """Returns the collectives that the parameter group would have without our replacements."""
+    """
+    Returns the collectives that the FSDP2 parameters of `group` would use without this package's replacements: the
+    reduce-scatter, the all-gather and, if it can be replaced, HSDP's all-reduce.
+    """
     return [comm.native if isinstance(comm, Replacement) else comm for comm in group.comms]
 
 
 def _why_refused(settings: Settings) -> str | None:
-    """Returns the reason why the hook that `settings` name cannot work under FSDP2, or `None` if it can."""
+    """
+    Returns a clause for a warning that says why the communication hook that `settings` name cannot work under FSDP2,
+    or `None` if it can. PowerSGD and hooks that the user wrote cannot.
+    """
     if settings.built_in is None:
         return "a hook of your own takes DDP's buckets, and FSDP2 has none. Use `int8` or `int4`"
     if not settings.built_in.supports_reduce_scatter:
@@ -234,7 +270,10 @@ def _why_refused(settings: Settings) -> str | None:
 
 
 def _why_left_exact(group: ParameterGroup) -> str | None:
-    """Returns the reason why the collectives of `group` are not replaced, or `None` if they can be."""
+    """
+    Returns a clause for a warning that says why FSDP2's collectives for `group` (the parameters of one `fully_shard`
+    call) cannot be replaced with compressed ones, or `None` if they can be.
+    """
     if group.shard_group is None and not group.takes_all_reduce:
         return "the parameters are sharded over one rank only" if group.replicate_group is None else _OLD_TORCH
     if not group.is_only_group_of_module:
@@ -245,7 +284,10 @@ def _why_left_exact(group: ParameterGroup) -> str | None:
 
 
 def _names(model: nn.Module, groups: Sequence[ParameterGroup]) -> dict[ShardedParameter, list[str]]:
-    """Returns each parameter's full names in `model`, such as "layers.0.weight". A tied parameter has several."""
+    """
+    Returns the full names in `model`, such as "layers.0.weight", of each parameter of the FSDP2 `groups`. A tied
+    parameter has several.
+    """
     prefixes: dict[nn.Module, list[str]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         prefixes.setdefault(module, []).append(f"{prefix}." if prefix else "")
@@ -257,7 +299,11 @@ def _names(model: nn.Module, groups: Sequence[ParameterGroup]) -> dict[ShardedPa
 
 
 def _caveats(settings: Settings, groups: Sequence[ParameterGroup]) -> Iterator[str]:
-    """Yields a warning for each part of the traffic that stays exact, and for each setting that has no effect."""
+    """
+    Yields the text of a warning for each part of an FSDP2 model's traffic that cannot be compressed, and for
+    `bucket_cap_mb` if that is set, since it has no effect. Each of `groups` is the parameters of one `fully_shard`
+    call.
+    """
     for group in groups:
         name = type(group.module).__name__.removeprefix("FSDP")
         if reason := _why_left_exact(group):

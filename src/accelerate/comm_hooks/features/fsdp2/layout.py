@@ -23,7 +23,7 @@ _LAYERS = ("Linear", "Embedding", "EmbeddingBag", "_ConvNd", "Conv1D")
 
 class TensorInfo(NamedTuple):
     """
-    Says how one parameter is to be compressed.
+    Says how one parameter of an FSDP2 model is treated when its gradient or its weights are compressed.
 
     Args:
         key: A number that identifies the parameter on all ranks, and seeds its stochastic rounding.
@@ -39,7 +39,10 @@ TensorInfos = Mapping[ShardedParameter, TensorInfo]
 
 def _segment(offset: int, shard_shape: Sequence[int], info: TensorInfo, ranks: int, pitch: int) -> Segment:
     """
-    Returns the `Segment` of a parameter whose shard starts at `offset` in each of `ranks` rows of `pitch` values.
+    Returns a `Segment` (a description of where one parameter lies in a flat tensor) for one of FSDP2's buffers. The
+    buffer has `ranks` rows of `pitch` values, one row for each rank's shards. The parameter's shard has the shape
+    `shard_shape`, and starts at `offset` in each row. `info` gives the parameter's identifying number, and whether it
+    is sent uncompressed.
     """
     if ranks == 1:
         return Segment(offset, tuple(shard_shape), info.key, info.exact)
@@ -49,9 +52,10 @@ def _segment(offset: int, shard_shape: Sequence[int], info: TensorInfo, ranks: i
 
 def _offsets(sizes: Sequence[int], ranks: int, length: int) -> tuple[list[int], int]:
     """
-    Returns where each parameter's shard starts in a row, and the length of a row, given the shards' `sizes`.
+    Returns where each parameter's shard starts in one rank's part of an FSDP2 buffer, and the length of that part. The
+    part holds shards of the given `sizes`, end to end.
 
-    It raises if `ranks` such rows do not add up to `length`, which means that FSDP2 has changed its layout.
+    Raises if `ranks` such parts do not add up to the buffer's `length`, which means that FSDP2 has changed its layout.
     """
     *offsets, pitch = accumulate(sizes, initial=0)
     if ranks * pitch != length:
@@ -63,9 +67,11 @@ def gradient_segments(
     parameters: Sequence[ShardedParameter], infos: TensorInfos, ranks: int, length: int
 ) -> tuple[Segment, ...]:
     """
-    Returns a `Segment` for each parameter, which locates its gradient in a reduction's flat input of `length` values.
+    Returns a `Segment` (an offset, a shape and shard bounds) for each parameter, which locates its gradient in the
+    flat input, of `length` values, of FSDP2's reduce-scatter or all-reduce.
 
     Args:
+        infos: For each parameter, its identifying number, and whether it is sent uncompressed.
         ranks: How many ranks' shards the input holds: the group's size for a reduce-scatter, and 1 for HSDP's
             all-reduce.
     """
@@ -78,7 +84,8 @@ def gradient_segments(
 
 def _holds_roundable_floats(parameter: ShardedParameter) -> bool:
     """
-    Returns whether the parameter is gathered as real floating-point values of 16 bits or more.
+    Returns whether FSDP2 all-gathers the parameter as real floating-point values of 16 bits or more, which can be
+    quantized.
 
     bitsandbytes packs 4-bit weights into a single column that may have a float dtype. So a tensor of several
     dimensions whose values all lie along one of them does not count.
@@ -103,11 +110,13 @@ def weight_segments(
     parameters: Sequence[ShardedParameter], infos: TensorInfos, ranks: int, flat: Tensor
 ) -> dict[torch.dtype, tuple[Segment, ...]]:
     """
-    Returns a `Segment` for each parameter in the all-gather's output `flat`, grouped by the dtype to view `flat` as.
+    Returns a `Segment` (an offset, a shape and shard bounds) for each parameter, which locates it in `flat`, the
+    output of FSDP2's all-gather among `ranks` ranks. The segments are grouped by the dtype to view `flat` as.
 
     FSDP2 gathers parameters of mixed dtypes as bytes, and does not align them. A parameter that is misaligned for its
-    dtype, or that holds no floats to round, is listed under `uint8` and sent exactly. These are also marked as exact:
-    1-D parameters, those in `exclude`, and frozen tensors that are not a layer's weight.
+    dtype, or that holds no floats to quantize, is listed under `uint8` and sent uncompressed. These are also marked as
+    uncompressed: 1-D parameters, those that `infos` marks as `exact`, and frozen tensors other than the weight of a
+    linear, embedding or convolution layer.
     """
     sizes = [math.prod(parameter.shard_shape) * parameter.gathered_dtype.itemsize for parameter in parameters]
     offsets, pitch = _offsets(sizes, ranks, flat.nbytes)

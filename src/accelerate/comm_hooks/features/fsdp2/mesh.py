@@ -35,7 +35,10 @@ class Mesh:
         self.rank = groups[0].rank() + sum(groups[0].size() * group.rank() for group in groups[1:])
 
     def transport(self, group: dist.ProcessGroup) -> Transport:
-        """Returns the `Transport` of `group`. The first call for a group is a collective of all that group's ranks."""
+        """
+        Returns the cached `Transport` of `group`, an object that runs collectives among the group's ranks and counts
+        their bytes. The first call for a group creates the object, and all of the group's ranks must make that call.
+        """
         if group not in self._transports:
             topology = Topology.discover(group, self._device)
             self._transports[group] = Transport(group, topology, self._count, self._device)
@@ -44,9 +47,10 @@ class Mesh:
     @cached_property
     def is_intra_node(self) -> tuple[bool, bool]:
         """
-        Two flags: whether traffic between shards stays inside a machine, and whether traffic between replicas does.
+        Two flags for HSDP: whether each group of ranks that shards one replica lies inside one machine, and whether
+        each group of ranks that hold the same shard in different replicas does.
 
-        Both are false unless the mesh has two dimensions and spans several machines.
+        Both are false unless the model is both sharded and replicated, and its ranks span several machines.
         """
         if len(self._groups) == 1 or len(self.topology.nodes) == 1:
             return False, False
@@ -55,7 +59,9 @@ class Mesh:
 
     def all_reduce(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Work:
         """
-        All-reduces `tensor` over the whole mesh, one dimension after the other, and returns the last one's `Work`.
+        All-reduces `tensor` in place over all ranks of the FSDP2 model, and returns a `Work` that the caller must wait
+        for. Under HSDP it first all-reduces among the ranks that shard one replica, which blocks, and then starts the
+        all-reduce between replicas.
         """
         for transport in self._dimensions[:-1]:
             transport.all_reduce(tensor, operation).wait()

@@ -1,4 +1,7 @@
-"""Decides when `weights=int8` rounds the weights: only in the forward and backward passes of training."""
+"""
+Decides when the option `weights=int8` quantizes the weights that FSDP2 all-gathers: only in the forward and backward
+passes of training.
+"""
 
 import torch
 from torch import nn
@@ -8,7 +11,7 @@ from .fsdp_internals import ParameterGroup, is_root
 
 class WeightRounding:
     """
-    Decides, for each all-gather of weights, whether `weights=int8` may round them.
+    Decides, for each of FSDP2's all-gathers of weights, whether the option `weights=int8` may round them to 8 bits.
 
     Weights are rounded for a forward pass in training mode with gradients enabled, and for its backward pass. They
     stay exact for evaluation, for `unshard()`, and for anything else that reads them between steps.
@@ -23,10 +26,13 @@ class WeightRounding:
     @torch.compiler.disable
     def before_forward(self, module: nn.Module, inputs: tuple) -> None:
         """
-        Notes whether the forward pass that the root module is starting is a training pass.
+        Notes whether the forward pass that `module` is starting is a training pass (training mode, gradients enabled),
+        in which FSDP2 may all-gather weights rounded to 8 bits. It does nothing unless `module` is FSDP2's root
+        module.
 
-        If it is not, this reshards each module that may still hold rounded weights, so that FSDP2 gathers exact ones.
-        It is a forward pre-hook, and must run before FSDP2's own pre-hook, which starts the all-gather.
+        If the pass is not for training, this reshards each module that may still hold rounded weights, so that FSDP2
+        gathers exact ones. It is a forward pre-hook, and must run before FSDP2's own pre-hook, which starts the
+        all-gather.
         """
         if not is_root(module):
             return
@@ -39,8 +45,10 @@ class WeightRounding:
 
     def applies_to(self, group: ParameterGroup) -> bool:
         """
-        Returns whether to round the all-gather that `group` is starting, and remembers the answer for
-        `before_forward`.
+        Returns whether the weights that `group` (the parameters of one `fully_shard` call) is about to all-gather may
+        be rounded to 8 bits. That is so in the forward and backward passes of training.
+
+        The answer is remembered, so that rounded weights can be discarded before an evaluation pass.
         """
         rounds = {"FORWARD": self._in_forward, "PRE_BACKWARD": self._in_backward}.get(group.training_state, False)
         if rounds:

@@ -32,8 +32,10 @@ def _review(settings: "Settings") -> "Settings":
     """
     Returns `settings` with `shard_optimizer` turned on if `shard_gradients` is on, since the second needs the first.
 
-    If the user has set `shard_optimizer` to false, the source with the higher precedence decides. For example, a flag
-    beats the config file. If both values come from the same source, this raises.
+    If the user has set `shard_optimizer` to false, the place with the higher precedence decides. For example, a
+    command-line flag beats the config file. If the false value wins, `shard_gradients` is dropped, with a warning to
+    print later. If both values were set in the same place, this raises. A warning is also added if `shard_gradients`
+    stays on but the communication hook cannot reduce-scatter.
     """
     from ...config.settings import PRECEDENCE
 

@@ -1,4 +1,7 @@
-"""Decides which rank updates which part of an optimizer's parameters, and asks DDP for the matching gradients."""
+"""
+Decides which rank updates which part of a sharded optimizer's parameters, and tells the DDP models whether to
+reduce-scatter or all-reduce each gradient.
+"""
 
 from dataclasses import dataclass
 
@@ -19,12 +22,13 @@ from .placement import Placement, assign
 @dataclass
 class Assignment:
     """
-    Records which rank owns which shard of each parameter of one optimizer.
+    Records which rank updates which shard (slice) of each parameter of one sharded optimizer.
 
     The record grows when a model is prepared after its optimizer, or when a parameter group is added.
 
     Args:
         group: The ranks that the optimizer is sharded over.
+        settings: The user's communication settings, such as the hook and its options.
         is_elementwise: Whether the optimizer updates each element independently of the others, so that a parameter can
             be cut into shards. If not, each rank gets whole parameters.
         scatters: Whether DDP should reduce-scatter the gradients instead of all-reducing them.
@@ -51,10 +55,13 @@ class Assignment:
 
     def place(self, parameters: list[Tensor]) -> list[Tensor]:
         """
-        Gives a `Placement` to each of `parameters` that is ready and has none yet, and returns the newly placed ones.
+        Decides which ranks update which part of each of `parameters`, and records that in `self.placements`. Returns
+        the parameters that were newly recorded.
 
-        A parameter is ready once it belongs to a prepared model, or at once under `assumes_equal_gradients`. All ranks
-        must call this method, because it may register our communication hook on a model that has none.
+        Parameters that are recorded already are skipped. So are those of a model that has not been through
+        `accelerator.prepare`, unless the user vouches that all ranks have the same gradients
+        (`assumes_equal_gradients`). All ranks must call this method, because it may register this package's DDP
+        communication hook on a model that has none.
         """
         ready = set(parameters) if self.assumes_equal_gradients else set()
         for handle, own in process_registry().owners(parameters).items():
@@ -76,7 +83,10 @@ class Assignment:
         return new
 
     def _require_same_gradients(self, handle: Handle) -> None:
-        """Raises unless the model of `handle` averages its gradients over every rank that shares the optimizer."""
+        """
+        Raises unless a model averages its gradients over every rank that the optimizer is sharded over. `handle` is
+        this package's record of that prepared model, and holds the model's process group.
+        """
         ours, theirs = map(dist.get_process_group_ranks, (self.group, handle.group))
         if not set(ours) <= set(theirs):
             raise ValueError(
@@ -89,7 +99,9 @@ class Assignment:
         """
         Tells each DDP model where to cut the gradients of `parameters` in a reduce-scatter, or to leave them whole.
 
-        Returns each model's `ModelGradients`, mapped to those of `parameters` that belong to that model.
+        Returns a dictionary from each model's `ModelGradients` (the manager of its sharded gradients) to those of
+        `parameters` that belong to that model. Models that do not run this package's DDP communication hook are
+        skipped.
         """
         found = gradients_of(parameters)
         for gradients, own in found.items():

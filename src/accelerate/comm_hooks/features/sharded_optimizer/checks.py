@@ -12,7 +12,10 @@ from .placement import Placement
 
 
 def require_unchanged(placements: Mapping[Tensor, Placement]) -> None:
-    """Raises if a parameter has been resized since it was cut into shards, or if two parameters share memory."""
+    """
+    Raises if a parameter has been resized since it was cut into shards, or if two parameters start at the same memory
+    address. `placements` maps each parameter of a sharded optimizer to how it is divided among the ranks.
+    """
     if any(placement.bounds and placement.bounds[-1] != p.numel() for p, placement in placements.items()):
         raise RuntimeError("A parameter was resized after its optimizer was sharded. Resize it before `prepare`.")
     addresses = [(parameter.device, parameter.data_ptr()) for parameter in placements if parameter.numel()]

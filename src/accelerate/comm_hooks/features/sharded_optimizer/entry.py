@@ -30,7 +30,8 @@ def _is_one_of(optimizer_class: type, names: set[str]) -> bool:
     """
     Returns whether `optimizer_class` is a class of torch or transformers whose name is in `names`.
 
-    A subclass does not count, because it may change the update rule.
+    The check uses the class's own name and module, which must be in `torch.optim` or `transformers.optimization`. So a
+    user's subclass does not count, because it may change the update rule.
     """
     packages = ("torch.optim", "transformers.optimization")
     return optimizer_class.__name__ in names and optimizer_class.__module__.startswith(packages)
@@ -48,8 +49,9 @@ def shard_if_asked(
     """
     Shards `optimizer` in place if it is a `ZeroRedundancyOptimizer`, or if `settings` turn `shard_optimizer` on.
 
-    Returns the `OptimizerSharding`, or `None` if no sharding was asked for. All ranks must call this function. The
-    parameters are only assigned to ranks afterwards, by `OptimizerSharding.connect`.
+    Returns the `OptimizerSharding` (the object that now implements the optimizer's `step` and `state_dict`), or `None`
+    if no sharding was asked for. Raises if the optimizer cannot be sharded safely. All ranks must call this function.
+    The parameters are only assigned to ranks afterwards, by the result's `connect` method.
 
     Args:
         ddp_group: The process group that DDP will use for a model that is prepared after this optimizer.
@@ -112,8 +114,9 @@ def _expose_class_attributes(zero: Optimizer, optimizer_class: type) -> None:
     """
     Gives the `ZeroRedundancyOptimizer` `zero` the public attributes that only `optimizer_class` has.
 
-    A constant is copied. A method, such as the `train` of a schedule-free optimizer, becomes a function that raises.
-    Leaving the method out would be silently wrong, because accelerate skips such a call if the method is missing.
+    A constant is copied, and a property is skipped. A method, such as the `train` of a schedule-free optimizer,
+    becomes a function that raises. Leaving the method out would be silently wrong, because accelerate skips such a
+    call if the method is missing. `zero.optim` is also set to refer to `zero` itself.
     """
     for name in set(dir(optimizer_class)) - set(dir(zero)):
         value = getattr(optimizer_class, name)

@@ -23,12 +23,12 @@ from ...runtime.transport import Transport
 
 class ShardedVector(NamedTuple):
     """
-    A flattened tensor of which each rank is responsible for one shard.
+    A flattened tensor, such as a parameter, of which each rank updates one shard (a slice) and all-gathers the rest.
 
     Args:
         flat: All values of the tensor.
-        segment: The tensor's shape and the bounds of its shards, as a collective needs them. The offset is 0, and is
-            set when the vector is packed into a buffer.
+        segment: Describes the tensor to a collective: its shape, and the bounds of its shards. Its offset is 0. A copy
+            with the real offset is made when several tensors are packed into one buffer.
         own: The view of `flat` that is this rank's shard.
     """
 
@@ -39,7 +39,14 @@ class ShardedVector(NamedTuple):
     @classmethod
     def of(cls, flat: Tensor, shape: Sequence[int], key: int, bounds: Sequence[int], rank: int) -> "ShardedVector":
         """
-        Describes `flat` as cut at `bounds`. `key` seeds its rounding. Complex values are viewed as pairs of reals.
+        Returns a description, for an all-gather, of the flattened tensor `flat`, of which rank `r` owns the values
+        `bounds[r]:bounds[r + 1]`. Complex values are viewed as pairs of reals.
+
+        Args:
+            shape: The tensor's dimensions before it was flattened, outermost in memory first.
+            key: A number that identifies the tensor on all ranks, and seeds its stochastic rounding if it is
+                quantized.
+            rank: This process's rank.
         """
         if flat.is_complex():
             flat, shape, bounds = flat.view(flat.real.dtype), (*shape, 2), [2 * edge for edge in bounds]
@@ -57,10 +64,12 @@ def bounds_for_one_owner(size: int, owner: int, ranks: int) -> tuple[int, ...]:
 
 def _layout(alone: tuple[Segment, ...], rank: int) -> tuple[tuple[Segment, ...], list[int], list[int]]:
     """
-    Lays tensors end to end in one buffer. `alone` describes each tensor by a segment at offset 0.
+    Computes where tensors lie if they are packed end to end in one buffer. Each `Segment` in `alone` gives one
+    tensor's shape and the bounds of the ranks' shards, with an offset of 0.
 
-    Returns the segments with their offsets in the buffer, their sizes, and the start and end of each of `rank`'s
-    shards. Splitting the buffer at those indices gives pieces of which every second one is a shard of `rank`.
+    Returns three things: the segments with their offsets in the buffer, the tensors' sizes, and a flat list with the
+    start and end in the buffer of each of `rank`'s shards. Splitting the buffer at those indices gives pieces of which
+    every second one is a shard of `rank`.
     """
     sizes = [segment.size for segment in alone]
     segments = tuple(each._replace(offset=offset) for each, offset in zip(alone, accumulate(sizes, initial=0)))
@@ -69,10 +78,15 @@ def _layout(alone: tuple[Segment, ...], rank: int) -> tuple[tuple[Segment, ...],
 
 class Gather:
     """
-    Sends the values that each rank owns to all other ranks. All ranks must construct it together.
+    Sends the shards of weights that each rank has updated to all other ranks. All ranks must construct it together.
 
     Each method returns a job: a generator that yields every collective that it starts, and is resumed when that
     collective has finished. Nothing is sent until the caller runs the job.
+
+    Args:
+        transport: Sends tensors between the ranks.
+        within_node: The user's option of that name, which sets what the ranks of one machine send each other.
+        codec: The format in which all-gathered values are sent. By default they are not compressed.
     """
 
     def __init__(self, transport: Transport, within_node: str, codec: Codec = EXACT) -> None:
@@ -84,7 +98,10 @@ class Gather:
         self._is_hierarchical = runs_hierarchically(transport.topology, within_node)
 
     def values(self, sharded: Sequence[ShardedVector]) -> Job:
-        """Fills in the other ranks' shards of each vector, in one all-gather. All vectors must have the same dtype."""
+        """
+        Returns a job (a generator of collectives) that all-gathers the flat tensors in `sharded`, in place, so that
+        each gets the other ranks' shards. Nothing is sent until the job is run. All tensors must have the same dtype.
+        """
         flats, alone, own = zip(*sharded)
         segments, sizes, cuts = self._layout(alone, self._transport.rank)
         buffer = flats[0].new_empty(sum(sizes))
@@ -94,7 +111,9 @@ class Gather:
 
     def updates(self, sharded: Sequence[ShardedVector], old: Tensor) -> Job:
         """
-        Brings all ranks' vectors up to date by sending the quantized change of each shard instead of its new values.
+        Returns a job (a generator of collectives) that gives all ranks the same new weights after a sharded
+        optimizer's step. The job sends the quantized change of each rank's shard, in place of the shard's new values.
+        Nothing happens until the job is run.
 
         This follows SDP4Bit (Jia et al., 2024, https://arxiv.org/abs/2410.15526):
 
@@ -107,6 +126,8 @@ class Gather:
         weight. Nothing is kept between steps.
 
         Args:
+            sharded: The flattened parameters, which the job updates in place. In each, only this rank's shard (its
+                slice) has been stepped so far.
             old: This rank's shards as they were before the optimizer's step, concatenated.
         """
         flats, alone, own = zip(*sharded)
@@ -121,7 +142,10 @@ class Gather:
         add_each(flats, buffer.split(sizes))
 
     def broadcast(self, tensor: Tensor, source: int) -> Job:
-        """Overwrites `tensor` on every rank with the values of rank `source`. The tensor may have any strides."""
+        """
+        Returns a job (a generator of collectives) that overwrites `tensor` on every rank with the values of rank
+        `source`. Nothing is sent until the job is run. The tensor may have any strides.
+        """
         dense, transport = tensor.contiguous(), self._transport
         flat = dense.as_strided((tensor.numel(),), (1,))
         # NCCL's broadcast sends the data to each node once, but gloo's does so several times. Our hierarchical

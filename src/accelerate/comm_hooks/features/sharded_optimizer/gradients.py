@@ -39,18 +39,27 @@ from .state import ShardedState
 
 
 def _cut(rank: int, order: tuple[int, ...], bounds: tuple[int, ...]) -> tuple[Placement, tuple[int, int, int]]:
-    """Returns a gradient's `Placement`, and how many of its values lie before, in and after the shard of `rank`."""
+    """
+    Returns a `Placement` (a record of how a gradient is divided among the ranks), and how many of the gradient's
+    values lie before, in and after the shard of `rank`. The gradient is flattened with its dimensions in `order`, and
+    rank `r` owns the values `bounds[r]:bounds[r + 1]`.
+    """
     return Placement(order, bounds), (bounds[rank], bounds[rank + 1] - bounds[rank], bounds[-1] - bounds[rank + 1])
 
 
 class ModelGradients:
     """
-    Manages the sharded gradients of one DDP model. It is a listener of the model's `BucketHook`.
+    Manages one DDP model's gradients for sharded optimizers. After a reduce-scatter, it protects each `.grad` from
+    uses that need other ranks' shards, and keeps gradient accumulation correct.
 
-    Optimizers say through `request` where each gradient is to be cut. The hook calls `before_sending` for each bucket.
+    Optimizers say through `request` how each gradient is to be divided. This package's DDP communication hook calls
+    `before_sending` for each bucket.
+
+    Args:
+        handle: This package's record of the prepared model, which holds the hook and the process group.
 
     Attributes:
-        states: The `ShardedState` of each sharded optimizer of this model.
+        states: The `ShardedState` (the keeper of `optimizer.state`) of each sharded optimizer of this model.
         are_averaged: Whether the sharded gradients have been reduce-scattered, and no backward pass has added to them
             since. The value is the same on every rank.
     """
@@ -96,10 +105,11 @@ class ModelGradients:
 
     def sharded(self, spec: ParameterSpec) -> ShardedGradient | None:
         """
-        Returns the parameter's `.grad` if that is sharded, and `None` if it is missing or whole.
+        Returns the `.grad` of the parameter that `spec` describes, if only this rank's shard of it is valid. Returns
+        `None` if the gradient is missing or whole, and raises if it is another parameter's sharded gradient.
 
         When DDP rebuilds its buckets, it may replace `.grad` with a plain view of a new bucket. This method then wraps
-        that view in a `ShardedGradient` again.
+        that view again in `ShardedGradient`, the tensor subclass that refuses unsafe operators.
         """
         if (gradient := spec.parameter.grad) is None:
             return None
@@ -113,7 +123,10 @@ class ModelGradients:
         return gradient
 
     def require_averaged(self, specs: Iterable[ParameterSpec]) -> None:
-        """Raises if a backward pass has added to the sharded gradient of any of `specs` since its reduce-scatter."""
+        """
+        Raises if a backward pass has added to a sharded gradient since that gradient's last reduce-scatter. Each of
+        `specs` describes one parameter to check.
+        """
         if any(gradient.contents.state != "averaged" for gradient in map(self.sharded, specs) if gradient is not None):
             raise RuntimeError(
                 "A backward pass that DDP did not synchronise has added to sharded gradients, so the optimizer cannot "
@@ -121,7 +134,14 @@ class ModelGradients:
             )
 
     def _before_accumulating(self, spec: ParameterSpec, new_gradients: tuple) -> None:
-        """Takes step 2 of the module's docstring. Autograd calls it just before adding to the parameter's `.grad`."""
+        """
+        Makes a reduce-scattered gradient ready for gradient accumulation. Autograd calls it just before adding to the
+        `.grad` of the parameter that `spec` describes. `new_gradients` is not used.
+
+        If `.grad` holds this rank's shard of an average, the shard is multiplied by the world size and the rest is
+        zeroed. The next average over the ranks then includes the old one. The method raises if a gradient that is to
+        be sharded is a view of a buffer of the script's own.
+        """
         self.are_averaged = False
         if not self._earlier and spec.parameter.grad is None:
             return
@@ -136,9 +156,12 @@ class ModelGradients:
 
     def _prepare_to_average(self, spec: ParameterSpec, values: Tensor, placement: Placement) -> None:
         """
-        Multiplies this rank's shard of `values` by the world size and zeroes the rest, in place.
+        Multiplies this rank's shard of `values` by the world size and zeroes the rest, in place, so that averaging
+        over the ranks gives back every rank's shard.
 
-        Under a lossy hook it first saves a copy of the shard, which `before_sending` keeps out of the compression.
+        `values` is the reduce-scattered gradient of the parameter that `spec` describes, and `placement` says where
+        the shards lie. If the communication hook is lossy, a copy of the shard is saved first, so that those values
+        can bypass the next compression.
         """
         flat, rank = flatten(values, placement.order), self.transport.rank
         if self.hook.is_lossy:
@@ -150,10 +173,13 @@ class ModelGradients:
 
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
         """
-        Prepares a bucket's sharded gradients for the reduce-scatter. The hook calls it during the backward pass.
+        Prepares the gradients in a DDP bucket for the reduce-scatter, so that averages left by an earlier backward
+        pass are carried over correctly. The communication hook calls it for each bucket. `sync` is the record of this
+        backward pass's gradient exchange.
 
-        It raises in situations that sharding cannot handle, such as torch's `Join`. For the last bucket, it schedules
-        `_guard` to run when the backward pass ends.
+        The method raises in situations that sharding cannot handle, such as sharded gradients under torch's `Join`. If
+        the model has sharded gradients, the last bucket also schedules them to be wrapped, when the backward pass
+        ends, in a tensor subclass that refuses unsafe operators.
         """
         if bucket.is_first and self._watches:
             refuse_capture(self.handle.device, "A backward pass under `shard_gradients`")
@@ -181,7 +207,8 @@ class ModelGradients:
     @torch.no_grad()
     def _guard(self) -> None:
         """
-        Wraps each gradient that was just reduce-scattered in a `ShardedGradient`, with NaN outside this rank's shard.
+        Fills each gradient that was just reduce-scattered with NaN outside this rank's shard, and wraps it in
+        `ShardedGradient`, a tensor subclass that raises on uses that need the other shards.
 
         It runs at the end of the backward pass, after DDP has written the results to `.grad`.
         """
@@ -222,9 +249,11 @@ class ModelGradients:
 
 def gradients_of(parameters: Iterable[Tensor]) -> dict[ModelGradients, list[Tensor]]:
     """
-    Groups `parameters` by their DDP model, and returns a dictionary from each model's `ModelGradients` to its group.
+    Groups `parameters` by their prepared DDP model. Returns a dictionary from each model's `ModelGradients` (the
+    manager of its sharded gradients) to the parameters of that model.
 
-    A model's `ModelGradients` is created on first use. Models that do not run our `BucketHook` are left out.
+    A `ModelGradients` is created on first use. Parameters of models that do not run this package's DDP communication
+    hook are left out.
     """
     found = {}
     for handle, own in process_registry().owners(parameters).items():

@@ -1,4 +1,7 @@
-"""Defines `Guard`, the base class of the tensors that hold only this rank's shard, and helpers for its subclasses."""
+"""
+Defines `Guard`, the base class of tensors that hold only this rank's shard of a gradient or of optimizer state, and
+that raise on any use that needs the other shards. The file also has helpers for its subclasses.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import ClassVar, Self
@@ -11,10 +14,14 @@ from .optim_internals import Operator, alias_as, without_dispatch
 
 class Guard(Tensor):
     """
-    A tensor that holds valid values for only this rank's shard, and raises on any use that needs the other shards.
+    The base class of the tensors that a script finds in `.grad` and in `optimizer.state` when these are sharded across
+    ranks. Such a tensor holds valid values for only this rank's shard (its slice of the elements).
 
-    Without it, a script that takes the norm of a sharded gradient, for example, would silently get a wrong number.
-    Every ATen operator is passed to `_run`, where a subclass allows or refuses it.
+    The class stops a script from silently getting a wrong number, as it would from the norm of a sharded gradient. It
+    intercepts ATen operators through `__torch_dispatch__`, and passes them to the method `_run`. A subclass implements
+    `_run` to say which operators are safe on a shard, and the others raise `RuntimeError`. Methods that read the
+    memory without an operator, such as `numpy` and pickling, raise too. That ends if the subclass sets `is_whole`,
+    which says that all values have been overwritten and are valid again.
     """
 
     # The text that ends each of the subclass's error messages. It gives the cause and a way out.
@@ -26,16 +33,27 @@ class Guard(Tensor):
 
     @classmethod
     def refusal(cls, use: str) -> RuntimeError:
-        """Returns the error to raise for a forbidden use. `use` names that use, and begins the message."""
+        """
+        Returns, and does not raise, the `RuntimeError` for a forbidden use of a sharded tensor. `use` names that use,
+        such as "Pickling". The message says that the use would give a wrong result, and then gives the cause and a way
+        out.
+        """
         return RuntimeError(f"{use} would give a wrong result: {cls.explanation}")
 
     @classmethod
     def _run(cls, operator: Operator, args: tuple, kwargs: dict) -> object:
-        """Runs an ATen operator on guarded arguments and returns its result, or returns `NotImplemented` to refuse."""
+        """
+        Runs an ATen operator whose arguments include this tensor subclass, and returns the result. Subclasses
+        implement this method, and return `NotImplemented` to refuse an operator that would be wrong on one rank's
+        shard.
+        """
         raise NotImplementedError
 
     def _assign(self, data: Tensor) -> None:
-        """Carries out `self.data = data`. No operator reports that assignment, so subclasses override this method."""
+        """
+        Carries out `self.data = data`. `__torch_dispatch__` never sees that assignment, so subclasses override this
+        method to update their record of what the tensor holds.
+        """
         Tensor.data.__set__(self, data)  # type: ignore[attr-defined]
 
     @classmethod
@@ -73,7 +91,10 @@ class Guard(Tensor):
 
 
 def without_guard(tensor: Tensor) -> Tensor:
-    """Returns an ordinary tensor that shares the memory of `tensor`, and on which every operator is allowed."""
+    """
+    Returns an ordinary tensor that shares the memory of `tensor`, if `tensor` is a `Guard` (the tensor subclass that
+    refuses unsafe operators on sharded values). Any other tensor is returned as it is.
+    """
     return alias_as(Tensor, tensor) if isinstance(tensor, Guard) else tensor
 
 
@@ -87,7 +108,10 @@ def tensors_in(*values: object) -> Iterator[Tensor]:
 
 
 def sharded_in(*values: object) -> list:
-    """Returns the guarded tensors among `values` that are valid only in this rank's shard. It searches lists too."""
+    """
+    Returns the tensors among `values`, also in nested lists and tuples, that hold valid values for only this rank's
+    shard. These are the instances of the tensor subclass `Guard` that have not been overwritten in full.
+    """
     return [tensor for tensor in tensors_in(*values) if isinstance(tensor, Guard) and not tensor.is_whole]
 
 

@@ -29,9 +29,13 @@ _ALLOWED = {"averaged": _LINEAR | _CLAMPS, "accumulated": _LINEAR}
 @dataclass
 class GradientContents:
     """
-    Says what a sharded gradient's memory holds at present. All aliases of the gradient share one such object.
+    Says which values are valid at present in a gradient that DDP has reduce-scattered, so that each rank got the
+    average of only its shard. All tensors that alias the gradient share one such object.
 
     Args:
+        parameter: The parameter that the gradient belongs to.
+        placement: Says which elements form each rank's shard.
+        transport: Runs collectives among the ranks that share the gradient.
         state: "averaged" after the reduce-scatter, when this rank's shard holds the average. "accumulated" once
             another backward pass has added to the gradient, when no value is valid until the next reduce-scatter.
             "whole" once the gradient has been overwritten, as by `zero_()`, when all values are valid.
@@ -50,7 +54,8 @@ class ShardedGradient(Guard):
     A gradient after a reduce-scatter. It has the parameter's shape, but only this rank's shard holds the average.
 
     A script may scale, clamp or zero the entire tensor, unscale it with `GradScaler`, and run further backward passes.
-    Any other use of its values raises.
+    Any other use of its values raises. Once a further backward pass has added to the gradient, clamping and unscaling
+    raise too, until the next reduce-scatter. After `zero_()` or `fill_()`, every use is allowed.
     """
 
     explanation = (
@@ -68,7 +73,10 @@ class ShardedGradient(Guard):
 
     @classmethod
     def of(cls, tensor: Tensor, contents: GradientContents) -> "ShardedGradient":
-        """Returns a `ShardedGradient` that shares the memory of `tensor`."""
+        """
+        Returns a `ShardedGradient` (a tensor subclass that refuses uses that need other ranks' shards) on the memory
+        of `tensor`. `contents` says which of the values are valid, and is kept by reference.
+        """
         guarded = alias_as(cls, tensor)
         guarded.contents = contents
         return guarded
@@ -125,10 +133,12 @@ class ShardedGradient(Guard):
 
 def _is_allowed(kind: str, target: object, *operands: object) -> bool:
     """
-    Returns whether the operator `kind`, such as "mul", gives a valid result on `target` and `operands`.
+    Returns whether the operator named `kind`, such as "mul", is safe on `target` (its first argument) and `operands`
+    (the rest), when some may be gradients that are valid only in this rank's shard.
 
-    On a sharded gradient, the operator must be in `_ALLOWED` for the gradient's state, and every other operand must be
-    a single number. On any other target, no operand may be sharded.
+    If `target` is such a gradient, it may be multiplied, divided, zeroed or filled. It may also be clamped, unless a
+    backward pass has added to it since its reduce-scatter. Each operand must then be a single number. If `target` is
+    anything else, no argument may be sharded.
     """
     if not isinstance(target, ShardedGradient) or target.is_whole:
         return not sharded_in(target, operands)
@@ -137,7 +147,8 @@ def _is_allowed(kind: str, target: object, *operands: object) -> bool:
 
 def _unscale(operator: Operator, gradients: list, found_inf: Tensor, inverse_scale: Tensor) -> None:
     """
-    Runs `GradScaler`'s operator, which unscales gradients and looks for infs and NaNs, on this rank's shards.
+    Runs `operator`, which is `GradScaler`'s operator that unscales gradients in place and sets `found_inf` on an inf
+    or NaN. Of each sharded gradient in `gradients`, only this rank's shard is passed to the operator.
 
     `found_inf` is then all-reduced, so that all ranks skip the step if any shard has overflowed. This blocks.
     """

@@ -22,7 +22,8 @@ _FILLS = {"empty_like", "full_like", "ones_like", "zeros_like"}
 @dataclass
 class EditHistory:
     """
-    Tracks the script's edits to one shard of optimizer state. The pair `(origin, edits)` is the shard's revision.
+    Tracks the training script's edits to this rank's shard of one tensor of optimizer state, such as Adam's `exp_avg`.
+    The pair `(origin, edits)` identifies a version of the values, and is called the shard's revision.
 
     Revisions exist because one rank may call `state_dict()` alone. That rank asks its peers for their shards, and a
     background thread of each peer answers, wherever the peer's script has got to. Suppose that the script runs
@@ -56,9 +57,14 @@ class EditHistory:
 
     def restart(self, origin: str, before_change: Callable[[], None]) -> None:
         """
-        Resets the history after an optimizer step has updated the shard in place.
+        Clears the record of the script's edits to a shard of optimizer state, after an optimizer step has updated the
+        shard in place. The object is reused, because making a new one for every shard in every step would be slow.
 
-        The object is reused, because making a new one for every shard in every step would be slow.
+        Args:
+            origin: A label for the values that the step left: a count of steps and loads, and the tensor's name, as in
+                "7/exp_avg".
+            before_change: The function to call before the script changes those values. It keeps a copy for other ranks
+                that are saving a checkpoint.
         """
         self.origin, self.before_change = origin, before_change
         self.edits, self.counter, self.edited_at = 0, count(1), None
@@ -83,7 +89,10 @@ class StateShard(Guard):
 
     @classmethod
     def of(cls, tensor: Tensor, history: EditHistory) -> "StateShard":
-        """Returns a `StateShard` that shares the memory of `tensor`."""
+        """
+        Returns a `StateShard` (a tensor subclass that allows only elementwise operators on a shard of optimizer state)
+        on the memory of `tensor`. The script's edits to the result are recorded in `history`.
+        """
         guarded = alias_as(cls, tensor)
         guarded.history, guarded.plain = history, without_guard(tensor)
         return guarded
@@ -121,7 +130,9 @@ class StateShard(Guard):
 @cache
 def _is_elementwise(name: str) -> bool:
     """
-    Returns whether the ATen operator `name`, or the one whose in-place or `_foreach_` form it is, is elementwise.
+    Returns whether the ATen operator `name` is elementwise. In-place and `_foreach_` forms, such as "mul_" and
+    "_foreach_mul", get the same answer as the plain operator. Copies and fills, such as "clone" and "zeros_like",
+    count.
     """
     name = name.removeprefix("_foreach_").removesuffix("_")
     packet = getattr(torch.ops.aten, name, None)
@@ -132,7 +143,8 @@ def _is_elementwise(name: str) -> bool:
 
 def _can_run_on_shards(call: tuple, writes: bool) -> bool:
     """
-    Returns whether an elementwise operator with the arguments `call` can run on this rank's shards alone.
+    Returns whether an elementwise operator with the positional arguments `call` can run on this rank's shards of
+    optimizer state alone. The answer is yes if no argument is such a shard.
 
     All shards must belong to one parameter, and all other tensors must broadcast to that parameter's shape. If the
     operator is in place (`writes`), its target must be a shard.
@@ -150,10 +162,15 @@ def _can_run_on_shards(call: tuple, writes: bool) -> bool:
 
 def _apply(function: Callable[[list], Tensor], call: tuple, writes: bool, copies: bool) -> Tensor:
     """
-    Runs `function` on this rank's shards of the arguments in `call`, and records the edit in the result's history.
+    Runs `function`, an elementwise operator that takes its arguments as one list, on this rank's shard of the
+    arguments in `call`. If no argument is a shard of optimizer state, the arguments are passed unchanged.
+
+    Otherwise, ordinary tensors are first broadcast to the parameter's shape and cut to this rank's shard, and the
+    result is a `StateShard`. The result's edit number is advanced, so that a save can check that all ranks have made
+    the same edits.
 
     Args:
-        writes: Whether the operator changes its first argument in place.
+        writes: Whether the operator changes its first argument in place. That argument is then returned.
         copies: Whether the operator is `clone` or `to`. A copy that keeps the dtype does not count as an edit.
     """
     if not (shards := sharded_in(call)):

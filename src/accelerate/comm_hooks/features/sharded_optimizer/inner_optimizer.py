@@ -37,16 +37,28 @@ class InnerOptimizer:
         self._take_back()
 
     def _own_attributes(self, holder: Optimizer | None) -> dict[str, object]:
-        """Returns the instance attributes of `holder` that are to be copied between the two optimizers."""
+        """
+        Returns, by name, the instance attributes of `holder` that are kept in step between the script's sharded
+        optimizer and the internal optimizer that does its arithmetic. `holder` is either of the two. `state`,
+        `param_groups` and the other attributes that the script's optimizer had when it was sharded are left out,
+        unless the optimizer's class declares them as data that torch's `Optimizer` lacks.
+        """
         return {name: value for name, value in vars(holder).items() if name not in self._reserved}
 
     def _take_back(self) -> None:
-        """Empties the inner optimizer, and copies its attributes back to the script's optimizer."""
+        """
+        Clears the `param_groups` and `state` of the internal optimizer that does a sharded optimizer's arithmetic.
+        Extra attributes that the internal optimizer has set, such as a counter, are copied to the script's optimizer.
+        """
         self._inner.param_groups, self._inner.state = [], defaultdict(dict)
         vars(self._optimizer()).update(self._own_attributes(self._inner))
 
     def _lend(self, inner: Optimizer, groups: list[dict], state: Mapping[Tensor, ParameterState]) -> Optimizer:
-        """Gives `groups`, `state` and the attributes of the script's optimizer to `inner`, and returns `inner`."""
+        """
+        Sets `groups` and `state` as the `param_groups` and `state` of `inner`, an internal optimizer that works on
+        behalf of the script's sharded one, and returns `inner`. Extra attributes of the script's optimizer are copied
+        too, except callables that `inner` does not have.
+        """
         inner.param_groups, inner.state = groups, defaultdict(dict, state)
         attributes = self._own_attributes(self._optimizer())
         known = (name for name in attributes if name in vars(inner) or not callable(attributes[name]))
@@ -55,7 +67,10 @@ class InnerOptimizer:
 
     @contextmanager
     def holding(self, groups: list[dict], state: Mapping[Tensor, ParameterState]) -> Iterator[Optimizer]:
-        """Yields the inner optimizer with `groups` as its `param_groups` and `state` as its state, then empties it."""
+        """
+        Returns a context manager that yields the internal torch optimizer that does a sharded optimizer's arithmetic,
+        with `groups` as its `param_groups` and `state` as its `state`. Both are taken away again on exit.
+        """
         try:
             yield self._lend(self._inner, groups, state)
         finally:
@@ -63,9 +78,10 @@ class InnerOptimizer:
 
     def copy_holding(self, groups: list[dict], state: Mapping[Tensor, ParameterState]) -> Optimizer:
         """
-        Returns a new copy of the inner optimizer that has `groups` and `state`.
+        Returns a shallow copy of the internal torch optimizer that does a sharded optimizer's arithmetic, with
+        `groups` as its `param_groups` and `state` as its `state`.
 
-        Unlike with `holding`, one thread may go on using the copy while another thread steps the optimizer.
+        One thread may build a state dict from the copy while another thread steps the original.
         """
         copy = bare_copy(self._inner)
         share_state_dict_hooks(self._inner, copy)

@@ -28,7 +28,10 @@ _TensorClass = TypeVar("_TensorClass", bound=Tensor)
 
 
 def check_torch_for_sharding() -> None:
-    """Raises if the installed torch lacks a private name that this file or `runtime/torch_internals.py` uses."""
+    """
+    Raises a clear error if the installed torch lacks one of the private names that optimizer sharding relies on, or
+    one of those that the rest of this package relies on.
+    """
     read = attrgetter(
         "_C._DisableTorchDispatch",
         "nn.parallel.DistributedDataParallel._pre_forward",
@@ -72,7 +75,8 @@ def is_before_ddp_forward() -> bool:
 
 def take_over_zero(zero: Optimizer) -> tuple[type[Optimizer], dict, dict, bool]:
     """
-    Removes the local optimizer from a `ZeroRedundancyOptimizer`, and returns what is needed to build a replacement.
+    Removes the local optimizer (`zero.optim`) from the `ZeroRedundancyOptimizer` `zero`, and returns what is needed to
+    build a replacement.
 
     The result is the optimizer class that the user named, the keyword arguments for that class, this rank's optimizer
     state, and the value of `overlap_with_ddp`.
@@ -107,16 +111,21 @@ def bare_copy(optimizer: Optimizer) -> Optimizer:
 
 def bare_step(optimizer: Optimizer) -> None:
     """
-    Runs the `step` of the optimizer's class, without step hooks and without the profiler's span.
+    Runs the `step` of the optimizer's class, without step hooks and without the range that torch records for the
+    profiler around a step.
 
-    The hooks and the span belong to the script's one call of `step()`, during which this function may run many times.
+    The hooks and the range belong to the script's one call of `step()` on a sharded optimizer. During that call this
+    function may run many times, on a few parameters each time.
     """
     step = type(optimizer).step
     (vars(step)["__wrapped__"] if getattr(step, "hooked", False) else step)(optimizer)
 
 
 def has_replaced_step(optimizer: Optimizer) -> bool:
-    """Returns whether something other than a learning rate scheduler has set `optimizer.step` to a plain function."""
+    """
+    Returns whether something other than a learning rate scheduler has replaced `step` on the `optimizer` instance. A
+    bound method does not count as a replacement.
+    """
     step = vars(optimizer).get("step")
     return not (step is None or inspect.ismethod(step) or hasattr(step, "_wrapped_by_lr_sched"))
 

@@ -36,7 +36,8 @@ from .stepping import Stepper
 
 class OptimizerSharding:
     """
-    Shards one optimizer in place, by replacing methods on the instance. All ranks must construct it together.
+    Shards one optimizer's state across ranks (ZeRO), by replacing methods such as `step` and `state_dict` on the
+    optimizer instance. All ranks must construct this object together.
 
     The optimizer keeps this object alive through those methods. This object refers to the optimizer only weakly, so
     dropping the optimizer frees its state.
@@ -44,7 +45,7 @@ class OptimizerSharding:
     Args:
         optimizer: The optimizer that the script holds.
         inner: A real torch optimizer of the user's class and settings, which does the arithmetic.
-        assignment: Records which rank owns which shard. `connect` fills it in.
+        assignment: Records which rank updates which part of each parameter. The method `connect` fills it in.
     """
 
     def __init__(self, optimizer: Optimizer, inner: Optimizer, assignment: Assignment, device: torch.device) -> None:
@@ -85,7 +86,9 @@ class OptimizerSharding:
 
     def _forward(self, method: str, *arguments: object, **keywords: object) -> None:
         """
-        Calls `method` of the user's optimizer class on the script's parameter groups. It must not need any state.
+        Calls the method named `method`, such as "zero_grad", on the internal torch optimizer that does a sharded
+        optimizer's arithmetic. For the call, that optimizer has the script's parameter groups and an empty `state`, so
+        the method must not need any optimizer state.
         """
         optimizer = self._optimizer()
         with self._inner.holding(optimizer.param_groups, {}) as inner:
@@ -93,10 +96,11 @@ class OptimizerSharding:
 
     def expect_saves(self, count: int) -> None:
         """
-        Notes that `count` other ranks are about to ask for this rank's shards, in order to save a checkpoint.
+        Notes that `count` other ranks are about to ask for this rank's shards of the optimizer state, in order to save
+        a checkpoint.
 
-        This rank then stays to answer them even if it is exiting. The method raises if this rank's state cannot be
-        saved, as after an interrupted step.
+        If this rank exits with an error before it has answered them, it stays up to 20 seconds to do so. The method
+        raises if this rank's state cannot be saved, as after an interrupted step.
         """
         self._state.expect_saves(count)
 
@@ -106,10 +110,13 @@ class OptimizerSharding:
 
     def connect(self) -> list[Handle]:
         """
-        Shards the parameters that have become ready, and tells their DDP models which gradients each rank needs.
+        Shards the optimizer state of each parameter that can be sharded by now, and tells the DDP models which part of
+        each gradient each rank needs. A parameter normally waits until its model has been through
+        `accelerator.prepare`.
 
-        It runs when the optimizer or a model is prepared, and in the first step after a parameter group was added. All
-        ranks must call it. Returns the handles of the models that run our `BucketHook`.
+        The method runs when the optimizer or a model is prepared, and in the first step after a parameter group was
+        added. All ranks must call it. Returns the `Handle` (this package's record of a prepared model) of each of the
+        optimizer's models that runs this package's DDP communication hook.
         """
         parameters = parameters_of(self._optimizer())
         self._known_parameters = len(parameters)
@@ -123,7 +130,12 @@ class OptimizerSharding:
         return [each.handle for each in found]
 
     def _check(self, parameters: list[Tensor]) -> None:
-        """Raises if the coming step would not give the same weights as an unsharded optimizer. All ranks call it."""
+        """
+        Raises if it finds that the coming sharded step would give other weights than an unsharded optimizer would.
+
+        It looks for parameters that were resized or that share memory, and for gradients of `parameters` that DDP has
+        not averaged. The last check may run a collective, so all ranks must call this method.
+        """
         placements = self.assignment.placements
         require_unchanged(placements)
         for gradients, specs in self._gradients:
@@ -142,7 +154,8 @@ class OptimizerSharding:
         """
         Runs in place of `optimizer.step`: updates this rank's shards, and then gathers the new weights on all ranks.
 
-        All ranks must call it. Inside `joining` it is an ordinary, unsharded step that sends nothing.
+        All ranks must call it. It first runs `closure`, if given, and returns the closure's loss. Inside
+        `accelerator.join_uneven_inputs` it is an ordinary, unsharded step that sends nothing.
         """
         refuse_capture(self._device, "A sharded optimizer's step")
         with torch.enable_grad():
@@ -169,7 +182,8 @@ class OptimizerSharding:
     @contextmanager
     def joining(self) -> Iterator[None]:
         """
-        Unshards the optimizer for the duration of a `join_uneven_inputs` block. All ranks must enter the block.
+        Returns a context manager that unshards the optimizer for the duration of an `accelerator.join_uneven_inputs`
+        block. All ranks must enter the block. Entering raises if the optimizer asks for sharded gradients too.
 
         Inside the block every rank holds the whole state, so the ranks may take different numbers of steps. At the
         end, all ranks adopt the state and learning rates of the rank that took the most steps, as DDP does with the

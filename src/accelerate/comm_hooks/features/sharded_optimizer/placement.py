@@ -17,7 +17,8 @@ _GRANULE = 256
 @dataclass(frozen=True)
 class Placement:
     """
-    Says how one parameter is divided among the ranks. It is either cut into shards, or owned whole by one rank.
+    Says how a sharded optimizer divides one parameter among the ranks. The parameter is either cut into shards, one
+    for each rank to update, or owned whole by one rank.
 
     Args:
         order: The parameter's dimensions in memory order, outermost first. The parameter is flattened in this order.
@@ -35,7 +36,9 @@ class Placement:
 
     def shard_of(self, tensor: Tensor, rank: int) -> Tensor:
         """
-        Returns `rank`'s flat shard of `tensor`, which has the parameter's shape. It is a view if the strides allow.
+        Returns `rank`'s shard of `tensor`, which has the shape of the parameter that this object divides. The shard is
+        a slice of the flattened tensor, and is a view if the strides allow. The parameter must be one that is cut into
+        shards, and not owned whole by one rank.
         """
         values = tensor.detach() if tensor.requires_grad else tensor
         return flatten(values, self.order)[self.bounds[rank] : self.bounds[rank + 1]]
@@ -47,7 +50,8 @@ class Placement:
 
 def assign(parameter: Tensor, loads: list[int], is_elementwise: bool, bounds: tuple[int, ...] | None) -> Placement:
     """
-    Returns the `Placement` of `parameter`, and adds each rank's share of the parameter to `loads`.
+    Decides how a sharded optimizer divides `parameter` among the ranks, and returns that as a `Placement`. Each rank's
+    number of elements is added to `loads`.
 
     The parameter is cut into nearly equal shards, and the remainder goes to the ranks that own least so far. It goes
     whole to the rank that owns least if the optimizer is not elementwise, if it has at most one element, or if its
@@ -56,7 +60,8 @@ def assign(parameter: Tensor, loads: list[int], is_elementwise: bool, bounds: tu
     Args:
         loads: How many values each rank owns so far. The list is updated in place.
         is_elementwise: Whether the optimizer updates each element independently of the others.
-        bounds: Where another optimizer has already cut this parameter, if any has. The same cuts are then used.
+        bounds: The edges of the shards, if another optimizer has already cut this parameter. Rank `r` then gets the
+            elements `bounds[r]:bounds[r + 1]`.
     """
     size, order = parameter.numel(), memory_order(parameter)
     by_load = sorted(range(len(loads)), key=loads.__getitem__)

@@ -33,7 +33,8 @@ def is_sharded(accelerator: "Accelerator") -> bool:
 
 def shard_optimizer(accelerator: "Accelerator", optimizer: Optimizer) -> bool:
     """
-    Shards `optimizer` in place if the settings ask for that, or if it is a `ZeroRedundancyOptimizer`.
+    Shards the state of `optimizer` across the ranks, in place, if the user has turned on `shard_optimizer` or
+    `shard_gradients` and there are several processes, or if `optimizer` is a `ZeroRedundancyOptimizer`.
 
     `Accelerator` calls it on every rank when it prepares an optimizer. Returns whether the optimizer is sharded, which
     it can only be under DDP.
@@ -61,11 +62,13 @@ def connect(accelerator: "Accelerator", new: list[Optimizer] | None = None) -> N
     """
     Tells the prepared DDP models which gradients the optimizers need: a shard on each rank, or the whole gradient.
 
-    A model and its optimizer may be prepared in either order, so this runs after each of them, on every rank. An
-    unsharded optimizer always asks for whole gradients.
+    Parameters of a sharded optimizer that were waiting for their model are sharded first. A model and its optimizer
+    may be prepared in either order, so this runs after each of them, on every rank. An unsharded optimizer always asks
+    for whole gradients.
 
     Args:
-        new: The optimizers that are being prepared now. By default, every prepared optimizer is connected again.
+        new: The optimizers that are being prepared now. Other sharded optimizers are then skipped. By default, none is
+            skipped.
     """
     optimizers = prepared_optimizers(accelerator)
     for sharding in filter(None, map(_sharding_of, optimizers if new is None else new)):
@@ -86,9 +89,11 @@ def refuse_local_sgd(accelerator: "Accelerator") -> None:
 @contextmanager
 def join(accelerator: "Accelerator", joinables: Iterable[object], enable: bool, join_class: type) -> Iterator[None]:
     """
-    Enters torch's `Join` for `join_uneven_inputs`, with every sharded optimizer unsharded until the block ends.
+    Returns a context manager that enters torch's `Join` for `accelerator.join_uneven_inputs`. If `enable` is true,
+    every sharded optimizer holds its whole state on all ranks until the block ends.
 
-    Sharded optimizers are removed from `joinables`, because inside the block they run no collectives.
+    Sharded optimizers are removed from `joinables`, because inside the block they run no collectives. `join_class` is
+    torch's `Join` class.
     """
     joinables = [item for item in joinables if _sharding_of(getattr(item, "optimizer", item)) is None]
     with ExitStack() as stack:

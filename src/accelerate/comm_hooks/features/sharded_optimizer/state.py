@@ -3,9 +3,9 @@ Keeps a sharded optimizer's state between steps, and saves and loads that state 
 
 One rank may call `state_dict()` alone, so a save cannot use a collective. It goes like this instead:
 
-1. The saving rank lists the shards that it needs, each with a revision if the script has edited the shard.
-   `EditHistory` explains why revisions are needed.
-2. The `StateServer` thread of every rank answers with CPU copies of that rank's shards.
+1. The saving rank lists the shards that it needs, each with a version number if the script has edited it.
+   `EditHistory` explains why these versions are needed.
+2. A background thread of every rank (`StateServer`) answers with CPU copies of that rank's shards.
 3. The saving rank merges the shards into whole tensors.
 4. A temporary, ordinary optimizer that holds these tensors builds the state dict.
 
@@ -32,7 +32,10 @@ from .state_format import PER_ELEMENT, ParameterState, cut, cut_tensor, merge_in
 
 
 class _HeldElsewhere(dict):
-    """The empty entry in `optimizer.state` of a parameter that another rank owns. Indexing it raises a clear error."""
+    """
+    The empty entry in a sharded `optimizer.state` for a parameter whose state another rank holds. Looking up a missing
+    name, such as `["exp_avg"]`, raises an error that explains this, in place of a `KeyError`.
+    """
 
     def __missing__(self, name: str) -> object:
         raise RuntimeError(
@@ -43,10 +46,13 @@ class _HeldElsewhere(dict):
 
 class ShardedState:
     """
-    Keeps this rank's shards in `optimizer.state`, and sends them to any rank that asks for them in order to save.
+    Keeps this rank's shards of a sharded optimizer's state in `optimizer.state`, and sends them to any rank that asks
+    for them in order to save. It also saves and loads that state in an unsharded optimizer's format.
 
     Args:
-        placements: The dictionary `Assignment.placements` itself, which grows as more parameters are sharded.
+        inner: Wraps the ordinary torch optimizer whose `state_dict` and `load_state_dict` do the work.
+        placements: Says how each parameter is divided among the ranks. The caller adds to this mapping as more
+            parameters are sharded.
         server: Answers other ranks' requests on a background thread, and makes this rank's requests.
     """
 
@@ -76,7 +82,9 @@ class ShardedState:
 
     def _own_shards(self, optimizer: Optimizer) -> Iterator[tuple[ParameterState, str, Tensor, Tensor]]:
         """
-        Yields each state tensor that is a shard, or that the script has assigned whole and that has yet to be cut.
+        Yields each per-element tensor in `optimizer.state`, such as `exp_avg`, of the parameters that are cut into
+        shards. The tensor is this rank's shard, or a whole tensor that the script has assigned and that has yet to be
+        cut. Nothing is yielded inside `join_uneven_inputs`, where the state is whole.
 
         Each item is the parameter's state dictionary, the tensor's name in that dictionary, the tensor, and the
         parameter.
@@ -90,10 +98,13 @@ class ShardedState:
     @contextmanager
     def updating(self, optimizer: Optimizer) -> Iterator[None]:
         """
-        Opens a block in which all ranks change the state together, as an optimizer step does.
+        Returns a context manager in which all ranks change a sharded `optimizer.state` together, as a step does.
 
-        On entry it waits for all ranks, and replaces each `StateShard` with an ordinary tensor, which the real
-        optimizer can work on. On exit it wraps the shards again, and offers the new state to ranks that save.
+        On entry it waits for all ranks. It then replaces each `StateShard` (the tensor subclass that restricts the
+        script's use of a shard) with an ordinary tensor, which a torch optimizer can work on. On exit it wraps the
+        shards again and, unless the block raised, lets other ranks fetch the new state for a checkpoint. Entering
+        raises if the script has edited a tensor from `state_dict()` in place, or has put an invalid tensor into
+        `optimizer.state`.
         """
         handed_out, self._handed_out = self._handed_out, []
         if any(version_of(alias) != version for alias, version in handed_out):
@@ -125,9 +136,10 @@ class ShardedState:
 
     def _guard(self, optimizer: Optimizer, guards: Mapping[int, StateShard]) -> dict[Tensor, ParameterState]:
         """
-        Wraps each shard in `optimizer.state` in a `StateShard` with no edits, after a step or a load.
+        Wraps each of this rank's shards in `optimizer.state` in a `StateShard`, after a step or a load. That tensor
+        subclass refuses unsafe operators and counts the script's edits, starting from none.
 
-        Returns the unwrapped shards by parameter and name, for `_publish` to serve.
+        Returns the unwrapped shards as `{parameter: {name: shard}}`, to be sent to ranks that save a checkpoint.
 
         Args:
             guards: The wrappers from before the step, by the `id` of the ordinary tensor in each. They are reused.
@@ -149,20 +161,24 @@ class ShardedState:
 
     def _publish(self, optimizer: Optimizer, served: dict[Tensor, ParameterState]) -> None:
         """
-        Gives the server the function that answers requests for this rank's state, until the next step.
+        Installs the function with which a background thread answers other ranks' requests for this rank's optimizer
+        state. Those ranks are saving a checkpoint. The function stays in use until the next step.
 
         Args:
-            served: This rank's shards as the step left them. They are sent when a request names no revision.
+            served: This rank's shards as the step left them, by parameter and name. They are sent if the requesting
+                rank's script has not edited its own shard since the step.
         """
         reference, parameters, replaced = weakref.ref(optimizer), parameters_of(optimizer), self._replaced
         latest = self._latest
 
         def answer(wanted: list) -> dict[int, ParameterState]:
             """
-            Returns CPU copies of the requested state, by parameter index. The server's thread calls it for peers.
+            Returns CPU copies of the optimizer state that a saving rank has requested from this rank, as `{parameter
+            index: {name: value}}`. A background thread calls it for other ranks' requests.
 
-            Each item of `wanted` is a parameter's index, and a dictionary from the names of shards to their revisions.
-            An empty dictionary asks for all the state that this rank holds for the parameter.
+            Each item of `wanted` is a parameter's index, and a dictionary from names such as "exp_avg" to the version
+            wanted. A version is `None` for the values that the last step left, or a pair that identifies the script's
+            later edits. An empty dictionary asks for all the state that this rank holds for the parameter.
             """
             state, found = getattr(reference(), "state", latest[0]), {}
             for index, revisions in wanted:
@@ -180,7 +196,8 @@ class ShardedState:
 
     def expect_saves(self, count: int) -> None:
         """
-        Notes that `count` other ranks are about to save, and raises if this rank's state cannot be saved.
+        Notes that `count` other ranks are about to fetch this rank's shards of the optimizer state for a checkpoint,
+        so that this rank waits longer for them if it exits. Raises if this rank's state cannot be saved.
 
         Between a load and the next step no request is expected, because every rank still has the loaded state.
         """
@@ -188,7 +205,8 @@ class ShardedState:
 
     def keep_own_shards(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         """
-        Replaces the whole state of the newly sharded `parameters` with this rank's shards. All ranks must call it.
+        Replaces the full-size entries in `optimizer.state` of `parameters`, which have just been divided among the
+        ranks, with this rank's shards of those entries. All ranks must call it.
 
         It also moves all state to the right device, by loading the state through the optimizer's `load_state_dict`.
         """
@@ -203,7 +221,10 @@ class ShardedState:
                 optimizer.state = inner.state
 
     def _collect(self, optimizer: Optimizer) -> dict[Tensor, ParameterState]:
-        """Returns the whole state of every parameter, on the CPU. It blocks while other ranks send their shards."""
+        """
+        Returns the unsharded optimizer state, on the CPU, of every parameter that has any. One rank may call it alone.
+        If shards are needed from other ranks, it blocks until their background threads have sent them.
+        """
         _require_valid_tensors(self._own_shards(optimizer))
         parameters, placements = parameters_of(optimizer), self._active_placements
         whole, wanted, loaded = {}, [], self._loaded
@@ -235,8 +256,8 @@ class ShardedState:
         """
         Returns what `method`, which is `state_dict` or `__getstate__`, would return on an unsharded optimizer.
 
-        The state's tensors are whole copies on the CPU. One rank may call this method alone, on any thread. It blocks
-        until the other ranks' background threads have sent their shards.
+        The state's tensors are whole copies on the CPU. One rank may call this method alone, on any thread. If it
+        needs other ranks' shards, it blocks until their background threads have sent them.
         """
         with self._server.reading():
             groups = [dict(group) for group in optimizer.param_groups]
@@ -254,7 +275,8 @@ class ShardedState:
         Loads the `state_dict` of an unsharded optimizer, and keeps this rank's shards of it in `optimizer.state`.
 
         Every rank must load the same state dict, but the call does not wait for other ranks. A whole copy stays on the
-        CPU until the next step.
+        CPU until the next step, so that a save can read it. Inside `join_uneven_inputs` the state is loaded unsharded,
+        and no copy is kept.
         """
         saved = [index for group in state_dict["param_groups"] for index in group["params"]]
         parameters = dict(zip(saved, parameters_of(optimizer)))
@@ -275,7 +297,11 @@ class ShardedState:
 
 
 def _require_valid_tensors(shards: Iterable[tuple[ParameterState, str, Tensor, Tensor]]) -> None:
-    """Raises if the script has put a tensor of the wrong shape, or another parameter's shard, into the state."""
+    """
+    Raises if the script has put a tensor of the wrong shape, or another parameter's shard, into a sharded
+    `optimizer.state`. Each item of `shards` is a parameter's state dictionary, a name in that dictionary, the tensor
+    of that name, and the parameter.
+    """
     for _, name, value, parameter in shards:
         if not isinstance(value, StateShard):
             require_whole(name, value, parameter)
@@ -285,10 +311,16 @@ def _require_valid_tensors(shards: Iterable[tuple[ParameterState, str, Tensor, T
 
 def _values_at_revision(shard: object, origin: str, edits: int) -> Tensor:
     """
-    Returns the values of `shard` for a saving rank, provided that the shard is at the revision `(origin, edits)`.
+    Returns `shard`, this rank's shard of a tensor of optimizer state, as an ordinary tensor for a rank that is saving.
+    The script must have made the same edits to the tensor here as on the saving rank.
 
-    If this rank's script has yet to make those edits, it raises `NotCaughtUp`, and the server tries again for a while.
-    If the script has made further edits, the requested values are gone, and it raises `RuntimeError`.
+    If this rank's script has yet to make those edits, the function raises `NotCaughtUp`, and the thread that answers
+    the request tries again for a while. If the script has made further edits, the requested values are gone, and the
+    function raises `RuntimeError`.
+
+    Args:
+        origin: Names the step or load that left the tensor, and the tensor, as in "7/exp_avg".
+        edits: The serial number of the saving rank's last edit since then, or 0.
     """
     if not isinstance(shard, StateShard) or shard.history.origin != origin or shard.history.edits < edits:
         raise NotCaughtUp("has not made the same edits to `optimizer.state`")
@@ -301,9 +333,10 @@ def _values_at_revision(shard: object, origin: str, edits: int) -> Tensor:
 
 def _keep_for_peers(served: ParameterState, name: str, shard: Tensor) -> None:
     """
-    Replaces `served[name]` with a CPU copy of `shard`, just before the script first changes or moves the shard.
+    Replaces `served[name]` with a CPU copy of `shard`, unless that entry has been replaced already.
 
-    A slower rank may still ask for the values that the last step left.
+    `served` holds one parameter's shards of optimizer state as the last step left them, which a slower rank may still
+    request for a checkpoint. The function is called just before the script changes or moves `shard`.
     """
     if served[name] is shard:
         served[name] = shard.to("cpu", copy=True)

@@ -21,12 +21,12 @@ PER_ELEMENT = frozenset(
 
 
 def to_cpu(values: Mapping[str, object]) -> ParameterState:
-    """Returns a copy of one parameter's state, with every tensor copied to the CPU."""
+    """Returns a copy of `values`, one parameter's optimizer state, with every tensor copied to the CPU."""
     return {name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value for name, value in values.items()}
 
 
 def require_whole(name: str, value: Tensor, parameter: Tensor) -> None:
-    """Raises unless `value`, the state tensor called `name`, has the shape of `parameter`."""
+    """Raises unless `value`, the tensor of optimizer state called `name`, has the shape of `parameter`."""
     if value.shape != parameter.shape:
         raise ValueError(
             f"The sharded optimizer's state `{name}` has shape {tuple(value.shape)}, but its parameter has "
@@ -35,18 +35,22 @@ def require_whole(name: str, value: Tensor, parameter: Tensor) -> None:
 
 
 def cut_tensor(name: str, value: Tensor, parameter: Tensor, placement: Placement, rank: int) -> Tensor:
-    """Returns a flat copy of `rank`'s shard of the state tensor `value`, which must have the parameter's shape."""
+    """
+    Returns a flat copy of `rank`'s shard of `value`, a tensor of optimizer state such as `exp_avg`. `placement` says
+    which elements form each rank's shard. Raises, citing `name`, unless `value` has the shape of `parameter`.
+    """
     require_whole(name, value, parameter)
     return placement.shard_of(without_guard(value).to_dense(), rank).clone()
 
 
 def cut(values: ParameterState, parameter: Tensor, placement: Placement | None, rank: int) -> ParameterState:
     """
-    Returns a copy of the part of a parameter's whole state, `values`, that `rank` keeps.
+    Returns a copy of the part of `values`, a parameter's unsharded optimizer state, that `rank` keeps. `placement`
+    says how the parameter is divided among the ranks. With `None`, the rank keeps everything.
 
     Tensors with one value for each element, such as `exp_avg`, are cut down to the rank's shard if the parameter is
-    cut. Other entries, such as `step`, are kept whole. The result is empty if only another rank holds the parameter's
-    state.
+    split into shards. Other entries, such as `step`, are kept whole. The result is empty if only another rank holds
+    the parameter's state.
     """
     if placement is not None and not placement.is_held_by(rank):
         return {}
@@ -62,10 +66,12 @@ def merge_into_whole(
     whole: ParameterState, served: ParameterState, parameter: Tensor, placement: Placement, rank: int
 ) -> None:
     """
-    Writes the state that `rank` has sent, `served`, into `whole`, the parameter's state that is being assembled.
+    Writes `served`, the part of a parameter's optimizer state that `rank` has sent, into `whole`, the unsharded state
+    that is being assembled for a checkpoint.
 
-    If the parameter is cut, each tensor in `served` is a shard, and is copied to its place in a tensor of the
-    parameter's shape. Otherwise the entries are taken as they are, and only from the parameter's owner.
+    If `placement` splits the parameter into shards, each tensor in `served` is a shard, and is copied to its place in
+    a tensor of the parameter's shape. If `placement` gives the whole parameter to one rank, the entries are taken as
+    they are from that rank, and ignored from any other.
     """
     for name, value in served.items():
         if placement.bounds and isinstance(value, Tensor):

@@ -1,4 +1,7 @@
-"""Steps this rank's shards with the real optimizer, and gathers the new weights on all ranks."""
+"""
+Runs a sharded optimizer's step: an ordinary torch optimizer updates this rank's shards of the parameters, and the
+ranks then all-gather the new weights.
+"""
 
 from collections.abc import Sequence
 from itertools import chain, compress, count
@@ -30,14 +33,16 @@ _CPU_CHUNK_BYTES = 2**22
 
 class _Entry(NamedTuple):
     """
-    One parameter in an optimizer's step.
+    Holds the views through which one parameter is updated and all-gathered in a sharded optimizer's step.
 
     Args:
         group: The index of the parameter's group in `optimizer.param_groups`.
-        shard: This rank's part of the parameter, if the parameter is cut.
-        sharded: The parameter's values in the order of its placement. It is `None` if the parameter is broadcast whole
-            or has no placement.
-        is_rounded: Whether the parameter's update is gathered in few bits.
+        placement: How the parameter is divided among the ranks, or `None` if every rank updates all of it and nothing
+            is sent.
+        shard: This rank's flat slice of the parameter, if the parameter is cut into one slice for each rank.
+        sharded: The whole flattened parameter with each rank's bounds, for the all-gather. It is `None` if the
+            parameter is broadcast whole or is not sent.
+        is_rounded: Whether the parameter's update is sent in 8 or 4 bits, in place of its exact new values.
         is_copy: Whether `sharded` is a copy, because the parameter's memory layout has changed since `prepare`.
     """
 
@@ -52,12 +57,15 @@ class _Entry(NamedTuple):
 
 class _Chunk(NamedTuple):
     """
-    Parameters that are stepped together, and whose new weights are then sent while the next chunk is stepped.
+    A batch of parameters that a sharded optimizer steps together. Their new weights are then sent while the next batch
+    is stepped.
 
     Args:
-        exact: The vectors that are gathered exactly, in lists of one dtype.
-        rounded: Likewise, the vectors whose updates are gathered in few bits.
-        broadcasts: Each parameter that one rank steps whole and sends, with that rank.
+        entries: One record for each parameter, with its views.
+        exact: The flattened parameters whose new values are all-gathered exactly. Each inner list has one dtype, and
+            is sent together.
+        rounded: Likewise, those whose updates are all-gathered in 8 or 4 bits.
+        broadcasts: Each parameter that one rank steps whole and broadcasts, with that rank.
     """
 
     entries: list[_Entry]
@@ -67,7 +75,11 @@ class _Chunk(NamedTuple):
 
     @classmethod
     def of(cls, entries: list[_Entry]) -> "_Chunk":
-        """Returns the chunk of `entries`, with the parameters sorted by how their new weights are sent."""
+        """
+        Returns a `_Chunk` (a batch of parameters that a sharded optimizer steps together) of the parameters in
+        `entries`. They are grouped by how their new weights are sent: all-gathered exactly, all-gathered as quantized
+        updates, or broadcast.
+        """
 
         def vectors(is_rounded: bool) -> list[list[ShardedVector]]:
             alike = [entry for entry in entries if entry.sharded and entry.is_rounded == is_rounded]
@@ -83,7 +95,10 @@ class _Chunk(NamedTuple):
 
 
 def _shard_of(gradient: Tensor, placement: Placement, rank: int) -> Tensor:
-    """Returns `rank`'s flat shard of `gradient`, whether the gradient is whole or has been reduce-scattered."""
+    """
+    Returns `rank`'s flat shard of `gradient`, whether the gradient is whole or has been reduce-scattered. `placement`
+    says which elements form each rank's shard.
+    """
     if isinstance(gradient, ShardedGradient) and gradient.contents.placement.bounds == placement.bounds:
         if not gradient.is_whole:
             return gradient.shard()
@@ -91,7 +106,10 @@ def _shard_of(gradient: Tensor, placement: Placement, rank: int) -> Tensor:
 
 
 def _copy_back(chunks: Sequence[_Chunk]) -> None:
-    """Writes the weights that have been gathered in a copy into their parameters."""
+    """
+    Writes new weights into each parameter in `chunks` (batches of parameters) that a sharded optimizer had to step and
+    all-gather in a flat copy, because the parameter's memory layout had changed.
+    """
     for parameter, _, placement, _, sharded, _, is_copy in chain(*(chunk.entries for chunk in chunks)):
         if is_copy and placement and sharded:
             parameter.copy_(unflatten(sharded.flat.view(parameter.dtype), parameter.shape, placement.order))
@@ -101,10 +119,11 @@ class Stepper:
     """
     Runs a sharded optimizer's step. All ranks must construct it together.
 
-    The parameters are split into chunks, so that arithmetic and communication overlap. For each chunk:
+    The parameters are split into chunks (batches of whole parameters), so that arithmetic and communication overlap.
+    For each chunk:
 
     1. If updates are to be quantized, this rank's shards of the weights are copied.
-    2. The real optimizer steps this rank's shards.
+    2. An ordinary torch optimizer steps this rank's shards.
     3. The all-gather of the new weights starts, and goes on while the next chunk is stepped.
     """
 
@@ -115,7 +134,9 @@ class Stepper:
 
     def round_updates(self, weights: str) -> None:
         """
-        Sets how later steps gather the weights: "exact", or as updates in "int8" or "int4". All ranks must call it.
+        Sets what a sharded optimizer's later steps all-gather. With `weights="exact"`, they send the new weights. With
+        "int8" or "int4", they send each step's change of the weights, quantized to that format. All ranks must call
+        it.
         """
         settings, self._rounding = self._assignment.settings, None
         if weights != "exact":
@@ -126,7 +147,8 @@ class Stepper:
 
     def _plan(self, optimizer: Optimizer) -> list[_Chunk]:
         """
-        Returns the trained parameters, split into the chunks in which they are stepped and gathered.
+        Returns the parameters of `optimizer` that require or have a gradient, split into chunks. A chunk is a batch of
+        parameters that is stepped together, and then all-gathered while the next one is stepped.
 
         Making a view of a shard takes the CPU longer than a GPU takes to step that shard. So the chunks and their
         views are cached for as long as the same parameters are trained and lie in the same memory.
@@ -148,7 +170,11 @@ class Stepper:
         return self._chunks
 
     def _entry(self, key: int, parameter: Tensor, group: int) -> _Entry:
-        """Returns the views with which `parameter` is stepped and gathered. `key` is its index in the optimizer."""
+        """
+        Returns the views of `parameter` through which a sharded optimizer updates this rank's shard and all-gathers
+        the result. A parameter that is empty, unsharded or broadcast whole gets no views. `key` is the parameter's
+        index in the optimizer, and seeds its stochastic rounding. `group` is its group's index in `param_groups`.
+        """
         if (placement := self._assignment.placements.get(parameter)) is None or not parameter.numel():
             return _Entry(parameter, group, placement)
         rank, is_rounded = self._transport.rank, bool(self._rounding) and parameter not in self._assignment.excluded
@@ -164,10 +190,11 @@ class Stepper:
 
     def _jobs(self, chunk: _Chunk) -> list[Job]:
         """
-        Returns the jobs (generators of collectives) that gather the chunk's new weights.
+        Returns jobs (generators of collectives) that send all ranks the new weights of `chunk`, a batch of parameters
+        that a sharded optimizer steps together.
 
-        Call it before the chunk is stepped, since it copies the old weights if updates are quantized. Run the jobs
-        after.
+        Call this method before the chunk is stepped, since it copies the old weights if updates are quantized. Run the
+        jobs after the step.
         """
         jobs = list(map(self._exact.values, chunk.exact))
         for vectors in chunk.rounded:
@@ -177,7 +204,8 @@ class Stepper:
 
     def step_and_gather(self, optimizer: Optimizer) -> list[tuple[Timestamp, Timestamp]]:
         """
-        Steps this rank's shards, and gathers the new weights. All ranks must call it, and then have the same weights.
+        Updates this rank's shards of the parameters of `optimizer`, and all-gathers the new weights. All ranks must
+        call it, and then have the same weights.
 
         Returns the start and end of each interval that was spent on gathering, for the statistics.
         """
@@ -201,10 +229,12 @@ class Stepper:
 
     def _step(self, optimizer: Optimizer, entries: Sequence[_Entry]) -> None:
         """
-        Runs the real optimizer once, on this rank's part of the parameters in `entries` that have a gradient.
+        Runs one step of the internal torch optimizer that does the arithmetic for the sharded `optimizer`. The step
+        covers this rank's part of the parameters in `entries` that have a gradient, and sends nothing.
 
-        A parameter that is cut is represented by its shard, a flat tensor that gets the matching shard of the gradient
-        as its `.grad`. Any other parameter is stepped whole, unless only another rank holds its state.
+        A parameter that is cut into shards is represented by this rank's shard, a flat tensor that gets the matching
+        shard of the gradient as its `.grad`. Any other parameter is stepped whole, unless only another rank holds its
+        state.
         """
         rank, pairs = self._transport.rank, []
         groups = [{**group, "params": []} for group in optimizer.param_groups]
