@@ -50,7 +50,12 @@ def _batched_averager() -> type:
 
 
 def _hook(name: str, help: str, implementation: Callable[[], type]) -> Hook:
-    """Returns the description of a PowerSGD hook. The two hooks differ only in the three arguments."""
+    """
+    Returns the `Hook` record that registers one of the two PowerSGD hooks, with their common options and saved state.
+
+    `name` is the value of `comm_hook` that selects the hook, and `help` is its one-line description. `implementation`
+    imports and returns the class that averages the gradients.
+    """
     return Hook(
         name,
         help,

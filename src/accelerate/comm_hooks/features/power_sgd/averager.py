@@ -2,7 +2,8 @@
 Implements PowerSGD (Vogels et al., 2019), which sends two thin factors in place of each gradient matrix.
 
 The first `start_powerSGD_iter` steps average the gradients without factoring them. After that, each gradient that its
-factors would shrink by more than `min_compression_rate` is viewed as a matrix `G` and takes these steps:
+factors would shrink by more than `min_compression_rate`, and that need neither be sent exactly nor keep its zeros, is
+viewed as a matrix `G` and takes these steps:
 
 1. Add the *residual* `E`, which is what earlier steps have not sent: `M = G + E`. This is called error feedback.
 2. Compute the left factor `P = M @ Q`. `Q` has `matrix_approximation_rank` columns. It is the last step's right factor
@@ -66,8 +67,10 @@ class Chunk(NamedTuple):
     Args:
         specs: The parameters.
         gradient: Their gradients, as a flat view into the bucket.
-        residual: Their residuals, end to end. It is `None` if this step uses no error feedback.
-        keys: The keys of the matrices into which `gradient` is cut, in order. A key holds the matrix's shape.
+        residual: Their residuals (what earlier steps have not sent), end to end. It is `None` if this step uses no
+            error feedback.
+        keys: A tuple `(index of the first parameter, rows, columns)` for each of the matrices into which `gradient` is
+            cut, in order.
     """
 
     specs: tuple[ParameterSpec, ...]
@@ -76,12 +79,21 @@ class Chunk(NamedTuple):
     keys: list[MatrixKey]
 
     def split(self, flat: Tensor) -> Sequence[Tensor]:
-        """Splits `flat`, which is this chunk's gradient or residual, into one flat view for each parameter."""
+        """
+        Splits `flat` into one flat view for each parameter in `self.specs`.
+
+        `flat` holds values of those parameters end to end, as `self.gradient` and `self.residual` do.
+        """
         return flat.split([spec.size for spec in self.specs])
 
     def matrices(self, unit: Tensor) -> Iterator[Matrix]:
         """
-        Yields a `Matrix` of views into the gradient and the residual for each key. All share the residual's `unit`.
+        Cuts the flat `self.gradient` into consecutive matrices of the shapes in `self.keys`, and yields a `Matrix` for
+        each.
+
+        A `Matrix` holds views into the gradient and into the residual (the part of earlier gradients that PowerSGD has
+        not sent yet), if there is one. `unit` is the number by which the stored residual must be multiplied to get its
+        true size.
         """
         start = 0
         for key in self.keys:
@@ -95,9 +107,10 @@ class PowerSGDAverager(Averager):
     """
     Averages a model's gradients with PowerSGD, sending two thin factors in place of each large gradient matrix.
 
-    Gradients that the factors would not shrink enough, such as biases, are averaged without factoring. A gradient
-    whose zeros must stay zero, as under a mask, is sent as `int4`. `reduce` averages the factors of one bucket, and
-    `finish` writes the approximations into all buckets at the end of the backward pass.
+    Gradients that the factors would not shrink enough, such as biases, are averaged without factoring. Once
+    compression has started, a gradient whose zeros must stay zero, as under a mask, is sent as `int4`. `reduce`
+    averages the factors of one bucket, and `finish` writes the approximations into all buckets at the end of the
+    backward pass.
     """
 
     # This bound holds if the approximation has full rank. At a lower rank, what a step misses is sent in later steps.
@@ -133,30 +146,38 @@ class PowerSGDAverager(Averager):
         return f"has taken {self._steps} steps"
 
     def _approximation_rank(self, rows: int, columns: int) -> int:
-        """Returns the rank of the approximation for a matrix of this shape, which cannot exceed either side."""
+        """
+        Returns the matrix rank of the approximation: `matrix_approximation_rank`, but at most `rows` and `columns`.
+        """
         return min(self._options["matrix_approximation_rank"], rows, columns)
 
     def _key(self, spec: ParameterSpec) -> MatrixKey:
         """
-        Returns the parameter's index, and the rows and columns of the matrix as which its gradient is viewed.
+        Returns `(parameter index, rows, columns)`, which identifies the matrix as which PowerSGD views a gradient.
 
-        The dimension that is outermost in memory gives the rows, so that the view needs no copy.
+        The dimension that is outermost in memory gives the rows, and all other dimensions together give the columns,
+        so that the view needs no copy.
         """
         rows = spec.parameter.shape[spec.order[0]] if spec.order else 1
         return spec.index, rows, spec.size // max(rows, 1)
 
     def _is_factorable(self, spec: ParameterSpec) -> bool:
         """
-        Returns whether a parameter may be approximated: it need not be sent exactly, and need not keep its zeros.
+        Returns whether PowerSGD may replace the gradient of the parameter `spec` with a low-rank approximation.
+
+        It may not if the parameter is marked to be sent uncompressed, or if the gradient is masked and must keep its
+        zeros.
         """
         return not (spec.exact or spec.index in self.context.policy.masked)
 
     def _plan_chunks(self, specs: list[ParameterSpec]) -> Iterator[tuple[tuple[ParameterSpec, ...], list[MatrixKey]]]:
         """
-        Chooses which of a bucket's parameters `specs` are factored, and how they are grouped into matrices.
+        Chooses which of a bucket's parameters `specs` PowerSGD replaces with low-rank factors.
 
-        Yields pairs of a group of parameters and the keys of its matrices. Here each group is a single parameter,
-        whose factors are more than `min_compression_rate` times smaller than its gradient.
+        Yields `((spec,), [(parameter index, rows, columns)])` for each chosen parameter: the parameter, and the matrix
+        as which its gradient is viewed. A parameter is chosen if its factors are more than `min_compression_rate`
+        times smaller than its gradient, unless it must be sent exactly or keep its zeros. A subclass may yield larger
+        groups.
         """
         for spec in specs:
             _, rows, columns = key = self._key(spec)
@@ -165,14 +186,22 @@ class PowerSGDAverager(Averager):
                 yield (spec,), [key]
 
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
-        """Records which of the bucket's parameters the backward pass has not reached on this rank."""
+        """
+        Records which of the bucket's parameters have received no gradient on this rank since gradients were last
+        averaged.
+
+        Called when DDP hands over the bucket. The record is empty unless DDP looks for unused parameters.
+        """
         self._unused[bucket.layout] = self._used.unused_in(bucket.layout)
         if bucket.is_last:
             self._used.reset()
 
     def begin(self, sync: GradientSync) -> Iterable[Job]:
         """
-        Decides whether the warm-up is over, and resets what is collected during one backward pass. Starts no jobs.
+        Prepares PowerSGD for a backward pass that averages gradients. Called before the first bucket is averaged.
+
+        Decides whether to compress, which starts after `start_powerSGD_iter` steps, and empties the lists that the
+        pass fills. `sync` describes the pass. Returns an empty tuple, because no collective is needed yet.
         """
         self._compressing = self._steps >= self._options["start_powerSGD_iter"]
         self._joined, self._undoable = sync.joined, self._discards.undoable if self._discards else ()
@@ -188,11 +217,13 @@ class PowerSGDAverager(Averager):
 
     def reduce(self, bucket: Bucket) -> Iterator[Job]:
         """
-        Yields the jobs that average one bucket. A factored gradient gets its result only later, in `finish`.
+        Yields jobs (generators of collectives) that average one bucket. A gradient that PowerSGD replaces with
+        low-rank factors gets its result only later, in `finish`.
 
-        After the warm-up, gradients whose zeros must stay zero are averaged as `int4`. Parameters that are marked as
-        exact are averaged in their own type. The remaining gradients are factored if that shrinks them enough, and
-        otherwise are averaged whole, in 16 bits if `comm_wrapper` is set.
+        Nothing is factored or quantized in the first `start_powerSGD_iter` steps. After that, gradients whose zeros
+        must stay zero are averaged as `int4`. Parameters that are marked as exact are averaged in their own type. The
+        remaining gradients are factored if that shrinks them enough, and otherwise are averaged whole, in 16 bits if
+        `comm_wrapper` is set.
         """
         slices = bucket.layout.slices
         masked = self.context.policy.masked if self._compressing else frozenset()
@@ -218,40 +249,68 @@ class PowerSGDAverager(Averager):
             yield self._average(uncompressed)
 
     def _all_reduce(self, collective: Collective, bucket: Bucket, segments: tuple[Segment, ...]) -> Iterator[Job]:
-        """Yields the jobs that average the tensors `segments` of `bucket` in place, and check that they are finite."""
+        """
+        Yields jobs (generators of collectives) that average parts of `bucket` over the ranks in place, through
+        `collective`.
+
+        Each of `segments` gives the place of one gradient in the bucket. The last job also records the largest
+        magnitudes of the results, so that `finish` can detect inf and NaN.
+        """
         *earlier, last = collective.all_reduce(bucket.buffer, segments)
         yield from earlier
         yield self._run_and_check(last, [bucket.buffer[segment.indices] for segment in segments])
 
     def _make_chunk(self, bucket: Bucket, specs: tuple[ParameterSpec, ...], keys: list[MatrixKey]) -> Chunk:
-        """Returns a `Chunk` with views of the gradients and the residuals of the neighboring parameters `specs`."""
+        """
+        Returns a `Chunk`, which holds what PowerSGD needs to compress the neighboring parameters `specs` together.
+
+        The chunk has flat views of their gradients in `bucket` and of their residuals (what earlier steps have not
+        sent). The residual is `None` without error feedback, or if this rank has run out of inputs under `Join`.
+        `keys` lists `(parameter index, rows, columns)` for each matrix into which the gradients are cut.
+        """
         gradient = bucket.buffer[bucket.layout.slices[specs[0]].start : bucket.layout.slices[specs[-1]].stop]
         residual = self._residuals.for_chunk(specs, gradient) if self._residuals else None
         # A rank that has run out of inputs under `Join` sends zeros, and leaves its residual alone.
         return Chunk(specs, gradient, None if self._joined else residual, keys)
 
     def _average(self, tensors: list[Tensor]) -> Job:
-        """Returns a job that averages `tensors` in place in one message, in `comm_wrapper`'s type if that is set."""
+        """
+        Returns a job (a generator of collectives) that averages `tensors` over the ranks in place, in one message.
+
+        The message has the 16-bit type that the option `comm_wrapper` names, or else the first tensor's type. The job
+        also records the largest magnitudes of the results, so that `finish` can detect inf and NaN.
+        """
         return self._run_and_check(self._packed.average(tensors, self._wire or tensors[0].dtype), tensors)
 
     def _run_and_check(self, job: Job, results: list[Tensor]) -> Job:
         """
-        Runs `job`, and then records the largest magnitudes in `results`, so that `finish` can detect inf and NaN.
+        Returns a job (a generator of collectives) that runs `job`, and then records the largest magnitudes in
+        `results`.
+
+        `results` are the tensors that `job` writes. `finish` reads the record to detect inf and NaN.
         """
         yield from job
         self._finite_checks.append(peaks(results))
 
     def reduce_exactly(self, buffer: Tensor) -> Job:
-        """Averages a sparse or complex bucket without compression, and records whether the result is finite."""
+        """
+        Returns a job (a generator of collectives) that averages `buffer`, a sparse or complex bucket, without
+        compression.
+
+        The job also records whether the result is finite. If it is not, `finish` keeps this step out of PowerSGD's
+        state.
+        """
         yield from super().reduce_exactly(buffer)
         values = buffer.coalesce().values() if buffer.is_sparse else buffer
         self._finite_checks.append(torch.where(values.isfinite().all(), 0.0, torch.nan).view(1))
 
     def _random_factors(self, batch: Batch, *step: int) -> Tensor:
         """
-        Returns a Gaussian right factor for each matrix in `batch`. All ranks get the same numbers.
+        Returns a Gaussian matrix for each gradient matrix in `batch`, from which PowerSGD's power iteration can start.
 
-        The numbers depend only on `random_seed`, the matrix's key and `step`, if a step is given.
+        Each has the shape `[approximation rank, columns]`, and several are stacked. All processes get the same
+        numbers. The numbers depend only on `random_seed`, the parameter's index, the matrix's shape and the step
+        number `step`, if one is given.
         """
         _, rows, columns = batch.keys[0]
         generators = (generator_for(self._options["random_seed"], *key, *step) for key in batch.keys)
@@ -261,7 +320,8 @@ class PowerSGDAverager(Averager):
 
     def _starting_factors(self, batch: Batch) -> Tensor:
         """
-        Returns the right factors from which this step's power iteration starts, and sets `batch.random`.
+        Returns the right factors (PowerSGD's `Q`, transposed) from which this step's power iteration starts, one for
+        each matrix in `batch`. Also stores Gaussian numbers of the same shape in `batch.random`.
 
         With `warm_start`, a matrix starts from its last step's factor, or from random numbers the first time. A factor
         from a checkpoint with another approximation rank is cut, or extended with random rows. Without `warm_start`,
@@ -281,7 +341,12 @@ class PowerSGDAverager(Averager):
 
     def _agree_on_units(self, chunks: list[Chunk], unused: Collection[ParameterSpec]) -> Tensor:
         """
-        Returns for each chunk the unit by which its stored residual is multiplied in this step (see `units.py`).
+        Returns this step's *unit* for each of `chunks`, which are groups of parameters that PowerSGD compresses
+        together.
+
+        A unit is a number near the group's mean gradient magnitude. The stored residual (the part of earlier gradients
+        that PowerSGD has not sent yet) is multiplied by its unit, and so follows a changing loss scale. The units are
+        also recorded for `finish`, and a residual that was loaded without a unit is converted to its new unit.
 
         All ranks get the same units, because they all-gather their gradients' L1 norms and take the largest. This
         method waits for that all-gather. The gradients of the parameters in `unused` count as zero on this rank.
@@ -304,7 +369,11 @@ class PowerSGDAverager(Averager):
 
     def _factorize(self, chunks: list[Chunk], uncompressed: list[Tensor], unused: Collection[ParameterSpec]) -> Job:
         """
-        Returns a job that computes the two factors of each matrix in `chunks`, and averages them (steps 1 to 6).
+        Returns a job (a generator of collectives) that computes PowerSGD's two low-rank factors and averages them over
+        the ranks.
+
+        Each of `chunks` holds the gradients of parameters that are compressed together. The job takes steps 1 to 6 of
+        the module's list, and `finish` later turns the factors into gradients.
 
         The tensors in `uncompressed` are averaged in place, in the same message as the left factors. `unused` holds
         the parameters that this rank's backward pass has not reached.
@@ -325,11 +394,12 @@ class PowerSGDAverager(Averager):
 
     def finish(self) -> None:
         """
-        Writes the approximated gradients into the buckets, once all jobs of the backward pass are over (steps 7, 8).
+        Writes PowerSGD's approximations of the gradients into the buckets, after the backward pass's last collective.
 
-        Waits once for the device, to learn whether all results are finite. The residuals, the warm starts and the step
-        count change only if they are. A result that is not finite still reaches the gradients, so that a `GradScaler`
-        sees it and skips the step.
+        These are steps 7 and 8 of the module's list. The call waits once for the device, to learn whether all results
+        are finite. Only if they are does it update the residuals (what is left to send in later steps), the factors
+        from which the next step starts, and the step count. A result that is not finite still reaches the gradients,
+        so that a `GradScaler` sees it and skips the step.
         """
         device = self.context.device
         all_finite = torch.cat([values.to(device) for values in self._finite_checks]).isfinite().all()
@@ -356,13 +426,15 @@ class PowerSGDAverager(Averager):
 
     def _write_results(self, idle: set[ParameterSpec], units: Mapping[MatrixKey, float], commit: bool) -> None:
         """
-        Replaces the gradients with their approximations, and stores what those miss in the residuals.
+        Replaces the factored gradients with their low-rank approximations. With error feedback, what an approximation
+        misses is stored as the *residual*, which the next step adds to its gradient.
 
         Args:
             idle: The parameters whose gradient is zero or unused on every rank. Their result is zero, and their
                 residuals stay as they are.
-            units: The unit in which each matrix's residual is stored.
-            commit: Whether to update the residuals and the warm starts. It is false if any result is not finite.
+            units: For each matrix, the number by which its residual is divided before it is stored.
+            commit: Whether to update the residuals and the factors from which the next step starts. It is false if any
+                result is not finite.
         """
         zeros, residuals, skipped = [], [], set[MatrixKey]()
         for chunk in (chunk for chunk in self._chunks if not idle.isdisjoint(chunk.specs)):
@@ -383,7 +455,11 @@ class PowerSGDAverager(Averager):
         zero_each(zeros)
 
     def _log_compression(self) -> None:
-        """Logs how many values the factors have replaced, once in `compression_stats_logging_frequency` steps."""
+        """
+        Logs how many gradient values PowerSGD factored in this step, and how many values their factors have.
+
+        Does nothing unless the step count is a multiple of `compression_stats_logging_frequency`, where 0 counts as 1.
+        """
         if self._steps % max(self._options["compression_stats_logging_frequency"], 1) == 0:
             before = sum(chunk.gradient.numel() for chunk in self._chunks)
             after = sum(batch.left.numel() + batch.right.numel() for batch in self._batches)
@@ -399,7 +475,11 @@ class PowerSGDAverager(Averager):
 
     def save(self, parameters: list[Tensor]) -> SavedValues:
         """
-        Returns PowerSGD's state for `parameters`, on the CPU and under the keys that `state_keys.py` lists.
+        Returns PowerSGD's state for `parameters`, as a dict for a checkpoint, with its tensors on the CPU.
+
+        The dict holds the step count and the factors from which the next step starts. With error feedback, it also
+        holds the residuals (what has not been sent yet), their scale factors, and counts of the gradients that the
+        training loop discarded. `state_keys.py` lists the entries.
 
         One rank may call this by itself. With error feedback, the call blocks while it fetches the other ranks'
         residuals, of which it saves the mean. The accelerator's loss scale is divided out of the saved values.
@@ -423,9 +503,11 @@ class PowerSGDAverager(Averager):
 
     def load(self, state: HookState, parameters: list[Tensor]) -> list[str]:
         """
-        Replaces the step count, and the state of `parameters`, with what `save` returned.
+        Replaces PowerSGD's step count, and its state for `parameters`, with `state.values`, which `save` returned
+        earlier.
 
-        Returns a note for the user on each way in which the checkpoint does not fit the current options.
+        Returns notes for the user, usually none. One note says that the saved error feedback is dropped because
+        `use_error_feedback` is off. The other says that `matrix_approximation_rank` has changed.
         """
         specs, notes = {self.context.specs[parameter] for parameter in parameters}, set()
         self._steps = state.values["steps"]

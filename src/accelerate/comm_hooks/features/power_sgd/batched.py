@@ -25,15 +25,20 @@ class BatchedPowerSGDAverager(PowerSGDAverager):
     """
     Runs PowerSGD on each bucket as one nearly square matrix, instead of on each parameter's own matrix.
 
-    That takes fewer operations, and gives a coarser approximation. The factors depend on how DDP groups the parameters
-    into buckets, which may change after a restart, so a checkpoint leaves the factors out.
+    That takes fewer operations, and gives a coarser approximation. A gradient that must be sent exactly or keep its
+    zeros is left out, and splits the bucket into separate matrices. The factors depend on how DDP groups the
+    parameters into buckets, which may change after a restart, so a checkpoint leaves the factors out.
     """
 
     def _plan_chunks(self, specs: list[ParameterSpec]) -> Iterator[tuple[tuple[ParameterSpec, ...], list[MatrixKey]]]:
         """
-        Yields each run of neighboring parameters that may be compressed, with the keys of the matrices that cover it.
+        Groups a bucket's parameters `specs` into runs of neighbors that PowerSGD may compress, and yields a pair for
+        each run.
 
-        A run is viewed as a nearly square matrix. `min_compression_rate` is ignored, as in torch's batched hook.
+        The pair holds the run's parameters, and `(index of the first parameter, rows, columns)` for each matrix that
+        covers their gradients. These are one nearly square matrix, and a matrix of one row if values are left over.
+        Parameters that must be sent exactly or keep their zeros are left out. `min_compression_rate` is ignored, as in
+        torch's batched hook.
         """
         for is_factorable, neighbours in groupby(specs, key=self._is_factorable):
             chunk = tuple(neighbours)
@@ -51,10 +56,16 @@ class BatchedPowerSGDAverager(PowerSGDAverager):
 
     def _factorize(self, chunks: list[Chunk], uncompressed: list[Tensor], unused: Collection[ParameterSpec]) -> Job:
         """
-        Finds the rows of each parameter's gradient that are zero on every rank, and then runs PowerSGD's iteration.
+        Returns a job (a generator of collectives) that computes PowerSGD's low-rank factors and averages them over the
+        ranks.
 
-        The square matrix mixes such rows, as of an unused embedding, with other values, so the approximation would not
-        keep them zero. Finding them takes one small all-gather, for which this method waits.
+        Each of `chunks` holds neighboring gradients that are compressed as one nearly square matrix. The tensors in
+        `uncompressed` are averaged whole. `unused` holds the parameters that this rank's backward pass has not
+        reached.
+
+        The job first finds the rows that are zero on every rank, in each gradient of two or more dimensions, such as
+        an embedding's unused rows. The square matrix mixes such rows with other values, so the approximation would not
+        keep them zero. Finding them takes one small all-gather, for which the job waits.
         """
         pairs = (pair for chunk in chunks for pair in zip(chunk.specs, chunk.split(chunk.gradient)))
         if tensors := {spec: _unflatten(spec, flat) for spec, flat in pairs if spec.parameter.dim() > 1}:
@@ -67,9 +78,12 @@ class BatchedPowerSGDAverager(PowerSGDAverager):
 
     def _write_results(self, idle: set[ParameterSpec], units: Mapping[MatrixKey, float], commit: bool) -> None:
         """
-        Writes the results as the base class does, and then resets the rows that were zero on every rank to zero.
+        Replaces the gradients with PowerSGD's approximations, and then zeroes the rows that were zero on every rank.
 
-        What the approximation had put into those rows is added to the residual, so that error feedback stays exact.
+        If `commit` is true and error feedback is on, what the approximation had put into those rows is added to the
+        residual (the error that later steps send), so that nothing is lost. `units` holds the number by which each
+        matrix's stored residual is divided. The parameters in `idle` had no nonzero gradient on any rank, and get a
+        result of zero.
         """
         super()._write_results(idle, units, commit)
         for chunk in self._chunks:

@@ -18,7 +18,7 @@ _LARGEST_PADDED = 2**23
 
 def _gram_schmidt(factors: Tensor) -> tuple[Tensor, Tensor]:
     """
-    Orthonormalizes the rows of each matrix in `factors`, which has the shape `[matrices, rank, length]`.
+    Orthonormalizes the rows of each matrix in `factors`, which has the shape `[matrices, rows, length]`.
 
     Returns the new rows, and for each row the length of its part that was orthogonal to the rows before it. The
     earlier rows are projected out of a row twice. That makes the row orthogonal to them, unless what remains is as
@@ -38,10 +38,11 @@ def _gram_schmidt(factors: Tensor) -> tuple[Tensor, Tensor]:
 
 def orthonormalize(factors: Tensor, epsilon: float = 0.0) -> Tensor:
     """
-    Returns orthonormal rows that span the rows of `factors`, which has the shape `[..., rank, length]`.
+    Returns orthonormal rows that span the rows of `factors`, which has the shape `[..., rows, length]`.
 
     Zero rows and linearly dependent rows are safe. The QR decomposition uses Householder reflections, which never
-    divide by a row's norm. A stack of many factors on a GPU takes Gram-Schmidt instead, which sets such rows to zero.
+    divide by a row's norm. On a GPU, a 3-dimensional stack with more matrices than rows takes Gram-Schmidt instead,
+    which sets such rows to zero.
 
     If `epsilon` is not 0, weak directions are faded out. Each row is multiplied by `s / (s + epsilon * max(s))`, where
     `s` is the length of the row's part that was orthogonal to the rows before it.
@@ -60,10 +61,11 @@ def orthonormalize(factors: Tensor, epsilon: float = 0.0) -> Tensor:
 
 def _orthonormalize_padded(factors: Sequence[Tensor], epsilon: float) -> list[Tensor]:
     """
-    Orthonormalizes factors of different lengths in one call. Each entry of `factors` is a factor or a stack of them.
+    Returns each entry of `factors` with its rows orthonormalized, using one call of `orthonormalize` for all.
 
-    All factors must have the same number of rows. They are padded with zeros to one length, which does not change the
-    result.
+    An entry is a matrix `[rows, length]` or a stack of such matrices. An `epsilon` above 0 fades out rows that add
+    little to the rows before them. All matrices must have the same number of rows. They are padded with zeros to one
+    length, which does not change the result.
     """
     stacks = [factor.view(-1, *factor.shape[-2:]) for factor in factors]
     counts, longest = [len(stack) for stack in stacks], max(stack.shape[2] for stack in stacks)
@@ -76,10 +78,12 @@ def _orthonormalize_padded(factors: Sequence[Tensor], epsilon: float) -> list[Te
 
 def orthonormalize_each(factors: Sequence[Tensor], epsilon: float, batch: bool) -> list[Tensor]:
     """
-    Returns the result of `orthonormalize` for each entry of `factors`, which is a factor or a stack of factors.
+    Returns each entry of `factors`, a matrix `[rows, length]` or a stack of such matrices, with orthonormal rows.
 
-    On a GPU, many factors with the same number of rows are processed in one call, to save kernel launches. In all
-    other cases, entries of equal shape are processed together only if `batch` is true.
+    An `epsilon` above 0 fades out rows that add little to the rows before them. On a GPU, all matrices are padded and
+    processed in one call, to save kernel launches, if they have the same number of rows, outnumber those rows, and
+    have at most `_LARGEST_PADDED` values once padded. In all other cases, entries of equal shape are processed
+    together only if `batch` is true.
     """
     ranks, count = {factor.shape[-2] for factor in factors}, sum(math.prod(factor.shape[:-2]) for factor in factors)
     if not factors[0].is_cpu and len(ranks) == 1 and count > min(ranks):
@@ -96,10 +100,11 @@ def orthonormalize_each(factors: Sequence[Tensor], epsilon: float, batch: bool) 
 
 def next_start(factor: Tensor, random: Tensor) -> Tensor:
     """
-    Returns the right factor from which the next step's power iteration starts: `factor` plus a little noise.
+    Returns the matrix from which PowerSGD's next power iteration starts: `factor`, normalized, plus a little noise.
 
-    Each row of `factor` is divided by its largest magnitude, and `1e-4 * random` is added. Without the noise, the
-    start could be zero, or orthogonal to all later gradients, and the iteration would never recover from that.
+    `factor` is this step's averaged right factor, and `random` holds Gaussian numbers of the same shape. Each row of
+    `factor` is divided by its largest magnitude, and `1e-4 * random` is added. Without the noise, the start could be
+    zero, or orthogonal to all later gradients, and the iteration would never recover from that.
     """
     peaks = factor.abs().amax(-1, keepdim=True).clamp_(min=torch.finfo(factor.dtype).tiny)
     return (factor / peaks).add_(random, alpha=1e-4)

@@ -24,7 +24,7 @@ class Matrix(NamedTuple):
     One gradient that PowerSGD compresses, viewed as a matrix.
 
     Args:
-        key: The index of the matrix's first parameter, its rows and its columns.
+        key: The tuple `(index of the matrix's first parameter, number of rows, number of columns)`.
         gradient: A view into DDP's bucket.
         residual: What earlier steps have not sent, divided by `unit`. It is `None` if error feedback is off, or if
             this rank has run out of inputs under `Join`.
@@ -44,14 +44,15 @@ def stack(tensors: Sequence[Tensor]) -> Tensor:
 
 class Batch:
     """
-    Computes PowerSGD's factors for one or more gradient matrices of one shape, during one exchange.
+    Computes PowerSGD's factors for one or more gradient matrices of one shape, during one backward pass.
 
-    The averager calls `find_left`, `find_right`, `update_residuals` and `write_gradients` in this order, and averages
-    the factors over the ranks in between. With several matrices, each attribute below has a first dimension that
-    counts the matrices. With a single matrix, it has not.
+    `PowerSGDAverager` calls `find_left`, `find_right`, `update_residuals` and `write_gradients` in this order, and
+    averages the factors over the ranks in between. With several matrices, each attribute below has a first dimension
+    that counts the matrices. With a single matrix, there is no such dimension. In the shapes, `rank` is the matrix
+    rank of the approximation.
 
     Attributes:
-        random: The random right factor, `[rank, columns]`, which the averager sets.
+        random: The random right factor, `[rank, columns]`, which `PowerSGDAverager` sets.
         left: The left factor, `[rank, rows]`.
         right: The right factor, `[rank, columns]`, which is averaged over the ranks in place.
         own_right: This rank's right factor from before the averaging.
@@ -73,22 +74,30 @@ class Batch:
         self._is_wide = self.dtype == matrices[0].gradient.dtype
 
     def unstack(self, tensor: Tensor) -> list[Tensor]:
-        """Returns a view of `tensor` for each matrix of the batch. This undoes `stack`."""
+        """
+        Splits `tensor` along its first dimension, into a view for each gradient matrix of this batch.
+
+        A batch of one matrix has no such dimension, so the result is then `[tensor]`.
+        """
         return [tensor] if len(self.matrices) == 1 else list(tensor.unbind())
 
     def _corrected(self) -> Tensor:
         """
-        Returns the gradients plus their residuals, stacked, in float32 or a wider type.
+        Returns the matrices that PowerSGD compresses, in float32 or a wider type, and stacked if there are several.
 
-        If the bucket has that type, `find_left` adds the residuals into the bucket once, and this method only reads
-        the bucket. A 16-bit bucket would round the sum, so then the sum is computed again in each call.
+        Each matrix is a gradient plus its residual (what earlier steps have not sent), if it has one. If DDP's bucket
+        has that type, this method only reads the bucket, so the result includes the residuals only after `find_left`
+        has added them there. A 16-bit bucket would round the sum, so then the sum is computed again in each call.
         """
         wide = stack(self._gradients).to(self.dtype)
         return wide if self._is_wide or not self._residuals else wide.addcmul_(stack(self._residuals), self._units)
 
     def find_left(self, start: Tensor) -> None:
         """
-        Adds the residuals to the gradients, and sets `left` to the product with the right factor `start` (steps 1, 2).
+        Computes PowerSGD's left factor on this rank, `self.left = (M @ start.T).T`, for each matrix (steps 1 and 2).
+
+        `M` is the gradient plus its residual (what earlier steps have not sent), if it has one. A gradient of float32
+        or a wider type is overwritten with `M`. `start` is the right factor from which the power iteration starts.
         """
         corrected = self._corrected()
         if self._is_wide and self._residuals:
@@ -99,9 +108,11 @@ class Batch:
 
     def find_right(self, left: Tensor) -> None:
         """
-        Sets `right` and `own_right` to the product of `left` with the gradients plus their residuals (step 5).
+        Computes PowerSGD's right factor on this rank, `left @ M`, for each matrix (step 5).
 
-        `left` is the left factor after averaging and orthonormalizing. It replaces `self.left`.
+        `M` is the gradient plus what earlier steps have not sent. `left` is the left factor after averaging and
+        orthonormalizing. It replaces `self.left`, whose columns of zeros stay zero. The result is stored twice: in
+        `self.right`, which the caller then averages in place, and in `self.own_right`, which stays this rank's.
         """
         # A gradient's row that is zero on every rank must stay zero. Its entries in the averaged factor were zero, but
         # orthonormalizing can leave noise there.
@@ -110,7 +121,13 @@ class Batch:
         self.right = self.own_right.clone()
 
     def without(self, keys: Set[MatrixKey]) -> "Batch":
-        """Returns a batch of the matrices whose key is not in `keys`, with their factors. At least one must remain."""
+        """
+        Returns a batch of this batch's gradient matrices, with their factors, except for the matrices that `keys`
+        names.
+
+        A key is `(parameter index, rows, columns)`. At least one matrix must remain. Returns `self` if none is
+        removed.
+        """
         if keys.isdisjoint(self.keys):
             return self
         kept = [index for index, key in enumerate(self.keys) if key not in keys]
@@ -123,11 +140,13 @@ class Batch:
 
     def update_residuals(self, units: Mapping[MatrixKey, float]) -> None:
         """
-        Sets each residual to what the factors miss: `(gradient + old residual - left.T @ own_right) / unit` (step 7).
+        Stores what PowerSGD's factors miss as each matrix's *residual*, which the next step adds to its gradient (step
+        7).
 
-        Must be called before `write_gradients`. `units` holds each matrix's unit as a Python number. Using this rank's
-        own right factor gives the same mean residual as using the averaged factor, and keeps the ranks' residuals from
-        drifting apart.
+        The new residual is `(gradient + unit * old residual - left.T @ own_right) / unit`, where `unit` is the scale
+        factor of the stored residual. `units` holds each matrix's unit as a Python number. Does nothing if the
+        matrices have no residuals. Must be called before `write_gradients`. Using this rank's own right factor gives
+        the same mean residual as using the averaged factor, and keeps the ranks' residuals from drifting apart.
         """
         if len(self._residuals) == 1:
             factor, out = 1 / units[self.keys[0]], self._residuals[0]
@@ -138,7 +157,10 @@ class Batch:
 
     def write_gradients(self) -> None:
         """
-        Overwrites the gradients in the bucket with the approximation of their average, `left.T @ right` (step 8).
+        Overwrites the gradients in DDP's bucket with PowerSGD's approximation of their average over the ranks (step
+        8).
+
+        The approximation is `self.left.T @ self.right`, the product of the two averaged factors.
         """
         if len(self.matrices) == 1 and self._is_wide:
             torch.mm(self.left.T, self.right, out=self._gradients[0])
@@ -147,7 +169,12 @@ class Batch:
 
 
 def batches_of(matrices: Sequence[Matrix]) -> list[Batch]:
-    """Groups the small matrices of each shape into one batch. Each large matrix is a batch by itself."""
+    """
+    Groups gradient matrices into batches, each of which PowerSGD stacks and multiplies in one call.
+
+    Small matrices of the same shape share a batch. A matrix of more than `_LARGEST_STACKED` values, or
+    `_LARGEST_STACKED_ON_CPU` on a CPU, is a batch by itself.
+    """
     groups: dict[tuple, list[Matrix]] = {}
     for matrix in matrices:
         alone = matrix.gradient.numel() > (_LARGEST_STACKED_ON_CPU if matrix.gradient.is_cpu else _LARGEST_STACKED)

@@ -20,7 +20,8 @@ class PackedAverage:
     Copies a list of tensors into one message, averages the message over the ranks, and copies the results back.
 
     The message takes the route that an uncompressed all-reduce would take. That is the backend's own all-reduce, or a
-    hierarchical exchange if the machines and the option `within_node` call for one.
+    hierarchical exchange, which averages within each machine and then between machines. The choice depends on how the
+    ranks are spread over machines, and on `within_node`, the user's option for the traffic inside a machine.
     """
 
     def __init__(self, transport: Transport, within_node: str) -> None:
@@ -34,7 +35,8 @@ class PackedAverage:
 
     def average(self, tensors: Sequence[Tensor], wire: torch.dtype) -> Job:
         """
-        Returns a job that replaces each of `tensors` with its average over the ranks, sent in the type `wire`.
+        Returns a job (a generator of collectives) that replaces each of `tensors` with its average over the ranks,
+        sent in the type `wire`.
 
         All ranks must run the job, with tensors of the same shapes. For float16, each tensor is scaled into that
         type's range as `collectives/scaler.py` describes, which takes one more small collective.
@@ -57,7 +59,12 @@ class PackedAverage:
         copy_each(tensors, views)
 
     def _all_reduce(self, message: Tensor) -> Job:
-        """Averages `message` in place. The caller must already have divided it by `_divisor`."""
+        """
+        Returns a job (a generator of collectives) that averages `message` over the ranks in place.
+
+        The caller must already have divided `message` by `self._divisor`. That is the number of ranks if the backend's
+        all-reduce is used, which only sums, and otherwise 1.
+        """
         if self._collective is None:
             yield self._transport.all_reduce(message)
             return

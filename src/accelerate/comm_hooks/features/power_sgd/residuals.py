@@ -20,13 +20,15 @@ from ...runtime.state_server import StateServer, StateUnavailable
 
 class _ResidualSet:
     """
-    Holds this rank's residuals. Loading a checkpoint replaces the whole object.
+    Holds this rank's residuals (the parts of earlier gradients that PowerSGD has not sent yet). Loading a checkpoint
+    replaces the whole object.
 
     Attributes:
         now: Each parameter's current residual.
         earlier: For parameters whose gradients are often discarded, a copy of the residual from before the gradients
             that the training loop has not yet used or discarded.
-        discounted: The parameters to whose residual `discount` has been applied since the last exchange.
+        discounted: The parameters to whose residual `discount` has been applied since the ranks last averaged
+            gradients.
     """
 
     def __init__(self) -> None:
@@ -38,9 +40,13 @@ class _ResidualSet:
         """
         Removes a discarded gradient's part from `residual`, in place, and returns `residual`.
 
+        `residual` is the residual (the part of earlier gradients that PowerSGD has not sent yet) of the parameter
+        `spec`. A gradient is discarded if the training loop clears it without an optimizer step. `earlier[spec]` is a
+        copy of the residual from before that gradient.
+
         The result is `share * residual + (1 - share) * earlier[spec]`, where a missing `earlier[spec]` counts as zero.
-        So a `share` of 1 changes nothing, and a `share` of 0 undoes the last exchange or drops the whole residual.
-        Does nothing if `spec` is already in `discounted`.
+        So a `share` of 1 changes nothing, and a `share` of 0 restores the copy, or zeroes the residual if there is no
+        copy. Does nothing if `spec` is already in `discounted`, the set of parameters that have had this correction.
         """
         if share == 1 or spec in self.discounted:
             return residual
@@ -53,9 +59,11 @@ class _ResidualSet:
         """
         Returns CPU copies of some of this rank's residuals, by parameter index, for a rank that saves a checkpoint.
 
-        `wanted` holds pairs of a parameter's index and the `share` to pass to `discount`. The saving rank sends the
-        shares, because this rank may be slower and not know yet which gradients the loop has discarded. Requests from
-        other ranks call this method on the state server's thread.
+        A residual is the part of earlier gradients that PowerSGD has not sent yet. `wanted` holds pairs of a
+        parameter's index and a *share*: 1 to copy the residual as it is, or 0 to remove from the copy a gradient that
+        the training loop discarded. Parameters without a residual are left out. The saving rank sends the shares,
+        because this rank may be slower and not know yet which gradients the loop has discarded. Requests from other
+        ranks call this method on a background thread.
         """
         shares, held = {index: share for index, share in wanted}, list(self.now.items())
         return {
@@ -70,8 +78,8 @@ class Residuals:
     Holds, for each parameter, the part of this rank's gradients that PowerSGD has not sent yet.
 
     A residual is a flat tensor in the parameter's memory order, of float32 or a wider type. It is stored divided by a
-    unit that follows the gradient's size (see `units.py`). A `StateServer` thread hands the residuals to other ranks
-    on request, so that one rank can save a checkpoint by itself.
+    *unit*, a number near the gradient's mean magnitude (see `units.py`). A `StateServer` thread hands the residuals to
+    other ranks on request, so that one rank can save a checkpoint by itself.
     """
 
     def __init__(self, context: Context) -> None:
@@ -85,10 +93,12 @@ class Residuals:
 
     def for_chunk(self, specs: tuple[ParameterSpec, ...], like: Tensor) -> Tensor:
         """
-        Returns one flat tensor that holds the residuals of `specs` end to end. Writing to it changes those residuals.
+        Returns one flat tensor that holds the residuals of the parameters `specs` end to end.
 
-        The tensor is allocated on the device of `like` at the first call, and again if the parameters are grouped
-        differently, as after DDP rebuilds its buckets. Existing residuals are copied in, and new residuals are zero.
+        A residual is the part of earlier gradients that PowerSGD has not sent yet. Writing to the tensor changes the
+        residuals. The tensor is allocated on the device of `like` at the first call, and again if the parameters are
+        grouped differently, as after DDP rebuilds its buckets. Existing residuals are copied in, and new residuals are
+        zero.
         """
         found, now = self._chunks.get(specs[0]), self._held.now
         if found is None or found[0] != specs or any(self._chunks.get(spec) is not found for spec in specs):
@@ -101,9 +111,12 @@ class Residuals:
 
     def settle(self, shares: Mapping[ParameterSpec, float]) -> None:
         """
-        Removes the gradients that the training loop discarded from the residuals, and frees the copies kept for that.
+        Corrects the residuals (the parts of earlier gradients that PowerSGD has not sent yet) for gradients that the
+        training loop cleared without an optimizer step.
 
-        `shares` holds 1.0 for a parameter whose last gradient was used, and 0.0 if that gradient was discarded.
+        `shares` holds 1.0 for a parameter whose last gradient was used, and 0.0 if that gradient was discarded. For
+        0.0, the residual is restored from a copy made before that gradient, or zeroed if there is no copy. The copies
+        of all parameters in `shares` are then freed.
         """
         held = self._held
         with self._server.amending():
@@ -116,10 +129,13 @@ class Residuals:
     @contextmanager
     def updating(self, undoable: Collection[ParameterSpec]) -> Iterator[None]:
         """
-        Returns a context in which every rank writes its new residuals, once at the end of each exchange.
+        Returns a context manager inside which the caller overwrites this rank's residuals (the parts of earlier
+        gradients that PowerSGD has not sent yet).
 
-        A request from a rank that saves waits until the context ends. On entry, the residuals of the parameters
-        `undoable` are copied, so that `settle` can restore them if the loop discards this gradient.
+        Every rank enters it once at the end of each backward pass that averages gradients. If another rank asks for
+        the residuals to save a checkpoint, the answer waits until the context ends. On entry, the residuals of the
+        parameters `undoable` are copied, unless a copy exists already, so that `settle` can restore them if the
+        training loop discards this gradient.
         """
         held = self._held
         with self._server.changing():
@@ -132,15 +148,20 @@ class Residuals:
             self._server.publish(held.host_copies)
 
     def rescale(self, spec: ParameterSpec, factor: float) -> None:
-        """Multiplies the residual of `spec` by `factor`, in place."""
+        """
+        Multiplies the stored residual (the part of earlier gradients that PowerSGD has not sent yet) of the parameter
+        `spec` by `factor`, in place.
+        """
         with self._server.amending():
             self._held.now[spec].mul_(factor)
 
     def reorder(self, spec: ParameterSpec, before: tuple[int, ...]) -> None:
         """
-        Rearranges the residual of `spec` after the parameter's memory format has changed, as to `channels_last`.
+        Rearranges PowerSGD's stored error for the parameter `spec` after its memory format has changed.
 
-        `before` is the old order of the dimensions in memory, and `spec.order` is the new order.
+        That error (the residual) is a flat tensor in the parameter's memory order, which a change to `channels_last`
+        alters. Does nothing if the parameter has no residual. `before` is the old order of the dimensions in memory,
+        and `spec.order` is the new order.
         """
         with self._server.amending():
             for flat in (each[spec] for each in (self._held.now, self._held.earlier) if spec in each):
@@ -150,7 +171,9 @@ class Residuals:
         """
         Notes that `count` other ranks are about to ask for this rank's residuals, in order to save a checkpoint.
 
-        This rank then waits for those requests before it exits, even if its script fails.
+        A residual is the part of earlier gradients that PowerSGD has not sent yet. This rank then waits for those
+        requests before it exits, even if its script fails. It expects no requests if it has no residuals, or only
+        residuals that are unchanged since they were loaded.
         """
         # If this rank cannot serve its residuals, the save goes on without them, so that is no reason to raise.
         with suppress(StateUnavailable):
@@ -160,12 +183,15 @@ class Residuals:
         """
         Returns each parameter's residual averaged over all ranks, on the CPU and in the parameter's shape.
 
-        One rank may call this by itself. The call blocks while it fetches the other ranks' residuals from their server
-        threads. If a rank cannot answer, the call warns and counts that rank's residual as zero. The results are still
-        divided by their units.
+        A residual is the part of earlier gradients that PowerSGD has not sent yet. Parameters without a residual are
+        left out. One rank may call this by itself. The call blocks while it fetches the other ranks' residuals from
+        their background threads, unless all residuals are unchanged since they were loaded. If a rank cannot answer,
+        the call warns and counts that rank's residual as zero. The results are as stored, so the caller must multiply
+        each by its scale factor from `Units`.
 
         Args:
-            shares: The parameters to save. Each has 1.0 if the loop used its last gradient, and 0.0 if not.
+            shares: The parameters to save. Each has 1.0 if the training loop used its last gradient, and 0.0 if that
+                gradient was discarded and must be removed from the result.
         """
         held = {spec.index: spec for spec in shares if spec in self._held.now}
         means = self._held.host_copies([(index, 1) for index, spec in held.items() if spec in self._loaded])
@@ -186,7 +212,11 @@ class Residuals:
 
     def load(self, means: dict[Tensor, Tensor], specs: Collection[ParameterSpec]) -> None:
         """
-        Replaces the residuals of the parameters `specs` with `means`. A parameter that `means` lacks starts at zero.
+        Replaces the residuals (the parts of earlier gradients that PowerSGD has not sent yet) of the parameters
+        `specs` with those from a checkpoint.
+
+        `means` maps a parameter to its saved residual, which is the mean over the ranks. A parameter that `means`
+        lacks starts at zero.
         """
         # The old object must stay unchanged, because a slower rank that is still saving may ask for its residuals.
         before, self._held = self._held, _ResidualSet()
@@ -201,6 +231,9 @@ class Residuals:
 
     def close(self) -> None:
         """
-        Tells the server thread that this rank needs no more residuals. The thread ends once all ranks have done so.
+        Announces that this rank will ask no other rank for PowerSGD's stored errors (residuals) any more.
+
+        Each rank has a background thread that answers such requests for checkpoints. The thread ends once all ranks
+        have made this announcement.
         """
         self._server.release()

@@ -32,7 +32,13 @@ def _validate_residual(residual: Tensor, parameter: Tensor) -> str | None:
 
 
 def _validate_factor(factor: Tensor, parameter: Tensor) -> str | None:
-    """Checks a saved starting factor, which must be a finite tensor of the shape `[rank, columns]`."""
+    """
+    Checks `factor`, the matrix from which PowerSGD's next power iteration for `parameter` starts, in a checkpoint.
+
+    Returns `None` if it is valid, and otherwise the end of an error message, such as "is not finite". A valid factor
+    is a dense, finite floating-point matrix with at least one row. Its number of columns must be `parameter.numel()`
+    divided by the size of any one dimension of `parameter`, or 1 for a scalar.
+    """
     # The parameter's memory format decides which dimension gives the rows. That format may have changed since the
     # save, so any dimension is accepted.
     columns = {parameter.numel() // max(rows, 1) for rows in parameter.shape or [1]}
@@ -46,7 +52,13 @@ def _validate_unit(value: object, parameter: Tensor) -> str | None:
 
 
 def _validate_discard_count(value: object, parameter: Tensor) -> str | None:
-    """Checks a list `[whether an optimizer steps the parameter, a float that is never read, discard count]`."""
+    """
+    Checks a checkpoint's record of how often the training loop cleared the gradient of `parameter` without a step.
+
+    Returns `None` if `value` is valid, and otherwise the end of an error message, "is <value>". A valid record is a
+    list `[bool, float, int]`: whether an optimizer has ever stepped the parameter, a finite float of at least 0 that
+    nothing uses, and a score of recent discards. The check does not depend on `parameter`.
+    """
     is_valid = isinstance(value, list) and list(map(type, value)) == [bool, float, int] and 0 <= value[1] < math.inf
     return None if is_valid else f"is {show(value)}"
 

@@ -13,14 +13,22 @@ from ...config.schema import Feature, Hook
 
 
 def _codec(bits: int) -> type:
-    """Returns the codec class for `bits` bits a value. The import waits until a hook is used."""
+    """
+    Imports and returns the class that quantizes gradients to `bits` bits a value, which is 8, 4, 2 or 1.
+
+    The import is inside the function, so that it happens only when the class is needed.
+    """
     from .codecs import Int1Codec, Int2Codec, Int4Codec, Int8Codec
 
     return {8: Int8Codec, 4: Int4Codec, 2: Int2Codec, 1: Int1Codec}[bits]
 
 
 def _fused_classes() -> list[type]:
-    """Returns this feature's subclasses of core classes, which do the same work with Triton's kernels."""
+    """
+    Imports and returns the subclasses of `CodecTables` and `Scaler` that use Triton's kernels where those run.
+
+    `FusedTables` encodes and decodes messages, and `FusedScaler` scales gradients into float16's range.
+    """
     from .fused import FusedScaler, FusedTables
 
     return [FusedTables, FusedScaler]

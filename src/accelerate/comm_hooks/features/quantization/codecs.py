@@ -1,5 +1,6 @@
 """
-Defines the codecs of the INT hooks. `kernels/torch_ops.py` writes their algorithm out as numbered steps.
+Defines the codecs of the hooks `int8`, `int4`, `int2` and `int1`. `kernels/torch_ops.py` writes their algorithm out as
+numbered steps.
 
 Adam divides each weight's gradient by that weight's own history, so a small gradient matters as much as a large
 gradient next to it. Each codec therefore first *balances* a tile, which is a piece of a gradient matrix. The codec
@@ -33,7 +34,8 @@ class QuantizedCodec(Codec):
     The base class of the codecs that quantize gradients to a few bits a value.
 
     The rounding is random, and its error averages to zero. The codecs compute in float32, whatever the gradient's
-    type. A subclass only chooses the `format` and states the errors that the tests hold it to.
+    type. A subclass chooses the `format` (the number of bits and the way of rounding), and states the error bounds
+    that the tests check.
 
     Args:
         seed: The option `random_seed`. Another seed gives other random numbers.
@@ -59,15 +61,20 @@ class QuantizedCodec(Codec):
         return self.format
 
     def salt(self, sender: int) -> int:
-        """Returns a 32-bit number that goes into each tile's seed, so that each `sender` rounds independently."""
+        """
+        Returns a 32-bit number, computed from `sender` and `self.seed`, that is mixed into the seeds of the random
+        rounding.
+
+        `sender` identifies the rank that encodes. Different senders get different numbers, and so round independently.
+        """
         return (sender * GOLDEN + self.seed * MIX_FIRST) % 2**32
 
     def load_kernels(self, device: torch.device) -> str:
         """
         Compiles or loads the kernels for `device`, and returns a sentence that tells the user which kernels will run.
 
-        Triton compiles a kernel at its first launch, so this method encodes and decodes a tiny tile. If that fails,
-        the codecs fall back to torch operations before training starts.
+        Triton compiles a kernel at its first launch, so where Triton is used, this method encodes and decodes a 2 by 2
+        matrix. If that fails, the codecs fall back to torch operations before training starts.
         """
         if triton_for(device):
             tile = Tile(0, 2, 2, 2)
@@ -80,19 +87,20 @@ class QuantizedCodec(Codec):
 
     def keeping_zeros(self) -> Codec:
         """
-        Returns a codec that decodes each zero as zero: this codec, or `int4` if this codec rotates its blocks.
+        Returns a codec that decodes each zero as zero: this codec, or `int4` if this codec is `int2` or `int1`.
 
-        A rotation spreads the rounding error over all values of a block, including the zeros.
+        `int2` and `int1` apply a random rotation to each block of values before rounding. That spreads the rounding
+        error over all values of a block, including the zeros.
         """
         return Int4Codec(self.seed) if self.format.rotates else self
 
     def fold(self, shape: Sequence[int]) -> tuple[int, int]:
         """
-        Returns the rows and columns of the matrix as which a tensor of `shape` is quantized.
+        Returns the numbers of rows and columns of the matrix as which a tensor of `shape` is quantized.
 
-        The leading dimensions become the rows, and the remaining dimensions the columns. Each row and column costs a
-        scale, so the split with the smallest `rows + columns` is chosen. For example, `(64, 32, 3, 3)` gives
-        `(64, 288)`.
+        The leading dimensions become the rows, and the remaining dimensions the columns. A scale factor is sent for
+        each row and each column, so the split with the smallest `rows + columns` is chosen. For example, `(64, 32, 3,
+        3)` gives `(64, 288)`.
         """
         size = math.prod(shape)
         rows = min((math.prod(shape[:cut]) for cut in range(len(shape) + 1)), key=lambda rows: rows + size // rows)
@@ -102,7 +110,8 @@ class QuantizedCodec(Codec):
         """
         Returns the codec for data of a single row, such as a bias: bfloat16, or `dtype` itself if that has 16 bits.
 
-        A vector is not quantized, because it has no rows and columns by which its values could be balanced.
+        A vector is not quantized, because it has no rows and columns whose separate scale factors would keep small
+        values precise beside large values. `dtype` is the gradient's type.
         """
         return CastCodec(torch.bfloat16).for_vectors(dtype)
 
@@ -148,10 +157,10 @@ class Int2Codec(QuantizedCodec):
     """
     Rotates each block of 256 values at random, and rounds each result to one of four evenly spaced levels.
 
-    The rotation is a randomized Hadamard transform, after which any block looks Gaussian. The step size is chosen so
-    that the error is orthogonal to the block, and the error therefore averages to zero over rotations. This follows
-    EDEN (Vargaftik et al., 2022, https://arxiv.org/abs/2108.08842). Unlike EDEN's levels, these are evenly spaced, so
-    that decoding can work in integers.
+    The rotation is a randomized Hadamard transform, after which any block looks Gaussian. The spacing of the levels is
+    chosen so that the error is orthogonal to the block, and the error therefore averages to zero over rotations. This
+    follows EDEN (Vargaftik et al., 2022, https://arxiv.org/abs/2108.08842). Unlike EDEN's levels, these are evenly
+    spaced, so that decoding can work in integers.
     """
 
     format = Format(bits=2, block=ROTATED_BLOCK, rotates=True)

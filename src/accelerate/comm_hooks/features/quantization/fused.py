@@ -1,4 +1,4 @@
-"""Subclasses of the core's classes that work on a whole bucket in one launch of a Triton kernel, where Triton runs."""
+"""Holds subclasses of `CodecTables` and `Scaler` that hand a whole bucket to Triton's kernels, where Triton runs."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -25,10 +25,12 @@ _FUSED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 class FusedTables(CodecTables):
     """
-    Encodes or decodes all tiles of a payload in one Triton kernel, whatever each tile's codec is.
+    Encodes or decodes all tiles (pieces of gradient matrices) of one message with a single Triton kernel, even if the
+    tiles have different codecs.
 
-    The kernel takes casts to float32, bfloat16 and float16, and at most one quantized format. With any other mix of
-    codecs, or where Triton does not run, the base class calls each codec in turn.
+    The kernel takes casts to float32, bfloat16 and float16, and at most one quantizing codec. The base class calls
+    each codec in turn for any other mix of codecs, for gradients of another type, for a tile that spans `2**31` values
+    or more, and where Triton does not run.
     """
 
     def __init__(self, tables: Mapping[Codec, TileTable], is_one_shard: bool = False) -> None:
@@ -64,7 +66,12 @@ class FusedTables(CodecTables):
 
 
 class FusedScaler(Scaler):
-    """A `Scaler` that takes one Triton launch for all segments of a float32 tensor, and not one for each segment."""
+    """
+    Scales the gradients in a flat tensor into float16's range and back, with one Triton launch for all gradients.
+
+    The base class, which takes launches for each gradient, does the work if the flat tensor is not float32 or Triton
+    does not run.
+    """
 
     @cached_property
     def table(self) -> "ScalingTable":
@@ -93,9 +100,12 @@ class FusedScaler(Scaler):
 
 def _launch(table: "Table | ScalingTable", method: Callable[..., None], flat: Tensor, *arguments: object) -> bool:
     """
-    Calls a method of `table` that launches a kernel, and returns whether the kernel has run.
+    Calls `method(flat, table.on(flat.device), *arguments)`, and returns whether that launched its Triton kernels.
 
-    Triton compiles a kernel at its first launch, and can fail there in many ways. torch's operations then take over.
+    `table` describes where the gradients lie in `flat`, and `method` is one of its methods. Triton compiles a kernel
+    at its first launch, and can fail there in many ways. This function then prints the cause, turns Triton off for
+    this type of device and returns false, and the caller must use torch operations. An out-of-memory error is raised
+    instead.
     """
     # Outside the `try`, since a failure of this copy is not Triton's.
     table_on_device = table.on(flat.device)

@@ -1,9 +1,10 @@
 """
-Defines the bytes that the INT hooks send, and the constants that all kernels must share.
+Defines the bytes that the hooks `int8`, `int4`, `int2` and `int1` send, and the constants that all kernels must share.
 
 A gradient is viewed as a matrix and cut into *tiles* of about 256 by 256 values. Each tile is encoded as one *record*,
 which depends on no other tile. A tile of `R` rows and `C` columns has `B = ceil(R * C / block)` *blocks*, which are
-groups of values that share a step size. The tile's record has these fields, in little-endian order:
+groups of values that share a step size (the spacing of the levels to which they are rounded). The *unit* is a scale
+factor for the whole tile. The tile's record has these fields, in little-endian order:
 
     Bytes                 Field
     4                     The unit: a float32 power of two, or NaN if a value in the tile is not finite
@@ -50,11 +51,12 @@ GOLDEN, MIX_FIRST, MIX_SECOND = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35
 
 class Format(NamedTuple):
     """
-    The settings in which the four INT hooks differ.
+    The settings in which the quantizing hooks `int8`, `int4`, `int2` and `int1` differ.
 
     Args:
         bits: The number of bits for each value: 8, 4, 2 or 1.
-        block: The number of values that share a step size.
+        block: The number of values that share a step size, which is the spacing of the levels to which they are
+            rounded.
         rotates: If true, each block is rotated at random and then rounded to the nearest level. If false, each value
             is rounded up or down at random.
     """
@@ -65,10 +67,11 @@ class Format(NamedTuple):
 
     def sections(self, rows: int, columns: int) -> list[int]:
         """
-        Returns the size in bytes of each field in the encoding of a tile with `rows` by `columns` values.
+        Returns the size in bytes of each field in the encoding of a quantized matrix of `rows` by `columns` values.
 
-        The fields are the unit, the seed, the codes, the step sizes, the row scales, the column scales and the
-        padding.
+        The seven fields are a scale factor for the whole matrix, the random seed, the packed quantized values, a step
+        size for each block of `self.block` values, the row scales, the column scales, and padding to a multiple of 8
+        bytes.
         """
         blocks = -(-rows * columns // self.block)
         sizes = [4, 4, blocks * self.block * self.bits // 8, 2 * blocks, rows, columns]

@@ -26,7 +26,12 @@ _TRITON_KERNELS = f"{__name__}.triton_gpu"
 
 @cache
 def _choose(device_type: str) -> tuple[ModuleType, str]:
-    """Returns numba's kernels for a CPU that can import them, or else `torch_ops`, with a description for the user."""
+    """
+    Returns the module that quantizes on `device_type` without Triton, and a description of that module for the user.
+
+    The module is `numba_cpu` for a CPU if that can be imported, and otherwise `torch_ops`. If the import fails, the
+    description says how to fix that.
+    """
     if device_type != "cpu":
         return torch_ops, "torch operations"
     try:
@@ -40,9 +45,10 @@ def _choose(device_type: str) -> tuple[ModuleType, str]:
 
 def triton_for(device: torch.device) -> bool:
     """
-    Returns whether Triton's kernels should be used on `device`. If so, `FusedTables` and `FusedScaler` launch them.
+    Returns whether the Triton kernels that quantize and scale gradients should be used on `device`.
 
-    The first call for a GPU imports the kernels. If that import fails, the call prints why and returns false.
+    That is so for CUDA and ROCm devices until Triton has failed, and for a CPU only after `use_triton_on_cpus(True)`.
+    The first such call imports the kernels. If that import fails, the call prints why and returns false.
     """
     uses_triton = _uses_triton.get(device.type, False)
     if uses_triton and _TRITON_KERNELS not in sys.modules:
@@ -80,14 +86,19 @@ def use_triton_on_cpus(enabled: bool) -> None:
 
 def kernels_for(device: torch.device) -> ModuleType:
     """
-    Returns the module whose `encode` and `decode` a codec calls on `device`: `numba_cpu` or `torch_ops`.
+    Returns the module whose `encode` and `decode` quantize and dequantize gradients on `device`.
 
-    The first call for a CPU compiles numba's kernels, or loads them from the disk cache. Triton's kernels are never
-    returned, because `FusedTables` launches them without going through the codec.
+    The module is `numba_cpu` for a CPU with a working numba, and otherwise `torch_ops`. The first call for a CPU
+    compiles numba's kernels, or loads them from the disk cache. Triton's kernels are never returned, because
+    `FusedTables` launches them without going through the codec.
     """
     return _choose(device.type)[0]
 
 
 def describe_kernels(device: torch.device) -> str:
-    """Returns words for the user that name the kernels used on `device`, and say how to get numba's if needed."""
+    """
+    Returns a phrase for the user that says what quantizes gradients on `device`: Triton, numba or torch operations.
+
+    For a CPU on which numba cannot be imported, the phrase also says how to fix that.
+    """
     return "Triton's fused kernels" if triton_for(device) else _choose(device.type)[1]

@@ -66,7 +66,10 @@ def _draw(seed: int, position: int) -> int:
 
 @_loop
 def _sign(seed: int, position: int, bit: int) -> int16:
-    """Returns a random 1 or -1, chosen by bit number `bit` of the random word at `position`."""
+    """
+    Returns 1 or -1: -1 if bit number `bit` is set in the random word at `position` of the sequence that `seed`
+    defines.
+    """
     return int16(1 - 2 * (_draw(seed, position) >> bit & 1))
 
 
@@ -89,9 +92,10 @@ def _at_most_one(scale: float32) -> float32:
 @_loop
 def _scale_code(mean_size: float32, mean_square: float32) -> uint8:
     """
-    Returns the byte whose scale is nearest to `mean_size * sqrt(mean_square)`, for one row or column.
+    Returns the scale factor of one row or column of a matrix, `mean_size * sqrt(mean_square)`, rounded to a byte.
 
-    The byte is 0 only if `mean_size`, the mean magnitude, is zero.
+    `mean_size` is the mean magnitude, and `mean_square` the mean square after dividing by that magnitude. The byte `k`
+    stands for `(1 + (k % 4) / 4) * 2 ** (k // 4 - 48)`. The byte is 0 only if `mean_size` is zero.
     """
     scale = max(mean_size, float32(wire.TINY)) * numpy.sqrt(mean_square)
     nearest = (float32(scale).view(int32) + (1 << wire.SCALE_SHIFT - 1) >> wire.SCALE_SHIFT) - wire.SCALE_BIAS
@@ -100,7 +104,11 @@ def _scale_code(mean_size: float32, mean_square: float32) -> uint8:
 
 @_loop
 def _scale(code: uint8) -> float32:
-    """Returns the scale of a row or column that the byte `code` stands for."""
+    """
+    Returns the scale factor of a row or column that the byte `code` stands for.
+
+    That is `(1 + (code % 4) / 4) * 2 ** (code // 4 - 48)`, except that 0 stands for zero.
+    """
     return int32((code + wire.SCALE_BIAS << wire.SCALE_SHIFT) * (code != 0)).view(float32)
 
 
@@ -118,7 +126,7 @@ def _mean_sizes(tile: ndarray, gain: float32, means: ndarray) -> None:
 
 @_sum
 def _mean_squares(tile: ndarray, row_gains: ndarray, column_gains: ndarray, means: ndarray) -> None:
-    """Writes into `means` each row's mean of `(value * row gain * column gain) ** 2`."""
+    """Writes into `means[i]` the mean over `j` of `(tile[i, j] * row_gains[i] * column_gains[j]) ** 2`."""
     rows, columns = tile.shape
     for i in range(rows):
         total, gain = float32(0), row_gains[i]
@@ -136,7 +144,8 @@ def _square(value: float32, row_gain: float32, column_gain: float32) -> float32:
 @_loop
 def _gather(words: ndarray, offset: int, stride: int, tile: ndarray) -> tuple[int32, uint32]:
     """
-    Copies one tile out of a flat float32 tensor, whose bits are `words`, into the contiguous array `tile`.
+    Copies one tile (a piece of a gradient matrix) out of a flat float32 tensor, whose bits are `words`, into the
+    contiguous array `tile`.
 
     The tile starts at `offset`, and its rows lie `stride` values apart. Returns the bits of the tile's largest
     magnitude, and the sum of all mantissas, which goes into the random seed.
@@ -155,10 +164,12 @@ def _gather(words: ndarray, offset: int, stride: int, tile: ndarray) -> tuple[in
 @_loop
 def _balance(tile: ndarray, unit: float32, row_codes: ndarray, column_codes: ndarray) -> None:
     """
-    Divides `tile` in place by `unit` and by a scale for each row and each column (steps 2 and 3).
+    Rescales the matrix `tile` in place, so that all its rows and columns have a similar size (steps 2 and 3).
 
-    The scales are written into `row_codes` and `column_codes`, as one byte each. Each pass over the tile ends before
-    the next pass begins, so that the CPU never stalls on the division of a sum that it has just computed.
+    Each value is divided by `unit`, a power of two near the largest magnitude, and by `min(row scale * column scale,
+    1)`. The scales are computed here and written into `row_codes` and `column_codes`, as one byte each. Each pass over
+    the tile ends before the next pass begins, so that the CPU never stalls on the division of a sum that it has just
+    computed.
     """
     rows, columns = tile.shape
     by_row, by_column = numpy.empty((3, rows), float32), numpy.zeros((3, columns), float32)
@@ -193,8 +204,9 @@ def _round_stochastically(blocks: ndarray, bits: int, seed: int, steps: ndarray,
     """
     Rounds each value of `blocks` up or down at random, to a multiple of its block's step size (step 5).
 
-    Writes each block's step size into `steps`, as the bits of a bfloat16. Writes each value's multiple into `codes`,
-    with `2 ** (bits - 1)` added so that no code is negative.
+    Each column of `blocks` is a *block*: values that share a *step size*, the spacing of the levels to which they are
+    rounded. Writes each block's step size into `steps`, as the bits of a bfloat16. Writes each value's multiple into
+    `codes`, with `2 ** (bits - 1)` added so that no code is negative.
     """
     length, count = blocks.shape
     half = int32(1 << bits - 1)
@@ -218,9 +230,11 @@ def _round_stochastically(blocks: ndarray, bits: int, seed: int, steps: ndarray,
 @_loop
 def _pack(codes: ndarray, bits: int, packed: ndarray) -> None:
     """
-    Packs `codes`, which take a byte each, into `bits` bits each. `packed` must hold zeros beforehand.
+    Packs the integers `codes`, which take a byte each, into `packed` at `bits` bits each.
 
-    The loop shifts four bytes at a time. That is safe because no shifted code reaches into the neighboring byte.
+    `packed` must hold zeros beforehand. Entry `p` goes into byte `p % len(packed)`, shifted left by `bits * (p //
+    len(packed))`. The loop shifts four bytes at a time. That is safe because no shifted code reaches into the
+    neighboring byte.
     """
     words = packed.view(uint32)
     planes = codes.view(uint32).reshape(8 // bits, len(words))
@@ -257,8 +271,10 @@ def _rotate_and_round(blocks: ndarray, spare: ndarray, bits: int, seed: int, ste
     """
     Rotates each block at random, and rounds each rotated value to one of `2**bits` levels (step 6).
 
-    Writes each block's step size into `steps`, as the bits of a bfloat16, and the number of each value's level into
-    `codes`. `spare` is scratch memory with as many values as `blocks`.
+    Each column of `blocks` is a *block*: values that share a *step size*, the spacing of the levels to which they are
+    rounded. The rotation is two rounds of random sign flips and a Hadamard transform. Writes each block's step size
+    into `steps`, as the bits of a bfloat16, and the number of each value's level into `codes`. `spare` is scratch
+    memory with as many values as `blocks`.
     """
     length, count = blocks.shape
     half, rotated = int16(1 << bits - 1), spare.reshape(length, count)
@@ -293,10 +309,12 @@ def _rotate_and_round(blocks: ndarray, spare: ndarray, bits: int, seed: int, ste
 @_loop
 def _fields(record: ndarray, rows: int, columns: int, bits: int, block: int) -> tuple[ndarray, ...]:
     """
-    Returns views of the fields of one encoded tile, whose bytes are at the start of `record`.
+    Returns views of the fields of one quantized matrix of `rows` by `columns` values, whose bytes are at the start of
+    `record`.
 
-    The views are the header (the unit and the seed), the blocks' step sizes, the row scales, the column scales and the
-    packed codes. `wire_format.py` describes the layout.
+    The five views are the header (a scale factor for the whole matrix, and the random seed), a step size for each
+    group of `block` values, the row scales, the column scales, and the quantized values at `bits` bits each.
+    `wire_format.py` describes the layout.
     """
     count, height = (rows * columns + block - 1) // block, block * bits // 8
     scales = record[8 + (height + 2) * count :]
@@ -307,7 +325,12 @@ def _fields(record: ndarray, rows: int, columns: int, bits: int, block: int) -> 
 
 @_loop
 def _largest_tile(table: ndarray) -> int:
-    """Returns the number of values in the largest tile of `table`."""
+    """
+    Returns the number of values in the largest tile of `table`.
+
+    Each row of `table` describes one tile (a piece of a gradient matrix) as `(offset, rows, columns, row stride,
+    number for its random seed, first byte in the message)`.
+    """
     largest = 0
     for index in range(len(table)):
         largest = max(largest, table[index, 1] * table[index, 2])
@@ -316,7 +339,14 @@ def _largest_tile(table: ndarray) -> int:
 
 @kernel("void(int64, int64, boolean, int32[::1], int64[:, ::1], uint8[::1], int64)")
 def _encode(bits: int, block: int, rotates: bool, words: ndarray, table: ndarray, payload: ndarray, salt: int) -> None:
-    """Encodes each tile in `table` into `payload`. `words` holds the bits of a flat float32 tensor."""
+    """
+    Quantizes parts of a flat float32 tensor, whose bits are `words`, and writes the encoded bytes into `payload`.
+
+    Each row of `table` describes one tile (a piece of a gradient matrix) as `(offset, rows, columns, row stride,
+    number for its random seed, first byte in the message)`. `bits`, `block` and `rotates` are the fields of `Format`:
+    the bits for each value, the number of values that share a step size, and whether those values are rotated at
+    random before rounding. `salt` goes into the random seeds, and differs between the sending ranks.
+    """
     room = _largest_tile(table) + block
     values, spare, codes = numpy.empty(room, float32), numpy.empty(room, int16), numpy.empty(room, uint8)
     for index in range(len(table)):
@@ -348,7 +378,11 @@ def _encode(bits: int, block: int, rotates: bool, words: ndarray, table: ndarray
 
 @_loop
 def _unpack(packed: ndarray, bits: int, gain: int, offset: int, levels: ndarray) -> None:
-    """Unpacks the codes of `bits` bits each from `packed`, and writes `gain * code - offset` into `levels`."""
+    """
+    Unpacks integers of `bits` bits each from `packed`, and writes `gain * integer - offset` into `levels`.
+
+    The lowest `bits` bits of all bytes come first, then the next `bits` bits of all bytes, and so on.
+    """
     planes = levels.reshape(8 // bits, len(packed))
     for plane in range(len(planes)):
         for j in range(len(packed)):
@@ -357,7 +391,11 @@ def _unpack(packed: ndarray, bits: int, gain: int, offset: int, levels: ndarray)
 
 @_loop
 def _flip_signs(blocks: ndarray, seed: int, bit: int) -> None:
-    """Multiplies entry `k` of every block by the random sign `_sign(seed, k, bit)`, in place."""
+    """
+    Multiplies each row `k` of `blocks` in place by a random sign, 1 or -1.
+
+    The sign comes from bit number `bit` of word `k` in the random sequence that `seed` defines.
+    """
     for k in range(len(blocks)):
         if _sign(seed, k, bit) < 0:
             for b in range(blocks.shape[1]):
@@ -366,7 +404,12 @@ def _flip_signs(blocks: ndarray, seed: int, bit: int) -> None:
 
 @_loop
 def _read_levels(packed: ndarray, bits: int, rotates: bool, seed: int, count: int, levels: ndarray) -> None:
-    """Unpacks a tile's `count` blocks into `levels`, as signed integers, and undoes the rotation if there is one."""
+    """
+    Unpacks a matrix's quantized values, of `bits` bits each, from `packed` into `levels` as signed integers.
+
+    The values form `count` interleaved blocks. If `rotates` is true, the encoder has rotated each block with Hadamard
+    transforms and random signs from `seed`, and this function undoes that rotation, up to a constant factor.
+    """
     half = 1 << bits - 1
     _unpack(packed, bits, 2 if rotates else 1, 2 * half - 1 if rotates else half, levels)
     if rotates:
@@ -379,7 +422,14 @@ def _read_levels(packed: ndarray, bits: int, rotates: bool, seed: int, count: in
 def _decode(
     bits: int, block: int, rotates: bool, payloads: ndarray, table: ndarray, out: ndarray, factor: float32
 ) -> None:
-    """Decodes the tiles in `table` from each row of `payloads`, and writes their sum times `factor` into `out`."""
+    """
+    Dequantizes each sending rank's message, a row of `payloads`, and writes the sum times `factor` into `out`.
+
+    Each row of `table` describes one tile (a piece of a gradient matrix) as `(offset, rows, columns, row stride,
+    number for its random seed, first byte in the message)`. Only those parts of the flat array `out` are written.
+    `bits`, `block` and `rotates` are the fields of `Format`: the bits for each value, the number of values that share
+    a step size, and whether those values are rotated at random before rounding.
+    """
     spare = numpy.empty(_largest_tile(table) + block, int16)
     for index in range(len(table)):
         offset, rows, columns, stride, _, start = table[index]
@@ -407,9 +457,11 @@ def _decode(
 
 def _alone(table: TileTable) -> ndarray:
     """
-    Returns a separate table for each tile of `table`, for use with a contiguous copy of that tile.
+    Returns a one-row array for each tile (a piece of a gradient matrix) in `table`, which describes a contiguous copy
+    of that tile to the compiled loops.
 
-    Each table has one row, in which the offset is 0 and the stride is the tile's number of columns.
+    The result has the shape `[tiles, 1, fields]`. Each row is the tile's row of `table.array`, with the offset set to
+    0 and the row stride set to the tile's number of columns.
     """
     tables = table.array.copy()
     tables[:, 0], tables[:, 3] = 0, tables[:, 2]
@@ -420,7 +472,9 @@ def encode(format: wire.Format, values: Tensor, table: TileTable, payload: Tenso
     """
     Quantizes the tiles of the flat CPU tensor `values` into the bytes `payload`, as `torch_ops.encode` does.
 
-    The compiled loops read only float32, so values of any other type are converted one tile at a time.
+    A tile is a piece of a gradient matrix, and `table` lists each tile's place in `values` and in `payload`. `salt`
+    goes into the random seeds, and differs between the sending ranks. The compiled loops read only float32, so values
+    of any other type are converted one tile at a time.
     """
     if values.dtype == torch.float32:
         _encode(*format, values.view(torch.int32).numpy(), table.array, payload.numpy(), salt)
@@ -433,8 +487,9 @@ def decode(format: wire.Format, payloads: Tensor, table: TileTable, out: Tensor,
     """
     Decodes each sender's row of `payloads`, and writes the sum times `factor` into the tiles of `out`.
 
-    The result has the same bits as that of `torch_ops.decode`. The compiled loops write only float32, so an `out` of
-    any other type is converted one tile at a time.
+    A tile is a piece of a gradient matrix, and `table` lists each tile's place in the flat tensor `out` and in a row
+    of `payloads`. The result has the same bits as that of `torch_ops.decode`. The compiled loops write only float32,
+    so an `out` of any other type is converted one tile at a time.
     """
     if out.dtype == torch.float32:
         _decode(*format, payloads.numpy(), table.array, out.numpy(), factor)

@@ -51,10 +51,11 @@ _WORD = 2**32 - 1
 
 def _batches(table: TileTable, most_values: int) -> Iterator[list[tuple[Tile, int]]]:
     """
-    Yields lists of tiles that have one shape, so that each list can be stacked and processed together.
+    Groups the tiles (pieces of gradient matrices) in `table` by shape, and yields lists that can be stacked and
+    processed together.
 
-    A list has at most `most_values` values, unless a single tile is larger. Each tile comes with the offset of its
-    first byte in the payload.
+    A list has at most `most_values` values, unless a single tile is larger. Each entry is a pair of a tile and the
+    offset of its first byte in the encoded message.
     """
     by_shape: dict[tuple[int, int], list[tuple[Tile, int]]] = {}
     for tile, start in table:
@@ -78,7 +79,11 @@ def _draws(seeds: Tensor, count: int) -> Tensor:
 
 
 def _signs(draws: Tensor) -> list[Tensor]:
-    """Returns the random signs, 1 or -1, for the rotation's two rounds. They come from bits 0 and 1 of `draws`."""
+    """
+    Returns two int16 tensors of random signs, 1 or -1, from bits 0 and 1 of the random words `draws`.
+
+    The 1-bit and 2-bit quantizers multiply values by these signs before each of their two Hadamard transforms.
+    """
     return [(1 - 2 * (draws >> bit & 1)).to(torch.int16) for bit in (0, 1)]
 
 
@@ -99,13 +104,21 @@ def _hadamard(blocks: Tensor) -> Tensor:
 
 
 def _scale_codes(scales: Tensor, nonzero: Tensor) -> Tensor:
-    """Rounds each scale to the nearest of the 255 scales that a byte can name. Gives 0 where `nonzero` is false."""
+    """
+    Encodes each float32 in `scales` as the byte, from 1 to 255, that stands for the nearest value.
+
+    The byte `k` stands for `(1 + (k % 4) / 4) * 2 ** (k // 4 - 48)`. The result is 0 where `nonzero` is false.
+    """
     nearest = (scales.view(torch.int32) + (1 << wire.SCALE_SHIFT - 1) >> wire.SCALE_SHIFT) - wire.SCALE_BIAS
     return nearest.clamp_(1, 255).mul_(nonzero).to(torch.uint8)
 
 
 def _scales(codes: Tensor) -> Tensor:
-    """Returns the float32 scales that the bytes `codes` stand for. The byte 0 stands for zero."""
+    """
+    Returns the float32 scale factors of rows or columns that the bytes `codes` stand for.
+
+    The byte `k` stands for `(1 + (k % 4) / 4) * 2 ** (k // 4 - 48)`, except that 0 stands for zero.
+    """
     return (codes.int() + wire.SCALE_BIAS << wire.SCALE_SHIFT).mul_(codes != 0).view(torch.float32)
 
 
@@ -144,8 +157,10 @@ def _round_stochastically(format: wire.Format, blocks: Tensor, seeds: Tensor) ->
     """
     Rounds each value up or down at random, to a multiple of its block's step size (step 5).
 
-    `blocks` has the shape `[tiles, block length, blocks]` and is overwritten. Returns the blocks' step sizes and the
-    values' codes. A code is the multiple plus `2 ** (bits - 1)`, so that no code is negative.
+    A *block* is a group of values that share a *step size*, the spacing of the levels to which they are rounded.
+    `blocks` has the shape `[matrices, block length, blocks]` and is overwritten. `seeds` has a random seed for each
+    matrix. Returns the blocks' step sizes and the values' codes. A code is the multiple plus `2 ** (bits - 1)`, so
+    that no code is negative.
     """
     half = 1 << format.bits - 1
     peaks = blocks.abs().amax(1, keepdim=True).clamp_(min=wire.TINY)
@@ -162,8 +177,10 @@ def _rotate_and_round(format: wire.Format, blocks: Tensor, seeds: Tensor) -> tup
     """
     Rotates each block at random, and rounds each rotated value to one of `2**bits` levels (step 6).
 
-    `blocks` has the shape `[tiles, block length, blocks]` and is overwritten. Returns the blocks' step sizes and the
-    values' codes, which run from 0 to `2**bits - 1`.
+    A *block* is a group of values that share a *step size*, the spacing of the levels to which they are rounded. The
+    rotation is two rounds of random sign flips and a Hadamard transform. `blocks` has the shape `[matrices, block
+    length, blocks]` and is overwritten. `seeds` has a random seed for each matrix. Returns the blocks' step sizes and
+    the values' codes, which number the levels from 0 to `2**bits - 1`.
     """
     half = 1 << format.bits - 1
     draws = _draws(seeds, format.block)[:, :, None]
@@ -184,7 +201,10 @@ def _rotate_and_round(format: wire.Format, blocks: Tensor, seeds: Tensor) -> tup
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
     """
-    Packs `8 // bits` codes into each byte. Dimension 1 is cut into that many parts, and a byte has a code of each.
+    Returns the integers `codes`, which have `bits` bits each, packed `8 // bits` to a byte.
+
+    Dimension 1 is cut into `8 // bits` equal parts. Each byte holds one integer of each part, with the first part in
+    the lowest bits.
     """
     packed, *others = codes.to(torch.uint8).chunk(8 // bits, 1)
     for index, other in enumerate(others, start=1):
@@ -193,7 +213,12 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def _unpack(packed: Tensor, bits: int) -> Tensor:
-    """Undoes `_pack`. Returns one byte for each code, in the codes' original order."""
+    """
+    Splits each byte of the matrix `packed` into `8 // bits` integers of `bits` bits each, lowest bits first.
+
+    The result has the shape `[rows, 8 // bits, bytes]`, so that flattening a row gives the order from before `_pack`.
+    For 8 bits, `packed` is returned as it is.
+    """
     if bits == 8:
         return packed
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
@@ -204,8 +229,8 @@ def encode(format: wire.Format, values: Tensor, table: TileTable, payload: Tenso
     """
     Quantizes the tiles of the flat tensor `values`, and writes the result into the bytes `payload` (steps 1 to 7).
 
-    `table` lists each tile's place in `values` and in `payload`. `salt` goes into the random seeds, and differs
-    between senders. `values` is not changed.
+    A tile is a piece of a gradient matrix that is encoded by itself. `table` lists each tile's place in `values` and
+    in `payload`. `salt` goes into the random seeds, and differs between senders. `values` is not changed.
     """
     for batch in _batches(table, _CPU_BATCH if values.is_cpu else _DEVICE_BATCH):
         tile, count = batch[0][0], len(batch)
@@ -225,7 +250,11 @@ def encode(format: wire.Format, values: Tensor, table: TileTable, payload: Tenso
 
 
 def _decode_records(format: wire.Format, records: Tensor, rows: int, columns: int, factor: float) -> Tensor:
-    """Decodes each row of `records` into a float32 tile of `rows` by `columns`, times `factor` (steps 8 and 9)."""
+    """
+    Dequantizes each row of `records`, which holds the encoded bytes of one tile (a piece of a gradient matrix).
+
+    Returns the values times `factor`, as float32 of the shape `[len(records), rows, columns]` (steps 8 and 9).
+    """
     units, seeds, packed, steps, row_codes, column_codes, _ = records.split(format.sections(rows, columns), 1)
     count, half = len(records), 1 << format.bits - 1
     codes = _unpack(packed, format.bits).reshape(count, format.block, -1)
@@ -244,8 +273,8 @@ def decode(format: wire.Format, payloads: Tensor, table: TileTable, out: Tensor,
     """
     Decodes each sender's row of `payloads`, and writes the sum times `factor` into the flat tensor `out`.
 
-    `payloads` has the shape `[senders, bytes]`. Only the tiles that `table` lists are written. These are steps 8 to
-    10.
+    `payloads` has the shape `[senders, bytes]`. Only the tiles (pieces of gradient matrices) that `table` lists are
+    written. A float16 result is clamped to its finite range. These are steps 8 to 10 of the module's list.
     """
     # A CPU decodes one sender at a time, to stay in its cache. A GPU decodes all senders at once, in smaller batches.
     for batch in _batches(table, _CPU_BATCH if out.is_cpu else _DEVICE_BATCH // len(payloads)):

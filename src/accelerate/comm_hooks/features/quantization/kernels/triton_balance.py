@@ -1,8 +1,9 @@
 """
 Holds the Triton code that finds a tile's unit and its row and column scales: steps 2 and 3 of `torch_ops.py`.
 
-The work has three stages: `sum_sizes`, `sum_squares` and `finish`. Each stage needs the complete result of the stage
-before it. A *gain* is the reciprocal of a unit or a scale.
+A *tile* is a piece of a gradient matrix. Its *unit* is the power of two at or below its largest magnitude. The work
+has three stages: `sum_sizes`, `sum_squares` and `finish`. Each stage needs the complete result of the stage before it.
+A *gain* is the reciprocal of a unit or a scale.
 
 Several Triton programs can share a tile. The tile is then divided into *strips* of consecutive rows. Each strip's sums
 go to scratch memory and are added up in a fixed order, so the result does not depend on the number of programs.
@@ -21,10 +22,10 @@ _LINES = tl.constexpr(256)
 
 def scratch_floats(rows, columns, strips):  # type: ignore[no-untyped-def]  # Numbers, or arrays of them.
     """
-    Returns the number of float32 values of scratch memory that balancing a tile needs.
+    Returns the number of float32 values of scratch memory needed to find a matrix's row and column scale factors.
 
-    The tile has `rows` by `columns` values, and its rows are processed in `strips` groups. The arguments may be
-    numbers, or NumPy arrays with an entry for each tile.
+    The matrix has `rows` by `columns` values, and its rows are processed in `strips` groups. The arguments may be
+    numbers, or NumPy arrays with an entry for each matrix.
     """
     return 2 * (rows + columns + strips + strips * columns)
 
@@ -32,9 +33,10 @@ def scratch_floats(rows, columns, strips):  # type: ignore[no-untyped-def]  # Nu
 @triton.jit
 def _sections(scratch: tl.tensor, rows: tl.tensor, columns: tl.tensor, strips: tl.tensor) -> tuple[tl.tensor, ...]:
     """
-    Returns pointers to the parts of a tile's scratch memory, which starts with a gain for each row and each column.
+    Returns five pointers into `scratch`, the working memory for finding a matrix's row and column scale factors.
 
-    The parts after those gains are, in this order:
+    The matrix has `rows` by `columns` values, and is processed in `strips` groups of consecutive rows. The memory
+    starts with a multiplier for each row and each column. The pointers are to the parts after those, in this order:
 
     - a sum for each row
     - the mean magnitude of each column
@@ -65,8 +67,8 @@ def _times(gain: tl.tensor, weights: tl.tensor) -> tl.tensor:
     """
     Returns `gain * weights`, capped so that the product stays finite.
 
-    Combining the two factors beforehand saves a multiplication for each value of the tile. Only a row or column of
-    zeros or of denormal values reaches the cap.
+    Combining the two factors beforehand saves a multiplication for each value of the gradient matrix that they scale.
+    Only a row or column of zeros or of denormal values reaches the cap.
     """
     return tl.minimum(gain * weights, _LARGEST_FLOAT)
 
@@ -76,14 +78,19 @@ def _row_starts(tile: tl.tensor, rows: tl.tensor, stride: tl.tensor, i: tl.tenso
     """
     Returns a column of pointers to the first value in each of the rows `i` of `tile`.
 
-    An index past the end points to the last row again, which is cheaper than masking the loads.
+    `tile` points to a piece of a gradient matrix, with `rows` rows of values of the type `DTYPE`, whose rows lie
+    `stride` values apart. An index past the end points to the last row again, which is cheaper than masking the loads.
     """
     return (typed(tile, DTYPE) + tl.minimum(i, rows - 1) * stride)[:, None]
 
 
 @triton.jit
 def _window(starts: tl.tensor, columns: tl.tensor, j: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Loads the columns `j` of the rows at `starts`, as float32. An index past the end repeats the last column."""
+    """
+    Loads the columns `j` of some rows of a matrix of the type `DTYPE`, and returns them as float32.
+
+    `starts` holds a pointer to each row's first value. An index of `columns` or more repeats the last column.
+    """
     return as_float(tl.load(starts + tl.max_contiguous(tl.minimum(j, columns - 1), j.shape[0])[None, :]), DTYPE)
 
 
@@ -99,7 +106,8 @@ def _sum_columns(
     """
     Multiplies each of the rows at `starts` by its weight, and writes a sum for each column to `sums`.
 
-    The sums are of the squares if `SQUARES` is true, and otherwise of the magnitudes.
+    `starts` holds a pointer to each row, which has `columns` values of the type `DTYPE`. The rows are not changed. The
+    sums are of the squares if `SQUARES` is true, and otherwise of the magnitudes.
     """
     WIDTH: tl.constexpr = WINDOW // starts.shape[0]
     left = 0
@@ -132,7 +140,12 @@ def _spread(places: tl.tensor, values: tl.tensor, inside: tl.tensor) -> tl.tenso
 def _mean_over_strips(
     sums: tl.tensor, j: tl.tensor, rows: tl.tensor, columns: tl.tensor, strips: tl.tensor
 ) -> tl.tensor:
-    """Returns the mean over all rows for the columns `j`, by adding up each strip's column `sums` in order."""
+    """
+    Returns the means of the columns `j` over all `rows` rows of a matrix, from partial sums.
+
+    The rows are divided into `strips` groups. `sums` points to an array `[strips, columns]` of each group's column
+    sums, which are added up in order.
+    """
     total = tl.zeros(j.shape, tl.float32)
     strip = 0
     while strip < strips:
@@ -150,7 +163,12 @@ def _wrapping_sum(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _peak_and_mantissas(by_strip: tl.tensor, strips: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Combines the strips' results into the bits of the tile's largest magnitude and the sum of all its mantissas."""
+    """
+    Returns the bits of a matrix's largest magnitude, and the sum of all its values' mantissas modulo `2**32`.
+
+    The matrix's rows are divided into `strips` groups. `by_strip` points to the bits of each group's largest
+    magnitude, which are followed by each group's sum of mantissas.
+    """
     peaks, sums = tl.zeros((_LINES,), tl.int32), tl.zeros((_LINES,), tl.int32)
     first = 0
     while first < strips:
@@ -172,7 +190,11 @@ def sum_sizes(
     DTYPE: tl.constexpr,
 ) -> None:
     """
-    Runs the first stage of finding a tile's scales, on this program's strips of `HEIGHT` rows.
+    Runs the first stage of finding a scale factor for each row and each column of `tile`, before quantizing.
+
+    `tile` points to a piece of a gradient matrix, with `rows` by `columns` values of the type `DTYPE`, whose rows lie
+    `stride` values apart. A *strip* is `HEIGHT` consecutive rows, and the Triton programs along the grid's second axis
+    share the strips.
 
     For each strip, writes to `scratch` the largest magnitude, the sum of the mantissas and each row's sum of
     magnitudes. Then divides each row by its mean magnitude, and writes each column's sum of magnitudes. The tile
@@ -218,11 +240,15 @@ def sum_squares(
     DTYPE: tl.constexpr,
 ) -> None:
     """
-    Runs the second stage of finding a tile's scales, on this program's strips of `HEIGHT` rows.
+    Runs the second stage of finding a scale factor for each row and each column of `tile`, before quantizing.
+
+    `tile` points to a piece of a gradient matrix, with `rows` by `columns` values of the type `DTYPE`, whose rows lie
+    `stride` values apart. A *strip* is `HEIGHT` consecutive rows, and the Triton programs along the grid's second axis
+    share the strips.
 
     Divides the values by the mean magnitudes from `sum_sizes`, and sums their squares by row. That gives each row's
-    scale, whose byte is written to `codes` and whose reciprocal is written to `scratch`. Then writes each strip's sums
-    of squares by column to `scratch`, for `finish`. The tile itself is not changed.
+    scale, whose one-byte encoding is written to `codes` and whose reciprocal is written to `scratch`. Then writes each
+    strip's sums of squares by column to `scratch`, for `finish`. The tile itself is not changed.
     """
     WIDTH: tl.constexpr = WINDOW // HEIGHT
     strip, strips = tl.program_id(1), tl.cdiv(rows, HEIGHT)
@@ -262,10 +288,11 @@ def finish(
     rows: tl.tensor, columns: tl.tensor, strips: tl.tensor, scratch: tl.tensor, codes: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """
-    Runs the last stage of finding a tile's scales, which computes the column scales from the strips' sums.
+    Runs the last stage of finding a scale factor for each row and column of a tile (a piece of a gradient matrix).
 
-    The columns' bytes are written to `codes`, after those of the rows. Afterwards `scratch` starts with the
-    reciprocals of the row scales and then of the column scales.
+    The earlier stages have left in `scratch` the column sums of `strips` groups of rows. This stage computes the
+    column scales from those sums. Each is encoded as a byte and written to `codes`, after those of the rows.
+    Afterwards `scratch` starts with the reciprocals of the row scales and then of the column scales.
 
     Returns the bits of the tile's unit (the power of two at or below its largest magnitude), the unit's reciprocal,
     and the sum of the tile's mantissas. The bits are those of NaN if the tile holds a value that is not finite.

@@ -2,8 +2,8 @@
 Launches the Triton kernels that encode or decode all tiles of a message at once. Start reading at `Table`.
 
 A tile is a piece of a gradient that is encoded by itself. One message may mix quantized tiles with tiles that are only
-cast to a floating-point type. The first axis of a kernel's grid selects the tile, and the programs along the second
-axis share the work on that tile.
+cast to a floating-point type. The first axis of a kernel's grid selects the tile, and the Triton programs along the
+second axis share the work on that tile.
 """
 
 from collections.abc import Sequence
@@ -41,7 +41,12 @@ _COLUMNS = tl.constexpr(10)
 
 @triton.jit
 def _tile_of(row: tl.tensor, flat: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Reads a `row` of the table. Returns a pointer to the tile within `flat`, and its rows, columns and stride."""
+    """
+    Returns a pointer to one tile (a piece of a gradient matrix) within `flat`, its numbers of rows and columns, and
+    its row stride.
+
+    `row` points to the tile's entry in `Table.array`, which starts with the tile's offset and those three numbers.
+    """
     rows, columns, stride = tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
     return flat + tl.load(row), rows.to(tl.int32), columns.to(tl.int32), stride.to(tl.int32)
 
@@ -54,8 +59,9 @@ def decode_kernel(  # type: ignore[no-untyped-def]  # Triton reads a launched ke
     """
     Decodes each tile in `table` from all senders, and writes the sum times `factor` into `flat`.
 
-    `payloads` holds the messages of `senders` senders, which start `words` 8-byte words apart. `FORMAT` is the result
-    of `pack`, which is 0 if no tile is quantized. `DTYPE` names the type of `flat`.
+    Each row of `table` describes one tile (a piece of a gradient matrix), and the grid's first axis selects the row.
+    `payloads` holds the messages of `senders` ranks, which start `words` 8-byte words apart. `FORMAT` is the
+    quantizer's `Format` as one integer, or 0 if no tile is quantized. `DTYPE` names the type of `flat`.
     """
     row, pitch = table + tl.program_id(0) * _COLUMNS, words.to(tl.int64) * 8
     tile, rows, columns, stride = _tile_of(row, flat)
@@ -82,11 +88,14 @@ def _encode_stage(
     DTYPE: tl.constexpr,
 ) -> None:
     """
-    Runs one of the three stages of encoding, on the tile that `row` of the table describes.
+    Runs stage `STAGE` (0, 1 or 2) of encoding one tile (a piece of a gradient matrix) from `flat` into `payload`.
 
-    For a quantized tile, stages 0 and 1 compute the sums from which the scales follow, and stage 2 finishes the scales
-    and rounds the values. A tile that is only cast needs only stage 2. Each stage reads the table again, so that no
-    stage has to keep values in registers for the next.
+    `row` points to the tile's entry in `Table.array`. `salt` goes into the random seed. `FORMAT` is the quantizer's
+    `Format` as one integer, or 0 if no tile is quantized. `DTYPE` names the type of `flat`.
+
+    For a quantized tile, stages 0 and 1 write to `scratch` the sums that give each row and column a scale factor, and
+    stage 2 finishes the scales and rounds the values. A tile that is only cast needs only stage 2. Each stage reads
+    `row` again, so that no stage has to keep values in registers for the next.
     """
     tile, rows, columns, stride = _tile_of(row, flat)
     record, kind = payload + tl.load(row + 5), tl.load(row + 6)
@@ -121,8 +130,13 @@ def encode_kernel(  # type: ignore[no-untyped-def]
     """
     Encodes each tile in `table` from `flat` into `payload`. Bit `k` of `stages` says whether stage `k` runs.
 
-    A stage needs the complete result of the stage before it, and programs cannot wait for each other within a launch.
-    One launch may therefore run several stages only if each tile has a single program.
+    Each row of `table` describes one tile (a piece of a gradient matrix), and the grid's first axis selects the row.
+    Stages 0 and 1 write to `scratch` the sums that give each row and column of a tile a scale factor, and stage 2
+    rounds or casts the values. `salt` goes into the random seeds. `FORMAT` is the quantizer's `Format` as one integer,
+    or 0 if no tile is quantized. `DTYPE` names the type of `flat`.
+
+    A stage needs the complete result of the stage before it, and Triton programs (thread blocks) cannot wait for each
+    other within a launch. One launch may therefore run several stages only if each tile has a single program.
     """
     row = table + tl.program_id(0) * _COLUMNS
     for STAGE in tl.static_range(3):
@@ -132,7 +146,11 @@ def encode_kernel(  # type: ignore[no-untyped-def]
 
 
 def pack(format: Format | None) -> int:
-    """Returns `format` as one integer, or 0 for `None`. Every version of Triton accepts an integer as a constant."""
+    """
+    Returns the quantizer's settings `format` as one integer, `block * 32 + rotates * 16 + bits`, or 0 for `None`.
+
+    The kernels take this form, because every version of Triton accepts an integer as a compile-time constant.
+    """
     return format.block * 32 + format.rotates * 16 + format.bits if format else 0
 
 
@@ -152,16 +170,18 @@ class Table:
     Args:
         tables: Pairs of an encoding and the tiles that use it. An encoding is a quantized `Format`, or the
             floating-point type to which the tiles are cast. All quantized tiles must have the same format.
-        is_one_shard: Whether the message holds only one rank's shard. Such a message has few tiles, so each tile is
-            cut into low strips of rows, which many programs can share. The strips' height must not follow from the
-            actual number of tiles, because the rounding of a tile's sums would then depend on DDP's buckets.
+        is_one_shard: Whether the message holds only the slice of the gradients that one rank averages. Such a message
+            has few tiles, so each tile is cut into *strips* of few rows, which many Triton programs (thread blocks)
+            can share. The strips' height must not follow from the actual number of tiles, because the rounding of a
+            tile's sums would then depend on DDP's buckets.
 
     Attributes:
         array: The table that the kernels read, with a row for each tile.
         count: The number of tiles.
         room: The number of float32 values of scratch memory that encoding needs.
         parts: The number of programs that share a tile when it is decoded.
-        encodings: A pair for each launch of `encode_kernel`: the bit mask of its stages, and the programs for a tile.
+        encodings: A pair for each launch of `encode_kernel`: the bit mask of its stages, and the number of programs
+            for each tile.
         on: A function that returns `array` as a tensor on a given device.
     """
 
@@ -196,7 +216,8 @@ class Table:
         """
         Launches the kernels that encode the tiles of `flat` into the bytes `payload`.
 
-        `table` must be `self.on(flat.device)`. `salt` goes into the random seeds, and differs between senders.
+        `table` must be `self.on(flat.device)`, which lists the tiles (pieces of gradient matrices). `salt` goes into
+        the random seeds, and differs between the sending ranks.
         """
         # Only quantized tiles use the scratch memory. Without any, the kernel still needs a pointer.
         scratch = flat.new_empty(self.room, dtype=torch.float32) if self.format else table
@@ -210,7 +231,8 @@ class Table:
         """
         Launches the kernel that decodes each sender's row of `payloads`, and writes the sum times `factor` to `flat`.
 
-        `table` must be `self.on(flat.device)`.
+        `table` must be `self.on(flat.device)`, which lists the tiles (pieces of gradient matrices) to write.
+        `payloads` has a row of bytes from each sending rank.
         """
         arguments = _as_argument(flat), table, payloads, payloads.shape[0], payloads.stride(0) // 8, factor
         kernel, kind = decode_kernel[self.count, self.parts], KINDS[flat.dtype]

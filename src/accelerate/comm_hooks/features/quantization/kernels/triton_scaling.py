@@ -1,4 +1,6 @@
-"""Triton's kernels for `Scaler`, which bring all float32 tensors of a bucket into float16's range in one launch."""
+"""
+Holds Triton's kernels for `FusedScaler`, which scale all float32 gradients of a bucket into float16's range and back.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
@@ -25,7 +27,11 @@ _COLUMNS = tl.constexpr(4)
 @triton.jit(do_not_specialize=["flat", "table", "peaks"])
 def peaks_kernel(flat, table, peaks) -> None:  # type: ignore[no-untyped-def]
     """
-    Finds the largest finite magnitude in one span, and stores it in its segment's entry of `peaks` if it is larger.
+    Finds the largest finite magnitude of each gradient in the float32 tensor `flat`, and writes it to `peaks`.
+
+    Each Triton program (thread block) takes one *span*, a run of consecutive values of one gradient. A row of `table`
+    describes the span as `(first index in the flat tensor, first index in the message, length, number of the
+    gradient)`. The program raises the gradient's entry of `peaks` atomically, so `peaks` must start as zeros.
 
     Floats that are not negative have the same order as their bits, so the kernel compares integers.
     """
@@ -45,10 +51,15 @@ def scale_kernel(  # type: ignore[no-untyped-def]
     source, target, table, peaks, factor, UNSCALES: tl.constexpr, IS_PACKED: tl.constexpr
 ) -> None:
     """
-    Copies one span from `source` to `target`, multiplied by its segment's scale, or with `UNSCALES` divided by it.
+    Copies gradients from `source` to `target`, each multiplied by its scale, or with `UNSCALES` divided by it.
 
-    With `IS_PACKED`, one of the two tensors is the float16 message, in which the segments lie end to end. Values that
-    go into the message are rounded to float16 and then multiplied by `factor`.
+    A gradient's scale is the power of two that brings its largest magnitude, given in `peaks`, into float16's range.
+    Each Triton program (thread block) takes one *span*, a run of consecutive values of one gradient. A row of `table`
+    describes the span as `(first index in the flat tensor, first index in the message, length, number of the
+    gradient)`.
+
+    With `IS_PACKED`, the scaled side is the float16 message, in which the gradients lie end to end. Values that go
+    into the message are rounded to float16 and then multiplied by `factor`, which has no other use.
     """
     row = table + tl.program_id(0) * _COLUMNS
     source += tl.load(row + (1 if IS_PACKED and UNSCALES else 0))
@@ -68,7 +79,13 @@ def scale_kernel(  # type: ignore[no-untyped-def]
 
 
 def _spans(segments: Sequence[Segment]) -> Iterator[tuple[int, int, int, int]]:
-    """Cuts the segments into spans, the runs of values that one program takes, and yields each span's row."""
+    """
+    Cuts gradients into *spans*: runs of at most `_SPAN` consecutive values, each for one Triton program (thread
+    block).
+
+    Each of `segments` says where one gradient lies in a flat tensor. For each span, yields `(first index in the flat
+    tensor, first index in a message that holds the gradients end to end, length, index into segments)`.
+    """
     packed = 0
     for number, segment in enumerate(segments):
         # FSDP2 lays the shards of a tensor out apart from each other, and pads all to the length of the first.
@@ -86,10 +103,11 @@ def _spans(segments: Sequence[Segment]) -> Iterator[tuple[int, int, int, int]]:
 
 class ScalingTable:
     """
-    Launches the kernels for the segments (tensors) of one `FusedScaler`.
+    Launches the Triton kernels that scale the gradients in a flat tensor into float16's range and back.
 
-    The methods do what those of `Scaler` do. Their argument `table` is the result of `on(flat.device)`: a tensor with
-    a row for each program of a launch.
+    Each of `segments` says where one gradient lies in the flat tensor. The methods' argument `table` must be
+    `self.on(flat.device)`. That is a tensor with a row for each Triton program (thread block), which says which values
+    the program takes.
     """
 
     def __init__(self, segments: Sequence[Segment]) -> None:
@@ -99,7 +117,12 @@ class ScalingTable:
         self.on = cache(partial(to_device, spans))
 
     def find_peaks(self, flat: Tensor, table: Tensor, peaks: Tensor) -> None:
-        """Writes into `peaks`, which must hold zeros."""
+        """
+        Launches a kernel that writes the largest finite magnitude of each gradient in `flat` into `peaks`.
+
+        `peaks` must hold a zero for each gradient. `table` must be `self.on(flat.device)`, which locates the
+        gradients.
+        """
         peaks_kernel[self._grid](flat, table, peaks, num_warps=8)
 
     def scale(self, flat: Tensor, table: Tensor, largest: Tensor, message: Tensor | None, divisor: int) -> None:

@@ -1,9 +1,10 @@
 """
-Holds the Triton code that rounds, packs and decodes one tile. These are steps 4 to 10 of `torch_ops.py`.
+Holds the Triton code that rounds, packs and decodes one tile (a piece of a gradient matrix). These are steps 4 to 10
+of `torch_ops.py`.
 
-The programs along the grid's second axis divide the tile's blocks among themselves. A tensor named `blocks` has the
-shape `[block length, number of blocks]`, and `numbers` holds the indices of those blocks within the tile. `FORMAT` is
-a `Format` as one integer, `block * 32 + rotates * 16 + bits`.
+The Triton programs along the grid's second axis divide the tile's *blocks* (groups of values that share a step size)
+among themselves. A tensor named `blocks` has the shape `[block length, number of blocks]`, and `numbers` holds the
+indices of those blocks within the tile. `FORMAT` is a `Format` as one integer, `block * 32 + rotates * 16 + bits`.
 
 Decoding must give exactly the bits that `torch_ops` gives, so it must be compiled without fused multiply-add.
 """
@@ -30,7 +31,7 @@ def _signs(draws: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _hadamard(blocks: tl.tensor) -> tl.tensor:
     """
-    Returns the unnormalized Hadamard transform of each column of `blocks`, which holds 256 whole numbers.
+    Returns the unnormalized Hadamard transform of each column of `blocks`. A column holds 256 whole numbers.
 
     The transform is computed as two float16 products with the 16 by 16 Hadamard matrix. When decoding, float16 holds
     all operands exactly: they stay under 2,048, or under 4,096 once they are even. When encoding, the operands may be
@@ -53,7 +54,9 @@ def _round_stochastically(
     """
     Rounds each value of `blocks` up or down at random, to a multiple of its block's step size (step 5).
 
-    Returns each block's step size, as the bits of a bfloat16, and each value's code, which is never negative.
+    Each column of `blocks` is a *block*: values that share a *step size*, the spacing of the levels to which they are
+    rounded. `numbers` holds the blocks' indices within their matrix, which select their random numbers. Returns each
+    block's step size, as the bits of a bfloat16, and each value's code, which is the multiple plus `2 ** (BITS - 1)`.
     """
     LENGTH: tl.constexpr = blocks.shape[0]
     HALF: tl.constexpr = 1 << BITS - 1
@@ -73,7 +76,9 @@ def _rotate_and_round(blocks: tl.tensor, seed: tl.tensor, BITS: tl.constexpr) ->
     """
     Rotates each block at random, and rounds each rotated value to one of `2**BITS` levels (step 6).
 
-    Returns each block's step size, as the bits of a bfloat16, and each value's code, which is never negative.
+    Each column of `blocks` is a *block*: values that share a *step size*, the spacing of the levels to which they are
+    rounded. The rotation is two rounds of random sign flips and a Hadamard transform. Returns each block's step size,
+    as the bits of a bfloat16, and each value's code, which numbers its level from 0.
     """
     HALF: tl.constexpr = 1 << BITS - 1
     draws = draw(seed, tl.arange(0, 256))
@@ -103,10 +108,11 @@ def _opaque(value: tl.tensor, counter: tl.tensor) -> tl.tensor:
 @triton.jit
 def _places(numbers: tl.tensor, count: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
     """
-    Returns the positions of the values of the blocks `numbers`, in a tile whose `count` blocks are interleaved.
+    Returns the positions of the entries of some blocks, in an array that interleaves `count` blocks.
 
-    The result has the shape `[LENGTH, len(numbers)]`, and holds `k * count + numbers[b]` at `[k, b]`. The sum is
-    arranged so that a thread needs only one instruction for each of its values.
+    A block is a group of `LENGTH` entries that lie `count` apart, and `numbers` holds the indices of the wanted
+    blocks. The result has the shape `[LENGTH, len(numbers)]`, and holds `k * count + numbers[b]` at `[k, b]`. The sum
+    is arranged so that a thread needs only one instruction for each of its values.
     """
     RUN: tl.constexpr = LENGTH // 16
     first = (tl.arange(0, RUN) * count)[:, None] + numbers[None, :]
@@ -125,11 +131,15 @@ def _locate(
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """
-    Finds where in a tile each value of the blocks `numbers` lies. The tile has `count` blocks.
+    Finds where the values of some blocks lie in a tile (a piece of a gradient matrix) of `rows` by `columns` values.
+
+    The tile's rows lie `stride` values apart. Its values, numbered row by row, are dealt in turn into `count` blocks
+    of `BLOCK` values, and `numbers` holds the indices of the wanted blocks.
 
     Returns four tensors of the shape `[BLOCK, len(numbers)]`: each value's row, its column plus 1, its offset in
     memory plus 1, and whether it lies inside the tile. Padding beyond the tile gets the position of the tile's last
-    value, so that loads from these positions need no mask. `divider` comes from `divider_for(columns)`.
+    value, so that loads from these positions need no mask. `divider` comes from `divider_for(columns)`, and lets the
+    code divide by `columns` quickly.
     """
     places = _places(numbers + 1, count, BLOCK)
     inside = places <= tl.where(numbers < count, rows * columns, 0)[None, :]
@@ -158,10 +168,11 @@ def sections(
     record: tl.tensor, rows: tl.tensor, columns: tl.tensor, FORMAT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """
-    Finds the fields of the encoded tile that starts at `record`.
+    Finds the fields of a quantized matrix of `rows` by `columns` values, whose encoded bytes start at `record`.
 
-    Returns the tile's number of blocks, a pointer to the blocks' step sizes, and a pointer to the bytes of the row
-    scales, which the column scales follow.
+    Returns the number of blocks (groups of values that share a step size), a pointer to the blocks' step sizes, and a
+    pointer to the bytes of the row scales, which the column scales follow. `FORMAT` is `block length * 32 + rotates *
+    16 + bits per value`.
     """
     count = tl.cdiv(rows * columns, FORMAT // 32)
     steps = record + 8 + FORMAT // 32 * (FORMAT % 16) // 8 * count
@@ -184,11 +195,16 @@ def encode_quantized(
     DTYPE: tl.constexpr,
 ) -> None:
     """
-    Quantizes this program's share of a tile, and writes the result into the bytes at `record` (steps 4 to 7).
+    Quantizes this Triton program's share of `tile`, and writes the result into the bytes at `record` (steps 4 to 7).
 
-    `triton_balance.py` must have run first, and has written the record's row and column scales. This function writes
-    all other fields. `gains` points to the reciprocals of the row scales and then of the column scales. `unit` holds
-    the bits of the power of two by which the whole tile is divided, and `gain` is its reciprocal.
+    `tile` points to a piece of a gradient matrix, with `rows` by `columns` values of the type `DTYPE`, whose rows lie
+    `stride` values apart. `divider` is `divider_for(columns)`, for fast division, and `FORMAT` is the quantizer's
+    `Format` as one integer.
+
+    The stages in `triton_balance.py` must have run first, and have written a scale factor for each row and column into
+    `record`. This function writes all other fields. `gains` points to the reciprocals of the row scales and then of
+    the column scales. `unit` holds the bits of the power of two by which the whole tile is divided, and `gain` is its
+    reciprocal.
     """
     BITS: tl.constexpr = FORMAT % 16
     BLOCK: tl.constexpr = FORMAT // 32
@@ -232,10 +248,14 @@ def decode_quantized(
     DTYPE: tl.constexpr,
 ) -> None:
     """
-    Decodes this program's share of a tile from each sender, and writes the sum times `factor` to `tile`.
+    Decodes this Triton program's share of `tile` from `senders` ranks, and writes the sum times `factor` to `tile`.
+
+    `tile` points to a piece of a gradient matrix, with `rows` by `columns` values of the type `DTYPE`, whose rows lie
+    `stride` values apart. `divider` is `divider_for(columns)`, for fast division, and `FORMAT` is the quantizer's
+    `Format` as one integer.
 
     The first sender's encoding starts at `records`, and each further sender's lies `pitch` bytes later. These are
-    steps 8 to 10.
+    steps 8 to 10 of `torch_ops.py`.
     """
     BITS: tl.constexpr = FORMAT % 16
     BLOCK: tl.constexpr = FORMAT // 32
@@ -279,7 +299,12 @@ def decode_quantized(
 
 @triton.jit
 def encode_cast(flat: tl.tensor, size: tl.tensor, record: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr) -> None:
-    """Converts this program's share of the `size` values at `flat` from `DTYPE` to `KIND`, and writes to `record`."""
+    """
+    Converts the `size` values at `flat` from the type `DTYPE` to the type `KIND`, and writes them at `record`.
+
+    Each type is one of the constants `FLOAT32`, `BFLOAT16` and `FLOAT16`. The Triton programs along the grid's second
+    axis share the work.
+    """
     first = tl.program_id(1) * WINDOW
     while first < size:
         places = first + tl.arange(0, WINDOW)
@@ -301,7 +326,8 @@ def decode_cast(
     """
     Adds up the senders' floating-point values, each times `factor`, and writes the sums to `flat` as `DTYPE`.
 
-    Each sender has `size` values of the type `KIND`, of which this program takes its share. The first sender's values
+    Each of the `senders` ranks has sent `size` values of the type `KIND`. `KIND` and `DTYPE` are each `FLOAT32`,
+    `BFLOAT16` or `FLOAT16`. The Triton programs along the grid's second axis share the work. The first sender's values
     start at `records`, and each further sender's lie `pitch` bytes later.
     """
     first = tl.program_id(1) * WINDOW

@@ -1,5 +1,6 @@
 """
-Holds the small Triton functions that all kernels share: loads, stores, random numbers and the bytes of scales.
+Holds the small Triton functions that the quantizer's kernels share: loads, stores, random numbers and the one-byte
+encoding of scale factors.
 
 A `KIND` or `DTYPE` argument is one of the constants `FLOAT32`, `BFLOAT16` and `FLOAT16`.
 
@@ -27,7 +28,11 @@ _GOLDEN, _MIX_FIRST, _MIX_SECOND = map(tl.constexpr, (wire.GOLDEN, wire.MIX_FIRS
 
 @triton.jit
 def typed(pointer: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Casts `pointer` to a pointer to values of the type `KIND`. A bfloat16 is addressed as an int16."""
+    """
+    Casts `pointer` to a pointer to values of the type `KIND`. A bfloat16 is addressed as an int16.
+
+    `KIND` is one of the constants `FLOAT32`, `BFLOAT16` and `FLOAT16`.
+    """
     if KIND == FLOAT32:
         return pointer.to(tl.pointer_type(tl.float32))
     elif KIND == BFLOAT16:
@@ -38,7 +43,11 @@ def typed(pointer: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def as_float(values: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Converts `values`, which were loaded through a pointer from `typed`, to float32."""
+    """
+    Converts `values` of the type `KIND` to float32. bfloat16 values must be passed as their bits, in an int16.
+
+    `KIND` is one of the constants `FLOAT32`, `BFLOAT16` and `FLOAT16`.
+    """
     if KIND == BFLOAT16:
         return (values.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -47,13 +56,23 @@ def as_float(values: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load(pointer: tl.tensor, offsets: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Loads values of the type `KIND`, and returns them as float32. Gives 0 where `mask` is false."""
+    """
+    Loads values of the type `KIND` from `pointer + offsets`, and returns them as float32. Gives 0 where `mask` is
+    false.
+
+    `KIND` is one of the constants `FLOAT32`, `BFLOAT16` and `FLOAT16`.
+    """
     return as_float(tl.load(typed(pointer, KIND) + offsets, mask, other=0), KIND)
 
 
 @triton.jit
 def store(pointer: tl.tensor, offsets: tl.tensor, values: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> None:
-    """Rounds the float32 `values` to the nearest value of the type `KIND`, and stores them where `mask` is true."""
+    """
+    Rounds the float32 `values` to the nearest value of the type `KIND`, and stores them at `pointer + offsets` where
+    `mask` is true.
+
+    `KIND` is one of the constants `FLOAT32`, `BFLOAT16` and `FLOAT16`.
+    """
     if KIND == BFLOAT16:
         bits = values.to(tl.int32, bitcast=True)
         nearest = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
@@ -86,9 +105,11 @@ def inverse(scales: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_codes(mean_sizes: tl.tensor, mean_squares: tl.tensor) -> tl.tensor:
     """
-    Returns for each row or column the byte whose scale is nearest to `mean_size * sqrt(mean_square)`.
+    Returns the scale factor of each row or column of a matrix, `mean_size * sqrt(mean_square)`, rounded to a byte.
 
-    The byte is 0 only if the mean magnitude in `mean_sizes` is zero.
+    `mean_sizes` holds the mean magnitudes, and `mean_squares` the mean squares after dividing by those magnitudes. The
+    byte `k` stands for `(1 + (k % 4) / 4) * 2 ** (k // 4 - 48)`. The byte is 0 only if the mean magnitude is zero or
+    NaN.
     """
     bits = (tl.maximum(mean_sizes, TINY) * tl.sqrt(mean_squares)).to(tl.int32, bitcast=True)
     nearest = (bits + _HALF_A_SCALE >> _SCALE_SHIFT) - _SCALE_BIAS
@@ -98,9 +119,9 @@ def scale_codes(mean_sizes: tl.tensor, mean_squares: tl.tensor) -> tl.tensor:
 @triton.jit
 def scales_of(codes: tl.tensor) -> tl.tensor:
     """
-    Returns the row or column scales that the bytes `codes` stand for.
+    Returns the float32 scale factors of rows or columns that the bytes `codes` stand for.
 
-    The byte 0 stands for zero, but gives a positive scale below all others here. A decoder must treat that byte
-    itself.
+    The byte `k` stands for `(1 + (k % 4) / 4) * 2 ** (k // 4 - 48)`. The byte 0 stands for zero, but gives a positive
+    scale below all others here. A decoder must treat that byte itself.
     """
     return (codes + _SCALE_BIAS << _SCALE_SHIFT).to(tl.float32, bitcast=True)
