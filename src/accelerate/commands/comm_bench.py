@@ -35,7 +35,7 @@ _OWN_FLAGS = ("hooks", "workload", "steps", "json", "plot", *SIZES)
 
 def comm_bench_command_parser(subparsers: argparse._SubParsersAction | None = None) -> argparse.ArgumentParser:
     """
-    Returns the command's parser, as a subcommand of `subparsers` if that is given.
+    Returns the parser of `accelerate comm-bench`, as a subcommand of `subparsers` if that is given.
 
     Besides the command's own flags, the parsed arguments have `launcher_flags`, which holds the flags for
     `accelerate launch`, and `script`, which holds the script and its arguments. Either list may be empty.
@@ -73,7 +73,8 @@ def comm_bench_command_parser(subparsers: argparse._SubParsersAction | None = No
 
 def _script_start(words: list[str]) -> int:
     """
-    Returns the index of the script's name in the command line `words`, or `len(words)` if there is no script.
+    Returns the index of the training script's name in `words`, the arguments of `comm-bench`, or `len(words)` if there
+    is no script.
 
     This uses the parser of `accelerate launch`, because only that parser knows which launcher flags take a value.
     """
@@ -93,10 +94,11 @@ def _keep_launcher_flags(
     parse: Callable, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
 ) -> tuple[argparse.Namespace, list]:
     """
-    Stands in for the parser's `parse_known_args`, of which `parse` is the original, and reports no word as unknown.
+    Stands in for `parse_known_args` of the `comm-bench` parser, of which `parse` is the original. Returns the parsed
+    arguments and an empty list, so that argparse rejects no word as unknown.
 
-    Unknown flags before the script are stored as `launcher_flags`. The script and all later words are stored as
-    `script`.
+    Unknown flags before the training script's name are meant for `accelerate launch`, and are stored in the parsed
+    arguments as `launcher_flags`. The script and all later words are stored as `script`.
     """
     words = list(sys.argv[1:] if args is None else args)
     start = _script_start(words)
@@ -107,9 +109,11 @@ def _keep_launcher_flags(
 
 def _requested_hooks(args: argparse.Namespace) -> list[str] | None:
     """
-    Returns the names in `--hooks` without duplicates, or `None` if the flag was not given.
+    Returns the communication hooks that `comm-bench --hooks` names, without duplicates, or `None` if the flag was not
+    given.
 
-    "no" is dropped, because plain training is always timed. Raises `ValueError` for a name that is not a hook's.
+    "no" is dropped, because training without a hook is always timed. Raises `ValueError` for a name that is not a
+    hook's.
     """
     if not args.hooks:
         return None
@@ -118,7 +122,10 @@ def _requested_hooks(args: argparse.Namespace) -> list[str] | None:
 
 
 def _check_flags(args: argparse.Namespace) -> None:
-    """Raises `ValueError` if the command's own flags are invalid or conflict, or an output file cannot be written."""
+    """
+    Raises `ValueError` if the flags of `comm-bench` itself are invalid or conflict, or if the file for `--json` or
+    `--plot` cannot be written. Flags that are passed on to `accelerate launch` are not checked.
+    """
     _requested_hooks(args)
     for name in ("steps", *SIZES):
         if getattr(args, name) is not None:
@@ -145,7 +152,10 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _with_config_defaults(launch: argparse.Namespace) -> argparse.Namespace:
-    """Returns a copy of the launcher's arguments, completed from the config file as `accelerate launch` does it."""
+    """
+    Returns a copy of `launch`, the parsed arguments of `accelerate launch`, with the missing values filled in from
+    accelerate's config file as that command does it.
+    """
     # The real launch will print the same warnings, so they are silenced here.
     logging.disable(logging.WARNING)
     try:
@@ -155,7 +165,12 @@ def _with_config_defaults(launch: argparse.Namespace) -> argparse.Namespace:
 
 
 def _check_script(launch: argparse.Namespace) -> None:
-    """Raises `ValueError` if the script does not exist, or would be launched in a way that cannot be timed."""
+    """
+    Raises `ValueError` if `comm-bench` cannot time the script in `launch`, the parsed arguments of `accelerate
+    launch`.
+
+    That is so if the script's file does not exist, and under `--no_python`, DeepSpeed, Megatron-LM or a TPU.
+    """
     if launch.no_python:
         raise ValueError("It times a script from inside, so it needs a Python one. Leave out `--no_python`.")
     if not (launch.module or os.path.exists(launch.training_script)):
@@ -165,7 +180,11 @@ def _check_script(launch: argparse.Namespace) -> None:
 
 
 def _launch_ranks(args: argparse.Namespace) -> None:
-    """Has `accelerate launch` start this module on each rank with the same flags, and waits for the ranks to end."""
+    """
+    Has `accelerate launch` start `comm-bench` on each rank with the same flags, and waits for the ranks to end.
+
+    Raises `ValueError` if there would be fewer than two processes, if the script cannot be timed, or if a rank fails.
+    """
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 

@@ -30,11 +30,12 @@ ONLY_ONE_PROCESS = (
 
 def _make_plan(args: argparse.Namespace, hooks: list[str] | None) -> Plan:
     """
-    Returns the plan of which hooks to time and for how long. `hooks` is `None` to time the default set.
+    Returns the `Plan` that tells `comm-bench` which communication hooks to time, and for how long. `hooks` is `None`
+    to time all built-in hooks, except for `auto` if the user gave a script.
 
-    This also removes the user's hook settings from `os.environ`, because each row sets its own hook. Only
+    This also removes the user's hook settings from `os.environ`, because the benchmark sets each hook itself. Only
     `bucket_cap_mb` and the settings that need DDP, such as `shard_optimizer` and `sync_every`, stay for the script to
-    inherit. The option `within_node` travels in the plan.
+    inherit. The option `within_node`, which says how gradients travel inside one machine, is passed on in the `Plan`.
     """
     given = {name: value for name, (value, _) in merge(read_environment(os.environ)).items()}
     kept = ["bucket_cap_mb", *(name for name, field in FEATURE_FIELDS.items() if field.needs_ddp)]
@@ -49,10 +50,12 @@ def _make_plan(args: argparse.Namespace, hooks: list[str] | None) -> Plan:
 
 def _script_command(args: argparse.Namespace) -> tuple[list[str], object]:
     """
-    Returns the words that follow `python` to start the script, and a description of it for messages and `--json`.
+    Returns (the words that follow `python` to start the script that `comm-bench` times, a description for messages and
+    `--json`). The description is the script's command line, the value of `--workload`, or a dict of the built-in
+    model's sizes.
 
-    If the user gave no script, the script is `workload.py`. The variables that turn on FSDP, DeepSpeed and the like
-    are then removed from `os.environ`.
+    If the user gave no script, the script is `workload.py`, which trains the built-in model or that of `--workload`
+    under DDP. The variables that turn on FSDP, DeepSpeed and the like are then removed from `os.environ`.
     """
     if args.script:
         is_module = "--module" in args.launcher_flags or "-m" in args.launcher_flags
@@ -67,7 +70,8 @@ def _script_command(args: argparse.Namespace) -> tuple[list[str], object]:
 
 def run_rank(args: argparse.Namespace, hooks: list[str] | None) -> None:
     """
-    Runs the benchmark on this rank, and blocks until all ranks are done. Rank 0 then prints the results.
+    Runs `accelerate comm-bench` on this rank: times a training step under each communication hook in a child process,
+    and blocks until all ranks have their timings. Rank 0 then prints the results.
 
     `hooks` holds the names from `--hooks`, or is `None` for the default set. If the script cannot be timed, only the
     first rank of each machine raises the `ValueError`, so that the message appears once on each machine.
@@ -119,9 +123,11 @@ def run_rank(args: argparse.Namespace, hooks: list[str] | None) -> None:
 
 def _print_and_save(args: argparse.Namespace, results: dict, json_content: dict) -> None:
     """
-    Prints the table and the recommendation, and writes the files of `--json` and `--plot`. Only rank 0 calls this.
+    Prints `comm-bench`'s table of timings and its recommended hook, and writes the files of `--json` and `--plot` if
+    those flags were given. Only rank 0 calls this.
 
-    `results` comes from `Comparison.run`. `json_content` holds the first entries of the JSON file.
+    `results` holds the timings, and facts about the network and the script, from `Comparison.run`. `json_content`
+    holds the first entries of the JSON file.
     """
     rows, plain, link = results["rows"], results["plain"], results["link"]
     table.add_ratios(rows)

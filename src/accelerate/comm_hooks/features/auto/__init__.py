@@ -1,5 +1,6 @@
 """
-The hook `auto`, which times real training steps under several hooks, and keeps the most exact one that is fast.
+The communication hook `auto`, which times real training steps under several other hooks. Of those that are about as
+fast as the fastest, it keeps the hook that compresses the gradients least.
 
 Start reading at `policy.py`, which has the algorithm. `tuner.py` measures the steps and shares the timings among the
 ranks. `averager.py` passes each gradient bucket to the hook whose turn it is.
@@ -27,7 +28,11 @@ def _parse_candidate(value: object) -> str:
 
 
 def _caveat(options: Options, device: torch.device, gradient_types: Collection[torch.dtype]) -> str | None:
-    """Returns a warning if `auto` has to time steps and cannot do so on `device`."""
+    """
+    Returns the text of a warning if the hook `auto` cannot time steps on `device`, and otherwise `None`.
+
+    There is no warning if the option `pin` fixes the choice of hook, because nothing is timed then.
+    """
     from ...runtime.clock import can_be_timed
 
     if options["pin"] is None and not can_be_timed(device):

@@ -21,10 +21,12 @@ from .tuner import AutoTuner
 
 def _make_candidate(name: str, context: Context) -> Averager:
     """
-    Returns the averager of the candidate hook `name`.
+    Returns the object that averages gradient buckets as the hook `name` does, for the hook `auto` to try. `context`
+    holds the process group, the device and the user's options.
 
-    The candidate `no` never rounds, whatever `within_node` says. For unsharded gradients it uses one flat all-reduce,
-    as plain DDP does, because that may be the fastest choice on a fast network.
+    The candidate `no` never compresses, even if the option `within_node` asks for compression inside a machine. For
+    unsharded gradients it uses one all-reduce over all ranks, as plain DDP does, because that may be the fastest
+    choice on a fast network.
     """
     if name != NO_HOOK.name:
         return make_averager(HOOKS[name], context)
@@ -36,11 +38,12 @@ def _make_candidate(name: str, context: Context) -> Averager:
 
 class AutoAverager(Averager):
     """
-    Averages the gradients of each backward pass with one of several candidate hooks, which `AutoTuner` selects.
+    Implements the communication hook `auto`. It averages the gradients of each backward pass with one of several
+    candidate hooks, such as `bf16` or `int8`. `AutoTuner` times the candidates in turn, and then chooses one.
 
     The candidates keep no state between steps, so `auto` can switch among them freely. A checkpoint holds only the
-    choice and its wait time. A resumed run searches again if the number of ranks has changed, or if the saved choice
-    is no longer a candidate.
+    chosen hook, and how long a step waited for communication under that hook. A resumed run searches again if the
+    number of ranks has changed, or if the saved choice is no longer a candidate.
     """
 
     average_error_bound = Int4Codec.average_error_bound

@@ -32,7 +32,8 @@ def tolerates_noise(optimizer: Optimizer) -> bool:
 
 class OptimizerWatch:
     """
-    Listens to all optimizer steps in this process, to learn whether the optimizers tolerate quantization noise.
+    Listens to all optimizer steps in this process, to learn whether the optimizers are known to train well on
+    gradients of fewer than 8 bits. If not, the hook `auto` and the advice of `--ddp_comm_report` avoid such gradients.
 
     Attributes:
         tolerate_noise: `True` until an optimizer steps for which `tolerates_noise` returns `False`.

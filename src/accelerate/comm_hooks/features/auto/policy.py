@@ -1,5 +1,5 @@
 """
-Decides which hook `auto` uses, from the timings of training steps.
+Decides which other communication hook the hook `auto` uses, from the timings of training steps.
 
 Every rank runs this policy on the same timings, so all ranks make the same decisions.
 
@@ -7,8 +7,8 @@ Every rank runs this policy on the same timings, so all ranks make the same deci
 2. Let the candidate hooks take turns, one step each. Such a step is called a trial.
 3. Stop trying a candidate if even its best trial is 25% slower than the fastest candidate's median step.
 4. End the search after `TRIAL_STEPS` trials in all, or when one candidate is left.
-5. Choose the most exact candidate that is fast enough. Either its step is within 3% of the fastest candidate's, plus
-   an allowance for noise, or it waits for communication for at most 5% of its step.
+5. Choose the least compressing candidate that is fast enough. Either its step is within 3% of the fastest candidate's,
+   plus an allowance for noise, or it waits for communication for at most 5% of its step.
 6. Keep timing the chosen hook. If its wait becomes much longer or shorter for many steps, go back to step 2.
 """
 
@@ -36,7 +36,7 @@ _WINDOW, _LONGEST_WINDOW = 20, 60
 
 class Timing(NamedTuple):
     """
-    The timing of one training step, in seconds.
+    The timing of one training step in seconds, from which the hook `auto` chooses among other communication hooks.
 
     Each time is the minimum over the ranks. A slow rank makes the other ranks wait, and the minimum keeps that from
     looking like a slow network.
@@ -57,13 +57,15 @@ class Timing(NamedTuple):
 
 class AutoPolicy:
     """
-    Tries the candidate hooks in turn, chooses one, and searches again if the chosen hook's wait changes lastingly.
+    Makes the decisions of the hook `auto`. It tries the candidate communication hooks in turn, and chooses the least
+    compressing one that is fast enough. It searches again if the time that a step waits for communication changes
+    lastingly.
 
     Call `next_candidate` before each step, and `record` when a step's timing is known. The module's docstring lists
     the steps of the algorithm.
 
     Args:
-        candidates: The names of the hooks, most exact first.
+        candidates: The names of the hooks, least compressing first.
 
     Attributes:
         choice: The chosen hook, or `None` during a search.
@@ -86,13 +88,21 @@ class AutoPolicy:
         self._started = dict.fromkeys(self.candidates, 0)
 
     def settle(self, choice: str, wait: float) -> None:
-        """Ends the search with the hook `choice`. Later waits are compared with `wait`, its usual wait in seconds."""
+        """
+        Ends `auto`'s search among communication hooks, with the hook `choice` as the result.
+
+        `wait` is how many seconds a step usually waits for communication under `choice`. If later waits differ much
+        from it, a new search starts.
+        """
         self.choice, self.wait = choice, wait
         self._recent.clear()
 
     def next_candidate(self) -> tuple[str, bool]:
         """
-        Returns the hook for the next step, and whether that step's timing should be recorded. Call it once a step.
+        Returns (the communication hook that `auto` uses for the next step, whether to pass that step's timing to
+        `record`).
+
+        Call this once a step. The first two steps are not recorded. During a search, the candidate hooks take turns.
         """
         if self._warm_up:
             self._warm_up -= 1
@@ -106,17 +116,24 @@ class AutoPolicy:
 
     def step_seconds(self) -> dict[str, float]:
         """
-        Returns the estimated seconds of a whole training step under each candidate that has been tried.
+        Returns the estimated seconds of a whole training step under each hook that `auto` has tried in its latest
+        search, by the hook's name.
 
-        The estimate is the candidate's median `span` plus the median `rest` of all candidates. Medians keep an
-        evaluation or a stall from distorting the estimate.
+        The estimate is the hook's median time from the first gradients being ready until all are averaged, plus the
+        median time of the rest of a step over all hooks. Medians keep an evaluation or a stall from distorting the
+        estimate.
         """
         tried = {candidate: trials for candidate, trials in self._trials.items() if trials}
         rest = median(trial.rest for trials in tried.values() for trial in trials) if tried else 0.0
         return {candidate: rest + median(trial.span for trial in trials) for candidate, trials in tried.items()}
 
     def _contenders(self) -> list[str]:
-        """Returns the candidates that have not dropped out of the search for being too slow, most exact first."""
+        """
+        Returns the hooks that are still in `auto`'s search for the best hook, least compressing first.
+
+        A hook is out if it has been timed at least twice, and even its best step is over 25% slower than the fastest
+        hook's median step.
+        """
         seconds = self.step_seconds()
 
         def hopeless(candidate: str) -> bool:
@@ -130,18 +147,21 @@ class AutoPolicy:
 
     def _noise(self) -> float:
         """
-        Returns the noise of the timings in seconds: the median distance of a trial from its candidate's median.
+        Returns the noise in the timings of `auto`'s search, in seconds: the median distance of a timed step from the
+        median of the same hook's steps. Hooks that have dropped out of the search are not counted.
 
-        With six trials for each candidate, this is about the error of the difference between two candidates' medians.
+        With six steps for each hook, this is about the error of the difference between two hooks' medians.
         """
         spans = [[trial.span for trial in self._trials[candidate]] for candidate in self._contenders()]
         return median(abs(span - median(own)) for own in spans for span in own)
 
     def record(self, timing: Timing) -> bool:
         """
-        Takes in the timing of one step, and returns whether that timing ends a search and so sets `choice`.
+        Takes in the timing of one training step, and returns whether that timing ends `auto`'s search among
+        communication hooks. If so, `self.choice` now names the chosen hook.
 
-        After a search has ended, the timings serve to detect a change in the wait, which starts a new search.
+        After a search has ended, the timings serve to detect a lasting change in how long a step waits for
+        communication. Such a change starts a new search.
         """
         if self.choice is not None:
             if timing.candidate == self.choice:
@@ -166,9 +186,12 @@ class AutoPolicy:
 
     def _search_if_wait_changed(self, timing: Timing) -> None:
         """
-        Starts a new search if 80% of the recent waits are much longer, or 80% much shorter, than `self.wait`.
+        Adds `timing` to the recent steps, and makes `auto` search for the best hook again if the wait for
+        communication has changed since the hook was chosen.
 
-        A wait counts if it differs by more than a factor of 1.5, and also by more than 15% of a step and 5 ms.
+        That needs a full window of 20 to 60 steps, in which 80% of the waits are much longer, or 80% much shorter,
+        than `self.wait`. "Much" means by more than a factor of 1.5, and also by more than 15% of a step and more than
+        5 ms.
         """
         self._recent.append(timing)
         recent = list(self._recent)[-self._window :]

@@ -1,4 +1,7 @@
-"""Times training steps for `auto`, and shares the timings among the ranks so that all ranks choose the same hook."""
+"""
+Times training steps for the communication hook `auto`, and shares the timings among the ranks, so that all ranks
+choose the same compression.
+"""
 
 import math
 from collections.abc import Iterator
@@ -21,13 +24,14 @@ from .policy import AutoPolicy, Timing
 
 class AutoTuner:
     """
-    Selects the hook for each backward pass that averages gradients, and feeds the timings to `AutoPolicy`.
+    Selects which candidate hook, such as `bf16` or `int8`, the hook `auto` uses in each backward pass that averages
+    gradients. It times these passes, and gives the timings to `AutoPolicy`, which makes the choice.
 
     The timing of step `n` is all-reduced during step `n + 1`, and given to the policy at the start of step `n + 2`. No
     step therefore has to wait for that all-reduce.
 
     Attributes:
-        candidates: The hooks that may be selected, most exact first.
+        candidates: The hooks that may be selected, least compressing first.
         current: The hook for the backward pass that is in progress.
     """
 
@@ -45,7 +49,8 @@ class AutoTuner:
 
     def restart(self, choice: str | None = None, wait: float = 0.0) -> None:
         """
-        Discards all timings and starts a new search. If `choice` is given or a hook is pinned, uses that hook instead.
+        Discards all step timings, and starts `auto`'s search for the best communication hook anew. If `choice` is
+        given, or the option `pin` names a hook, that hook is used without a search.
 
         `wait` is how many seconds a step waited for communication under `choice`, at the time it was chosen.
         """
@@ -58,12 +63,16 @@ class AutoTuner:
         self._report()
 
     def _report(self) -> None:
-        """Puts the chosen hook's bits per element into the statistics, or 0 during a search."""
+        """
+        Sets the figure `auto_bits` of `comm_stats` to the bits per gradient element of the hook that `auto` has
+        chosen, or to 0 while `auto` is still trying hooks.
+        """
         self._stats.extra_figures[AUTO_BITS] = CANDIDATES[self.policy.choice] if self.policy.choice else 0
 
     def begin(self, sync: GradientSync) -> Iterator[Job]:
         """
-        Sets `current` for the backward pass `sync`, and yields the job that all-reduces the previous pass's timing.
+        Sets `self.current` to the hook that `auto` uses in the backward pass that `sync` describes. Yields at most one
+        job (a generator of collectives), which all-reduces the previous pass's timing when the caller runs it.
 
         Every rank calls this method at the first bucket of each pass. No job is yielded if the previous pass was not
         timed. This is a generator, so nothing happens until the caller iterates over it.
@@ -86,14 +95,17 @@ class AutoTuner:
 
     def _share(self, candidate: str, sync: GradientSync, earlier_end: Timestamp | None) -> Job:
         """
-        All-reduces the timing of the finished backward pass `sync`, and keeps the result for the next `begin`.
+        Returns a job (a generator of collectives) that all-reduces the timing of a finished backward pass for the hook
+        `auto`. The job keeps the result for `begin` to read in the next pass.
 
         Each time becomes its minimum over the ranks. The same all-reduce finds out whether the optimizers of all ranks
-        tolerate noise. An optimizer may step on only one rank, so no rank may act on what it alone has seen.
+        are known to train well on gradients of fewer than 8 bits. An optimizer may step on only one rank, so no rank
+        may act on what it alone has seen.
 
         Args:
-            candidate: The hook that `sync` used.
-            earlier_end: When the pass before `sync` ended.
+            candidate: The hook that the pass used.
+            sync: The record of the pass, with its timestamps.
+            earlier_end: When the pass before that one ended, or `None` if there was none.
         """
         # A rank that has no timing sends infinity, which never wins the minimum.
         seconds = [math.inf] * 3
@@ -112,5 +124,8 @@ class AutoTuner:
 
 
 def is_searching(stats: Stats) -> bool:
-    """Whether the model that `stats` measures runs `auto`, and `auto` has not chosen a hook yet."""
+    """
+    Returns whether the model that `stats` measures uses the hook `auto`, and `auto` is still timing other hooks to
+    choose one.
+    """
     return stats.extra_figures.get(AUTO_BITS) == 0

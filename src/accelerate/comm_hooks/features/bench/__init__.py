@@ -2,7 +2,7 @@
 Implements `accelerate comm-bench`, which times a user's training step under each communication hook.
 
 The command starts the user's script once, records the first training step, and replays that step under each hook. Each
-rank has two processes: the supervisor, which the launcher starts, and the script, which the supervisor starts.
+rank has two processes: the supervisor, which `accelerate launch` starts, and the script, which the supervisor starts.
 
 1. The supervisor (`commands/comm_bench_rank.py`) calls `runner.run_script`, which starts `bootstrap.py` as a child.
 2. `bootstrap.py` protects the user's files, and then runs the script. `sandbox.py` has the kernel block writes,
@@ -24,7 +24,12 @@ from .variables import FOLDER_VARIABLE
 
 
 def _on_attach(handle: object) -> None:
-    """Starts recording when the first model is prepared, if `comm-bench` has started this process."""
+    """
+    Starts to record the script's training step if `accelerate comm-bench` has started this process.
+
+    This is called whenever a model's communication hook has been set up. Calls after the first do nothing, and
+    `handle`, the object that manages that model's hook, is not used.
+    """
     if FOLDER_VARIABLE in os.environ:
         from .probe import process_probe
 

@@ -3,9 +3,10 @@ The entry point of the process that runs the user's script for `comm-bench`. `ru
 
     python -P bootstrap.py FOLDER SCRATCH SOCKET [-m] SCRIPT [ARGUMENTS]
 
-FOLDER holds the plan and the status file. SOCKET is the descriptor of a socket that leads to the parent process.
-Unless SCRATCH is the empty string, the kernel lets the script write only in FOLDER and SCRATCH, and the overlay
-redirects the script's other writes to SCRATCH.
+FOLDER holds the plan (which hooks to time) and the status file, in which this process reports its progress and
+results. SOCKET is the descriptor of a socket that leads to the parent process. Unless SCRATCH is the empty string, the
+kernel lets the script write only in FOLDER and SCRATCH, apart from devices, `/proc` and new files in `/dev/shm`.
+`overlay.py` then redirects the other writes of the script's Python code to copies in SCRATCH.
 
 This module does not import accelerate before the script does, because a script may first set environment variables
 that libraries read on import.
@@ -82,9 +83,11 @@ def _pin_variables(values: dict[str, str]) -> None:
 
 class _WorkerSetUp:
     """
-    An object whose unpickling calls `redirect_writes` in a spawned `multiprocessing` worker.
+    Makes a spawned `multiprocessing` worker send its file writes to the folder `scratch`, as its parent does under
+    `comm-bench`. Unpickling this object in the worker calls `redirect_writes(folder, scratch)` there.
 
-    Unpickling runs this file with `__name__` set to "worker", which the file's last lines handle.
+    Unpickling runs this file with `__name__` set to "worker", and the file's last lines then make that call. `folder`
+    holds `comm-bench`'s status file, and writes there are not redirected.
     """
 
     def __init__(self, folder: Path, scratch: Path) -> None:
@@ -96,10 +99,15 @@ class _WorkerSetUp:
 
 def redirect_writes(folder: Path, scratch: Path) -> None:
     """
-    Redirects the file writes of this process and of its `multiprocessing` workers to the folder `scratch`.
+    Sends the file writes of this process and of its `multiprocessing` workers to the throwaway folder `scratch`, so
+    that a script that `comm-bench` times can run without changing the user's files.
 
-    Temporary files and compiler caches go there by environment variables, and other writes by the overlay. Writes in
-    `folder`, which holds the status file, are not redirected. Call this before the script is imported.
+    Environment variables point temporary files and compiler caches at `scratch`. Python's file functions, such as
+    `open` and `os.rename`, are wrapped so that they change a copy in `scratch` in place of the real file. Other
+    programs and most native code bypass these wrappers.
+
+    Writes to `/dev` (except `/dev/shm`), `/proc`, `/sys` and `folder` are not redirected. `folder` is where this
+    process reports its results to `comm-bench`. Call this function before the script is imported.
     """
     _pin_variables(
         {
@@ -124,7 +132,12 @@ def redirect_writes(folder: Path, scratch: Path) -> None:
 
 
 def _after_step(optimizer: "Optimizer", *_: object) -> None:
-    """Tells the probe that `optimizer` has stepped. torch calls this after the step of every optimizer."""
+    """
+    Passes a step of `optimizer` to `comm-bench`'s recording of the script. torch calls this after every optimizer's
+    step.
+
+    If that completes the recorded training step, the benchmark runs inside this call, and the call never returns.
+    """
     # The import is local because the script must be the first to import accelerate. It is absolute because this file
     # is run by its path, outside any package.
     from accelerate.comm_hooks.features.bench.probe import process_probe
@@ -133,7 +146,15 @@ def _after_step(optimizer: "Optimizer", *_: object) -> None:
 
 
 def main() -> None:
-    """Confines this process if SCRATCH is given, and then runs the script as `__main__` with a hook on its steps."""
+    """
+    Runs the user's script as `__main__` for `comm-bench`, with a hook that reports each optimizer step to the
+    recording.
+
+    `sys.argv[1:]` is `FOLDER SCRATCH SOCKET [-m] SCRIPT [ARGUMENTS]`: the folder for the status file, a throwaway
+    folder, the descriptor of a socket to the parent process, and the script's command line. Unless SCRATCH is empty,
+    the kernel first blocks changes to the user's files, and Python's writes are redirected to SCRATCH. If the blocking
+    cannot be set up or the script raises, this reports the failure in the status file and waits to be killed.
+    """
     folder, scratch, descriptor, *command = sys.argv[1:]
     report_and_wait_for_kill = _load_sibling_module("status").report_and_wait_for_kill
     status_folder = Path(folder)

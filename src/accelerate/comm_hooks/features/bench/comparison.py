@@ -1,4 +1,7 @@
-"""Runs inside the user's script: replays the recorded step under each hook, and makes a row of results for each."""
+"""
+Runs inside the user's script for `comm-bench`: replays one recorded training step under each communication hook, and
+makes one row of the table of results for each hook.
+"""
 
 import gc
 import json
@@ -54,7 +57,8 @@ _WAIT_FOR_FAILURES = timedelta(seconds=15)
 
 def _disable_fsdp_collectives(model: nn.Module) -> None:
     """
-    Replaces the collectives of an FSDP2 model with local stand-ins that send nothing, to time the floor.
+    Replaces the collectives that accelerate has installed on an FSDP2 model with local stand-ins that send nothing.
+    `comm-bench` uses this to time a step without communication, which is the best that any hook could reach.
 
     The reduce-scatter then gives zero gradients, and the all-reduce does nothing. The all-gather repeats this rank's
     shard of the weights in place of every other rank's shard. The model's results are wrong from then on.
@@ -78,14 +82,16 @@ def _disable_fsdp_collectives(model: nn.Module) -> None:
 
 class Comparison:
     """
-    Times a recorded training step with no hook, with no communication (the floor), and under each hook of the plan.
+    Times a recorded training step for `comm-bench`: with no communication hook, with no communication at all, and
+    under each hook that the user has asked for.
 
-    Every rank must create a `Comparison` and call `run`. The script cannot train afterwards, because its hooks have
-    been replaced and its learning rates are zero.
+    Every rank must create a `Comparison` and call `run`. The user's script cannot train after `run`, because its hooks
+    have been replaced and its learning rates are zero.
 
     Args:
         recording: The training step to replay.
-        folder: The folder that holds the `Plan` in the file "plan", and receives the status file.
+        folder: The folder that holds the file "plan", a `Plan` that names the hooks and limits the timing. Progress
+            and results are written to the file "status" there.
     """
 
     def __init__(self, recording: Recording, folder: Path) -> None:
@@ -102,10 +108,11 @@ class Comparison:
 
     def _cases(self) -> Iterator[tuple[str, str, dict]]:
         """
-        Yields the name, the hook and the options of each row to time: plain training, the floor, and then the hooks.
+        Yields (name in the table of results, hook's name, hook's options) for each configuration that `comm-bench`
+        times: training without a hook, then `floor` (a run that sends nothing), and then the requested hooks.
 
-        Where weights are sent too, as under FSDP2 or a sharded optimizer, `int8` and `int4` get a second row that also
-        compresses the weights.
+        Where the ranks also send weights that can be compressed, as they may under FSDP2 or a sharded optimizer,
+        `int8` and `int4` are each yielded a second time, with an option that also compresses the weights.
         """
         yield NO_HOOK.name, NO_HOOK.name, {}
         yield FLOOR_NAME, NO_HOOK.name, {}
@@ -118,12 +125,13 @@ class Comparison:
 
     def run(self) -> NoReturn:
         """
-        Times all rows, writes the results to the status file, and blocks until `comm-bench` kills the process.
+        Times the recorded training step under each hook, writes the results to the status file that the parent
+        `comm-bench` process reads, and blocks until that process kills this one. Every rank must call this.
 
         1. Measure the network, and note the facts about the script that the recommendation depends on.
         2. Set every learning rate to zero, so that replays do not change the weights.
-        3. For each row, replace the models' hooks, warm up, and time replays of the step.
-        4. Report the rows, with the floor first and plain training second.
+        3. For each row of the table of results, replace the models' hooks, warm up, and time replays of the step.
+        4. Report the rows, first `floor` (a run that sends nothing), then training without a hook, and then the hooks.
         """
         topology, handles = Topology.discover(default_group(), self._device), self._handles
         for handle in handles:
@@ -157,11 +165,14 @@ class Comparison:
 
     def _agree_on_failure(self, name: str, options: Mapping, error: Exception) -> Row:
         """
-        Handles an exception from timing the row `name`. Returns a failed row if every rank has failed on that row.
+        Handles the exception `error` from timing the `comm-bench` configuration `name` with the hook options
+        `options`. If every rank has failed on that configuration, returns a row for the table of results that holds
+        the error in place of timings.
 
-        If some rank has not failed within 15 seconds, that rank may still be waiting in a collective, so no further
-        row can be timed. The whole run then ends with a message, and this method does not return. The run also ends if
-        the row with no hook fails, because then the replay itself does not work.
+        If some rank has not failed within 15 seconds, that rank may still be waiting in a collective, so nothing
+        further can be timed. The whole run then ends with a message, and this method does not return. The run also
+        ends if the configuration without a hook fails, because then replaying the recorded training step does not work
+        at all.
         """
         traceback.print_exc()
         if name == NO_HOOK.name:
@@ -180,10 +191,12 @@ class Comparison:
 
     def _attach(self, model: nn.Module, original: Handle, hook: str, options: dict, is_floor: bool) -> Handle:
         """
-        Sets `model` up as `Accelerator.prepare` would under `hook`, and returns the model's new handle.
+        Installs the communication hook called `hook` on `model` with `options`, as `Accelerator.prepare` would, and
+        returns the new `Handle` (the object that manages the model's hook). A DDP model is first constructed again in
+        place.
 
-        `original` is the handle that the script's own settings gave the model. If `is_floor` is true, the model's
-        communication is turned off instead.
+        `original` is the `Handle` that the script's own settings gave the model. If `is_floor` is true, the model's
+        communication is turned off instead, to time a step that sends nothing.
         """
         if isinstance(model, DistributedDataParallel):
             # The bucket size depends on the hook, and DDP fixes the buckets in its constructor.
@@ -205,14 +218,20 @@ class Comparison:
         return handle
 
     def _time_one_step(self) -> float:
-        """Replays the step once, and returns the seconds that the slowest rank took. Every rank must call this."""
+        """
+        Replays the recorded training step once, and returns the seconds that the slowest rank took. Every rank must
+        call this, because it runs blocking collectives.
+        """
         return largest([seconds_of(self._recording.prepare_replay(), self._device)], self._device)[0]
 
     def _time_row(self, name: str, hook: str, options: dict) -> Row:
         """
-        Replaces the hook of every model with `hook`, warms up, times replays of the step, and returns the row.
+        Gives every prepared model the communication hook `hook` with `options`, warms up, and times replays of the
+        recorded training step. Returns the timings as the row `name` of `comm-bench`'s table of results.
 
-        Every rank must call this. If the hook cannot run on any of the models, the result is a failed row.
+        Every rank must call this. The name "floor" turns communication off. If none of the models can use the hook,
+        the row holds the reason in place of timings. If no gradients are averaged in the run without a hook, this
+        reports that the script cannot be timed, and never returns.
         """
         for handle in self._handles:
             if isinstance(handle.averager, LocalSteps):

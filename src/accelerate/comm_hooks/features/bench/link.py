@@ -30,8 +30,9 @@ def measure_link(device: torch.device) -> dict[str, float]:
     """
     Measures the network with all-reduces on the default process group. Every rank must call this, and it blocks.
 
-    Returns `latency_ms`, the time of an all-reduce of one number, and `mbit_per_s`, the rate at which one rank sends
-    during a large all-reduce. Both come from the median of the slowest rank's times.
+    Returns a dict with `latency_ms`, the time of an all-reduce of one number, and `mbit_per_s`, the rate at which one
+    rank sends during a large all-reduce. Each all-reduce counts with the time of its slowest rank, and both figures
+    use the median of several all-reduces.
     """
 
     def time_all_reduce(tensor: torch.Tensor) -> float:

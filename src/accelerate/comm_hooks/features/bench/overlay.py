@@ -1,5 +1,6 @@
 """
-Redirects a script's file writes to a scratch folder, so that the script runs although it may not change any file.
+Redirects the file writes of a script that `comm-bench` times to a throwaway folder, SCRATCH, so that the script runs
+although it may not change the user's files.
 
 The Python functions that take a path are wrapped, and together give a copy-on-write view of the file system:
 
@@ -9,8 +10,8 @@ The Python functions that take a path are wrapped, and together give a copy-on-w
    be gone. Any other read goes to the real file.
 4. A folder's listing merges the copies with the real entries that are not hidden.
 
-The overlay is a convenience and gives no protection. `sandbox.py` blocks the writes that bypass the wrappers.
-`bootstrap.py` loads this module before accelerate is imported, so it may import only the standard library.
+This view, called the overlay, is a convenience and gives no protection. `sandbox.py` blocks the writes that bypass the
+wrappers. `bootstrap.py` loads this module before accelerate is imported, so it may import only the standard library.
 """
 
 import errno
@@ -56,13 +57,15 @@ class _ScandirResult:
 
 class Overlay:
     """
-    A copy-on-write view of the file system for this process. It takes effect when `install` is called.
+    A copy-on-write view of the file system for this process: Python code that changes a file changes a copy in
+    `scratch`, and later reads see that copy. `comm-bench` uses this to run a script without changing the user's files.
+    It takes effect when `install` is called.
 
     Args:
         scratch: The folder that holds the copies. The ranks of a machine share it, and so see each other's changes.
         status_folder: A second folder whose files are written directly, without a copy.
-        refuse: Called with the reason if a file that the script wants to change is too large to copy. It must not
-            return.
+        refuse: Called with the reason if a file that the script wants to change would have to be copied and is over 1
+            GiB. It must not return.
     """
 
     def __init__(self, scratch: Path, status_folder: Path, refuse: Callable[[str], NoReturn]) -> None:
@@ -76,29 +79,39 @@ class Overlay:
 
     def _is_directly_writable(self, path: Path) -> bool:
         """
-        Returns whether a write to `path` goes to the real file, without a copy.
+        Returns whether a write to `path` goes to the real file, and is not redirected to a throwaway copy.
 
-        That holds in the scratch and status folders, and in `/dev`, `/proc` and `/sys`, except for `/dev/shm`.
+        That holds in the folder of those copies, in the folder of `comm-bench`'s status file, and in `/dev`, `/proc`
+        and `/sys`, except for `/dev/shm`.
         """
         if path.is_relative_to(self._scratch) or path.is_relative_to(self._status_folder):
             return True
         return path.parts[1:2] in (("dev",), ("proc",), ("sys",)) and path.parts[2:3] != ("shm",)
 
     def _marker_of(self, path: Path) -> Path:
-        """Returns the path of the marker file whose existence says that the real `path` is hidden from the script."""
+        """
+        Returns the path of the empty marker file for `path`. The marker exists once the script's reads and writes of
+        `path` go to a throwaway copy in place of the real file.
+        """
         return self._markers / hashlib.sha256(bytes(path)).hexdigest()
 
     def _is_hidden(self, path: Path) -> bool:
-        """Returns whether the script has changed, replaced or deleted `path`, or has moved or deleted a parent."""
+        """
+        Returns whether the real `path` is hidden from the script, whose file changes go to throwaway copies.
+
+        That is so once the script has changed, replaced or deleted the real file, or has moved or deleted a parent
+        folder.
+        """
         return any(os.path.lexists(self._marker_of(each)) for each in (path, *path.parents))
 
     def _locate(self, name: str, follow_symlinks: bool) -> tuple[Path, Path]:
         """
-        Resolves `name`, and returns (its absolute real path, the path where its scratch copy belongs).
+        Resolves the path `name`, and returns (its absolute real path, the path of the throwaway copy that takes the
+        script's changes to that file).
 
-        Symbolic links are followed as the script sees them, which includes links that exist only in the scratch
-        folder. A link in the last component is followed only if `follow_symlinks` is true. Neither path needs to
-        exist.
+        Symbolic links are followed as the script sees them, which includes links that the script has made, which exist
+        only among the copies. A link in the last component is followed only if `follow_symlinks` is true. Neither path
+        needs to exist.
         """
         changed, path, links = str(self._changed), "/", 0
         parts = os.path.join(os.getcwd(), name).removeprefix(changed).split("/")
@@ -113,10 +126,10 @@ class Overlay:
 
     def _path_for_reading(self, name: str, follow_symlinks: bool = True) -> str:
         """
-        Returns the path to read in place of `name`.
+        Returns the path to read in place of the path `name`, for a script whose file changes go to throwaway copies.
 
-        That is the scratch copy's path if the script has created, changed or deleted the file, and otherwise the real
-        file's path.
+        That is the copy's path if the script has created, changed or deleted the file, and otherwise the real
+        file's path. `follow_symlinks` says whether a symbolic link in the last component is followed.
         """
         path, copy = self._locate(name, follow_symlinks)
         if self._is_hidden(path) or (os.path.lexists(copy) and not os.path.lexists(path)):
@@ -127,7 +140,10 @@ class Overlay:
         self, name: str, keep_content: bool = True, follow_symlinks: bool = True, copy_children: bool = False
     ) -> str:
         """
-        Returns the path to change in place of `name`. On the first change, copies the real file to that path.
+        Returns the path of the throwaway copy that the script should change in place of the file `name`. On the first
+        change, copies the real file, if there is one, to that path.
+
+        A path that may be written directly, such as `/dev/null` or a path in the folder of copies, is not redirected.
 
         Args:
             keep_content: Whether the copy needs the file's content. If false, the copy is an empty file.
@@ -150,9 +166,12 @@ class Overlay:
 
     def _copy(self, path: Path, copy: Path, keep_content: bool, copy_children: bool) -> None:
         """
-        Copies the real `path` to `copy` and hides the real one, unless it is hidden already or does not exist.
+        Copies the real `path` to `copy`, and marks `path` as hidden, so that the script's later reads and writes go to
+        the copy. Does nothing if `path` is hidden already or does not exist.
 
         Without `copy_children`, a folder gets an empty counterpart and is not hidden, so its files stay visible.
+        Without `keep_content`, a file's copy is empty. If the content of a file over 1 GiB is needed, `comm-bench`
+        stops the script.
         """
         if self._is_hidden(path) or not os.path.lexists(path):
             return
@@ -171,7 +190,12 @@ class Overlay:
         self._marker_of(path).touch()
 
     def _path_for_open(self, name: str, mode: str | int) -> str:
-        """Returns the path to open in place of `name`. `mode` is the string of `open` or the flags of `os.open`."""
+        """
+        Returns the path to open in place of `name`: normally that of a throwaway copy if `mode` asks for writing or
+        the script has changed the file before, and otherwise the real file's.
+
+        `mode` is the mode string of `open` or the flags of `os.open`.
+        """
         if isinstance(mode, int):
             return (
                 self._path_for_writing(name, keep_content=not mode & os.O_TRUNC)
@@ -186,9 +210,10 @@ class Overlay:
 
     def _path_for_sqlite(self, name: str) -> str:
         """
-        Copies an SQLite database and its journal files to the scratch folder, and returns the copy's path.
+        Copies the SQLite database at the path `name` and its journal files to a throwaway folder, unless that was done
+        before. Returns the copy's path, which the script then opens in place of the real database.
 
-        In-memory databases, temporary databases and `file:` URIs are not redirected.
+        In-memory databases, temporary databases and `file:` URIs are not redirected: `name` is returned as it is.
         """
         if name in ("", ":memory:") or name.startswith("file:"):
             return name
@@ -198,7 +223,8 @@ class Overlay:
 
     def _path_for_rmdir(self, name: str) -> str:
         """
-        Returns the path to remove in place of the folder `name`. Raises `OSError` if the folder is not empty.
+        Returns the path of the throwaway copy that `os.rmdir` should remove in place of the real folder `name`. Raises
+        `OSError` if the folder is not empty as the script sees it, after the script's own changes.
 
         The check comes first, so that a removal that must fail does not copy all of the folder's files.
         """
@@ -208,7 +234,10 @@ class Overlay:
 
     def _entries(self, name: str) -> list[os.DirEntry]:
         """
-        Lists the folder `name` as the script sees it: the scratch copies, and the real entries that are not hidden.
+        Lists the folder `name` as a script sees it whose file changes go to throwaway copies.
+
+        The list has the copies of files that the script has created or changed, and the real entries that the script
+        has not changed or deleted.
         """
         (path, copy), seen = self._locate(name, True), self._path_for_reading(name)
         entries = {entry.name: entry for entry in os.scandir(seen)}
@@ -219,10 +248,12 @@ class Overlay:
 
     def _call_unredirected(self, function: Callable, name: object, *arguments: object) -> object:
         """
-        Returns `function(name, *arguments)`, with redirection turned off on this thread during the call.
+        Returns `function(name, *arguments)`. During the call, this thread's file functions act on the paths that they
+        are given, and are not redirected to throwaway copies. `name` is converted to `str` first.
 
-        Returns `None` without calling `function` if `name` is not a path, as with a descriptor. Also returns `None` if
-        redirection is off already, which means that the overlay's own code has called a wrapped function.
+        Returns `None` without calling `function` if `name` is not a path, as with a file descriptor. Also returns
+        `None` if redirection is off already, which means that this class's own code has called a wrapped file
+        function.
         """
         if getattr(self._thread, "is_unredirected", False) or not isinstance(name, str | bytes | os.PathLike):
             return None
@@ -237,9 +268,9 @@ class Overlay:
         Replaces the function with the dotted name `target` by a wrapper that redirects its path arguments.
 
         `redirects` names the function's leading parameters in order. Each value is a function that maps the given path
-        to the path to use, or `None` for a parameter to leave alone. For example,
-        `_wrap("os.symlink", src=None, dst=f)` passes the second argument through `f`. Nothing happens if `target` is
-        not installed.
+        to the path to use, or `None` for a parameter to leave alone. For example, `_wrap("os.symlink", src=None,
+        dst=f)` passes the second argument through `f`. Nothing happens if `target` cannot be imported. A call that
+        passes a `dir_fd` argument is not redirected.
         """
         owner, _, attribute = target.rpartition(".")
         try:
@@ -269,7 +300,8 @@ class Overlay:
 
     def _wrap_listing(self, attribute: str, convert: Callable[[list[os.DirEntry]], object]) -> None:
         """
-        Replaces `os.scandir` or `os.listdir` by a function that lists a folder as the script sees it.
+        Replaces `os.scandir` or `os.listdir` by a function that lists a folder as if the script's file changes, which
+        went to throwaway copies, had been made there. A `bytes` path or a file descriptor still gets the real listing.
 
         `attribute` is the function's name, and `convert` turns the entries into that function's kind of result.
         """
@@ -283,9 +315,10 @@ class Overlay:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         """
-        Finds a module that exists only in the scratch folder, such as model code that the script has downloaded.
+        Returns the import spec of the module `name` if its file is among the throwaway copies that took the script's
+        writes, and otherwise `None`. An example is model code that the script has downloaded.
 
-        `install` puts the overlay last on `sys.meta_path`, so Python calls this only after its own finders have
+        `install` puts this object last on `sys.meta_path`, so Python calls this only after its own finders have
         failed.
         """
         copies = [
@@ -297,7 +330,8 @@ class Overlay:
 
     def install(self) -> None:
         """
-        Wraps the file functions of Python and of common libraries, for the rest of the process's life.
+        Wraps the file functions of Python and of common libraries, so that they change throwaway copies in place of
+        the real files. This lasts for the rest of the process's life.
 
         Call this before other imports. A module that has done `from os import stat` keeps the unwrapped function.
         """

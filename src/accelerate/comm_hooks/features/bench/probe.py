@@ -1,4 +1,7 @@
-"""Runs inside the user's script, decides when one whole training step is recorded, and starts the comparison."""
+"""
+Runs inside the user's script for `comm-bench`. It decides when one whole training step has been recorded, and then
+starts to time replays of that step under each communication hook.
+"""
 
 import os
 from collections.abc import Callable
@@ -22,15 +25,16 @@ _MAX_UNRELATED_STEPS = 10
 
 class Probe:
     """
-    Records the script's training from the probe's creation until one whole training step is complete.
+    Records a script's forward passes, backward passes and optimizer steps, so that `comm-bench` can replay them.
+    Recording starts when this object is created, and ends when one whole training step is complete.
 
-    The step is complete when every trainable parameter of the prepared models has been stepped by an optimizer. It is
-    also complete when the loop reaches the same optimizer again. The caller must call `after_step` after every
-    optimizer step.
+    The step is complete when every trainable parameter of the models from `Accelerator.prepare` has been stepped by an
+    optimizer. It is also complete when the training loop comes round to an optimizer that has stepped already. The
+    caller must call `after_step` after every optimizer step.
 
     Args:
         on_recorded: Called with the recording when the step is complete, from inside the last `optimizer.step()`.
-        on_unprepared: Called if the script keeps stepping optimizers without training a prepared model.
+        on_unprepared: Called if more than 10 optimizer steps train no prepared model.
     """
 
     def __init__(self, on_recorded: Callable[[Recording], None], on_unprepared: Callable[[], None]) -> None:
@@ -41,9 +45,11 @@ class Probe:
 
     def _scaler_step(self, step: Callable, *arguments: object, **keywords: object) -> object:
         """
-        Runs `step`, the original `GradScaler.step`, and discards the recording if the optimizer's step was skipped.
+        Runs `step`, the original `GradScaler.step`, and returns its result. If the scaler skipped the optimizer's
+        step, discards the forward and backward passes that `comm-bench` has recorded so far.
 
-        A scaler skips its first steps because their gradients overflow. The next iteration is then recorded instead.
+        A scaler often skips its first steps because their gradients overflow. The next iteration is then recorded
+        instead.
         """
         steps_before = self._steps
         result = step(*arguments, **keywords)
@@ -53,9 +59,11 @@ class Probe:
 
     def after_step(self, optimizer: Optimizer) -> None:
         """
-        Adds a step of `optimizer` to the recording, and calls `on_recorded` if the training step is now complete.
+        Adds a step of `optimizer` to `comm-bench`'s recording of one training step. If the training step is now
+        complete, stops recording and passes the recording to the constructor's callback `on_recorded`.
 
-        Steps that a `GradScaler` skips, and steps that train no prepared model, are not recorded.
+        A step is ignored if a `GradScaler` skips it, if it trains no model from `Accelerator.prepare`, or if the
+        recording is complete already.
         """
         # A `GradScaler` calls a fused optimizer even after an overflow, and sets `found_inf` to make it skip the step.
         if self._is_recorded or getattr(optimizer, "found_inf", None):
@@ -88,7 +96,13 @@ class Probe:
 
 @cache
 def process_probe() -> Probe:
-    """Returns the one probe of this process. The first call creates the probe, which starts the recording."""
+    """
+    Returns this process's one `Probe`, the object that records a training step of the user's script for `comm-bench`.
+
+    The first call creates the `Probe`, which patches torch to record forward and backward passes. Once a whole step is
+    recorded, the `Probe` times replays of it under each communication hook, and the script never resumes. Call this
+    only in a process that `comm-bench` has started, because it reads an environment variable that the command sets.
+    """
     folder = Path(os.environ[FOLDER_VARIABLE])
     return Probe(
         lambda recording: Comparison(recording, folder).run(),

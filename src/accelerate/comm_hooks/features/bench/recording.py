@@ -1,8 +1,9 @@
 """
-Records one training step of a script, and replays the step without the script's own code.
+Records one training step of a script for `comm-bench`, and replays the step without the script's training loop.
 
 1. While recording, wrappers replace `nn.Module.__call__`, DDP's `forward` and `torch.autograd.backward`.
-2. For each call of an outermost module, the recording stores a copy of the inputs and the modes in force.
+2. For each call of an outermost module, the recording stores a copy of the inputs and the grad, autocast and `no_sync`
+   modes in force.
 3. For each backward pass, it stores the gradients that enter the modules from outside, such as the gradient of the
    loss with respect to the logits.
 4. `probe.py` appends each optimizer to the recording when that optimizer steps.
@@ -61,8 +62,9 @@ def _detached_copy(value: object) -> object:
     """
     Returns a deep copy of `value` whose tensors are cut off from the autograd graph but keep their `requires_grad`.
 
-    A forward pass may change its inputs, as it does a KV cache, so each replay needs a fresh copy. Parameters and
-    callables are shared with the original. If `value` cannot be deep-copied, `value` itself is returned.
+    A forward pass may change its inputs, as it does a KV cache, so each replay of a recorded forward pass needs a
+    fresh copy. Parameters and callables are shared with the original. If `value` cannot be deep-copied, `value` itself
+    is returned.
     """
     copies = {id(each): each for each in _tensors_and_callables(value, set())}
     for key, each in copies.items():
@@ -76,7 +78,8 @@ def _detached_copy(value: object) -> object:
 
 class _Forward:
     """
-    One recorded call of an outermost module, which is a module that no other recorded module was calling.
+    One recorded call of an outermost module, which `comm-bench` replays. A module is outermost if no other module's
+    call was in progress when it was called.
 
     It stores a copy of the inputs, and the state that decides what the call does: grad mode, autocast, each
     parameter's `requires_grad`, and whether DDP was under `no_sync`.
@@ -101,15 +104,17 @@ class _Forward:
 
     def copy_inputs(self) -> dict:
         """
-        Returns a fresh copy of the inputs. Positional arguments are keyed by their index, and the others by name.
+        Returns a fresh copy of the arguments of the recorded module call, for one replay. Positional arguments are
+        keyed by their index, and the others by name.
         """
         return {key: _detached_copy(value) for key, value in self._inputs.items()}
 
     def run(self, inputs: dict) -> list[Tensor]:
         """
-        Restores the recorded state, and calls the module on `inputs`, which must come from `copy_inputs`.
+        Replays the recorded module call on `inputs`, which must come from `copy_inputs`. It uses the grad mode,
+        autocast, `requires_grad` flags and DDP `no_sync` state of the original call.
 
-        Returns the output tensors if a backward pass will start from them, and otherwise an empty list.
+        Returns the output tensors if a recorded backward pass will start from them, and otherwise an empty list.
         """
         for parameter, is_trained in self._requires_grad.items():
             if parameter.requires_grad != is_trained:
@@ -124,10 +129,11 @@ class _Forward:
 
 class _Backward:
     """
-    One recorded backward pass, stored as the gradients that entered the recorded modules from outside.
+    One backward pass that `comm-bench` has recorded in order to replay it. It is stored as the gradients that entered
+    the model from code outside the model, such as a loss function.
 
     Such a gradient belongs to an output of a module, or to a parameter that the loss uses directly, as an L2 penalty
-    does.
+    does. `retains_graph` says whether the original pass kept the autograd graph.
     """
 
     def __init__(self, retains_graph: bool) -> None:
@@ -137,7 +143,8 @@ class _Backward:
 
     def run(self, outputs: dict[_Forward, list[Tensor]]) -> None:
         """
-        Runs the backward pass with the stored gradients. `outputs` holds the outputs of the replayed forward calls.
+        Replays the recorded backward pass, starting from the gradients that were stored then. `outputs` maps each
+        replayed forward call to its output tensors.
 
         Outputs that no later backward pass needs are removed from `outputs`, so that their memory can be freed.
         """
@@ -149,7 +156,8 @@ class _Backward:
 
 class Recording:
     """
-    Records the forward calls, backward passes and optimizer steps of one training step, and can replay them.
+    Records the forward calls and backward passes of one training step, and can replay them for `comm-bench`. The
+    caller adds the optimizer steps, by appending each optimizer to `events` when it steps.
 
     Creating a `Recording` patches torch for the whole process, until `stop` is called. Only the main thread's calls
     are recorded. Code between the modules, such as a loss function, is not replayed. The gradients that such code
@@ -175,7 +183,7 @@ class Recording:
         self._install(self._wrappers)
 
     def clear(self) -> None:
-        """Discards all that has been recorded so far. The recording goes on."""
+        """Discards the forward calls, backward passes and optimizer steps recorded so far. Recording does not stop."""
         # The step in order. An optimizer stands for its `step` and `zero_grad`, and a callable for an FSDP2 setter.
         self.events: list[_Forward | _Backward | Optimizer | Callable] = []
         # Maps an autograd edge, as (node's sequence number, output number), to (forward call, output index).
@@ -190,8 +198,8 @@ class Recording:
         """
         Returns a replacement for the torch function `original` that calls `handler(original, ...)`.
 
-        The wrappers are taken out while `handler` runs, so only outermost calls are recorded. Calls from other threads
-        go straight to `original`.
+        `handler` records the call for `comm-bench`. All of torch's original functions are put back while `handler`
+        runs, so nested calls are not recorded. Calls from any thread but the main thread go straight to `original`.
         """
 
         @torch.compiler.disable
@@ -204,19 +212,26 @@ class Recording:
         return wrapper
 
     def _install(self, functions: dict) -> None:
-        """Puts `functions`, which maps (class or module, attribute name) to a function, in place in torch."""
+        """
+        Patches torch: `functions` maps (class or module, attribute name) to the function to set as that attribute.
+        """
         self._functions = functions
         for (owner, name), function in functions.items():
             setattr(owner, name, function)
 
     def stop(self) -> None:
-        """Ends the recording by restoring torch's original functions. The recorded events are kept."""
+        """
+        Stops recording the training step, by restoring the torch functions that were patched. What was recorded is
+        kept.
+        """
         self._install(self._originals)
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
         """
-        Restores torch's original functions for the block, so that neither submodules nor Dynamo see the wrappers.
+        Suspends the recording of the training step for the `with` block, by restoring torch's original functions.
+
+        This keeps calls of submodules from being recorded, and keeps Dynamo from tracing the recording's wrappers.
         """
         before = self._functions
         self.stop()
@@ -226,7 +241,10 @@ class Recording:
             self._install(before)
 
     def _record_call(self, function: Callable, /, *arguments: object, **keywords: object) -> object:
-        """Calls one of FSDP2's setters, and records the call so that a replay repeats it with the same arguments."""
+        """
+        Calls `function`, an FSDP2 method such as `set_requires_gradient_sync`, and returns its result. The call is
+        recorded, so that a replay of the training step repeats it with the same arguments.
+        """
         self.events.append(call := partial(function, *arguments, **keywords))
         return call()
 
@@ -234,7 +252,8 @@ class Recording:
         self, function: Callable, module: nn.Module, /, *arguments: object, **keywords: object
     ) -> object:
         """
-        Calls `module` through the original `function`, records the call, and returns the module's output.
+        Calls `module` through `function`, records the call for `comm-bench` to replay, and returns the module's
+        output. `function` is the unpatched `nn.Module.__call__` or DDP's unpatched `forward`.
 
         A module without parameters, such as a loss, is called but not recorded.
         """
@@ -253,7 +272,8 @@ class Recording:
 
     def _drop_earlier_inference(self, new: _Forward) -> None:
         """
-        Removes an earlier call without gradients that the call `new` shows to be evaluation or generation.
+        Removes at most one no-grad forward call from the recorded training step, if the next forward call, `new`,
+        shows that the earlier call was evaluation or generation and so should not be replayed.
 
         Only the unbroken run of no-grad calls at the end of the recording is searched. The latest call in that run
         that shares a module with `new` is removed. So an evaluation before training disappears, and a generation loop
@@ -281,7 +301,8 @@ class Recording:
         **keywords: object,
     ) -> None:
         """
-        Runs `function`, the original `torch.autograd.backward`, and records the gradients that enter the modules.
+        Runs `function`, the original `torch.autograd.backward`, and records the gradients that enter the model from
+        outside code such as the loss function. `comm-bench` later replays the pass from these gradients.
 
         Before the pass, this walks the autograd graph and hooks two kinds of edges: those that lead from outside a
         recorded forward call to an output of that call, and those that lead from outside all calls to a parameter.
@@ -320,10 +341,12 @@ class Recording:
         self, node: Node, position: int, root: tuple[_Forward, int] | Tensor, backward: _Backward
     ) -> RemovableHandle:
         """
-        Hooks `node` so that the gradient for its input number `position` is stored in `backward`.
+        Hooks the autograd node `node`, so that the gradient that it passes to `node.next_functions[position]` is
+        stored in `backward`, the record from which `comm-bench` replays this backward pass.
 
         `root` is where a replay will feed that gradient in: a parameter, or (forward call, output index). Returns the
-        handle that removes the hook.
+        handle that removes the hook. Once 256 MiB of gradients have been seen, only the first row of an output's
+        gradient is stored, and stands for all rows.
         """
 
         def keep(gradients: tuple[Tensor | None, ...], _: object) -> None:
@@ -343,7 +366,8 @@ class Recording:
 
     def prepare_replay(self) -> Callable[[], None]:
         """
-        Returns a function that replays the step. That function can be called only once, and on all ranks together.
+        Returns a function that replays the recorded training step: its forward calls, backward passes and optimizer
+        steps. That function can be called only once, and all ranks must call it together.
 
         The inputs are copied here and not in the returned function, so that the caller can leave the copying untimed.
         """

@@ -1,4 +1,4 @@
-"""The private parts of autograd and DDP that replaying a step relies on."""
+"""The private parts of autograd and DDP that `comm-bench` relies on to record a training step and to replay it."""
 
 from operator import attrgetter
 
@@ -9,7 +9,10 @@ from ...runtime.torch_internals import check_torch, ddp_argument_names
 
 
 def check_torch_for_replay() -> None:
-    """Raises `RuntimeError` if the installed torch lacks a private name that this file or the hooks' core needs."""
+    """
+    Raises `RuntimeError` if the installed torch lacks a private attribute that is needed to replay a training step for
+    `comm-bench`, or to run the communication hooks at all.
+    """
     read = attrgetter("autograd._get_sequence_nr", "nn.parallel.DistributedDataParallel._remove_autograd_hooks")
     check_torch(lambda: (read(torch), attrgetter("_sequence_nr")(torch.autograd.function.BackwardCFunction)))
 
@@ -30,7 +33,8 @@ def sequence_number(node: torch.autograd.graph.Node) -> int:
 
 def arguments_of(model: DistributedDataParallel) -> dict:
     """
-    Returns the keyword arguments with which `DistributedDataParallel` would build `model` again.
+    Returns the keyword arguments with which `DistributedDataParallel` would build `model` again, apart from
+    `device_mesh`.
 
     DDP keeps most of its arguments as attributes of the same name. It keeps the bucket size in bytes.
     """
@@ -46,6 +50,8 @@ def construct_again(model: DistributedDataParallel, arguments: dict) -> None:
 
     DDP accepts only one hook and cannot remove it, so this is how a model gets another. Every rank must call this. The
     initial broadcast of the weights is skipped if the installed torch has the `init_sync` argument.
+
+    `arguments` holds the keyword arguments for the constructor.
     """
     model._remove_autograd_hooks()
     no_broadcast = {"init_sync": False} if "init_sync" in ddp_argument_names() else {}

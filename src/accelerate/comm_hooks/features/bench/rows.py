@@ -1,4 +1,7 @@
-"""The plan of a `comm-bench` run, and its results. A row is the result for one hook: a line of the table."""
+"""
+Describes what a `comm-bench` run is to time (`Plan`), and the result for one hook (`Row`), which is one line of the
+printed table.
+"""
 
 from collections.abc import Mapping, Sequence
 from statistics import median, quantiles
@@ -23,10 +26,12 @@ class Plan(NamedTuple):
     What `comm-bench` asks the script's process to time.
 
     Attributes:
-        hooks: The names of the hooks to time. The rows for plain training and for the floor are always added.
+        hooks: The names of the hooks to time. Training without a hook, and a run that sends nothing, are always timed
+            too.
         within_node: The user's `within_node` option, which says how gradients travel within one machine.
-        steps: The most steps to time for one row.
-        seconds: A row ends early once its timed steps have taken this long and number at least `FEWEST_STEPS`.
+        steps: The most steps to time for one hook.
+        seconds: The timing of a hook ends early once its timed steps have taken this long and number at least
+            `FEWEST_STEPS`.
     """
 
     hooks: list[str]
@@ -37,10 +42,12 @@ class Plan(NamedTuple):
 
 class Row(TypedDict, total=False):
     """
-    The measurements for one hook. `--json` writes these keys. A row whose `error` is set has no timings.
+    The measurements for one communication hook, which make one line of `comm-bench`'s table. `--json` writes these
+    keys. A row whose `error` is set has no timings.
 
     Attributes:
-        hook: The row's name: a hook's name, the same with "+weights", or "floor".
+        hook: The row's name: a hook's name, the same with "+weights" if the weights were compressed too, or "floor"
+            for the run that sends nothing.
         options: The options that the hook was timed with.
         error: Why the hook could not be timed, or `None`.
         step_ms: The median time of a step.
@@ -49,10 +56,11 @@ class Row(TypedDict, total=False):
         bytes_per_step: What one rank sent in a step, or `None` if that is unknown.
         bytes_within_node: The part of `bytes_per_step` that stayed within the rank's machine.
         bytes_between_nodes: The part of `bytes_per_step` that went to other machines.
-        gradient_error: The norm of the averaged gradient's error, divided by the norm of the exact average.
+        gradient_error: The norm of the averaged gradient's error, divided by the norm of the exact average. It is
+            `None` if it was not measured.
         stats: The figures of `comm_stats` for the timed steps.
-        speedup: The step time of plain training divided by this row's. `table.add_ratios` fills it in.
-        over_floor: This row's step time divided by the floor's. `table.add_ratios` fills it in.
+        speedup: The step time without a hook divided by this row's. `table.add_ratios` fills it in.
+        over_floor: This row's step time divided by that of the "floor" row. `table.add_ratios` fills it in.
     """
 
     hook: str
@@ -72,10 +80,11 @@ class Row(TypedDict, total=False):
 
 def options_for(name: str, within_node: str) -> dict[str, object]:
     """
-    Returns the options with which to time the hook called `name`.
+    Returns the options with which `comm-bench` times the communication hook called `name`.
 
-    PowerSGD gets matrix rank 4 and an early start. `within_node` is included if it is not the default and the hook
-    supports that value. A hook that is not built in gets no options.
+    PowerSGD gets matrix rank 4 and starts to compress at step 2. `within_node` is the user's choice of how gradients
+    travel between the ranks of one machine. It is included if it is not the default and the hook supports that value.
+    A hook that is not built in gets no options.
     """
     hook = HOOKS.get(name)
     options: dict[str, object] = {**_POWER_SGD_OPTIONS} if hook and hook.start_option else {}
@@ -85,16 +94,19 @@ def options_for(name: str, within_node: str) -> dict[str, object]:
 
 
 def failed_row(name: str, options: Mapping, error: str) -> Row:
-    """Returns the row of a hook that could not be timed, with `error` as the reason."""
+    """
+    Returns the row of `comm-bench`'s table for the hook `name`, which could not be timed with `options`. The row has
+    `error` as the reason, and no timings.
+    """
     return {"hook": name, "options": dict(options), "error": error, "step_ms": None, "bytes_per_step": None}  # type: ignore[typeddict-item]
 
 
 def timed_row(name: str, options: Mapping, times: Sequence[float], stats: dict[str, float], counted: int) -> Row:
     """
-    Returns the row of a hook whose steps took `times`, in seconds.
+    Returns the row of `comm-bench`'s table for the hook `name`, whose steps under `options` took `times`, in seconds.
 
-    `stats` holds the figures of `comm_stats`, accumulated over `counted` steps. It is empty if the bytes were not
-    counted. The row's byte counts are then `None`, or zero for the floor.
+    `stats` holds the figures of `Accelerator.comm_stats`, accumulated over `counted` steps. It is empty if the bytes
+    were not counted. The row's byte counts are then `None`, or zero if `name` is "floor", the run that sends nothing.
     """
     within = between = sent = 0.0 if name == FLOOR_NAME else None
     if stats:

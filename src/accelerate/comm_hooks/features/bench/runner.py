@@ -1,5 +1,5 @@
 """
-Runs the user's script as a child process of each rank, and watches it.
+Runs the user's script for `comm-bench` as a child process of each rank, and polls the script for results and failures.
 
 The script is killed on all ranks once every rank has its results, or as soon as one rank has failed.
 """
@@ -65,7 +65,8 @@ def _running_script(
     command: Sequence[str], port: str, folder: Path, scratch: Path, is_confined: bool
 ) -> Iterator[tuple[subprocess.Popen, WriteGuard]]:
     """
-    Starts the script through `bootstrap.py`, and yields its process and the guard that checks its writes.
+    Starts the script that `comm-bench` times, through `bootstrap.py`. Yields the script's process, and the
+    `WriteGuard` that blocks the script's changes to the user's files if `is_confined` is true.
 
     On leaving the block, kills the script's process group and deletes `scratch`. The signal is SIGKILL, because a
     script may save a checkpoint on any other signal.
@@ -73,8 +74,9 @@ def _running_script(
     Args:
         command: The script and its arguments, as they would follow `python`.
         port: The `MASTER_PORT` on which the scripts of all ranks meet.
-        folder: The folder for the plan, the status file and the script's output.
-        scratch: The folder that receives the script's writes.
+        folder: The folder that holds the list of hooks to time, and receives the script's status file and printed
+            output.
+        scratch: The throwaway folder that receives the script's file writes if `is_confined` is true.
         is_confined: Whether to keep the script from changing the user's files.
     """
     environment = {
@@ -108,7 +110,10 @@ def _running_script(
 
 
 def _output_tail(folder: Path) -> str:
-    """Returns the end of what the script has printed to stdout and stderr, for an error message."""
+    """
+    Returns the last 3,000 bytes that the benchmarked script has printed, for an error message. The script's stdout and
+    stderr go to the file "output" in `folder`.
+    """
     with open(folder / "output", "rb") as output:
         output.seek(max(output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES, 0))
         return output.read().decode(errors="replace").strip()
@@ -116,9 +121,11 @@ def _output_tail(folder: Path) -> str:
 
 def _failure_message(status: dict, exit_code: int | None, rank: int, folder: Path, guard: WriteGuard) -> str | None:
     """
-    Returns a message that says why this rank's script cannot be timed, or `None` if nothing has gone wrong so far.
+    Returns a message that says why `comm-bench` cannot time this rank's script, or `None` if nothing has gone wrong so
+    far.
 
-    `status` is the content of the status file. `exit_code` is `None` while the script still runs.
+    `status` is what the script's process has last reported. `exit_code` is `None` while the script still runs.
+    `folder` holds the script's printed output, and `guard` knows which of the script's file writes were blocked.
     """
     if denial := guard.denial or status.get("denial"):
         return _DENIED.format(rank=rank, denial=denial)
@@ -145,7 +152,9 @@ def run_script(
     is_confined: bool = True,
 ) -> dict:
     """
-    Runs the script until all hooks are timed, kills it, and returns this rank's results from `Comparison.run`.
+    Runs a training script for `comm-bench` in a child process until all communication hooks are timed, and then kills
+    the script. Returns this rank's results: a dict with the timings under "rows", and facts about the network and the
+    script.
 
     Every rank must call this, and it blocks. If the script fails or cannot be timed on any rank, every rank raises a
     `ValueError` with the same message.
@@ -156,8 +165,8 @@ def run_script(
         store: A store that all ranks share. They use it to agree on a port and on when to stop.
         rank: This process's global rank.
         size: The number of ranks.
-        show: Called repeatedly with the name of the current row, the number of finished rows, and the number of all
-            rows.
+        show: Called repeatedly with the name of the configuration that is being timed, the number of finished
+            configurations, and the number of all configurations.
         is_confined: Whether to keep the script from changing the user's files.
     """
     if rank == 0:

@@ -31,7 +31,7 @@ class Call(NamedTuple):
         paths: One pair of argument indices, counted from 0, for each file that the call changes: (the folder's
             descriptor, the path). If the first is `None`, the path is relative to the working folder. If the second is
             `None`, the call acts on the descriptor itself. For `openat(dirfd, path, flags)` the pair is (0, 1).
-        flags: The index of the argument that says whether a file is opened for writing, if the call has one.
+        flags: The index of the argument that says whether a file is opened for writing, or `None` if there is none.
     """
 
     numbers: tuple[int, int | None]
@@ -88,10 +88,10 @@ WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 class _Processor(NamedTuple):
     """
-    The constants that differ between processor architectures.
+    The constants for a seccomp filter that differ between processor architectures.
 
     Attributes:
-        column: The index into `Call.numbers`.
+        column: Which of a system call's two numbers in `Call.numbers` applies: 0 on x86-64, and 1 on AArch64.
         audit_arch: The `AUDIT_ARCH_*` value by which the kernel tells a seccomp filter the architecture.
         seccomp: The number of the `seccomp` system call.
     """
@@ -114,13 +114,20 @@ _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
 
 @cache
 def watched_calls() -> dict[int, tuple[str, Call]]:
-    """Returns the system calls that the seccomp filter pauses, as {number on this processor: (name, description)}."""
+    """
+    Returns the system calls that can change files, which `comm-bench`'s seccomp filter pauses for a check.
+
+    The result maps each call's number on this processor to (its name, a `Call` that says which arguments name files).
+    """
     column = _PROCESSORS[platform.machine()].column
     return {number: (name, call) for name, call in _CALLS.items() if (number := call.numbers[column]) is not None}
 
 
 def _call_libc(feature: str, function: str, *arguments: int | bytes | None) -> int:
-    """Calls the C library's `function` and returns its result. On failure, raises `OSError` that names `feature`."""
+    """
+    Calls the C library's `function` and returns its result. If the result is negative, raises an `OSError` that says
+    that `feature`, a kernel feature such as "Landlock", is not available.
+    """
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
     if (result := getattr(ctypes.CDLL(None, use_errno=True), function)(*words)) < 0:
         raise OSError(f"{feature} is not available ({os.strerror(ctypes.get_errno())})")
@@ -151,7 +158,8 @@ def restrict_writes(folders: Iterable[str]) -> None:
 
 def _filter_program(processor: _Processor) -> bytes:
     """
-    Returns the seccomp filter, as classic BPF code, that pauses the calls of `watched_calls` and allows the others.
+    Returns the seccomp filter, as classic BPF code, that pauses the system calls that can change files
+    (`watched_calls`) until a supervising process answers, and allows the others.
 
     `open` and `openat` are paused only if their flags ask for writing. `openat2`, and any call for another
     architecture, fail with ENOSYS. Each instruction is (opcode, instructions to skip if true, to skip if false,
@@ -183,8 +191,10 @@ def confine(folders: Iterable[str]) -> int:
         folders: The folders that stay writable.
 
     Returns:
-        The seccomp listener: the descriptor on which the paused system calls arrive. Send it to a `WriteGuard`. Until
-            the guard answers, every call that would change a file blocks, even inside `folders`.
+        The seccomp listener, a file descriptor. The kernel pauses each system call that would change a file, and
+            announces the call there. Send the descriptor to a `WriteGuard` in the parent process, which allows or
+            blocks each call. Until the guard answers, every call that would change a file blocks, even inside
+            `folders`.
 
     Raises:
         OSError: If this system cannot confine a process. The message says what is missing.

@@ -1,4 +1,7 @@
-"""Turns the rows that `comm-bench` has measured into a text table, a plot, and the input of the recommendation."""
+"""
+Turns the timings that `comm-bench` has measured, one row for each hook, into a text table, a bar chart, and the
+candidates from which a hook is recommended.
+"""
 
 from ...config.schema import Hook
 from ...config.table import HOOKS, NO_HOOK
@@ -19,10 +22,11 @@ def _row_named(rows: list[Row], name: str) -> Row:
 
 def add_ratios(rows: list[Row]) -> None:
     """
-    Adds `speedup` and `over_floor` to each row that was timed, in place.
+    Adds the keys `speedup` and `over_floor`, in place, to each row of `comm-bench`'s results that was timed. A row
+    holds the measurements for one communication hook.
 
-    `speedup` is plain training's step time divided by the row's. `over_floor` is the row's step time divided by that
-    of the floor, the row that sends no gradients. `over_floor` is left out if the floor could not be timed.
+    `speedup` is the step time without a hook divided by the row's. `over_floor` is the row's step time divided by that
+    of the `floor` row (a run that sends nothing). `over_floor` is left out if that run could not be timed.
     """
     floor = _row_named(rows, FLOOR_NAME)
     for row in rows:
@@ -34,18 +38,22 @@ def add_ratios(rows: list[Row]) -> None:
 
 def _gradient_error_of(row: Row, hook: Hook) -> float:
     """
-    Returns the row's measured relative gradient error, or the hook's declared error bound if none was measured.
+    Returns the relative error that `hook` causes in the averaged gradients: the value that `comm-bench` measured in
+    `row`, or else the upper bound that the hook's class declares.
 
-    Rows under local steps have no measured error, so the recommendation ranks them by the bounds.
+    For example, no error is measured under local steps (`sync_every` above 1), so the recommendation then compares the
+    bounds.
     """
     return hook.implementation().average_error_bound if row["gradient_error"] is None else row["gradient_error"]
 
 
 def candidates_of(rows: list[Row]) -> list[Candidate]:
     """
-    Converts the rows of plain training and of the built-in hooks to the candidates that `recommend` chooses from.
+    Converts `comm-bench`'s results, one row for each timed hook, to the `Candidate` tuples from which `recommend`
+    picks the hook to recommend.
 
-    The floor, the rows that failed, and the rows of the user's own hooks are left out.
+    The row for training without a hook is included. The `floor` row (a run that sends nothing), rows that hold an
+    error in place of timings, and the rows of hooks that are not built in are left out.
     """
     return [
         Candidate(row["hook"], hook, row["options"], row["step_ms"], row["spread_ms"], _gradient_error_of(row, hook))
@@ -60,7 +68,8 @@ def _megabytes(amount: float | None) -> str:
 
 def format_table(rows: list[Row], plain: str = "plain DDP") -> str:
     """
-    Returns the table of results as text, followed by notes on how to read it. Call `add_ratios` first.
+    Returns `comm-bench`'s table as text, with one line for each timed hook in `rows`, followed by notes on how to read
+    it. Call `add_ratios(rows)` first, which fills in the speed-ups.
 
     `plain` is what the notes call training with no hook, such as "plain DDP" or "plain FSDP2".
     """
@@ -95,7 +104,10 @@ def format_table(rows: list[Row], plain: str = "plain DDP") -> str:
 
 def plot(rows: list[Row], path: str, plain: str = "plain DDP") -> None:
     """
-    Saves a bar chart of the step times to `path`, with each bar labelled by its speed-up. Call `add_ratios` first.
+    Saves a bar chart of `comm-bench`'s step times to the image file `path`, with one bar for each hook in `rows` that
+    could be timed. Call `add_ratios(rows)` first, which fills in the speed-ups that label the bars.
+
+    `plain` is what the title calls training with no hook.
     """
     from matplotlib.figure import Figure
 

@@ -65,7 +65,13 @@ def gpt_workload(
     batch_size: int = SIZES["batch_size"],
     context: int = SIZES["context"],
 ) -> Workload:
-    """Returns a workload that trains a `ByteGPT` of these sizes with AdamW, on random bytes that differ by rank."""
+    """
+    Returns `comm-bench`'s built-in workload: a function that takes a device and returns (model, optimizer,
+    `compute_loss`).
+
+    The model is a small GPT with the hidden size `width` and the sequence length `context`, and the optimizer is
+    AdamW. `compute_loss(model)` returns the loss on a new batch of random bytes, which differ by rank.
+    """
 
     def build(device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer, Callable[[nn.Module], Tensor]]:
         model = ByteGPT(width, layers, context).to(device)
@@ -79,10 +85,11 @@ def gpt_workload(
 
 def _load_workload(path: str, device: torch.device) -> tuple:
     """
-    Imports the user's function at `path` ("package.module:function"), and calls it with `device`.
+    Imports the function that the user gave to `comm-bench --workload`, at `path` ("package.module:function"), and
+    calls it with `device`.
 
-    Returns the function's (model, optimizer, compute_loss). Exits with a usage message if the function cannot be
-    imported or returns something else.
+    Returns the function's (model, optimizer, compute_loss), where `compute_loss(model)` gives one batch's loss. Exits
+    with a usage message if the function cannot be imported or returns something else.
     """
     usage = (
         "`--workload` takes package.module:function. The function takes a device and returns (model, optimizer, "
@@ -105,9 +112,11 @@ def _load_workload(path: str, device: torch.device) -> tuple:
 
 def main(workload: str | dict[str, int]) -> None:
     """
-    Trains in an endless loop, until `comm-bench` has recorded a step and kills the process.
+    Trains a model in an endless loop for `comm-bench`, which records the first step, times replays of that step, and
+    then kills the process.
 
-    `workload` is either the "package.module:function" of `--workload`, or the sizes of the built-in GPT.
+    `workload` is either the "package.module:function" of `--workload`, which builds the model, or the sizes of the
+    built-in GPT as keyword arguments of `gpt_workload`.
     """
     from .... import Accelerator
 

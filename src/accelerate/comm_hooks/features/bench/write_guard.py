@@ -1,7 +1,8 @@
 """
-Decides on each system call by which a confined script would change a file.
+Allows or blocks each system call by which a script that `comm-bench` times would change a file.
 
-This code runs in the script's parent process, outside the sandbox. `sandbox.py` explains the confinement.
+This code runs in the script's parent process, which the kernel does not restrict. `sandbox.py` explains how the kernel
+pauses the script's calls.
 """
 
 import errno
@@ -33,9 +34,10 @@ _SHARED_MEMORY = Path("/dev/shm")
 
 def _real_path(thread: int, name: str, follow_symlinks: bool) -> Path:
     """
-    Resolves the symbolic links in the absolute path `name`, as the script's thread with the id `thread` would.
+    Resolves the symbolic links in the absolute path `name`, as the thread with the id `thread` in another process (the
+    script that `comm-bench` times) would.
 
-    `os.path.realpath` will not do, because it would resolve `/proc/self` to the guard's process. A link in the last
+    `os.path.realpath` will not do, because it would resolve `/proc/self` to this process. A link in the last
     component is followed only if `follow_symlinks` is true.
     """
     path, parts, links = "/", name.split("/"), 0
@@ -51,10 +53,11 @@ def _real_path(thread: int, name: str, follow_symlinks: bool) -> Path:
 
 def _paths_of(thread: int, name: str, call: Call, arguments: Sequence[int]) -> Iterator[Path]:
     """
-    Yields the absolute path of each file that a paused system call would change.
+    Yields the absolute path of each file that a system call, which seccomp has paused in another process, would
+    change.
 
-    `thread` is the id of the calling thread, `name` is the call's name, and `arguments` are its raw arguments. A path
-    argument is a pointer, so the path is read from that thread's memory.
+    `thread` is the id of the calling thread, `name` is the call's name, `arguments` are its raw arguments, and `call`
+    says which of them name files. A path argument is a pointer, so the path is read from that thread's memory.
     """
     is_on_link = name in _CALLS_THAT_NEVER_FOLLOW_LINKS or (
         name in _NOFOLLOW_FLAG_ARGUMENT and arguments[_NOFOLLOW_FLAG_ARGUMENT[name]] & _AT_SYMLINK_NOFOLLOW
@@ -74,7 +77,8 @@ def _paths_of(thread: int, name: str, call: Call, arguments: Sequence[int]) -> I
 
 def _changes_nothing(call: Call, arguments: Sequence[int], path: Path) -> bool:
     """
-    Returns whether the call would fail on `path` even outside the sandbox, so that it is safe to let through.
+    Returns whether a system call of the kind `call`, with the raw `arguments`, would fail on `path` even if nothing
+    blocked it. Such a call changes no file, so it is safe to let through.
 
     Examples are `mkdir -p` of a folder that exists, and `rm -f` of a file that does not exist.
     """
@@ -98,7 +102,9 @@ def _is_optional(path: Path) -> bool:
 
 class WriteGuard:
     """
-    Allows or blocks each file-changing system call of one confined script and of the programs that the script starts.
+    Keeps a script that `comm-bench` times from changing the user's files, by allowing or blocking each file-changing
+    system call of the script and of the programs that the script starts. The script must have called
+    `sandbox.confine`.
 
     Creating the guard starts a background thread, which runs until those programs have ended. The kernel pauses each
     such call, and the guard does one of three things:
@@ -109,7 +115,8 @@ class WriteGuard:
       `denial`, and the guard's owner must then kill the script.
 
     Args:
-        connection: The socket on which the script's process will send the descriptor that `confine` has returned.
+        connection: The socket on which the script's process will send the seccomp listener, the file descriptor that
+            `confine` has returned.
         folders: The folders in which the script may write.
 
     Attributes:
@@ -127,7 +134,13 @@ class WriteGuard:
         threading.Thread(target=self._serve, args=[connection.dup()], daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
-        """Receives the seccomp listener from the script, and answers paused calls until all confined programs end."""
+        """
+        Receives the seccomp listener (a file descriptor) from the script's process over `connection`. Then allows or
+        blocks each file-changing system call that the kernel pauses, until the script and its child programs have
+        ended.
+
+        This runs on a background thread. It returns at once if the script is not confined, and so sends no descriptor.
+        """
         with connection:
             listeners = socket.recv_fds(connection, 1, 1)[1]
         # The list is empty if the script is not confined. Once the listener is closed, every paused call fails.
@@ -141,7 +154,11 @@ class WriteGuard:
 
     def _answer(self, listener: int) -> None:
         """
-        Reads one paused call from `listener`, and lets it continue, fails it, or leaves it paused and sets `denial`.
+        Reads one system call that seccomp has paused from the file descriptor `listener`, and decides on the call.
+
+        A call that changes only permitted paths, or nothing, continues. A write that programs can do without, such as
+        that of a cache, fails with EACCES. Any other call stays paused, and the first such call is described in
+        `self.denial`, which tells `comm-bench` to kill the script.
         """
         notification = fcntl.ioctl(listener, _RECEIVE, bytes(_NOTIFICATION.size))
         notification_id, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(notification)
@@ -170,10 +187,11 @@ class WriteGuard:
 
     def _is_allowed(self, path: Path) -> bool:
         """
-        Returns whether the script may change `path`.
+        Returns whether the script that `comm-bench` times may change `path`.
 
-        It may in the writable folders, in `/proc`, and in entries of `/dev/shm` that are newer than the guard.
-        Elsewhere in `/dev`, character devices and paths that do not exist are let through.
+        It may in the folders that were given to the constructor, in `/proc`, and in entries of `/dev/shm` that did not
+        exist when this object was created. Elsewhere in `/dev`, character devices and paths that do not exist are let
+        through.
         """
         if any(path.is_relative_to(folder) for folder in (*self._folders, Path("/proc"))):
             return True

@@ -1,9 +1,9 @@
 """
 Chooses and words all advice on communication settings.
 
-The communication report calls the `advise_on_*` functions with the waiting times of one run. `accelerate comm-bench`
-calls `recommend` with the step times of every hook. A setting that "costs loss" is one that can leave the final
-training loss higher than without compression.
+The report of `--ddp_comm_report` calls the `advise_on_*` functions with the waiting times of one run. `accelerate
+comm-bench` calls `recommend` with the step times of every hook. A setting that "costs loss" is one that can leave the
+final training loss higher than without compression.
 """
 
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,10 @@ LOCAL_STEPS = (
 
 
 def _flags(hook: str | None, options: Mapping[str, object]) -> str:
-    """Returns the flags of `accelerate launch` that select `hook` and `options`. Either may be empty or `None`."""
+    """
+    Returns the flags of `accelerate launch` that select the communication hook `hook` and its `options`. The flag for
+    the hook is left out if `hook` is `None`, and the flag for the options if `options` is empty.
+    """
     pairs = ",".join(f"{name}={value}" for name, value in options.items())
     flags = []
     if hook:
@@ -52,9 +55,10 @@ def _flags(hook: str | None, options: Mapping[str, object]) -> str:
 @dataclass(frozen=True)
 class Setup:
     """
-    The facts about a model's communication that the advice depends on.
+    The facts about a model's communication on which the advice of `--ddp_comm_report` and `comm-bench` depends.
 
-    They are copied from the model's `Handle`, because the model may be gone when the last report is printed.
+    They are copied from the model's `Handle` (the object that manages its hook), because the model may have been freed
+    when the last report is printed.
 
     Args:
         settings: The communication settings in force.
@@ -64,7 +68,8 @@ class Setup:
         overlaps_waits: Whether the device may compute during the measured waits, which are then upper bounds.
         can_round_weights: Whether weights are sent too, so that the option `weights=int8` would save bytes.
         no_compression_reason: Why no hook can make this model send less, if that is so.
-        period: The setting `sync_every`. It is 1 without local steps.
+        period: The setting `sync_every`: how many optimizer steps the ranks take on their own ("local steps") between
+            two averagings. It is 1 in ordinary training.
     """
 
     settings: Settings
@@ -78,7 +83,13 @@ class Setup:
 
     @classmethod
     def of(cls, handle: Handle) -> "Setup":
-        """Returns the current setup of the handle's model."""
+        """
+        Returns a snapshot of how a model communicates: its hook settings, whether it uses DDP or FSDP2, what it sends,
+        whether that can be compressed, and its `sync_every`.
+
+        `handle` is the object that manages the model's communication hook. `--ddp_comm_report` and `comm-bench` base
+        their advice on the snapshot, which stays usable after the model has been freed.
+        """
         if isinstance(handle, FSDP2Handle):
             can_round_weights = handle.can_round_weights
         else:
@@ -96,7 +107,13 @@ class Setup:
 
     @property
     def could_step_locally(self) -> bool:
-        """Whether local steps may be advised: the model uses DDP, has no local steps yet, and sends no weights."""
+        """
+        Whether the user may be advised to take local steps, that is, to average only every `sync_every` optimizer
+        steps.
+
+        That is so if the model uses DDP, `sync_every` is still 1, and the ranks send no weights, as a sharded
+        optimizer would.
+        """
         return self.parallelism == "DDP" and self.period == 1 and not self.can_round_weights
 
 
@@ -104,17 +121,18 @@ def advise_on_slow_link(
     setup: Setup, tolerates_noise: bool, first_step: int, gain: float, on_interface: str, is_mostly_local: bool
 ) -> str:
     """
-    Returns the report's lines on what to try when the network link is the bottleneck.
+    Returns the lines of `--ddp_comm_report` on what to try when the network link is the bottleneck.
 
     Args:
         setup: The model's settings and kind of parallel training.
         tolerates_noise: Whether the optimizer is known to train well on gradients of fewer than 8 bits.
-        first_step: The first step that was measured. If the hook had not begun to compress by then, the advice says
-            only that.
+        first_step: The number of the first step that was measured. If a hook that starts late, as PowerSGD does, had
+            not begun to compress by then, the advice says only that.
         gain: How many times as fast a step would be without the wait for the link.
-        on_interface: Advice on the network interface. It comes before any setting, because it cannot raise the loss.
-        is_mostly_local: Whether most measured steps were local steps, which do not average gradients between replicas.
-            If not, a larger `sync_every` would save little.
+        on_interface: A sentence of advice on the network interface, or an empty string. It comes before any setting,
+            because it cannot raise the loss.
+        is_mostly_local: Whether most measured steps were local steps, which under `sync_every` skip the averaging of
+            gradients between the model's replicas. If not, a larger `sync_every` would save little.
     """
     settings = setup.settings
     hook = settings.built_in
@@ -146,7 +164,8 @@ def _gain_of_half_the_bytes(gain: float) -> float:
 
 def _gain_over_int4(hook: str, gain: float) -> float:
     """
-    Estimates the largest speed-up that local steps could add to `int4`, or to `hook` if that is at least as strong.
+    Estimates the largest further speed-up that local steps (averaging only every few optimizer steps) could give once
+    the hook is `int4`. If the current hook, `hook`, already sends 4 bits or fewer, the estimate is for that hook.
 
     `gain` is the speed-up from removing the whole wait for the link under the current `hook`.
     """
@@ -155,10 +174,14 @@ def _gain_over_int4(hook: str, gain: float) -> float:
 
 def _next_setting(setup: Setup, tolerates_noise: bool, gain: float) -> str:
     """
-    Returns a sentence that advises the next stronger setting after the current ones, such as `int8` after `fp16`.
+    Returns a sentence that advises the user which communication setting to try next to send less, such as `int8` after
+    `fp16`. `setup` holds the current settings.
 
     A setting that can raise the loss is advised only if halving the bytes would make a step at least
     `LEAST_LOSSY_GAIN` times as fast. If no setting is left to advise, the sentence suggests larger batches.
+
+    `gain` is how many times as fast a step would be without its wait for the network. `tolerates_noise` says whether
+    the optimizer is known to train well on gradients of fewer than 8 bits.
     """
     settings, first_hook = setup.settings, "int4" if tolerates_noise else "int8"
     is_worth_loss = _gain_of_half_the_bytes(gain) >= LEAST_LOSSY_GAIN
@@ -185,7 +208,8 @@ def _next_setting(setup: Setup, tolerates_noise: bool, gain: float) -> str:
 
 def advise_on_script_collectives(token_share: float, late_rank: int | None) -> str:
     """
-    Returns the advice for a script that spends much time in collectives that it calls itself, such as `gather`.
+    Returns the advice of `--ddp_comm_report` for a script that spends much time in collectives that it calls itself,
+    such as `gather`.
 
     Args:
         token_share: The share of that time in which transformers' Trainer gathers the number of tokens in a batch.
@@ -208,7 +232,8 @@ def advise_on_script_collectives(token_share: float, late_rank: int | None) -> s
 
 def still_waits(over_floor: float, speedup: float) -> bool:
     """
-    Returns whether a hook that `comm-bench` has timed is still held up by a slow link.
+    Returns whether a hook that `comm-bench` has timed is still held up by a slow network link, which is taken to be so
+    if `over_floor > 1.5` and `speedup > 2`.
 
     Args:
         over_floor: The hook's step time, divided by the time of a step without any communication.
@@ -219,7 +244,10 @@ def still_waits(over_floor: float, speedup: float) -> bool:
 
 
 def advise_on_repeated_syncs(syncs: int) -> str:
-    """Returns the advice for a loop that averages gradients `syncs` times in each optimizer step."""
+    """
+    Returns the advice of `--ddp_comm_report` for a training loop that averages gradients `syncs` times in each
+    optimizer step, where once might do.
+    """
     return (
         f"Each step exchanges gradients {syncs} times. If they add up, `accelerator.accumulate` or `no_sync` would "
         f"save {syncs - 1} of these exchanges."
@@ -227,7 +255,10 @@ def advise_on_repeated_syncs(syncs: int) -> str:
 
 
 def advise_on_slow_rank(rank: int | None) -> str:
-    """Returns the advice for ranks that wait for a late rank. `rank` is `None` if no rank is usually the last."""
+    """
+    Returns the advice of `--ddp_comm_report` for processes that wait for a slower process at each averaging of
+    gradients. `rank` is the process that is usually the last, or `None` if they take turns at being late.
+    """
     if rank is None:
         return "The ranks take turns at being late, which no hook can mend. Even out their batches, as by length."
     return f"Rank {rank} is slow, which no hook can mend. Look at its data loading and its device."
@@ -238,12 +269,13 @@ class Candidate(NamedTuple):
     The result of timing one hook in `comm-bench`.
 
     Args:
-        name: The name of the row in the table of results.
+        name: The name in `comm-bench`'s table of results, such as "int4" or "int4+weights".
         hook: The hook that was timed.
         options: The options that the hook ran with.
         step: The median time of a step, in milliseconds.
         spread: The interquartile range of the step times, in milliseconds.
-        error: The relative error that the hook causes in the averaged gradients.
+        error: The relative error that the hook causes in the averaged gradients, or the hook's declared bound if the
+            error was not measured.
     """
 
     name: str
@@ -258,20 +290,23 @@ def recommend(
     candidates: Sequence[Candidate], plain_name: str, tolerates_noise: bool = True, period: int = 1
 ) -> tuple[str | None, str]:
     """
-    Chooses the hook that `comm-bench` recommends. Returns its name, or `None` if no hook pays, and the text to print.
+    Chooses the communication hook that `comm-bench` recommends. Returns (the chosen candidate's name, the text to
+    print). The name is `None` if no hook is worth using.
 
-    1. `auto` is left out, and so are hooks that can raise the loss. The text mentions the latter if they are much
-       faster.
-    2. A hook pays if it beats training without a hook by more than `LEAST_GAIN` of its own step time, and by more than
-       the noise in the timings.
-    3. Among the paying hooks that are within `TOLERANCE` of the fastest, the hook with the smallest error wins.
+    1. The hook `auto`, which only picks among the others, is left out, and so are hooks that can raise the loss. The
+       text mentions the latter if they are much faster.
+    2. A hook pays if it beats training without a hook by more than 5% (`LEAST_GAIN`) of its own step time, and by more
+       than the noise in the timings.
+    3. Among the paying hooks that are within 3% (`TOLERANCE`) of the fastest, the hook with the smallest gradient
+       error wins.
 
     Args:
         candidates: The timings. One candidate must be training without a hook.
         plain_name: The words for training without a hook, such as "plain DDP".
         tolerates_noise: Whether the optimizer is known to train well on gradients of fewer than 8 bits. If not, only
-            `FINE_HOOKS` can be recommended.
-        period: The value of `sync_every` with which the hooks were timed.
+            hooks of 8 bits or more can be recommended.
+        period: The value of `sync_every` with which the hooks were timed: the number of optimizer steps between two
+            averagings.
     """
     plain = next(each for each in candidates if each.name == NO_HOOK.name)
     keeps_loss = [

@@ -12,7 +12,10 @@ from ...runtime.stats import Stats, summarize
 
 
 def _stats_of(model: nn.Module) -> list[Stats]:
-    """Returns the communication counters of each measured handle that belongs to `model`."""
+    """
+    Returns the running totals of bytes and seconds of communication, one `Stats` for each measured DDP or FSDP2 model
+    that is `model` or part of it. The list is empty if none is measured, as in a run with one process.
+    """
     return [handle.counters for handle in process_registry().measuring(model)]
 
 
@@ -34,7 +37,11 @@ class CommStatsCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, *, model: nn.Module, **_: object
     ) -> None:
         """
-        Moves this callback to the front of Trainer's callbacks, resets its counts, and warns if nothing is measured.
+        Moves this callback to the front of Trainer's callbacks, so that the trackers see the figures that it adds to
+        the logs. Also restarts this callback's communication statistics from zero.
+
+        The main process warns if no statistics are kept for `model`, as when neither a communication hook nor
+        `--ddp_comm_report` is set.
         """
         # Trainer calls its trackers before the user's callbacks, so the trackers would miss the added figures unless
         # this callback comes first. Trainer gives a callback no reference to itself or to its list of callbacks, so
@@ -61,7 +68,12 @@ class CommStatsCallback(TrainerCallback):
         logs: dict[str, float],
         **_: object,
     ) -> None:
-        """Adds the statistics since the previous training log to `logs`, and to the last entry of the log history."""
+        """
+        Adds the communication statistics since the previous training log to `logs`, and to the last entry of
+        `state.log_history`, as `comm/<key>`.
+
+        Does nothing if `logs` has no key "loss", as for an evaluation, or if no statistics are kept for `model`.
+        """
         # Only training logs have the key `loss`. Evaluations and the closing summary get no figures.
         if "loss" in logs and (stats := _stats_of(model)):
             figures = {f"comm/{key}": value for key, value in summarize(stats, reset=True, reader=self).items()}

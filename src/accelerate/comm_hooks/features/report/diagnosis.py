@@ -1,5 +1,6 @@
 """
-Works out from the ranks' waiting times whether the link or a rank is slow, and writes the text of the report.
+Works out from the ranks' waiting times whether the network link or a rank is slow, and writes the text that
+`--ddp_comm_report` prints.
 
 An all-reduce cannot finish before the last rank has joined it. So, in each step:
 
@@ -33,23 +34,25 @@ Waits = Mapping[int, Mapping[int, float]]
 @dataclass(frozen=True)
 class Diagnosis:
     """
-    Where the time of a training step goes, as means over the measured steps.
+    Where the time of a training step goes, as means over the measured steps. `--ddp_comm_report` prints these figures.
 
     Args:
         first: The number of the first measured step.
         last: The number of the last measured step.
         seconds: The duration of a step.
-        link: The seconds that even the last rank to arrive waits. This wait is due to the link, so sending fewer bytes
-            shortens it.
+        link: The seconds that even the last rank to arrive waits. This wait is due to the network link, so sending
+            fewer bytes shortens it.
         lag: The additional seconds that the first rank to arrive waits for the last rank.
         slow_rank: The rank that usually arrives last, or `None` if there is no such rank.
         bytes_sent: The bytes that this rank sends in a step.
         syncs: How often a model's gradients are averaged in one optimizer step, as a median.
         mbit: The rate of the transfers while they were under way, in Mbit/s. It is zero if their bytes are unknown.
         script: The seconds in collectives that the script calls itself, as a mean over the ranks.
-        token_share: The share of this rank's time in the script's collectives in which Trainer counted tokens.
+        token_share: The share of this rank's time in the script's collectives in which transformers' Trainer counted
+            tokens.
         late_in_script: The rank that the other ranks wait for in the script's collectives, or `None`.
-        local_share: The share of the steps that were local steps, which do not average gradients between replicas.
+        local_share: The share of the steps that were local steps, which under `sync_every` skip the averaging of
+            gradients between the model's replicas.
     """
 
     first: int
@@ -71,16 +74,17 @@ def diagnose(
     steps: Sequence[Step], waits: Waits, period: int = 1, script_waits: Waits | None = None
 ) -> Diagnosis | None:
     """
-    Splits the waiting time of a step into the part due to the link and the part due to a late rank.
+    Splits the waiting time of a training step into the part due to the network link and the part due to a late rank.
 
-    It uses the steps that every rank has reported, in whole periods counted back from the latest step. A period that
-    took more than five times the median is dropped as interrupted. Returns `None` if there is no whole period.
+    It uses the steps that every rank has reported, in whole periods of `period` steps, counted back from the latest
+    step. A period that took more than five times the median is dropped, because it probably contains an evaluation or
+    a save. Returns `None` if there is no whole period.
 
     Args:
         steps: This rank's measured steps, oldest first.
         waits: The seconds that each rank waited for communication, as `waits[rank][step_number]`.
-        period: The setting `sync_every`. Under local steps, the steps within a period send unequal amounts, so only
-            whole periods give a fair mean.
+        period: The setting `sync_every`, the number of optimizer steps between two averagings. The steps within a
+            period send unequal amounts, so only whole periods give a fair mean.
         script_waits: The seconds in collectives that the script calls itself, in the same form as `waits`.
     """
     steps = [step for step in steps if all(step.number in own for own in waits.values())]
@@ -126,10 +130,11 @@ def _format_bytes(amount: float) -> str:
 
 def describe(found: Diagnosis, setup: Setup, tolerates_noise: bool = True, network: Network | None = None) -> str:
     """
-    Returns the text of the report: the measured times, then advice for each wait of at least `LEAST_WAIT` of a step.
+    Returns the text that `--ddp_comm_report` prints: the measured times, and then advice for each kind of wait (for
+    the network, for a slow rank, or in the script's own collectives) that takes at least 10% of a step.
 
     Args:
-        found: The result of `diagnose`.
+        found: The mean step time and waiting times, from `diagnose`.
         setup: The model's settings and kind of parallel training.
         tolerates_noise: Whether the optimizer is known to train well on gradients of fewer than 8 bits.
         network: This machine's network interfaces. If it is `None`, the report says nothing about them.

@@ -1,4 +1,7 @@
-"""Compares the measured transfer rate with the rated speed of the network interface, and advises what to check."""
+"""
+Compares the transfer rate that `--ddp_comm_report` has measured with the rated speed of the network interface, and
+advises what to check.
+"""
 
 import os
 from collections.abc import Mapping
@@ -17,12 +20,12 @@ _VIRTUAL_PREFIXES = ("lo", "docker", "veth", "br-", "virbr", "cali", "cni", "tap
 
 class Network(NamedTuple):
     """
-    What the report knows about this machine's network interfaces. The defaults describe a job on one machine.
+    What `--ddp_comm_report` knows about this machine's network interfaces. The defaults describe a run on one machine.
 
     Args:
-        interface: The name of the interface that gloo uses. It is `None` if that is unknown or the job has one
+        interface: The name of the interface that gloo uses. It is `None` if that is unknown or the run has one
             machine.
-        towards_main: The name of the interface that reaches the main machine, if known.
+        towards_main: The name of the interface that reaches the main machine (`MASTER_ADDR`), if known.
         speeds: The rated speed in Mbit/s of each interface that is up and reports a speed.
         is_gloo: Whether gloo carries the gradients. NCCL chooses an interface by itself, and does not say which.
     """
@@ -34,7 +37,12 @@ class Network(NamedTuple):
 
     @classmethod
     def find(cls, is_gloo: bool) -> "Network":
-        """Looks up this machine's interfaces and their speeds. On one machine, it returns the defaults."""
+        """
+        Returns this machine's network interfaces with their rated speeds, and which of them gloo uses. `is_gloo` says
+        whether gloo, and not NCCL, carries the gradients.
+
+        The result names no interface if all ranks are on one machine, or if gloo's interface is unknown.
+        """
         if (interface := gloo_interface()) is None or has_one_machine():
             return cls()
         main, speeds = None, {}
@@ -46,7 +54,8 @@ class Network(NamedTuple):
 
     def describe_rate(self, mbit: float) -> str:
         """
-        Returns a sentence with the measured rate `mbit`, in Mbit/s, and with gloo's interface and its speed if known.
+        Returns a sentence for `--ddp_comm_report` with the measured transfer rate `mbit`, in Mbit/s. If gloo carries
+        the gradients, the sentence also gives its network interface and that interface's rated speed, where known.
 
         The sentence says "at least", because the link may have been idle during a part of the backward pass.
         """
@@ -59,7 +68,8 @@ class Network(NamedTuple):
 
     def advice(self, mbit: float) -> str:
         """
-        Returns what to check about the network interface before compressing more, given the measured Mbit/s.
+        Returns advice for `--ddp_comm_report` on what to check about the network interface before compressing more.
+        `mbit` is the measured transfer rate in Mbit/s.
 
         For example, gloo may use the wrong interface, or the machine may have a faster one. The text is empty if
         `interface` is `None`, as on one machine.

@@ -1,4 +1,7 @@
-"""Prints the report of `--ddp_comm_report`: once early in training, and again at the end or at `close`."""
+"""
+Prints the report of `--ddp_comm_report`, which says how much of a step waits for communication. It is printed once
+early in training, and again when training ends or the last model's hook is closed.
+"""
 
 import time
 import weakref
@@ -36,7 +39,8 @@ _printers: "weakref.WeakKeyDictionary[Notices, ReportPrinter]" = weakref.WeakKey
 
 def report_on(handle: Handle) -> None:
     """
-    Starts to measure the handle's model, and adds the model to the communication report.
+    Starts to measure a model's communication, and adds the model to the report that `--ddp_comm_report` prints.
+    `handle` is the object that manages the model's communication hook.
 
     Every rank must call this function, because it may run collectives. The models of one `Accelerator` share one
     report. A model that cannot be measured is left out.
@@ -53,10 +57,11 @@ def report_on(handle: Handle) -> None:
 
 def print_last_report(notices: Notices) -> None:
     """
-    Prints the final report now, and not at exit, for the models of the `Accelerator` that owns `notices`.
+    Prints the final report of `--ddp_comm_report` now, and not at exit, for the models of one `Accelerator`. `notices`
+    is that `Accelerator`'s printer of messages, and serves here only to look up its report.
 
-    `Accelerator.end_training` calls this function. It does nothing if there is no report, or if the final report has
-    been printed.
+    `Accelerator.end_training` calls this function. Only the main rank prints. The function does nothing if there is no
+    report, or if the final report has been printed.
     """
     if notices in _printers:
         _printers[notices].finish()
@@ -64,19 +69,20 @@ def print_last_report(notices: Notices) -> None:
 
 class ReportPrinter:
     """
-    Collects the step timings of all ranks and prints the report, for an `Accelerator`'s models or one `attach`ed
-    model.
+    Collects the step timings of all ranks, and prints the report of `--ddp_comm_report`: how much of a step waits for
+    communication, and what to try. One printer covers an `Accelerator`'s models, or one model given to `attach`.
 
-    All ranks must construct a printer together, because the constructor agrees on a key prefix through a collective.
-    After that, the ranks write their waiting times to the process group's store, and the printing rank reads them
-    there. Unlike a collective, that cannot hang when a rank has run out of inputs or has ended.
+    All ranks must construct a printer together, because the constructor agrees on a prefix for its keys in the process
+    group's store through a collective. After that, the ranks write their waiting times to that store, and the printing
+    rank reads them there. Unlike a collective, that cannot hang when a rank has run out of inputs or has ended.
 
     Args:
-        handle: The handle of the first model, which gives the process group and the device.
+        handle: The object that manages the first model's communication hook. It gives the process group and the
+            device.
         prints: Whether this rank is the one that prints.
 
     Attributes:
-        finish: Call it to print the final report. It runs at exit otherwise, and only ever once.
+        finish: Call it to print the final report. Otherwise it runs when the process exits. It never runs twice.
     """
 
     def __init__(self, handle: Handle, prints: bool) -> None:
@@ -94,28 +100,37 @@ class ReportPrinter:
         self.finish = at_exit(self._print_last, priority=2)
 
     def watch(self, handle: Handle) -> None:
-        """Adds the handle's model to the report, until the handle is closed."""
+        """
+        Adds a model to the report of `--ddp_comm_report`, until `handle`, which manages the model's hook, is closed.
+        """
         self.handles.add(handle)
         self._note_setup(handle)
         handle.on_close(self._forget_closed)
 
     def _forget_closed(self) -> None:
-        """Drops the handles that have been closed, and prints the final report if none is left."""
+        """
+        Stops reporting on the models whose communication hooks have been closed with `Handle.close`. If no model is
+        left, the printing rank prints the final report of `--ddp_comm_report`.
+        """
         self.handles -= {handle for handle in self.handles if not handle.is_open}
         if not self.handles:
             self.finish()
 
     def _note_setup(self, handle: Handle) -> None:
-        """Copies the facts that the report needs from the handle, because the model may be gone by the end."""
+        """
+        Copies a model's communication settings from `handle`, the object that manages its hook, for the advice of
+        `--ddp_comm_report`. The model may have been freed by the time of the final report.
+        """
         self._setup = Setup.of(handle)
 
     def _on_step(self, steps: list[Step]) -> None:
         """
-        Stores newly measured steps. The recorder calls this method after each optimizer step, on every rank.
+        Stores the newly measured training steps `steps` for `--ddp_comm_report`. `StepRecorder` calls this method at
+        the end of each training step, on every rank.
 
         The printing rank prints the first report once it has enough steps. The other ranks write their waiting times
-        to the store, at a limited rate. Warm-up steps are left out, and the steps so far are dropped while the `auto`
-        hook is still trying hooks.
+        to the process group's store, at a limited rate after the first steps. Warm-up steps are left out, and the
+        steps so far are dropped while the `auto` hook is still trying hooks.
         """
         self._steps.extend(step for step in steps if step.number > WARM_UP_STEPS)
         for handle in self.handles:
@@ -140,9 +155,10 @@ class ReportPrinter:
 
     def _print(self) -> bool:
         """
-        Reads the other ranks' waiting times from the store and prints the report, without waiting for any rank.
+        Reads the other ranks' waiting times from the process group's store, and prints the report of
+        `--ddp_comm_report`, without waiting for any rank. Returns whether the report was printed.
 
-        Returns `False`, and prints nothing, if the ranks have not yet reported enough steps in common.
+        Nothing is printed if the ranks have not yet reported enough steps in common.
         """
         if not self._store.check(self._other_rank_keys):
             return False
@@ -159,7 +175,12 @@ class ReportPrinter:
         return found is not None
 
     def _print_last(self) -> None:
-        """On the printing rank, prints the final report, or a note that there were too few steps for a report."""
+        """
+        Prints the final report of `--ddp_comm_report`, or a note that there were too few steps for a report.
+
+        Only the rank that prints reports does so. Nothing is printed if the process group's store is no longer
+        reachable.
+        """
         self._steps.extend(step for step in self.recorder.finished() if step.number > WARM_UP_STEPS)
         # The process that hosts the store may have ended already.
         with suppress(dist.DistError):

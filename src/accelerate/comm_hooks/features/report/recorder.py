@@ -1,4 +1,7 @@
-"""Measures the duration, waiting time and traffic of each optimizer step, without help from the training loop."""
+"""
+Measures the duration, waiting time and traffic of each optimizer step for `--ddp_comm_report`, without any change to
+the training loop.
+"""
 
 import weakref
 from collections import deque
@@ -28,13 +31,14 @@ class Step(NamedTuple):
         seconds: The duration of the step.
         wait: The seconds in which training waited for gradients or weights to be transferred.
         bytes_sent: The bytes that this rank sent.
-        syncs: The number of synchronized backward passes. With several models, it is the highest count.
+        syncs: The number of backward passes that ran outside `no_sync`. With several models, it is the highest count.
         overlap: The seconds for which the transfers had already been under way when the waits began.
         link_bytes: The bytes that crossed the slowest link. These are the bytes from this machine to other machines
             or, if there were none, the bytes that this rank sent.
         script_wait: The seconds in collectives that the script called itself, such as `gather`.
         token_wait: The part of `script_wait` in which transformers' Trainer gathered the number of tokens in a batch.
-        local_share: The share of the backward passes that were local steps, which do not average between replicas.
+        local_share: The share of the backward passes that were local steps, which under `sync_every` skip the
+            averaging of gradients between the model's replicas.
     """
 
     number: int
@@ -50,7 +54,11 @@ class Step(NamedTuple):
 
 
 class _PendingStep(NamedTuple):
-    """A step that the host has finished. Its times cannot be read until the device has passed `end`."""
+    """
+    The raw counts and timestamps of a training step whose Python code has finished, but whose GPU work may not have.
+
+    The timestamps cannot be read as seconds until the device has reached `end`. The record then becomes a `Step`.
+    """
 
     number: int
     start: Timestamp
@@ -65,13 +73,15 @@ class _PendingStep(NamedTuple):
 
 class StepRecorder:
     """
-    Divides training into optimizer steps, and measures each step. Register it with `listen_to_steps`.
+    Divides training into optimizer steps, and measures each step's duration, waiting time and bytes for
+    `--ddp_comm_report`. Pass the recorder to `listen_to_steps`, so that it is told of every optimizer step.
 
     A step ends when an optimizer steps after gradients have been averaged. If the script has several optimizers, the
     recorder follows the optimizer that steps most often, so that an iteration is not counted twice.
 
     Args:
-        handles: Returns the handles of the models to measure.
+        handles: Returns a `Handle` for each model to measure. A `Handle` manages a model's hook and holds its
+            statistics.
         device: The device on which the models train.
         on_step: Called at the end of each step with a list of newly measured steps. A GPU runs behind the host, so the
             list may be empty or hold earlier steps.
@@ -99,10 +109,12 @@ class StepRecorder:
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         """
-        Ends the current step if gradients have been averaged during it, and `optimizer` is the one to follow.
+        Ends the training step that is being measured, if gradients have been averaged during it and `optimizer` is the
+        followed one. This is called after every optimizer's step, and does nothing while a CUDA graph is captured.
 
-        Another optimizer becomes the followed one if it steps twice, with an averaging in between, while the followed
-        optimizer does not step.
+        Only one optimizer is followed, so that an iteration with several optimizers counts once. At first, that is the
+        first optimizer to step after an averaging. Another optimizer becomes the followed one if it steps twice, with
+        an averaging in between, while the followed optimizer does not step.
         """
         handles = list(self._handles())
         if any(is_capturing(handle.device) for handle in handles):
@@ -115,7 +127,13 @@ class StepRecorder:
             self._end_step(handles)
 
     def _end_step(self, handles: list[Handle]) -> None:
-        """Queues the counts and timestamps of the step that has just ended, starts the next, and calls `on_step`."""
+        """
+        Queues the byte counts and timestamps of the training step that has just ended, and starts to time the next
+        step. The very first step is not queued, because its start is unknown.
+
+        Then passes the queued steps that the device has completed to the callback `on_step`. `handles` holds the
+        statistics of each measured model.
+        """
         self.count += 1
         start, self._start = self._start, Timestamp(handles[0].device)
         totals = [handle.counters.totals(reset=True, reader=self) for handle in handles]
@@ -134,7 +152,10 @@ class StepRecorder:
         self._on_step(self.finished())
 
     def finished(self) -> list[Step]:
-        """Returns the steps that the device has completed since the previous call. It never waits for the device."""
+        """
+        Returns the measurements of the training steps that the device has completed since the previous call, oldest
+        first. This never waits for the device.
+        """
         steps = []
         while self._pending and self._pending[0].end.has_passed():
             number, start, end, waits, calls, sent, link_bytes, syncs, local = self._pending.popleft()
@@ -150,5 +171,9 @@ class StepRecorder:
 
 
 def _ranks_on_first_machine(handle: Handle) -> int:
-    """Returns the number of ranks on the first machine. They share the link of the rank that prints the report."""
+    """
+    Returns how many of the ranks that average the gradients of `handle`'s model are on the first machine.
+
+    These ranks share one network link, so `--ddp_comm_report` multiplies one rank's bytes by this number.
+    """
     return len(handle.topology.nodes[0])

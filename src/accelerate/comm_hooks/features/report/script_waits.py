@@ -1,7 +1,7 @@
 """
 Times the collectives that the script itself calls through accelerate, such as `gather` and `wait_for_everyone`.
 
-No communication hook can shorten these calls, so the report lists their time separately.
+No communication hook can shorten these calls, so the report of `--ddp_comm_report` lists their time separately.
 """
 
 import sys
@@ -28,7 +28,11 @@ _MAX_CALLS = 2**12
 
 
 class Call(NamedTuple):
-    """One timed collective. `counts_tokens` says whether Trainer called it to count the tokens of a batch."""
+    """
+    The start and end of one collective that the script called through accelerate, such as `gather`.
+
+    `counts_tokens` says whether transformers' Trainer made the call to count the tokens of a batch.
+    """
 
     start: Timestamp
     end: Timestamp
@@ -38,6 +42,7 @@ class Call(NamedTuple):
 class ScriptWaits:
     """
     Records the start and end of each of accelerate's own collectives, such as `gather`, while this object exists.
+    `--ddp_comm_report` shows this time separately from the wait for gradients.
 
     Direct calls of `torch.distributed` are not seen. Only the latest `_MAX_CALLS` calls are kept.
     """
@@ -49,7 +54,10 @@ class ScriptWaits:
         collective_timing.timers[:] = [_timed]
 
     def take(self) -> list[Call]:
-        """Returns the calls that were recorded since the previous `take`, and forgets them."""
+        """
+        Returns the timed collectives, such as calls of `gather`, that were recorded since the previous `take`, and
+        forgets them.
+        """
         return [self.calls.popleft() for _ in range(len(self.calls))]
 
 
@@ -70,7 +78,13 @@ def _is_count_of_tokens() -> bool:
 
 @contextmanager
 def _timed() -> Iterator[None]:
-    """Times the enclosed collective, and adds the call to every `ScriptWaits`. A call that raises is not recorded."""
+    """
+    Times the enclosed collective, such as accelerate's `gather`, and adds the timing to each `ScriptWaits`, the
+    objects that collect these timings for `--ddp_comm_report`.
+
+    A call is not recorded if it raises, if it is nested in another timed collective, or during the capture of a CUDA
+    graph.
+    """
     # One of accelerate's collectives may call another, and only the outer call is timed.
     if (thread := threading.get_ident()) in _threads_in_collective:
         yield
