@@ -2,7 +2,7 @@
 Communication hooks, which make DDP and FSDP2 send fewer bytes when the ranks average their gradients.
 
 Three names are public. `attach` puts a hook on a model, and returns a `Handle` with the hook's statistics and state.
-`all_reduce` averages any tensors under a hook, without a model.
+`all_reduce` averages any tensors with a hook's compression, and needs no model.
 
 Start reading at `api.py` for `attach`, or at `session.py` for the way through `Accelerator.prepare`. From there, a
 gradient goes down through these packages:
@@ -25,7 +25,10 @@ __all__ = ["Handle", "all_reduce", "attach"]
 
 
 def __getattr__(name: str) -> Any:
-    """Imports a public name when it is first used."""
+    """
+    Returns the public name `attach`, `all_reduce` or `Handle`, which is imported only now to keep `import accelerate`
+    fast. Raises `AttributeError` for any other name.
+    """
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .api import attach

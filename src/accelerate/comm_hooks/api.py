@@ -62,11 +62,12 @@ def attach(model: nn.Module, comm_hook: object, **fields: object) -> Handle:
 
 def _read_fields(fields: dict[str, object]) -> Settings:
     """
-    Turns the keyword arguments of `attach` into `Settings`. Environment variables fill in the fields that are missing.
+    Turns the keyword arguments of `attach` into `Settings`, the validated choice of a communication hook and its
+    options. `ACCELERATE_DDP_*` environment variables fill in the arguments that were left out.
 
-    Raises for an argument of DDP's constructor, since the model is wrapped already. Also raises for a field that acts
-    on the optimizer, since `attach` gets no optimizer. If such a field comes from the environment, it is dropped with
-    a warning instead.
+    Raises for an unknown or invalid argument, and for an argument of DDP's constructor, since the model is wrapped
+    already. Also raises for a setting that changes how the optimizer steps, since `attach` gets no optimizer. If such
+    a setting comes from the environment, it is dropped with a warning instead.
     """
     if for_constructor := fields.keys() & ddp_argument_names():
         name = min(for_constructor)
@@ -85,10 +86,14 @@ def _read_fields(fields: dict[str, object]) -> Settings:
 
 def _attach_unprepared(handle_class: type[Handle], model: nn.Module, read: Callable[[], Settings]) -> Handle:
     """
-    Makes a handle for `model` and installs the hook, outside `Accelerator.prepare`. Every rank must call this
-    function.
+    Installs a communication hook on `model` outside `Accelerator.prepare`, and returns a new `Handle`, the object that
+    owns the hook.
+
+    Every rank that trains the model must call this function. It blocks until the ranks have compared their settings,
+    and raises if the settings differ.
 
     Args:
+        handle_class: The subclass of `Handle` for the model's kind of parallelism, such as DDP or FSDP2.
         read: Returns this rank's settings. The settings are read inside the ranks' comparison, so that an invalid
             setting on one rank raises on all ranks.
     """
@@ -103,8 +108,9 @@ def _attach_unprepared(handle_class: type[Handle], model: nn.Module, read: Calla
 
 def register_comm_hook(model: DistributedDataParallel, read: Callable[[], Settings]) -> None:
     """
-    Installs the hook of the settings that `read` returns. This implements
-    `DistributedDataParallelKwargs.register_comm_hook`, which `prepare` calls and which a script may call too.
+    Installs on `model` the communication hook that is named in the settings which `read` returns. This implements
+    `DistributedDataParallelKwargs.register_comm_hook`, which `Accelerator.prepare` calls and which a script may call
+    too. Every rank must call this function.
 
     If the settings name no hook, no hook is registered with DDP. DDP accepts only one hook, and a subclass of
     `DistributedDataParallelKwargs` may want to register its own.

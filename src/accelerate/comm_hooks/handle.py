@@ -1,4 +1,7 @@
-"""Defines `Handle`, the object that `attach` returns. DDP and FSDP2 each have a subclass."""
+"""
+Defines `Handle`, the object that owns one model's communication hook. `comm_hooks.attach` returns such an object. DDP
+and FSDP2 each have a subclass.
+"""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -31,7 +34,8 @@ class Handle(ABC):
 
     Attributes:
         peers: The process group of the ranks that train the model together, and so wait for each other.
-        group: The process group over which gradients are averaged. Under HSDP it has fewer ranks than `peers`.
+        group: The process group over which gradients are averaged. Under HSDP (FSDP2 on a mesh that both shards and
+            replicates) it has fewer ranks than `peers`.
         parameters: The parameters whose gradients are averaged, in the model's order.
         has_hook: Whether anything is compressed, or a hook written by the user has been installed.
         is_measured: Whether statistics are being kept for the model.
@@ -39,7 +43,8 @@ class Handle(ABC):
         topology: Which ranks of `group` share a machine. It is set only once `is_measured` is true.
         averager: The object that runs a built-in hook under DDP and holds the hook's state, or `None`.
         loss_scale: Returns the factor by which mixed precision currently scales the loss.
-        on_step: The function that `step` calls. It does nothing unless a feature replaces it.
+        on_step: The function that `step` calls. It does nothing unless the option `sync_every` (local steps between
+            exchanges) has replaced it.
     """
 
     # Words for messages: the kind of parallel training, such as "DDP", and what the ranks send each other.
@@ -82,18 +87,19 @@ class Handle(ABC):
 
     def step(self) -> None:
         """
-        Tells the hook that the loop has updated the weights. This matters only under `sync_every`.
+        Tells the hook that the loop has updated the weights. Does nothing unless the option `sync_every` is set.
 
-        Under `sync_every`, each rank trains its own weights between exchanges, and this call puts the weights that all
-        ranks share back into the model. The step of a torch optimizer does the same, so only a loop that updates the
-        weights by hand needs this call.
+        With `sync_every`, the ranks exchange their progress only every few steps, and each rank trains a private copy
+        of the weights in between. This call puts the common weights, which are equal on all ranks, back into the
+        model. The step of a torch optimizer does the same, so only a loop that updates the weights by hand needs this
+        call.
         """
         self.on_step()
 
     def state_dict(self) -> dict[str, object]:
         """
-        Returns the hook's state, such as PowerSGD's residuals, as plain data that `torch.load(weights_only=True)`
-        accepts.
+        Returns the hook's state, such as the compression errors that PowerSGD carries over to the next step, as plain
+        data that `torch.load(weights_only=True)` accepts.
 
         Call this method between steps. The result is the same on every rank, and one rank may ask for it alone.
         """
@@ -116,7 +122,7 @@ class Handle(ABC):
 
     def close(self) -> None:
         """
-        Takes the hook off the model, and frees the hook's threads and sockets. The model then trains with exact
+        Takes the hook off the model, and frees the hook's threads and sockets. The model then trains with uncompressed
         gradients.
 
         Call this method between steps. If one rank calls it, every rank must.
@@ -131,7 +137,10 @@ class Handle(ABC):
     @classmethod
     @abstractmethod
     def accepts(cls, model: nn.Module) -> bool:
-        """Returns whether this subclass can hook `model`, that is, whether the model uses this kind of parallelism."""
+        """
+        Returns whether `model` uses the kind of parallelism, such as DDP or FSDP2, for which this subclass installs
+        communication hooks.
+        """
 
     @classmethod
     @abstractmethod
@@ -140,31 +149,47 @@ class Handle(ABC):
 
     @abstractmethod
     def install_hook(self, settings: Settings) -> None:
-        """Installs the hook that `settings` name, and prints the start-up line. Every rank must call this method."""
+        """
+        Installs on this object's model the communication hook that `settings` name, and prints a line about the hook
+        on the main rank. Every rank must call this method.
+
+        Nothing is installed or printed if `settings` ask for no compression. A subclass may also skip a hook that can
+        have no effect, as DDP's does for a built-in hook on a single rank.
+        """
 
     @abstractmethod
     def measure(self) -> None:
-        """Starts to keep statistics for the model, even if no built-in hook runs. Every rank must call this method."""
+        """
+        Starts to count the bytes and the time that the model's communication takes, whether or not a hook is
+        installed. Every rank must call this method.
+
+        Does nothing if the counting has started already. Nothing is counted for a model that cannot be measured, such
+        as a DDP model on a single rank.
+        """
 
     def expect_local_steps(self) -> None:
         """
-        Tells the handle that optimizers will step on gradients that have not been averaged, as under LocalSGD.
+        Declares that optimizers will deliberately step on gradients that have not been averaged over the ranks, as
+        under LocalSGD.
 
-        A subclass that warns about such steps stops warning.
+        The subclass for DDP then stops warning about such steps. This base method does nothing.
         """
         return
 
     def check_torch(self, read_names: Callable[[], object]) -> None:
         """
-        Raises on every rank if the torch of any rank lacks a private name that the hook needs.
+        Raises on every rank if the torch of any rank lacks a private attribute or function that the communication hook
+        uses.
 
-        Every rank must call this method. `read_names` reads any further private names that the caller needs.
+        Every rank must call this method. `read_names` accesses any further private attributes that the caller needs,
+        and so raises if one is missing.
         """
         require_torch(self.peers, self.device, read_names)
 
     def _announce(self, *sentences: str) -> None:
         """
-        Prints the start-up line, which names the hook and its settings, and continues with `sentences`.
+        Prints one line on the main rank that names the communication hook and its settings, followed by `sentences`
+        and by gloo's network interface if one is set. A line that has been printed before is not repeated.
 
         Also warns if a built-in hook does not suit the model, as `bf16` does not suit 16-bit gradients.
         """
@@ -190,32 +215,42 @@ class Handle(ABC):
     @property
     def has_run(self) -> bool:
         """
-        Whether the model's gradients have been averaged at least once. This is never so for a frozen teacher model.
+        Whether this object has counted at least one training step of its model.
+
+        It stays false for a model that runs no backward pass, such as a frozen teacher, and for a model for which no
+        statistics are kept.
         """
         return self.counters.totals(reader=self)["steps"] > 0
 
     def expect_saves(self, count: int) -> None:
         """
-        Tells the hook that `count` other ranks are about to call `save`, and may ask this rank for its part of the
-        state.
+        Tells the communication hook that `count` other ranks are about to save its state, and may fetch the part that
+        this rank holds.
 
-        This rank then waits for those requests for a while, even if it is exiting with an error.
+        If the state is spread over the ranks, as PowerSGD's is, this rank then stays for up to 20 seconds to answer
+        them even if it is exiting with an error. Call this method only if `has_state` is true.
         """
         assert self.averager is not None
         self.averager.expect_saves(count)
 
     def save(self, parameters: list[Tensor]) -> HookState:
-        """Returns the hook's state for `parameters`, for a checkpoint. One rank may call this method alone."""
+        """
+        Returns a checkpoint's record of the communication hook: its name, the number of ranks, and the values that the
+        hook keeps between steps for `parameters`.
+
+        One rank may call this method alone. Call it only if `has_state` is true.
+        """
         assert self.averager is not None
         return HookState(self.settings.name, self.group.size(), parameters, self.averager.save(parameters))
 
     def restore(self, parameters: list[Tensor], states: list[HookState]) -> None:
         """
-        Loads the hook's state for `parameters` from a checkpoint. Every rank must call this method.
+        Loads the hook's state for `parameters` from a checkpoint. Every rank must call this method, and only if
+        `has_state` is true.
 
         `states` holds the checkpoint's state of each model. The first entry that covers any of `parameters` is loaded
         and removed from the list, so that the caller sees which entries no model has used. If there is no such entry,
-        the hook starts afresh.
+        the hook starts afresh. State that does not fit the current hook is dropped with a warning.
         """
         assert self.averager is not None
         name, notes = self.settings.name, []
@@ -233,14 +268,16 @@ class Handle(ABC):
 
 def announce_route(settings: Settings, topology: Topology, notices: Notices, by_backend: bool = False) -> str:
     """
-    Returns the sentence of the start-up line that says which machines were found and how gradients travel between
-    them.
+    Returns a sentence, for the line printed when a hook is installed, that says how many machines and ranks were
+    found. Where there is a choice, the sentence also says whether gradients are averaged within each machine first.
 
-    Also warns if the option `within_node` asks for compression within each machine, but the machines do not allow
-    averaging within each machine first.
+    Also warns if the option `within_node` asks to compress the traffic inside each machine, but cannot take effect.
+    That option needs several machines that all have the same number of ranks, above 1.
 
     Args:
-        by_backend: Whether the hook uses the backend's own all-reduce.
+        topology: Says which ranks share a machine.
+        notices: Issues the warning, once and on the main rank.
+        by_backend: Whether the hook averages with gloo's or NCCL's own all-reduce.
     """
     within_node = settings.option("within_node")
     if within_node not in UNROUNDED and not topology.is_hierarchical:

@@ -1,7 +1,8 @@
 """
-Keeps stored pickles of sharded gradients loadable. Such pickles name the class below, so this module must not move.
+Keeps stored pickles of sharded gradients (gradients of which each rank holds only a slice) loadable. Such pickles
+refer to `PartialGradient` by its import path, so this module must not move.
 
-No training code uses this class: the gradients that `shard_gradients` makes refuse to be pickled.
+No training code uses that class: the gradients that the option `shard_gradients` makes refuse to be pickled.
 """
 
 from collections.abc import Callable
@@ -13,10 +14,11 @@ from .runtime.torch_internals import without_subclasses
 
 class PartialGradient(Tensor):
     """
-    A sharded gradient that was loaded from a pickle. It holds one rank's slice of the average, and zeros elsewhere.
+    A sharded gradient that was loaded from a pickle. It holds one rank's slice of the gradient averaged over the
+    ranks, and zeros elsewhere.
 
-    It acts as an ordinary tensor, except that taking its norm raises, because the norm of one slice would be mistaken
-    for the norm of the whole gradient.
+    It acts as an ordinary tensor, except that any torch function whose name ends in `norm` raises, because the norm of
+    one slice would be mistaken for the norm of the whole gradient.
     """
 
     @classmethod

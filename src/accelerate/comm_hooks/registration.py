@@ -1,7 +1,8 @@
 """
-Keeps stored pickles of prepared models loadable. Such pickles name the functions below, so this module must not move.
+Keeps stored pickles of models that `Accelerator.prepare` returned loadable. Such pickles refer to this module's
+functions by their import path, so the module must not move.
 
-The functions do nothing. So loading such a pickle gives a plain DDP model, as it does with stock accelerate.
+The functions do nothing. So loading such a pickle gives a plain DDP model without a communication hook.
 """
 
 

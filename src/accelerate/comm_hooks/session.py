@@ -2,7 +2,7 @@
 Connects an `Accelerator` to the communication hooks. `Accelerator` calls into this package mostly through
 `CommSession`.
 
-Pickled accelerators name this module, so it must not move.
+A pickled `Accelerator` refers to `CommSession` by its import path, so this module must not move.
 """
 
 import weakref
@@ -39,7 +39,8 @@ if TYPE_CHECKING:
 
 class _LossScale:
     """
-    A callable that returns the current loss scale of an accelerator's `GradScaler`, or 1 if there is no scaler.
+    A callable that returns the current loss scale of an accelerator's `GradScaler`, or 1 if there is no scaler or the
+    scale has fallen to zero.
 
     The scaler is looked up at each call, because a script may assign it after `prepare`. The last scaler found is
     remembered, because training may go on after the `Accelerator` has been garbage-collected.
@@ -58,10 +59,10 @@ class _LossScale:
 
 class CommSession:
     """
-    Installs the chosen communication hook on each model that one `Accelerator` prepares, and tracks those models'
-    handles.
+    Installs the chosen communication hook on each model that one `Accelerator` prepares, and keeps track of each such
+    model's `Handle`, the object that owns the model's hook and statistics.
 
-    Each `Accelerator` makes one session. A pickled session is empty when it is loaded.
+    Each `Accelerator` makes one session. A pickled session tracks no models when it is loaded.
     """
 
     def __init__(self) -> None:
@@ -82,6 +83,9 @@ class CommSession:
 
         That happens, for example, if the script trains a model that it never prepared. So this method is called when
         the accelerator is made, as well as by each `prepare`.
+
+        Does nothing if the warning is arranged already, if the accelerator has no communication setting, or if it uses
+        neither DDP nor FSDP2.
         """
         if (
             self._idle_watch is None
@@ -97,10 +101,11 @@ class CommSession:
 
     def check(self, accelerator: "Accelerator") -> None:
         """
-        Tells the user about settings that cannot take effect in this run, such as a hook with only one process.
+        Tells the user about communication settings that cannot take effect in this run, such as a hook with only one
+        process.
 
-        Most such settings get a message. A field that needs DDP raises under any other kind of parallelism.
-        `Accelerator` calls this method whenever it prepares something.
+        Most such settings get a message. A setting that works only with DDP raises under any other kind of
+        parallelism. `Accelerator` calls this method whenever it prepares something.
         """
         self.notices.is_main = accelerator.is_main_process
         if accelerator.num_processes > 1:
@@ -113,8 +118,9 @@ class CommSession:
 
     def wrap_model(self, accelerator: "Accelerator", model: nn.Module, **placement: object) -> nn.Module:
         """
-        Wraps `model` in DDP unless it is wrapped already, installs the accelerator's hook, and returns the wrapped
-        model.
+        Wraps `model` in DDP unless it is wrapped already, installs the communication hook that the accelerator's
+        settings name, if any, and returns the wrapped model. If the settings ask for no compression, a hook from an
+        earlier `comm_hooks.attach` stays in place.
 
         `Accelerator.prepare_model` calls this method on every rank. It blocks until the ranks have compared their
         settings, and raises on every rank if the settings differ.
@@ -157,11 +163,12 @@ class CommSession:
 
     def attach_if_sharded(self, accelerator: "Accelerator", model: nn.Module) -> None:
         """
-        Installs the hook on a model that was sharded before it reached `prepare_model`. Does nothing for any other
-        model.
+        Installs the accelerator's communication hook on a model that FSDP2 had sharded before the model reached
+        `prepare_model`. Does nothing for any other model, with one process, or if this accelerator has set the model
+        up already.
 
         transformers' `from_pretrained(distributed_config=...)` returns such a model. Trainer prepares that model in
-        evaluation mode and then trains it, so the hook is installed whatever the mode.
+        evaluation mode and then trains it, so the hook is installed whether or not `evaluation_mode` is set.
         """
         model = without_compilation(model)
         if accelerator.num_processes > 1 and process_registry().handle_of(model) not in self._handles:
@@ -170,8 +177,11 @@ class CommSession:
 
     def attach(self, accelerator: "Accelerator", model: nn.Module, parallelism: str | None = None) -> None:
         """
-        Installs the accelerator's hook on a model that does not use DDP, such as an FSDP2 model. Every rank must call
-        this method.
+        Installs the communication hook that the accelerator's settings name, if any, on a model that does not use DDP,
+        such as an FSDP2 model.
+
+        If the settings ask for no compression, a hook from an earlier `comm_hooks.attach` stays in place. Every rank
+        must call this method. It raises if the ranks' settings differ, or if a setting works only with DDP.
 
         Args:
             parallelism: The model's kind of parallelism, such as "FSDP2". Defaults to the accelerator's.
@@ -191,11 +201,12 @@ class CommSession:
 
     def _adopt(self, model: nn.Module, settings: Settings) -> Handle | None:
         """
-        Returns the model's existing handle, as from an earlier `attach`, so that `prepare` leaves that handle's hook
-        in place.
+        Returns the `Handle` (the owner of a model's communication hook) that `model` has already, as from an earlier
+        `attach`, so that `prepare` leaves that hook in place.
 
-        The handle takes over the feature fields of `settings`, such as `comm_report`. Returns `None` if the caller
-        must make a new handle: if the model has no handle, or if `settings` ask for compression themselves.
+        The settings of optional features in `settings`, such as `comm_report`, replace those of the handle and are
+        applied. Returns `None`, and changes nothing, if the caller must make a new handle: if the model has none, or
+        if `settings` ask for a hook or other compression themselves.
         """
         if settings.compresses or (handle := process_registry().handle_of(model)) is None:
             return None
@@ -206,10 +217,12 @@ class CommSession:
 
     def track(self, accelerator: "Accelerator", handle: Handle) -> None:
         """
-        Records `handle` as belonging to this accelerator, which includes the handle in `comm_stats`.
+        Records that `handle`, the object that owns one model's communication hook, belongs to this accelerator.
+        `Accelerator.comm_stats` then includes the model's statistics.
 
-        A hook with state also gets access to the loss scale, and a warning is set up for saves that leave the state
-        out.
+        A hook that keeps state between steps also gets access to the mixed-precision loss scale, and a warning is set
+        up for checkpoints that leave the state out. A DDP wrapper whose gradients go through a built-in hook is kept
+        alive until `Accelerator.free_memory`.
         """
         self._handles.add(handle)
         if handle.has_state:
@@ -220,8 +233,11 @@ class CommSession:
 
     def add_optimizer(self, accelerator: "Accelerator", optimizer: Optimizer) -> None:
         """
-        Registers a prepared optimizer, so that its state dict also saves and loads the hook state of the models that
-        it trains.
+        Registers an optimizer that is being prepared, so that its state dict also saves and loads the communication
+        hook's state for the models that it trains. This happens only under DDP.
+
+        Hook state that was loaded with the optimizer earlier is restored now, if the model has its hook. Under any
+        kind of parallelism, the user is first told about communication settings that cannot take effect.
         """
         self.check(accelerator)
         if parallelism_of(accelerator) == "DDP":
@@ -230,10 +246,10 @@ class CommSession:
 
     def expect_local_steps(self, accelerator: "Accelerator") -> None:
         """
-        Called when `LocalSGD` starts to skip the averaging of gradients.
+        Adjusts the warnings for `LocalSGD`, which calls this method when it starts to skip the averaging of gradients.
 
-        Warns that the communication hook has no effect then. Also turns off the prepared models' warning about steps
-        on gradients that were not averaged, since such steps are intended.
+        If a communication hook is set, warns that the hook has no effect then. Also turns off the prepared models'
+        warning about steps on gradients that were not averaged, since such steps are intended.
         """
         if (settings := settings_of(accelerator)).has_hook:
             self.notices.warn(f"The DDP communication hook {settings.name} has no effect under LocalSGD.")
@@ -244,6 +260,9 @@ class CommSession:
         """
         Returns the result of `Accelerator.comm_stats`: the statistics of `model`, or with `None` those of all prepared
         models together.
+
+        Only models for which statistics are kept count. If there is none, the totals are zero, and a run with several
+        processes gets a warning. With `reset`, the totals start from zero afterwards.
         """
         own = [handle for handle in process_registry().handles() if handle in self._handles and handle.is_measured]
         handles = own if model is None else process_registry().measuring(model)

@@ -1,5 +1,6 @@
 """
-Codecs that only cast values to a floating-point type, as torch's `fp16_compress_hook` and `bf16_compress_hook` do.
+Codecs (compression formats) that only cast values to a floating-point type, as torch's `fp16_compress_hook` and
+`bf16_compress_hook` do.
 """
 
 import math
@@ -19,7 +20,8 @@ _CPU_BATCH = 2**18
 @dataclass
 class _Batch:
     """
-    A group of tiles whose encodings are adjacent in the payload, so that one torch operation can copy them all.
+    A group of tiles (blocks of a flat tensor's values) whose encoded bytes are adjacent in the payload, the byte
+    buffer that is sent. One torch operation can therefore copy the whole group.
 
     Attributes:
         start, stop: The range of the payload's bytes that the tiles take.
@@ -33,7 +35,11 @@ class _Batch:
     sizes: list[int] = field(default_factory=list)
 
     def add(self, tile: Tile, encoded_bytes: int) -> None:
-        """Appends `tile`, whose encoding must start at the byte where the batch ends so far."""
+        """
+        Appends `tile`, a contiguous block of a flat tensor's values, to this batch of blocks that are copied together.
+
+        The tile's encoding is `encoded_bytes` long, and must start at byte `self.stop` of the buffer that is sent.
+        """
         if self.runs and self.runs[-1].stop == tile.offset:
             self.runs[-1] = slice(self.runs[-1].start, tile.offset + tile.size)
             self.sizes[-1] += tile.size
@@ -43,7 +49,10 @@ class _Batch:
         self.stop += encoded_bytes
 
     def views(self, flat: Tensor) -> list[Tensor]:
-        """Returns the batch's values as views of `flat`, one view for each of `runs`."""
+        """
+        Returns the values that this batch covers in the flat tensor `flat`, as one view for each contiguous range in
+        `self.runs`.
+        """
         return list(map(flat.__getitem__, self.runs))
 
 
@@ -52,8 +61,8 @@ class CastCodec(Codec):
     """
     Encodes values by casting them to the floating-point type `dtype`.
 
-    The encoded bytes are ordinary floats, so the backend's own all-reduce can sum them without decoding. This codec
-    views every tensor as a single row.
+    The encoded bytes are ordinary floats, so gloo's or NCCL's own all-reduce can sum them without decoding. The shapes
+    of tensors play no part: each is treated as a vector.
     """
 
     dtype: torch.dtype
@@ -64,7 +73,8 @@ class CastCodec(Codec):
 
     def for_vectors(self, dtype: torch.dtype) -> "CastCodec":
         """
-        Returns a codec that casts to the narrower of `self.dtype` and `dtype`, so that a cast never adds bytes.
+        Returns the codec for tensors of type `dtype`. It casts them to the narrower of `self.dtype` and `dtype`, so
+        that a cast never adds bytes.
 
         If both types are equally wide, the values keep their type `dtype`.
         """
@@ -78,10 +88,12 @@ class CastCodec(Codec):
 
     def _batches(self, table: TileTable, is_cpu: bool) -> list[_Batch]:
         """
-        Returns the table's tiles, grouped into batches that one torch operation can copy.
+        Returns the tiles (blocks of a tensor's values) that `table` lists, grouped into batches that one torch
+        operation can copy.
 
-        A batch ends at a gap in the payload, and on a CPU also once it would outgrow the cache. The result is cached
-        in `table.derived`.
+        A batch ends where the next tile's encoded bytes do not follow directly in the buffer that is sent. With
+        `is_cpu`, it also ends once it holds 2**18 values or more, so that it fits in the CPU's cache. The result is
+        cached in `table.derived`.
         """
         if (self, is_cpu) not in table.derived:
             batches = table.derived[self, is_cpu] = []
@@ -109,7 +121,8 @@ class Fp16Codec(CastCodec):
     """
     Sends values as float16, which is more precise than bfloat16 but has a narrow range.
 
-    The collective makes up for the range: it scales each tensor by a power of two before sending.
+    This class only casts. The code that sends the values makes up for the range, by scaling each tensor of a wider
+    range by a power of two first.
     """
 
     dtype: torch.dtype = torch.float16
@@ -129,8 +142,8 @@ class ExactCodec(CastCodec):
     """
     Sends values unchanged, in their own type.
 
-    Nothing is really cast to float64. `for_vectors` picks the narrower of float64 and the values' type, which is
-    always the values' type.
+    The field `dtype` is float64, but nothing is cast to float64. Callers encode with the codec that `for_vectors`
+    returns, which uses the narrower of float64 and the values' type, and so always the values' type.
     """
 
     dtype: torch.dtype = torch.float64
@@ -144,8 +157,8 @@ def _sum_rows(rows: Tensor) -> Tensor:
     """
     Returns the sum of the rows of a matrix. The sum is built in the first row, which is overwritten.
 
-    The rows are added from first to last, as the Triton kernel adds them. `torch.sum` would choose an order that
-    depends on the length of the rows, and so round differently.
+    The rows are added from first to last, as the Triton kernel that decodes on a GPU adds them, so that both give the
+    same bits. `torch.sum` would choose an order that depends on the length of the rows, and so round differently.
     """
     for row in rows[1:]:
         rows[0].add_(row)

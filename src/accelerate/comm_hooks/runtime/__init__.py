@@ -1,9 +1,11 @@
 """
-Moves bytes between ranks, and schedules that work. This package knows nothing of codecs, or of how a model is trained.
+Moves bytes between ranks, and schedules that work. This package knows nothing of compression formats, or of how a
+model is trained.
 
-A *job* is a generator that starts a collective, yields the collective's handle, and is resumed once the collective has
-finished. It may do that several times. Writing communication as jobs lets several buckets be in flight at once, while
-every rank still starts its collectives in the same order.
+A *job* is a generator that starts a collective, yields an object to `wait` on (such as a `torch.distributed.Work`),
+and is resumed once the collective has finished. It may do that several times. Writing communication as jobs lets
+several of DDP's gradient buckets be in flight at once, while every rank still starts its collectives in the same
+order.
 
 Start reading at `executor.py`, which runs jobs, and at `transport.py`, which starts the collectives. The other modules
 are helpers:

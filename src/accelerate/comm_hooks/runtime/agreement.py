@@ -36,12 +36,13 @@ def require_torch(
     group: dist.ProcessGroup, device: torch.device, read_names: Callable[[], object] = lambda: None
 ) -> None:
     """
-    Raises on every rank if the torch of any rank lacks a private name that the hooks need.
+    Raises on every rank if the torch of any rank lacks a private attribute or function that the communication hooks
+    use.
 
     Every rank of `group` must call this function, and it blocks.
 
     Args:
-        read_names: Reads any further private names that the caller needs, and so raises if one is missing.
+        read_names: Accesses any further private attributes that the caller needs, and so raises if one is missing.
     """
     message = "Another rank has a version of torch that the communication hooks cannot use. {}"
     require_agreement(lambda: check_torch(read_names), lambda *_: "fine", group, device, message)
@@ -58,7 +59,8 @@ def require_agreement(
     Calls `read` on this rank, and returns the result once it is known to be the same on all ranks of `group`.
 
     Every rank must call this function, and it blocks. If the values differ, every rank raises `ValueError`. If `read`
-    raises on a rank, that rank raises the same error, and the other ranks raise a `ValueError` that quotes it.
+    raises on a rank, that rank raises the same error, and the other ranks raise a `ValueError` that quotes it. Ranks
+    that run different releases of accelerate raise too.
 
     Args:
         describe: Turns the value into text. `describe(value, True)` gives the complete text, which the ranks compare.
@@ -82,14 +84,19 @@ def agree_and_gather(
     all-gather.
 
     Every rank must call this function, and it blocks. Every rank raises if the values differ, if `read` raises on any
-    rank, or if the ranks run different releases of accelerate. The other arguments are those of `require_agreement`.
+    rank, or if the ranks run different releases of accelerate.
 
     Args:
+        describe: Turns the value into text: with `True` the complete text that the ranks compare, and with `False` the
+            text for the error message.
+        device: The device on which the ranks communicate.
+        message: The text of the error for differing values. Its `{}` is replaced by a list of which rank has which
+            value.
         note: Returns this rank's extra bytes, given the value. The notes may differ between ranks, but all must have
             the same length, of at most 32 bytes. Sending them along saves a round trip.
 
     Returns:
-        The value, and the list of all ranks' notes.
+        The value, and the list of all ranks' notes in rank order.
     """
     failure, own_note = None, b""
     try:
@@ -119,7 +126,12 @@ def agree_and_gather(
 
 
 def _release_in(record: bytes) -> str:
-    """Returns which release of accelerate has sent the gathered `record`, in words for an error message."""
+    """
+    Returns which release of accelerate another rank runs, in words for an error message.
+
+    `record` is the 1,024 bytes received from that rank in the all-gather that compares the ranks' settings. The result
+    is "accelerate <version>" if the record ends in a version, and otherwise a guess at what the rank runs.
+    """
     ending = record[-_RELEASE_BYTES:].decode(errors="replace")
     if ending.startswith(_RELEASE_MARK):
         return ending.strip()

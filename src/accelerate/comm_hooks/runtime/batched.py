@@ -1,5 +1,5 @@
 """
-Operations on lists of tensors that take only a few kernel launches on a GPU, however long the list is.
+Operations on lists of tensors of which most take only a few kernel launches on a GPU, however long the list is.
 
 They use torch's `_foreach_` operators. Those are private by name, but torch's own optimizers run on them. Where a
 plain loop is faster on a CPU, a function uses that loop there.
@@ -22,7 +22,8 @@ _Item = TypeVar("_Item")
 
 def _alike(*lists: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], ...]]:
     """
-    Groups one list of tensors, or several parallel lists, by device and type. Empty tensors are left out.
+    Groups one list of tensors, or several parallel lists, by device and type. Positions at which the first list has an
+    empty tensor are left out.
 
     Yields one tuple for each group, which holds the group's part of each list.
 
@@ -41,8 +42,9 @@ def in_chunks(items: Iterable[_Item], tensor_of: Callable[[_Item], Tensor], cpu_
     """
     Splits `items`, in order, into lists whose tensors have one type and device and are of limited total size.
 
-    The chunks are small enough that one chunk can be sent while the next is being computed. A chunk ends with the item
-    that brings it to `cpu_bytes` on a CPU, or to 64 MiB on other devices.
+    Splitting lets one list be sent while the next is being computed. A list ends before an item of another type or
+    device, or with the item that brings it to at least `cpu_bytes` bytes on a CPU, or to at least 64 MiB on other
+    devices.
 
     Args:
         tensor_of: Returns an item's tensor.
@@ -134,7 +136,8 @@ def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
 
 def sums_of_magnitudes(tensors: Sequence[Tensor]) -> Tensor:
     """
-    Returns a vector with the L1 norm of each tensor, in float32 or wider. The tensors must be vectors of one type.
+    Returns a vector with the L1 norm of each tensor, in float32 or wider. The tensors must be non-empty vectors of one
+    type and device.
     """
     if not tensors[0].is_cpu:
         return norms(tensors, 1)

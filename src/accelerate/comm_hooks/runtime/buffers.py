@@ -45,9 +45,10 @@ class View(NamedTuple):
 
 class Request:
     """
-    Describes the buffer that one exchange needs, as a list of views of that buffer. Pass it to `Buffers.borrow`.
+    Describes the temporary byte buffer that one collective needs, as a list of views of that buffer. `Buffers.borrow`
+    takes this description and returns the views as tensors.
 
-    Make a request once and reuse it in each step, because the views are cached for each request object.
+    Make a request once and reuse it in each training step, because the views are cached for each request object.
 
     Args:
         role: Names a pool of buffers. Only requests with the same role share buffers, which keeps a small request from
@@ -61,12 +62,18 @@ class Request:
         self.role, self.views, self.size = role, views, max(view.start + view.size for view in views)
 
     def of(self, memory: Tensor) -> tuple[Tensor, ...]:
-        """Returns the requested views of `memory`, a vector of at least `size` bytes, in the order of `views`."""
+        """
+        Returns one tensor for each byte range in `self.views`, in order. Each is a view of `memory`, which must be a
+        `uint8` vector of at least `self.size` bytes.
+        """
         return tuple(view.of(memory) for view in self.views)
 
 
 class _Buffer:
-    """One block of a GPU's memory, with a cache of the views that requests have made of it."""
+    """
+    One block of GPU memory in a pool of buffers for collectives. `views_for(request)` returns the views of the block
+    that a `Request` describes, and caches them.
+    """
 
     def __init__(self, memory: Tensor) -> None:
         self.size = memory.numel()
@@ -76,13 +83,14 @@ class _Buffer:
 
 def _keep() -> None:
     """
-    Does nothing. `borrow` returns this as the give-back function for memory that is not pooled, and is freed as usual.
+    Does nothing. `Buffers.borrow` returns a function that puts a borrowed buffer back into its pool. For memory that
+    is not pooled, and that torch frees as usual, it returns this function.
     """
 
 
 class Buffers:
     """
-    A pool of GPU buffers for messages, which are reused from step to step.
+    A pool of GPU buffers that collectives send from and receive into. The buffers are reused from step to step.
 
     torch's caching allocator is not enough. A backend may call `recordStream` on a tensor, and the allocator then does
     not reuse the tensor's memory until the GPU has caught up. A host that runs ahead of the GPU would allocate new
@@ -96,8 +104,8 @@ class Buffers:
 
     def borrow(self, request: Request, like: Tensor) -> tuple[tuple[Tensor, ...], Callable[[], None]]:
         """
-        Returns the views that `request` describes, on the device of the tensor `like`, and a function that gives their
-        buffer back.
+        Lends a temporary buffer on the device of the tensor `like`. Returns the views of that buffer that `request`
+        describes, and a function that puts the buffer back into the pool.
 
         The memory is not initialized. Call the function only after waiting for every collective that uses the views.
         On a CPU, and while a CUDA graph is captured, each call allocates new memory.
@@ -111,5 +119,5 @@ class Buffers:
         return buffer.views_for(request), partial(free.append, buffer)
 
     def clear(self) -> None:
-        """Frees the buffers that are not lent out."""
+        """Frees the pool's GPU buffers, except those that are borrowed at the moment."""
         self._free.clear()

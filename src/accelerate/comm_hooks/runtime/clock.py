@@ -13,15 +13,15 @@ _NO_RANGE = nullcontext()
 
 
 def has_streams(device: torch.device) -> bool:
-    """Returns whether the hooks use streams and events on `device`, which they do on CUDA and XPU."""
+    """Returns whether the communication hooks use streams and events on `device`, which they do on CUDA and XPU."""
     return device.type in ("cuda", "xpu")
 
 
 def can_be_timed(device: torch.device) -> bool:
     """
-    Returns whether a `Timestamp` tells when `device` has really done its work, which is so on CPU, CUDA and XPU.
+    Returns whether the time at which `device` finishes its work can be measured, which is so on CPU, CUDA and XPU.
 
-    On any other device, a `Timestamp` tells only when the host queued the work.
+    On any other device, this package's `Timestamp` reads the host's clock, and so tells only when the work was queued.
     """
     return device.type == "cpu" or has_streams(device)
 
@@ -55,7 +55,8 @@ def synchronize(device: torch.device) -> None:
 
 def adopt_device(device: torch.device) -> None:
     """
-    Makes `device` the current GPU of the calling thread. Call this at the start of a thread that uses the device.
+    Makes `device` the current GPU of the calling thread. Call this at the start of a thread that uses the device. Does
+    nothing unless `device` is a CUDA or XPU device.
 
     A new thread's current GPU is GPU 0. Leaving a stream's context would switch back to GPU 0, and allocate memory
     there.
@@ -86,16 +87,25 @@ class Timestamp:
             self.event.record(module.current_stream(device))
 
     def has_passed(self) -> bool:
-        """Returns whether the device has reached this point, without waiting."""
+        """
+        Returns, without waiting, whether the device has finished the work that was queued before this timestamp.
+        Always true unless the device is a CUDA or XPU device.
+        """
         return self.event is None or self.event.query()
 
     def wait(self) -> None:
-        """Blocks the host until the device has reached this point."""
+        """
+        Blocks the host until the device has finished the work that was queued before this timestamp. Returns at once
+        unless the device is a CUDA or XPU device.
+        """
         if self.event is not None and not self.event.query():
             self.event.synchronize()
 
     def seconds_since(self, start: "Timestamp") -> float:
-        """Returns the seconds from `start` to this timestamp. Blocks until the device has reached this timestamp."""
+        """
+        Returns the seconds from `start` to this timestamp. On CUDA and XPU, blocks until the device has finished the
+        work that was queued before this timestamp.
+        """
         if start.event is None:
             return self._host_time - start._host_time
         self.wait()
@@ -104,10 +114,11 @@ class Timestamp:
 
 class HostCopy:
     """
-    Starts to copy a small tensor from its device to the host, without waiting. Read the copy later with `get`.
+    Starts to copy a small tensor from its device to the host, without waiting on CUDA and XPU. Read the copy later
+    with `get`. A tensor that is on the CPU already is kept and not copied.
 
     Attributes:
-        arrival: The point at which the copy is complete.
+        arrival: A `Timestamp` for the moment at which the copy is complete.
     """
 
     def __init__(self, tensor: Tensor) -> None:
@@ -115,7 +126,10 @@ class HostCopy:
         self.arrival = Timestamp(tensor.device)
 
     def get(self) -> Tensor:
-        """Returns the copy as a CPU tensor. Blocks if the device has not made the copy yet."""
+        """
+        Returns the tensor that was given to the constructor, on the CPU. Blocks if the copy from the device has not
+        finished yet.
+        """
         self.arrival.wait()
         return self._copy
 

@@ -36,12 +36,17 @@ def digests(tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
 
     @cache
     def offsets(device: torch.device) -> Tensor:
-        """Returns a different number for each position in a chunk of words."""
+        """
+        Returns an `int64` vector on `device` with a different constant for each position in a chunk of 64-bit words.
+        The hash adds these constants to the words, so that it depends on their order.
+        """
         count = _CPU_WORDS if device.type == "cpu" else _DEVICE_WORDS
         return torch.arange(1, count + 1, device=device).mul_(_PLACE_FACTOR)
 
     def of_chunk(chunk: Tensor) -> Tensor:
-        """Returns the hash of one chunk of bytes, which is padded with zeros to whole words."""
+        """
+        Returns the 64-bit hash of the `uint8` vector `chunk`, which is padded with zeros to a multiple of 8 bytes.
+        """
         if len(chunk) % 8 or chunk.storage_offset() % 8:
             chunk = torch.cat([chunk, chunk.new_zeros(-len(chunk) % 8)])
         words = chunk.view(torch.int64)
@@ -52,7 +57,10 @@ def digests(tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
         return mixed.bitwise_xor_(mixed >> 29).sum()
 
     def of_tensor(tensor: Tensor) -> Tensor:
-        """Returns the hash of one tensor. A tensor of several chunks gets the hash of its chunks' hashes."""
+        """
+        Returns the 64-bit hash of a non-empty tensor. Its bytes are hashed in chunks of a fixed size. If there are
+        several chunks, the result is the hash of their hashes.
+        """
         flat = tensor.detach().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
         first, *more = map(of_chunk, flat.view(torch.uint8).split(offsets(flat.device).nbytes))
         return of_tensor(torch.stack([first, *more])) if more else first
@@ -77,7 +85,8 @@ def differs_between_ranks(integers: Tensor, peers: Peers) -> Tensor:
     """
     Returns a boolean tensor that says, for each element of `integers`, whether the ranks have different values for it.
 
-    All ranks must call this function with equally many integers. It waits for one all-reduce.
+    All ranks must call this function with equally many integers. It waits for one all-reduce, which `peers` runs over
+    the ranks to compare.
     """
     # The maximum of `~x` is the complement of the minimum of `x`, so one all-reduce finds both extremes.
     extremes = torch.stack([integers, ~integers])

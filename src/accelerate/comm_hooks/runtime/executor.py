@@ -38,16 +38,17 @@ _Result = TypeVar("_Result")
 
 
 class Work(Protocol):
-    """The handle of a collective that has been started, such as a `torch.distributed.Work`."""
+    """Any object whose `wait` waits for a collective that has been started, such as a `torch.distributed.Work`."""
 
     def wait(self) -> object: ...
 
 
 class Works(list[Work]):
     """
-    A list of started collectives that acts as one handle: `wait` waits for them all.
+    A list of started collectives that can stand in for a single `torch.distributed.Work`: `wait` waits for them all.
 
-    A job can yield an empty `Works` to pause without waiting for anything.
+    A job (a generator that yields each collective that it starts) can yield an empty `Works` to let other jobs run,
+    without waiting for anything.
     """
 
     def wait(self) -> None:
@@ -64,8 +65,8 @@ class Schedule:
     Overlaps jobs, which are generators that yield each collective that they start.
 
     Whenever a job is added, it starts its first collective, and every earlier job then advances by one collective. So
-    one bucket is encoded while others are being sent, and few buckets are in flight at once. The order of the
-    collectives never depends on timing, so it is the same on every rank.
+    one of DDP's gradient buckets is compressed while others are being sent, and few buckets are in flight at once. The
+    order of the collectives never depends on timing, so it is the same on every rank.
     """
 
     def __init__(self) -> None:
@@ -73,10 +74,12 @@ class Schedule:
 
     def add(self, job: Job) -> Job:
         """
-        Runs `job` up to its first collective, and then advances each earlier job by one collective.
+        Returns a generator that adds `job`, itself a generator that yields each collective that it starts, to this set
+        of overlapping jobs. Nothing happens until the result is iterated.
 
-        This is a generator. It yields the pending collective of each earlier job, and the caller must wait for that
-        collective before it continues the iteration.
+        The iteration runs `job` up to its first collective, and then advances each earlier job by one collective,
+        oldest first. It yields each earlier job's pending collective, and the caller must wait for that collective
+        before it continues the iteration.
         """
         earlier, self._running = self._running, []
         first = next(job, None)
@@ -89,8 +92,11 @@ class Schedule:
 
     def drain(self) -> Job:
         """
-        Advances all jobs until they have ended. Yields each collective that the caller must wait for before it
-        continues.
+        Returns a generator that runs all added jobs (generators that yield each collective that they start) to their
+        ends. Nothing happens until the result is iterated.
+
+        It yields each pending collective, and the caller must wait for that collective before it continues the
+        iteration.
         """
         while self._running:
             yield from self.add(iter(()))
@@ -98,11 +104,12 @@ class Schedule:
 
 def with_deferred_wait(job: Generator[Work, None, _Result]) -> Generator[Work, None, _Result]:
     """
-    Wraps `job`, a generator of collectives, so that its first collective is waited for one round of the `Schedule`
-    later.
+    Returns a job (a generator that yields each collective that it starts) that does what `job` does, but waits for the
+    first collective one turn later.
 
-    The collective starts at once, as usual. By the time it is waited for, the next job has queued its own transfer, so
-    a slow link does not go idle in between. Returns what `job` returns.
+    When run, the new job starts that collective as usual, and then pauses once so that the scheduler turns to the next
+    job. That job can queue its transfer before the first is waited for, so a slow link does not go idle in between.
+    `job` must yield at least once, and its return value is passed on.
     """
     work = next(job)
     yield Works()
@@ -112,10 +119,11 @@ def with_deferred_wait(job: Generator[Work, None, _Result]) -> Generator[Work, N
 
 def as_one_job(jobs: Iterable[Job]) -> Job:
     """
-    Combines `jobs`, which are generators of collectives, into a single such generator that ends when all of them have
-    ended.
+    Combines `jobs`, which are generators that yield each collective that they start, into a single such generator.
+    Nothing happens until the result is run, and it ends when all `jobs` have ended.
 
-    The jobs overlap each other as under a `Schedule`. Use this when some code must run after a group of jobs.
+    The jobs overlap: each starts its first collective before the earlier jobs' collectives are waited for. Use this
+    function when some code must run after a group of jobs.
     """
     schedule = Schedule()
     for job in jobs:
@@ -128,9 +136,11 @@ def as_one_job(jobs: Iterable[Job]) -> Job:
 
 def run_overlapped(jobs: Iterable[Job]) -> None:
     """
-    Runs `jobs`, which are generators of collectives, on the calling thread, and returns when all have ended.
+    Runs `jobs`, which are generators that yield each collective that they start, on the calling thread. Waits for each
+    collective, and returns when all jobs have ended.
 
-    The jobs overlap each other as under a `Schedule`.
+    The jobs overlap: each starts its first collective before the earlier jobs' collectives are waited for. The order
+    never depends on timing, so it is the same on every rank.
     """
     schedule = Schedule()
     for job in jobs:
@@ -140,7 +150,8 @@ def run_overlapped(jobs: Iterable[Job]) -> None:
 
 def wait_for_each(works: Iterable[Work]) -> None:
     """
-    Calls `wait` on each collective that `works` yields, in turn. If `works` is a job, this runs the job to its end.
+    Calls `wait` on each collective that `works` yields, in turn. If `works` is a generator that starts the
+    collectives, this runs the generator to its end.
     """
     is_profiled = is_profiling()
     for work in works:
@@ -184,11 +195,12 @@ class Executor:
 
     def submit(self, task: Job, submitted: Timestamp, on_this_thread: bool) -> None:
         """
-        Queues `task` for the worker thread, or runs `task` now if there is no worker thread.
+        Queues `task`, a generator that yields the collectives to wait for, for the worker thread, or runs `task` now
+        if there is no worker thread.
 
         Args:
-            submitted: The point on the caller's stream at which the task's inputs are ready. The side stream waits for
-                that point.
+            submitted: The point on the caller's stream at which the task's inputs are ready. If the executor has a
+                side stream for its kernels, that stream waits for this point.
             on_this_thread: Whether to run the task now even if there is a worker thread. That is for the torch
                 profiler, which sees no other thread. Change this value only when all earlier tasks have ended.
         """
@@ -210,8 +222,11 @@ class Executor:
 
     def _run(self, task: Job, submitted: Timestamp) -> None:
         """
-        Runs `task` on the side stream, if there is one. Calls `on_failure` if this task raises or an earlier task has
-        raised.
+        Runs `task`, a generator that yields the collectives to wait for, to its end. If the executor has a side
+        stream, the task runs there, after the point `submitted` on the submitter's stream.
+
+        If the task raises, the constructor's `on_failure` is called with the error. Once any task has raised, later
+        tasks are skipped, and `on_failure` gets the same error for each.
         """
         on_stream = _UNCHANGED
         if self._stream is not None and submitted.event is not None:
@@ -228,7 +243,8 @@ class Executor:
 
     def _run_untracked(self, task: Job) -> None:
         """
-        Runs `task` to its end, with autograd and autocast turned off.
+        Runs `task`, a generator that yields the collectives to wait for, to its end, with autograd and autocast turned
+        off.
 
         Both are usually off already, and entering their contexts is slow, so the contexts are entered only if needed.
         """
@@ -239,7 +255,10 @@ class Executor:
             wait_for_each(task)
 
     def close(self) -> None:
-        """Lets the worker thread finish the queued tasks, and waits until the thread has ended."""
+        """
+        Lets the worker thread finish the queued tasks, and waits until the thread has ended. Does not wait if there is
+        no worker thread, or if that thread is the caller.
+        """
         self._queue.put(None)
         # The garbage collector may call this method on the worker thread, which cannot join itself.
         if self._worker and self._worker is not threading.current_thread():

@@ -17,8 +17,8 @@ def is_failing(earlier: BaseException | None) -> bool:
     Returns whether an uncaught exception is ending the process. Call this function from an exit handler.
 
     Args:
-        earlier: What `last_error` returned when the handler was registered. That exception is ignored, because the
-            process has survived it, as a notebook does.
+        earlier: The last uncaught exception (`sys.last_value`), or `None`, at the time when the handler was
+            registered. That exception is ignored, because the process has survived it, as a notebook does.
     """
     # Under `multiprocessing`, exit handlers run while the exception is being handled.
     error = sys.exc_info()[1] or last_error()

@@ -1,5 +1,5 @@
 """
-Opens and aborts private gloo process groups.
+Opens and aborts gloo process groups that this package uses alone, and has other helpers for gloo.
 
 A background thread needs a group of its own. On a shared group, the order of its collectives and those of the training
 thread would differ between ranks.
@@ -42,7 +42,10 @@ def gloo_interface() -> str | None:
 
 def describe_interface(group: dist.ProcessGroup, device: torch.device) -> str:
     """
-    Returns a sentence for the start-up line that names gloo's network interface, or "" if none but loopback is set.
+    Returns a sentence that names the network interface in `GLOO_SOCKET_IFNAME`, for the line printed when a hook is
+    installed. Returns an empty string if that variable is unset or names loopback.
+
+    If `group` does not use gloo for `device`, the sentence adds that the GPUs' backend chooses its own interface.
     """
     if (name := gloo_interface()) is None:
         return ""
@@ -53,10 +56,11 @@ def describe_interface(group: dist.ProcessGroup, device: torch.device) -> str:
 
 def shared_name(group: dist.ProcessGroup, device: torch.device) -> str:
     """
-    Returns a new random name that is the same on all ranks of `group`, to use as a prefix for keys in the store.
+    Returns a new random name that is the same on all ranks of `group`, to use as a prefix for keys in
+    torch.distributed's key-value store.
 
-    The name is random so that it cannot clash with keys that an earlier group or an earlier start of the job has left
-    there. Every rank must call this function, and it blocks.
+    The name is random so that it cannot clash with keys that an earlier group or an earlier start of the training run
+    has left there. Every rank must call this function, and it blocks.
     """
     token = torch.tensor(list(os.urandom(8)), dtype=torch.uint8, device=device)
     group.broadcast(token, 0).wait()
@@ -83,7 +87,8 @@ def open_gloo(group: dist.ProcessGroup, device: torch.device, name: str) -> dist
 
     Args:
         device: A device on which `group` can communicate.
-        name: A prefix for the new group's keys in the store, from `shared_name`.
+        name: A prefix for the new group's keys in torch.distributed's key-value store. It must be new, and the same on
+            all ranks.
     """
     let_gloo_finish_at_exit(has_private_group=True)
     store = dist.PrefixStore(name, group_store(group))

@@ -26,21 +26,27 @@ def close_with(owner: object, close: Callable[[], None]) -> Callable[[], object]
     """
     Arranges for `close` to be called exactly once, and returns a function that calls it early.
 
-    Otherwise `close` is called when `owner` is garbage-collected, or at exit. At exit it runs before a `StateServer`
-    starts to wait for the other ranks.
+    Otherwise `close` is called when `owner` is garbage-collected, or at exit. At exit it runs before this rank starts
+    to wait for other ranks that may still fetch its state for a checkpoint (see `StateServer`).
     """
     return weakref.finalize(owner, at_exit(close, priority=1))
 
 
 class _PauseAtExit:
-    """Sleeps for 50 ms at exit if the process has used gloo. `let_gloo_finish_at_exit` explains why."""
+    """
+    Sleeps for 50 ms at exit if the process has used gloo, so that gloo's threads can free their last tensors. A thread
+    that does so while Python is shutting down aborts the process.
+    """
 
     def __init__(self) -> None:
         self.is_needed = False
         at_exit(self._run, priority=-1)
 
     def look_for_gloo(self) -> None:
-        """Makes the pause necessary if any of torch's current process groups uses gloo."""
+        """
+        Sets `is_needed`, which makes the process sleep for 50 ms at exit, if any of torch's current process groups
+        uses gloo.
+        """
         self.is_needed |= any("gloo" in dist.get_backend_config(group) for group in all_groups())
 
     def _run(self) -> None:
@@ -62,8 +68,8 @@ def let_gloo_finish_at_exit(has_private_group: bool = False) -> None:
     threads.
 
     Args:
-        has_private_group: Whether the caller opens a gloo group that torch does not list, and that this function
-            therefore cannot find.
+        has_private_group: Whether the caller opens a gloo group that is not in torch's registry of process groups, and
+            that this function therefore cannot find.
     """
     _pause_at_exit().is_needed |= has_private_group
     _pause_at_exit().look_for_gloo()

@@ -18,17 +18,23 @@ class Notices:
         self._given: set[str] = set()
 
     def _is_due(self, message: str) -> bool:
-        """Records `message` as given, and returns whether to show it: whether it is new, and this is the main rank."""
+        """
+        Remembers `message`, and returns whether to show it: whether this object has not seen the text before, and this
+        is the main rank.
+        """
         is_new = message not in self._given
         self._given.add(message)
         return is_new and self.is_main
 
     def say(self, message: str) -> None:
-        """Prints `message` on the main rank, unless it has been given before."""
+        """Prints `message` on the main rank, unless this object has had the same text before."""
         if self._is_due(message):
             print(message, flush=True)
 
     def warn(self, *messages: str) -> None:
-        """Issues each of `messages` as a Python warning on the main rank, unless it has been given before."""
+        """
+        Issues each of `messages` as a Python warning on the main rank, unless this object has had the same text
+        before.
+        """
         for message in filter(self._is_due, messages):
             warnings.warn(message, stacklevel=2)

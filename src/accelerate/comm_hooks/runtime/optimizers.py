@@ -1,5 +1,6 @@
 """
-Lists an optimizer's parameters, and notifies listeners when any torch optimizer steps, whether or not it was prepared.
+Lists an optimizer's parameters, and notifies listeners when any torch optimizer steps, whether or not it went through
+`Accelerator.prepare`.
 """
 
 import weakref
@@ -39,7 +40,8 @@ def listen_to_steps(listener: StepListener) -> None:
 @cache
 def _listeners() -> weakref.WeakSet[StepListener]:
     """
-    Returns the process's set of step listeners. The first call registers the global optimizer hooks that call them.
+    Returns the process's set of objects whose `before_step` and `after_step` are called around each step of any torch
+    optimizer. The first call registers the global optimizer hooks that call them.
 
     Those hooks are never removed. Removing a hook when its listener is garbage-collected could change torch's
     dictionary of hooks while torch iterates over it.

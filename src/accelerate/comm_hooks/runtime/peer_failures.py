@@ -1,6 +1,6 @@
 """
-Words the error for a failed exchange: says whether this rank or another rank is the cause, and which rank if that is
-known.
+Builds the error message for communication that has failed. The message says whether this rank or another rank is the
+cause, and which rank if that is known.
 """
 
 import re
@@ -28,12 +28,14 @@ def is_caused_by_peer(error: BaseException) -> bool:
 
 def describe_failure(what: str, rank: int, error: BaseException, asks_peers: bool) -> str:
     """
-    Returns the message to show for `error`, which says whether this rank or another rank has caused the failure.
+    Returns the message to show for `error`, which says whether this rank or another rank has caused the failure. Any
+    error from gloo or NCCL is put down to another rank.
 
     Args:
         what: Names what has failed, such as "The int4 communication hook".
         rank: This rank.
-        asks_peers: Whether to find out which ranks are missing, which can take some seconds.
+        asks_peers: Whether to call the functions registered in `explainers`, which name the ranks that have died or
+            stalled. That can take some seconds.
     """
     missing = "".join(explain(error) for explain in explainers) if asks_peers else ""
     if not is_caused_by_peer(error):

@@ -18,7 +18,11 @@ _OPTIONAL_NAMES = attrgetter("_C._distributed_c10d._dump_fr_trace_json", "_C._di
 
 def _recorders() -> list[Callable[[bool, bool], bytes]]:
     """
-    Returns a function for each available flight recorder, which dumps that recorder as JSON.
+    Returns a function for each of torch's flight recorders (logs of the collectives that this rank has started) that
+    this version of torch has.
+
+    Each function dumps its log as JSON. Its two flags say whether to list the single collectives, and whether to list
+    only the unfinished ones.
 
     gloo and the older NCCL backend each have a recorder with its own function. From torch 2.16 on, the recorder of any
     other backend is selected by the backend's name.
@@ -35,7 +39,8 @@ def _recorders() -> list[Callable[[bool, bool], bytes]]:
 
 def has_unfinished_collective(thorough: bool) -> bool:
     """
-    Returns whether torch's flight recorder shows a collective that this rank has started and that has not finished.
+    Returns whether torch's flight recorder (its log of collectives) shows a collective that this rank has started and
+    that has not finished. Returns `False` if no such log can be read.
 
     Args:
         thorough: Whether to confirm the answer in the full list of collectives, which takes about 50 ms on torch 2.13.

@@ -1,4 +1,4 @@
-"""Counts the bytes, times and errors that `Accelerator.comm_stats` reports."""
+"""Counts the bytes, times and compression errors that `Accelerator.comm_stats` reports."""
 
 import math
 import threading
@@ -50,13 +50,13 @@ class Wait(NamedTuple):
 class Stats:
     """
     The running totals of one model's communication on this rank: bytes, steps and seconds, and the last measured
-    error.
+    compression error.
 
-    On a GPU, a time or an error is added only once the device has finished that work. So reading the totals never
-    waits for the device, but may miss the latest step. Several threads may use this object.
+    On a GPU, a time or a measured error is added only once the device has finished that work. So reading the totals
+    never waits for the device, but may miss the latest step. Several threads may use this object.
 
     Some methods take a `reader`, which is any object that identifies the caller. Each reader has its own point of
-    reset, so that a report and the user's script do not reset each other's totals.
+    reset, so that the printed report of `comm_report` and the user's script do not reset each other's totals.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -112,7 +112,8 @@ class Stats:
 
     def take_waits(self, reader: object) -> list[Wait]:
         """
-        Returns the waits that have been recorded since the last call with the same `reader`.
+        Returns the intervals in which training has waited for communication since the last call with the same
+        `reader`, which is any object that identifies the caller.
 
         The first call returns an empty list, and starts the recording for that reader. The device may not have reached
         the returned timestamps yet.
@@ -133,13 +134,14 @@ class Stats:
 
     def end_step(self, is_local: bool = False) -> None:
         """
-        Counts one step, and decides whether encoding and decoding are timed in the next step.
+        Counts one training step, and decides whether compression and decompression are timed in the next step.
 
-        On a GPU, only the steps that `is_sampled` selects are timed, because recording events costs the host too much.
+        On a GPU, only the steps 1, 2, 4, 8, 16 and every multiple of 32 are timed, because recording events costs the
+        host too much.
 
         Args:
-            is_local: Whether this was a local step under `sync_every`, which does not average gradients over all
-                ranks.
+            is_local: Whether this was a step that did not average gradients over all ranks, because the option
+                `sync_every` makes the ranks train apart between exchanges.
         """
         with self._lock:
             self._totals["steps"] += 1
@@ -152,14 +154,21 @@ class Stats:
         """
         Returns a context manager that adds its block's time on the device to the total `<name>_seconds`.
 
-        `name` is "encode" or "decode". In a step that is not timed, the block is only marked for the torch profiler.
+        `name` is "encode" or "decode". On a GPU only a sample of the training steps is timed. In the other steps, and
+        during a CUDA graph capture, the block is only marked for the torch profiler.
         """
         is_timed = self._intervals is not None and not is_capturing(self._device)
         return self._timed(name) if is_timed else profiler_range(name)
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:
-        """Runs the block between two timestamps, and appends that interval to those of the current step."""
+        """
+        Returns a context manager that marks its block for the torch profiler, and records when the device starts and
+        ends the block's work.
+
+        If the current training step is being timed, the interval is added to the total `<name>_seconds` after the step
+        has ended.
+        """
         start = Timestamp(self._device)
         with profiler_range(name):
             yield
@@ -168,8 +177,10 @@ class Stats:
 
     def _take_in(self) -> None:
         """
-        Moves the pending times and error samples that the device has finished into the totals. The caller must hold
-        the lock.
+        Moves the measurements that the device has finished into the statistics, without waiting: times are added to
+        the totals, and a measured compression error replaces the previous one.
+
+        Does nothing during a CUDA graph capture. The caller must hold `self._lock`.
         """
         if is_capturing(self._device):
             return
@@ -190,9 +201,11 @@ class Stats:
 
     def totals(self, reset: bool = False, reader: object = None) -> defaultdict[str, float]:
         """
-        Returns each total, by name, counted from the last reset by `reader`. A name that was never counted gives 0.
+        Returns this rank's totals of bytes, steps and seconds, under names such as "steps" and "wait_seconds". A name
+        that was never counted gives 0.
 
-        With `reset`, that reader's totals start from zero afterwards. `reader=None` stands for the user's script.
+        `reader` is any object that identifies the caller, and `None` stands for the user's script. The totals count
+        from that reader's last call with `reset=True`, so readers do not reset each other's totals.
         """
         with self._lock:
             self._take_in()
@@ -211,8 +224,9 @@ def summarize(models: Iterable[Stats], reset: bool = False, reader: object = Non
     """
     Combines the statistics of `models` into the dictionary that `Accelerator.comm_stats` returns.
 
-    Bytes and seconds are summed over the models, and `steps` is the largest count of any model. `reset` and `reader`
-    are passed to `Stats.totals`.
+    Bytes and seconds are summed over the models, and `steps` is the largest count of any model. The totals count from
+    the last call with `reset=True` by the same `reader`, which is any object that identifies the caller. `None` stands
+    for the user's script.
     """
     models = list(models)
     totals = [stats.totals(reset, reader) for stats in models]

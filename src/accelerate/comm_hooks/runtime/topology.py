@@ -33,7 +33,8 @@ def node_name() -> str:
 
 def node_digest() -> bytes:
     """
-    Returns a 16-byte hash of `node_name`, which is the same on all ranks of one machine, and differs between machines.
+    Returns a 16-byte hash of this machine's identity (see `node_name`). The hash is the same on all ranks of one
+    machine, and differs between machines.
     """
     return hashlib.blake2b(os.fsencode(node_name()), digest_size=16).digest()
 
@@ -60,7 +61,7 @@ class Topology:
         cls, group: dist.ProcessGroup, device: torch.device, across: "dist.ProcessGroup | None" = None
     ) -> "Topology":
         """
-        Returns the topology of `group`, by all-gathering an id of each rank's machine.
+        Returns which ranks of `group` share a machine, by all-gathering an id of each rank's machine.
 
         All ranks of `group` must call this method, and it blocks. No other rank takes part, unless `across` is given.
 
@@ -79,7 +80,8 @@ class Topology:
     @classmethod
     def of(cls, digests: Iterable[bytes]) -> "Topology":
         """
-        Returns the topology in which ranks with equal `digests` share a node. `digests` has each rank's `node_digest`.
+        Returns a `Topology`, which says which ranks share a machine. `digests` has a hash of each rank's machine
+        identity, in rank order, and ranks with equal hashes share a machine.
         """
         numbers: dict[bytes, int] = {}
         return cls(tuple(numbers.setdefault(digest, len(numbers)) for digest in digests))
@@ -97,7 +99,8 @@ class Topology:
     @cached_property
     def rails(self) -> list[list[int]]:
         """
-        For each local rank, the ranks that have that local rank, one on each node. Such a list is called a rail.
+        For each local rank, the ranks that have that local rank, one on each node (machine). Such a list is called a
+        rail.
 
         The nodes `[[0, 1], [2, 3]]` have the rails `[[0, 2], [1, 3]]`. All nodes must have the same number of ranks.
         """
@@ -111,18 +114,18 @@ class Topology:
     @property
     def is_hierarchical(self) -> bool:
         """
-        Whether averaging in two levels is possible: there are several nodes, and all have the same number of ranks,
-        above 1.
+        Whether the ranks can average first within each machine and then between the machines. That needs several
+        machines that all have the same number of ranks, above 1.
         """
         return self.is_even and 1 < len(self.nodes) < len(self.node_of)
 
     def ring_fraction(self, rank: int) -> float:
         """
-        Returns the fraction of the bytes that go to another node, among all bytes that the node of `rank` sends in a
-        ring.
+        Returns the fraction of a machine's sent bytes that go to other machines in a ring collective, for the machine
+        that `rank` is on.
 
-        In a ring, each rank sends to the next rank. So a node of 4 consecutive ranks, in a job with several nodes,
-        gives 1/4.
+        In a ring, each rank sends to the next rank. So a machine with 4 consecutive ranks gives 1/4, or 0 if it is the
+        only machine.
         """
         node, size = self.node_of[rank], len(self.node_of)
         return sum(self.node_of[(own + 1) % size] != node for own in self.nodes[node]) / len(self.nodes[node])

@@ -1,5 +1,5 @@
 """
-Wraps the private parts of torch that the core relies on, and checks that they exist.
+Wraps the private parts of torch that the communication hooks rely on, and checks that they exist.
 
 Keeping them in one file shows what must be checked for a new version of torch.
 """
@@ -55,12 +55,13 @@ read_ddp_names = attrgetter(
 
 def check_torch(read_more: Callable[[], object] = lambda: None) -> None:
     """
-    Raises `RuntimeError` if this version of torch lacks a private name that the hooks need.
+    Raises `RuntimeError` if this version of torch lacks a private attribute or function that the communication hooks
+    use.
 
     Call this function during set-up, so that the error does not come in the middle of a run. It checks only this rank.
 
     Args:
-        read_more: Reads any further private names that the caller needs, and so raises if one is missing.
+        read_more: Accesses any further private attributes that the caller needs, and so raises if one is missing.
     """
     try:
         _read_torch_names(torch)
@@ -84,8 +85,8 @@ def all_groups() -> list[dist.ProcessGroup]:
     """
     Returns all process groups that torch has registered in this process.
 
-    This function is also called without any hook, where it must not fail. So if torch lacks the private list, only the
-    default group is returned.
+    This function is also called in runs without a communication hook, where it must not fail. So if torch lacks its
+    private list of groups, only the default group is returned, or no group before `init_process_group`.
     """
     with suppress(AttributeError):
         return list(dist.distributed_c10d._world.pg_map)
@@ -103,6 +104,7 @@ def separate_connection(store: dist.Store) -> dist.Store:
 
     A blocking call on a store occupies that client's connection, so threads must not share a client. On a torch
     without `Store.clone`, the result lacks the key prefixes of `store`, and only a `TCPStore` gets a new connection.
+    Any other kind of store is then returned itself.
     """
     if hasattr(store, "clone"):
         return store.clone()
@@ -138,14 +140,16 @@ def open_group_like(
     parent: dist.ProcessGroup, members: list[int], name: str, device: torch.device
 ) -> dist.ProcessGroup:
     """
-    Opens a new process group of `members`, with the same backends and timeouts as `parent`. CPU tensors always go by
-    gloo.
+    Opens a new process group of `members`, with the same backends and timeouts as `parent`. If `parent` has a backend
+    for CPU tensors, the new group uses gloo for them.
 
-    Only the members call this function. torch does not list the new group, so `destroy_process_group` leaves it open.
+    Only the members call this function. The new group is not in torch's registry of process groups, so
+    `destroy_process_group` leaves it open.
 
     Args:
         members: Ranks of `parent`, including this rank.
-        name: The group's name, and the prefix of its keys in the store. It must be new, and the same on all members.
+        name: The group's name, and the prefix of its keys in the key-value store of `parent`. It must be new, and the
+            same on all members.
         device: The device whose backend becomes the group's default.
     """
     store, rank, size = dist.PrefixStore(name, group_store(parent)), members.index(parent.rank()), len(members)
@@ -179,6 +183,8 @@ def _attach_diagnostics(group: dist.ProcessGroup, global_ranks: list[int]) -> No
     Attaches torch's health check and flight recorder to `group`, as newer versions of torch do for their own groups.
 
     Does nothing on older versions, in which each backend records its collectives itself.
+
+    `global_ranks` gives each member's rank in the default process group.
     """
     if health_check := getattr(dist.distributed_c10d, "HealthCheckHook", None):
         health_check.attach(group)
@@ -189,10 +195,11 @@ def _attach_diagnostics(group: dist.ProcessGroup, global_ranks: list[int]) -> No
 
 def abort_with_all_groups(groups: Sequence[dist.ProcessGroup]) -> None:
     """
-    Aborts `groups`, which torch does not list, together with every process group that torch does list.
+    Aborts `groups`, which are missing from torch's registry of process groups, together with every group in that
+    registry.
 
     Aborting one NCCL communicator can wait for a kernel that is stuck in another communicator. torch's function for
-    aborting all groups avoids that, so `groups` are added to torch's list and that function is called.
+    aborting all groups avoids that, so `groups` are added to the registry and that function is called.
     """
     dist.distributed_c10d._world.pg_names.update({group: group.group_name for group in groups})
     dist.distributed_c10d._abort_process_group()
@@ -229,7 +236,7 @@ def without_subclasses() -> AbstractContextManager:
 
 def all_gather_into(group: dist.ProcessGroup, received: Tensor, sent: Tensor) -> dist.Work:
     """
-    Starts an all-gather of each rank's `sent` into the single tensor `received`, and returns the handle.
+    Starts an all-gather of each rank's `sent` into the single tensor `received`, and returns the `Work` to wait on.
 
     Unlike the all-gather into a list of tensors, this needs no extra copy for each rank.
     """
@@ -248,7 +255,8 @@ def broadcast_from_first(tensors: list[Tensor], group: dist.ProcessGroup) -> Non
     """
     Overwrites `tensors` on every rank with those of the group's rank 0. Every rank must call this function.
 
-    This is the broadcast that DDP uses for weights and buffers, with DDP's pieces of 250 MiB.
+    This is the broadcast that DDP uses for weights and buffers, which joins the tensors into messages of about 250
+    MiB.
     """
     if tensors:
         dist._broadcast_coalesced(group, tensors, 250 * 2**20, 0)
@@ -310,7 +318,7 @@ def ddp_argument_names() -> set[str]:
 
 def takes_bucket_list() -> bool:
     """
-    Returns whether DDP accepts `bucket_cap_mb_list`, which gives each bucket its own size.
+    Returns whether DDP's constructor accepts `bucket_cap_mb_list`, which gives each bucket its own size.
 
     Older versions of torch do not, and neither does Dynamo's `python_reducer` mode.
     """

@@ -1,8 +1,8 @@
 """
 Starts collectives on a process group, and counts the bytes that this rank sends within and between machines.
 
-`Channel` has the exchanges in which each rank gets its own part. `Transport` adds all-reduce and broadcast, and
-provides the channels within a machine and between machines.
+`Channel` has all-to-all, all-gather and reduce-scatter. `Transport` adds all-reduce and broadcast, and provides one
+`Channel` for the ranks of a machine and one for the traffic between machines.
 """
 
 from collections.abc import Callable, Sequence
@@ -58,8 +58,8 @@ def all_reduce_bytes(tensor: Tensor, world_size: int) -> float:
 
 class Peers(Protocol):
     """
-    Any object that can all-reduce over a set of ranks: a `Transport`, or a mesh that all-reduces along each dimension
-    in turn.
+    Any object that can all-reduce over a set of ranks: a `Transport`, which wraps one process group, or a wrapper of a
+    device mesh that all-reduces along each dimension in turn.
     """
 
     @property
@@ -69,7 +69,10 @@ class Peers(Protocol):
 
 
 class _Then(NamedTuple):
-    """The handle of a collective that needs a local last step. `wait` waits for `work`, and then calls `finish`."""
+    """
+    Stands in for the `torch.distributed.Work` of a collective that needs a last step on this rank, such as an
+    addition. `wait` waits for `work`, and then calls `finish`.
+    """
 
     work: Work
     finish: Callable[[], object]
@@ -84,7 +87,7 @@ class Channel:
     Starts all-to-alls, all-gathers and reduce-scatters on one process group, and counts the bytes that this rank
     sends.
 
-    Each of those methods returns at once, with a handle to wait on. All ranks must make the same calls in the same
+    Each of those methods returns at once, with an object to `wait` on. All ranks must make the same calls in the same
     order.
 
     CPU tensors on gloo travel by point-to-point sends, so each rank's part may have its own size. All other tensors go
@@ -98,7 +101,8 @@ class Channel:
     Attributes:
         buffers: The pool from which to borrow the memory for this channel's messages.
         swaps_started: Counts the exchanges by point-to-point sends, over all channels of the process, because torch
-            keeps no record of them. The watchdog's thread reads the count to tell one long wait from many short waits.
+            keeps no record of them. The stall watchdog's thread reads the count to tell one long wait, which may be a
+            stall, from many short waits.
     """
 
     swaps_started = 0
@@ -122,10 +126,11 @@ class Channel:
 
     def all_to_all(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
         """
-        Starts an all-to-all of bytes, and returns its handle.
+        Starts an all-to-all of bytes, and returns an object to `wait` on.
 
         `sent` is split into consecutive parts, and the part of `sizes[r]` bytes goes to rank `r`. `received` gets the
-        part that each rank sends to this rank, in rank order. All ranks must pass the same `sizes`.
+        part that each rank sends to this rank, in rank order. All ranks must pass the same `sizes`. The sizes must all
+        be equal, unless the tensors are CPU tensors on gloo.
         """
         self._count_each(sizes)
         if self.sends_directly(sent):
@@ -134,7 +139,7 @@ class Channel:
 
     def reduce_scatter(self, received: Tensor, sent: Tensor) -> Work:
         """
-        Starts the backend's reduce-scatter, and returns its handle.
+        Starts the backend's reduce-scatter, and returns an object to `wait` on.
 
         `sent` consists of one equal part for each rank. `received` gets the sum over all ranks of this rank's part.
         """
@@ -143,10 +148,11 @@ class Channel:
 
     def all_gather(self, received: Tensor, sent: Tensor, sizes: list[int]) -> Work:
         """
-        Starts an all-gather, and returns its handle.
+        Starts an all-gather, and returns an object to `wait` on.
 
         Each rank `r` contributes its `sent`, which has `sizes[r]` elements. `received` gets all contributions in rank
-        order. `sent` may be a view of this rank's part of `received`, which saves a copy.
+        order. `sent` may be a view of this rank's part of `received`, which saves a copy. The sizes must all be equal,
+        unless the tensors are CPU tensors on gloo.
         """
         if self.sends_directly(sent):
             self._count_each([sent.nbytes] * self.size)
@@ -160,7 +166,8 @@ class Channel:
         """
         Starts to all-gather `own`, a short vector that has the same length on every rank.
 
-        Returns the handle, and a matrix `[ranks, length]` that holds the result once the handle has been waited for.
+        Returns an object to `wait` on, and a matrix with each rank's vector as a row. The matrix is valid only after
+        that wait.
         """
         room = aligned(own.nbytes) // own.itemsize
         everyone = own.new_zeros(self.size, room)
@@ -169,10 +176,12 @@ class Channel:
 
     def connect(self, device: torch.device, uses_all_to_all: bool) -> None:
         """
-        Runs a tiny all-gather, and optionally an all-to-all, so that the backend opens its connections now.
+        Runs a tiny all-gather, and with `uses_all_to_all` an all-to-all too, so that the backend opens its connections
+        now.
 
         NCCL allocates memory for a connection at its first use. In the first backward pass, the GPU may be too full
-        for that. All ranks must call this method. It does nothing for CPU tensors on gloo, and counts no bytes.
+        for that. All ranks must call this method. It does nothing for CPU tensors on gloo, and adds no bytes to the
+        statistics.
         """
         nothing = torch.zeros(self.size * ALIGNMENT, dtype=torch.uint8, device=device)
         if not self.sends_directly(nothing):
@@ -197,7 +206,7 @@ class Channel:
         """
         Starts point-to-point transfers that send `sent[r]` to each rank `r`, and fill `received[r]` from that rank.
 
-        Returns one handle for all transfers. This rank's own part is copied at once.
+        Returns one object whose `wait` waits for all transfers. This rank's own part is copied at once.
 
         gloo sends only once the receiver has announced that it is ready. In gloo's own collectives, that announcement
         queues behind the receiver's outgoing data, which leaves one direction of the link idle. Starting all receives
@@ -221,13 +230,14 @@ class Transport(Channel):
     """
     Starts collectives among all ranks of a process group, and counts the bytes that this rank sends.
 
-    To the methods of `Channel` it adds `all_reduce` and `broadcast`. `levels` gives the channels within this rank's
-    machine and between the machines.
+    To the all-to-all, all-gather and reduce-scatter of `Channel` it adds `all_reduce` and `broadcast`. `levels` gives
+    one `Channel` within this rank's machine and one between the machines.
 
     Args:
         topology: Says which ranks share a machine. By default, all ranks are taken to share one.
         count: Called with the bytes that this rank sends within its machine, and to other machines.
-        device: The device of most tensors that will be sent. It decides which of the group's backends counts.
+        device: The device of most tensors that will be sent. The group's backend for this device decides whether the
+            transport treats the group as gloo.
         private_if_gloo: Whether to open separate process groups if the backend is gloo. A worker thread needs those,
             because its collectives would race with DDP's on a shared group. With this flag, all ranks must construct
             the transport together.
@@ -257,8 +267,8 @@ class Transport(Channel):
     @cached_property
     def levels(self) -> tuple[Channel, Channel]:
         """
-        Two channels: one to the ranks of this rank's machine, and one to the ranks with the same local rank on the
-        other machines.
+        Two objects that start collectives, for averaging in two levels. The first covers the ranks on this rank's
+        machine. The second covers the ranks that have this rank's local rank, one on each machine.
 
         The first access may open process groups, so all ranks must make it together.
         """
@@ -268,11 +278,11 @@ class Transport(Channel):
 
     def all_reduce(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Work:
         """
-        Starts to all-reduce `tensor` in place, by default to its sum, and returns the handle. Every rank must call
-        this method.
+        Starts to all-reduce `tensor` in place, by default to its sum, and returns an object to `wait` on. Every rank
+        must call this method.
 
-        The result is valid only after `wait` has been called on the handle. Call `wait` exactly once, because on two
-        ranks it may do the addition.
+        The result is valid only after `wait` has been called on that object. Call `wait` exactly once, because in a
+        group of two ranks `wait` itself may do the addition.
         """
         self.count(all_reduce_bytes(tensor, self.size), self.all_reduce_fraction)
         if self.size == 2 and operation in _COMBINE and self._swaps_faster(tensor):
@@ -287,7 +297,7 @@ class Transport(Channel):
         Returns whether two ranks can all-reduce `tensor` faster by sending it whole to each other than with gloo's
         all-reduce.
 
-        That is so for a dense CPU tensor on gloo that is small or holds 16-bit floats.
+        That is so for a dense, non-empty CPU tensor on gloo that has at most 1 MiB or holds 16-bit floats.
         """
         if not self.sends_directly(tensor) or tensor.is_sparse or not tensor.numel():
             return False
@@ -296,8 +306,8 @@ class Transport(Channel):
 
     def agree_on_largest(self, values: Tensor) -> Work:
         """
-        Starts to replace the short vector `values`, in place, with its elementwise maximum over the ranks. Returns the
-        handle.
+        Starts to replace the short vector `values`, in place, with its elementwise maximum over the ranks. Returns an
+        object to `wait` on. Every rank must call this method.
 
         The result equals that of an all-reduce with `MAX`, but arrives sooner on gloo.
         """
@@ -308,22 +318,28 @@ class Transport(Channel):
         return _Then(work, partial(torch.amax, everyone, 0, out=values))
 
     def broadcast(self, tensor: Tensor, source: int) -> Work:
-        """Starts to overwrite `tensor` on every rank with that of the group's rank `source`. Returns the handle."""
+        """
+        Starts to overwrite `tensor` on every rank with that of the group's rank `source`. Returns an object to `wait`
+        on.
+        """
         self._count_each([tensor.nbytes if source == self.rank else 0] * self.size)
         return self.group.broadcast(tensor, source)
 
     def free_buffers(self) -> None:
-        """Frees the GPU memory that this transport keeps for its next exchanges."""
+        """
+        Frees the GPU buffers that this object keeps for reuse in later collectives. Buffers that are in use are not
+        freed.
+        """
         # `levels` is read from the instance's cache, because accessing the property could open process groups.
         for channel in (self, *vars(self).get("levels", ())):
             channel.buffers.clear()
 
     def hang_up(self) -> None:
         """
-        Closes the connections of the transport's private gloo groups, so that pending operations fail here and on the
-        other ranks.
+        Closes the connections of the gloo process groups that this object has opened for itself, so that pending
+        operations fail here and on the other ranks.
 
-        Does nothing if the transport uses the caller's process group.
+        Does nothing if this object uses the process group that was passed to its constructor.
         """
         if self.is_private:
             for group in (self.group, *self._private_subgroups):
