@@ -1,8 +1,9 @@
 """
 Local steps: each machine trains a replica of the model by itself, and the replicas average their weights in place of
-their gradients (Stich, 2019, https://arxiv.org/abs/1805.09767).
+their gradients (Stich, 2019, https://arxiv.org/abs/1805.09767). In a job on one machine, each rank is a replica.
 
-Start reading at `replicas.py`, which lists the stages of a step.
+The setting `sync_every=N` turns local steps on, and each weight is then averaged once in N steps. Start reading at
+`replicas.py`, which lists the stages of a step.
 """
 
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def _on_attach(handle: "Handle") -> None:
+    """Turns local steps on for the model that `handle` manages, if the handle's settings include `sync_every`."""
     if SYNC_EVERY.name in handle.settings.fields:
         from .replicas import start_local_steps
 

@@ -1,4 +1,7 @@
-"""Averages how far each rank's weights have moved from the shared weights, through the hook's codec."""
+"""
+Averages the ranks' weights under local steps, by sending how far each rank has moved from the weights that all ranks
+last agreed on. The communication hook's codec compresses what is sent.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -22,14 +25,24 @@ from .fragments import Chunk, cut_into_fragments
 
 class WeightExchange:
     """
-    Sends changes in the weights, and not the weights, so that a codec's error is only as large as the change.
+    Averages a model's weights between ranks that have trained apart, one fragment (a part of the weights) at a time.
 
-    During an exchange, the parameters must hold this rank's own weights, and the chunks' buffers the shared weights.
-    All ranks must construct the exchange together, and make the same calls.
+    Each rank sends its own weights minus the *shared* weights, which are those that all ranks last agreed on. The mean
+    of these changes is added to the shared weights. Changes are sent, and not weights, so that the error of
+    compression is only as large as the change.
+
+    During an exchange, the parameters must hold this rank's own weights, and the `buffer` of each of `chunks` must
+    hold the shared weights. All ranks must construct the exchange together, and make the same calls.
 
     Args:
+        handle: Manages the model's communication, and supplies its process group, device and statistics.
+        settings: Name the built-in hook whose codec compresses the changes.
         hook: The model's hook for gradients, which knows the trained parameters.
         count: The number of fragments.
+
+    Attributes:
+        fragments: Each fragment as a list of chunks. A chunk is the weights that travel in one all-reduce.
+        chunks: The chunks of all fragments.
     """
 
     def __init__(self, handle: Handle, settings: Settings, hook: BucketHook, count: int) -> None:
@@ -49,9 +62,17 @@ class WeightExchange:
 
     def jobs(self, number: int, on_mean: Callable[[Chunk, Tensor], None]) -> Iterator[Job]:
         """
-        Yields the jobs that add the ranks' mean change to the shared weights of one fragment.
+        Yields jobs (generators of collectives) that average one fragment, which is one part of the model's weights.
 
-        `on_mean` is called with each chunk and its mean change before the addition, and may modify the change.
+        When run, the jobs average how far each rank's weights have moved from the weights that all ranks share, and
+        add that mean change to the shared weights. The parameters are not modified. All ranks must run the jobs.
+
+        Args:
+            number: The fragment's index in `self.fragments`. Fragment 0 may also start a measurement of the
+                compression error.
+            on_mean: Called before the addition with each chunk (flat group of weights) of the fragment and its mean
+                change, which the callback may modify in place. It is not called for a chunk whose shared weights were
+                found to differ between ranks.
         """
         # The codec's error is sampled by the period, so that a sample covers every fragment.
         if number == 0:
@@ -62,6 +83,14 @@ class WeightExchange:
         yield from (self._average(chunk, on_mean) for chunk in self.fragments[number])
 
     def _average(self, chunk: Chunk, on_mean: Callable[[Chunk, Tensor], None]) -> Job:
+        """
+        Returns a job (a generator of collectives) that averages the weights of `chunk` over all ranks.
+
+        `chunk.buffer` holds the weights that all ranks share. The job averages how far each rank has moved from those
+        weights, calls `on_mean` with the mean, and adds the mean to the buffer. The parameters are not modified: the
+        job stores in `chunk.correction` what they lack to equal the buffer. If `chunk.has_drifted`, the buffers differ
+        between ranks. The job then averages the weights themselves, uncompressed, and skips `on_mean`.
+        """
         own, shared, segments = chunk.copy_weights(), chunk.buffer, chunk.segments
         # Where the ranks have no shared weights to start from, the weights themselves are averaged, exactly.
         if chunk.has_drifted:
@@ -80,10 +109,17 @@ class WeightExchange:
 
     def end_period(self, has_shared_weights: bool, *figures: Tensor) -> list[float]:
         """
-        Reports the codec's error, and marks the chunks whose shared weights differ. Waits for the device.
+        Returns the maximum over all ranks of each element of `figures`, and checks that the ranks share the same
+        weights.
 
-        Returns the largest value on any rank of each of `figures`, which travel in the same all-reduce. Ranks on
-        different hardware round a sum differently, and must still decide alike.
+        All ranks call this method once per round of averaging all weights. It runs one all-reduce, and waits for the
+        device. It also finishes any measurement of the compression error.
+
+        Args:
+            has_shared_weights: Whether each chunk's `buffer` now holds weights that should be equal on all ranks. If
+                so, `has_drifted` is set on each chunk (flat group of weights) whose checksums differ.
+            figures: Vectors of statistics, whose maxima are returned as one flat list. Values that are not finite
+                count as 0. Ranks on different hardware round a sum differently, and must still decide alike.
         """
         self._sampler.finish()
         chunks = self.chunks if has_shared_weights else []
@@ -98,7 +134,12 @@ class WeightExchange:
 
     @torch.no_grad()
     def average_everything(self) -> None:
-        """Gives every rank's parameters the plain average of all fragments. Blocks until they have arrived."""
+        """
+        Overwrites every rank's trained parameters with their average over all ranks, with no momentum added.
+
+        The ranks' changes since the last average are compressed by the hook's codec, as in any exchange of weights.
+        All ranks must call this method, and it blocks until the result has arrived.
+        """
         self.end_period(has_shared_weights=True)
         with torch.autocast(self.transport.device.type, enabled=False):
             for number in range(len(self.fragments)):

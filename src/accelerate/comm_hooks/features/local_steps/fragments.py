@@ -1,4 +1,10 @@
-"""Cuts a model's trained weights into fragments of equal size, of which each step exchanges one."""
+"""
+Cuts a model's trained weights into *fragments* of about equal size. Under local steps, each training step averages one
+fragment between the ranks.
+
+A fragment is a list of `Chunk`s, each of which is sent as one flat tensor. A chunk is a list of `Piece`s, each of
+which is a slice of one parameter.
+"""
 
 from collections.abc import Collection, Iterator
 from itertools import accumulate
@@ -22,20 +28,22 @@ _ENOUGH_ROWS = 256
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """Views a tensor as real numbers in at least one dimension."""
+    """Returns a real view of `tensor` with at least one dimension. A complex tensor gains a last dimension of 2."""
     return torch.atleast_1d(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
 
 
 class Piece:
     """
-    Some consecutive rows of one parameter.
+    A slice of one parameter along one dimension. Local steps average only some of these slices in each step.
 
     Args:
+        spec: Describes the parameter, and holds it as `spec.parameter`.
         order: The parameter's dimensions in memory order, from the outermost.
-        rows: The arguments of `Tensor.narrow` that select the rows, once the dimensions are in that order.
+        rows: The `(dim, start, length)` for `Tensor.narrow` that select the slice, once the dimensions are in `order`.
 
     Attributes:
-        buffer: The piece's part of its chunk's buffer, in the shape of `weights`.
+        buffer: Extra storage in the shape of the slice, for a second version of its weights. The `Chunk` that contains
+            the piece sets it to a view of the chunk's flat buffer.
     """
 
     buffer: Tensor
@@ -45,19 +53,29 @@ class Piece:
         self.spec, self._order, self._rows, self._address = spec, order, rows, 0
 
     def within(self, whole: Tensor) -> Tensor:
-        """Views the piece's rows of a real tensor that has the parameter's shape."""
+        """
+        Returns a view of the slice of `whole` that this piece covers, with the dimensions in memory order.
+
+        `whole` has the shape of the piece's parameter, as `as_real` views that parameter.
+        """
         return whole.permute(self._order).narrow(*self._rows)
 
     @property
     def weights(self) -> Tensor:
-        """A view of the piece's rows of the parameter. Autograd does not notice a write to the view."""
+        """
+        A view of the slice of the parameter that this piece covers. Autograd does not notice a write to the view.
+        """
         # A script may give a parameter new memory, by assigning to `parameter.data`.
         if self._address != (address := self.spec.parameter.data_ptr()):
             self._view, self._address, self._arrays = self.within(as_real(self.spec.parameter.data)), address, ()
         return self._view
 
     def arrays(self) -> tuple[ndarray, ...]:
-        """`weights` and `buffer` as NumPy vectors for the CPU's kernel, or nothing if that kernel cannot take them."""
+        """
+        Returns `(self.weights, self.buffer)` as flat NumPy arrays that share the tensors' memory, for a numba kernel.
+
+        The result is an empty tuple unless the weights are contiguous float32 values on the CPU.
+        """
         weights = self.weights
         if not self._arrays and weights.is_cpu and weights.dtype == torch.float32 and weights.is_contiguous():
             self._arrays = weights.numpy().ravel(), self.buffer.numpy().ravel()
@@ -66,12 +84,19 @@ class Piece:
 
 class Chunk:
     """
-    Pieces of one type and device that are exchanged together, as one flat tensor.
+    Slices of parameters, all of one dtype and device, that local steps average together as one flat tensor.
+
+    Local steps keep two versions of each weight: the *shared* weight, which is equal on all ranks, and this rank's
+    *own* weight, which it has trained since the last average.
 
     Attributes:
-        buffer: One more value for each weight. `swap.py` explains what the buffer holds at which time.
-        correction: What the last exchange still has to add to this replica's weights, or `None`.
-        has_drifted: Whether the script has left the ranks with different shared weights in this chunk.
+        sizes: The number of values in each of `pieces`.
+        segments: The offset and shape of each piece in the flat tensor, for the all-reduce.
+        buffer: A flat tensor with one value for each weight. Once ranks train apart, it holds the shared weights
+            during a training step, and the own minus the shared weights between steps. `swap.py` switches between the
+            two.
+        correction: What must still be added to the own weights to apply the latest average, or `None`.
+        has_drifted: Whether the user's script has made the shared weights of this chunk differ between ranks.
     """
 
     correction: Tensor | None = None
@@ -88,17 +113,27 @@ class Chunk:
             piece.buffer = part
 
     def split(self, flat: Tensor) -> Iterator[tuple[Piece, Tensor]]:
-        """Pairs each piece with its part of a tensor that is laid out like `buffer`."""
+        """
+        Yields each piece (parameter slice) of this chunk with the matching view of `flat`, in the piece's shape.
+
+        `flat` is a vector that holds the values of all pieces one after another, as `self.buffer` does.
+        """
         return ((piece, part.view(piece.weights.shape)) for piece, part in zip(self.pieces, flat.split(self.sizes)))
 
     def copy_weights(self) -> Tensor:
-        """Returns a flat copy of the parameters' values, in float32 or wider."""
+        """Returns a flat copy of the values that this chunk's parameter slices now hold, in float32 or wider."""
         flat = torch.cat([piece.weights.reshape(-1) for piece in self.pieces])
         return flat.to(torch.promote_types(flat.dtype, torch.float32))
 
 
 def cut_into_fragments(specs: Collection[ParameterSpec], count: int) -> list[list[Chunk]]:
-    """Returns `count` fragments, each as a list of chunks. A large parameter is spread over several fragments."""
+    """
+    Divides the parameters that `specs` describe into `count` parts of about equal size, called fragments.
+
+    Local steps average one fragment in each training step. Each fragment is returned as a list of `Chunk`s, which are
+    groups of parameter slices that travel in one all-reduce. Each chunk allocates a buffer of its own size. A large
+    parameter is spread over several fragments, and a fragment of a very small model may be empty.
+    """
     fragments: list[list[Piece]] = [[] for _ in range(count)]
     total, placed = sum(as_real(spec.parameter).numel() for spec in specs), 0
     for spec in (spec for spec in specs if spec.size):

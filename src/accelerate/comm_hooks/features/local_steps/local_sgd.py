@@ -1,4 +1,7 @@
-"""Decides which weights the base's `LocalSGD` averages, and sends their changes through the model's hook."""
+"""
+Supports accelerate's `LocalSGD` context manager: decides which weights it averages, and compresses their changes with
+the model's communication hook.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -23,11 +26,14 @@ if TYPE_CHECKING:
 
 class LocalSGDWeights:
     """
-    The weights that one `LocalSGD` has trained.
+    Tracks which weights are trained under one `LocalSGD` context, and averages them in compressed form if it can.
 
-    Under `LocalSGD` the model always holds this rank's own weights. The exchange's buffers hold the weights as they
-    were before the steps since the last average. If the script loads or edits weights, the buffers are filled anew, so
-    that the codec does not round the edit as if it had been learned.
+    Compression needs a DDP model with a built-in communication hook that can send any tensor, such as `int8`. What is
+    sent is each weight's change since the last average, so this class then keeps a copy of the weights as they were
+    before those steps. The model itself always holds this rank's own weights. If the script loads or edits weights,
+    the copy is taken anew, so that compression does not round the edit as if it had been learned.
+
+    The constructor raises `ValueError` if the model already takes local steps through `sync_every`.
     """
 
     _exchange: WeightExchange | None = None
@@ -49,20 +55,41 @@ class LocalSGDWeights:
             accelerator._comm.expect_local_steps(accelerator)
 
     def _read_versions(self) -> list[tuple[int, int]]:
+        """Returns each parameter's autograd version counter and memory address, which reveal edits of the weights."""
         return [(version_of(parameter), parameter.data_ptr()) for parameter in self._model.parameters()]
 
     def before_step(self, optimizer: Optimizer | None = None, parameters: object = None) -> None:
+        """
+        Copies the current weights as the starting point from which the next compressed average measures changes.
+
+        Called before any optimizer's step, and before an average. The copy is taken only if no step has run since the
+        last average, or if the weights were edited after the last step. Without compression, nothing is copied. The
+        arguments are ignored.
+        """
         if self._exchange is not None and self._versions != self._read_versions():
             pieces = [piece for chunk in self._exchange.chunks for piece in chunk.pieces]
             copy_each([piece.buffer for piece in pieces], [piece.weights for piece in pieces])
 
     def after_step(self, optimizer: Optimizer | None = None, parameters: object = None) -> None:
-        """Records which weights are trained, and their versions. Called after any step, and by `LocalSGD.step`."""
+        """
+        Records which parameters require gradients, and their version counters, so that a later edit can be noticed.
+
+        `LocalSGD.step` calls this method. If the weights are averaged in compressed form, it is also called after any
+        optimizer's step. The arguments are ignored.
+        """
         self._trained.update(parameter for parameter in self._model.parameters() if parameter.requires_grad)
         self._versions = self._read_versions()
 
     def send_through_hook(self) -> list[Tensor]:
-        """Averages the trained weights if there is a hook. Returns those that are left for the caller to average."""
+        """
+        Averages weights in compressed form for `LocalSGD`, and returns the parameters that the caller must still
+        average.
+
+        If the model has no communication hook that can compress weights, nothing is sent, and the result is every
+        parameter that is or has been trained. Otherwise all ranks must call this method, which blocks. The result is
+        then only the trained parameters that the hook does not know, such as those unfrozen after DDP wrapped the
+        model.
+        """
         trained: list[Tensor] = [p for p in self._model.parameters() if p.requires_grad or p in self._trained]
         if self._exchange is None:
             return trained

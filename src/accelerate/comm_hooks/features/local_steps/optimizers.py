@@ -1,4 +1,7 @@
-"""Follows the optimizers that train a model under local steps, whether or not they have been prepared."""
+"""
+Follows the optimizers that train a model under local steps (the setting `sync_every`), whether or not they have been
+passed to `Accelerator.prepare`.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -16,10 +19,19 @@ from .step_watch import StepWatch
 
 class OptimizerWatch:
     """
-    Gives each optimizer the replica's own weights to step on, checks the optimizer, and ends the step afterwards.
+    Hooks into every optimizer step on a model that takes local steps, in which machines train apart for a while.
+
+    Between steps, such a model holds weights that all ranks share. Before an optimizer steps, this class swaps in the
+    weights that this rank has trained, and checks that the optimizer can work with local steps. Afterwards it swaps
+    the shared weights back.
 
     Args:
-        on_step: Called between steps, once the shared weights are back in the model.
+        handle: Manages the model's communication, and lists its trained parameters.
+        watch: Performs the swaps.
+        on_step: Called after each outermost optimizer step, once the shared weights are back in the model.
+
+    Attributes:
+        updates: The check that raises if weights are updated without an optimizer.
     """
 
     _has_seen_master_weights = False
@@ -31,6 +43,14 @@ class OptimizerWatch:
         listen_to_steps(self)
 
     def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        """
+        Gives `parameters` this rank's locally trained weights, and records that the step of `optimizer` has begun.
+
+        Called before the step of any optimizer in the process, with that optimizer's parameters. It raises
+        `ValueError` if the optimizer is of a kind that cannot work with local steps. If the optimizer does not train
+        this model, the method only notes whether the parameters belong to no managed model, which suggests master
+        weights.
+        """
         owners = process_registry().owners(parameters)
         self._has_seen_master_weights |= not owners
         if self._handle in owners:
@@ -42,6 +62,12 @@ class OptimizerWatch:
             self._watch.open_steps.append(optimizer)
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        """
+        Swaps the weights that all ranks share back into the model, and calls `on_step`, after an optimizer's step.
+
+        That happens only if `optimizer` trains this model, and its step is not nested in another step. The method
+        raises `ValueError` if the step has shown that the optimizer keeps its own copy of the weights.
+        """
         if optimizer in self._watch.open_steps:
             self._watch.open_steps.remove(optimizer)
             if not self._watch.open_steps:
@@ -51,16 +77,23 @@ class OptimizerWatch:
 
     def after_update_by_hand(self) -> None:
         """
-        Ends a step in which the script has updated the weights itself. Called by `handle.step()`.
+        Swaps the weights that all ranks share back into the model, after the script has updated it without an
+        optimizer.
 
-        The call allows updates by hand from then on, unless an optimizer has been seen to step on tensors that belong
-        to no model. Such a loop has master weights, and must still be refused.
+        The script triggers this method by calling `step()` on the model's `Handle`. Local steps raise an error for
+        updates without an optimizer, and this call turns that check off. The check stays on if an optimizer has been
+        seen to step on tensors that belong to no model: such a loop has master weights, which would undo each average.
         """
         self.updates.claim(() if self._has_seen_master_weights else self._handle.parameters)
         self._watch.end_step()
 
     def share_state(self) -> None:
-        """Gives every rank the first rank's optimizer state. Under plain DDP, ranks with other states would drift."""
+        """
+        Copies the first rank's state of each optimizer that has stepped on this model to all other ranks.
+
+        Called on all ranks when local steps end, and blocks. Under plain DDP, ranks whose optimizer states differ
+        would drift apart.
+        """
         # Ranks name an optimizer by the places of its parameters in the model.
         places = {parameter: place for place, parameter in enumerate(self._handle.parameters)}
         optimizers = {repr([places.get(p) for p in parameters_of(each)]): each for each in self._checks}
@@ -70,5 +103,6 @@ class OptimizerWatch:
             optimizers[name].load_state_dict({**optimizers[name].state_dict(), "state": first[name]})
 
     def close(self) -> None:
+        """Removes the `state_dict` hooks that keep `torch.distributed.checkpoint` from saving the optimizers."""
         for check in self._checks.values():
             check.dcp_refusal.remove()

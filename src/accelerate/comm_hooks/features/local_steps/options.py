@@ -1,4 +1,7 @@
-"""The settings of local steps, the rules for combining them with others, and the keys in a checkpoint."""
+"""
+Declares the settings of local steps (`sync_every`, `start_localSGD_iter` and `outer_momentum`), the rules for
+combining them with other settings, and the keys under which a checkpoint holds their state.
+"""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def _parse_start(value: object) -> int | str:
+    """Parses `start_localSGD_iter` into `"auto"` or a whole number of at least 0, or raises `ValueError`."""
     try:
         return "auto" if fold(str(value)) == "auto" else number(0, whole=True)(value)
     except ValueError:
@@ -54,15 +58,23 @@ MOMENTUM = Option(
 
 def with_fixed_codec(settings: "Settings") -> "Settings":
     """
-    Returns `settings` with the hook `auto` replaced by its option `pin`, or by `int8` if there is no pin.
+    Returns `settings` with `comm_hook=auto` replaced by the hook that its option `pin` names, or else by `int8`.
 
-    `auto` chooses by timing the exchange of gradients, so it cannot choose a codec for the exchange of weights.
+    Settings with any other hook are returned as they are. `auto` chooses a compression by timing the exchange of
+    gradients, so it cannot choose one for the exchange of weights.
     """
     return replace(settings, hook=settings.option("pin") or "int8") if settings.hook == "auto" else settings
 
 
 def review(settings: "Settings") -> "Settings":
-    """Raises if `sync_every` cannot go with the other settings, and adds a notice for each that has no effect."""
+    """
+    Checks `sync_every`, the setting that turns on local steps, against the other settings, and returns those to use.
+
+    With `sync_every`, it raises `ValueError` if the hook can send only gradients, or if a setting such as
+    `shard_optimizer` changes how the optimizer steps. It replaces the hook `auto` by a fixed hook. Without
+    `sync_every`, it drops the options that only local steps use. The result carries a warning for each setting that
+    was replaced or has no effect.
+    """
     if SYNC_EVERY.name not in settings.fields:
         for name in (option.name for option in (START, MOMENTUM) if option.name in settings.options):
             settings = settings.with_notice(f"`{name}` has no effect without `sync_every`.", drop=name)
@@ -85,15 +97,25 @@ def review(settings: "Settings") -> "Settings":
 
 
 def period_of(handle: "Handle") -> int:
-    """The number of steps in which each of the model's weights is exchanged once. It is 1 without local steps."""
+    """
+    Returns the `sync_every` of the handle's model: the number of steps in which each weight is averaged once.
+
+    The result is 1 if `sync_every` is not set, or if the model has only one rank.
+    """
     return handle.settings.fields.get(SYNC_EVERY.name, 1) if handle.peers.size() > 1 else 1
 
 
 def _validate_count(value: object) -> str | None:
+    """Returns `None` if a checkpoint's step count is an `int` of at least 0, or else an error text."""
     return None if type(value) is int and value >= 0 else f"is {show(value)}"
 
 
 def _validate_velocity(value: object, parameter: Tensor) -> str | None:
+    """
+    Returns `None` if `value` can be the saved `outer_momentum` buffer of `parameter`, or else an error text.
+
+    The value must be a dense, finite floating-point tensor in the shape of `as_real(parameter)`.
+    """
     shape = (*parameter.shape, 2) if parameter.is_complex() else tuple(parameter.shape) or (1,)
     fits = isinstance(value, Tensor) and value.is_floating_point() and not value.is_sparse and value.shape == shape
     return None if fits and cast(Tensor, value).isfinite().all() else f"is no finite tensor of the shape {shape}"

@@ -1,4 +1,7 @@
-"""Refuses the optimizers and loops that cannot work with local steps, in their first steps."""
+"""
+Raises an error for optimizers, training loops and ways of saving that cannot work with local steps (the setting
+`sync_every`). Optimizers and loops are checked in their first steps.
+"""
 
 from collections import Counter, OrderedDict
 from collections.abc import ItemsView, Iterable
@@ -19,17 +22,21 @@ _NUDGED = 4096
 
 
 def refuse(cause: str, remedy: str) -> None:
+    """Raises a `ValueError` that says that `sync_every` cannot work with `cause`, and suggests `remedy`."""
     raise ValueError(f"`sync_every` cannot work with {cause}. {remedy}, or turn `sync_every` off.")
 
 
 class OptimizerCheck:
     """
-    Refuses an optimizer that cannot work with local steps. One check follows one optimizer.
+    Raises `ValueError` if one optimizer cannot work with local steps, which average weights in place of gradients.
+
+    The constructor rejects `ZeroRedundancyOptimizer` and `LBFGS`, whose ranks must step together. It also makes
+    `torch.distributed.checkpoint` raise if that library is asked to save the optimizer's state.
 
     An optimizer with a copy of the weights, such as master weights, writes that copy to the model at each step, which
-    undoes every average. The check goes by that outcome. It nudges some weights before the optimizer's second step,
-    and takes the nudge out again afterwards. A step that has erased the nudge would erase an average too. torch's own
-    optimizers are known to write no such copy, and are not nudged.
+    undoes every average. To detect that, the check adds a small perturbation (a nudge) to some weights before the
+    optimizer's second step, and takes the nudge out again afterwards. A step that has erased the nudge would erase an
+    average too. torch's own optimizers are known to write no such copy, and are not nudged.
     """
 
     _steps = 0
@@ -41,6 +48,13 @@ class OptimizerCheck:
         self.dcp_refusal = optimizer.register_state_dict_post_hook(_refuse_distributed_checkpoint)
 
     def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        """
+        Perturbs some weights before the optimizer's second step, so that `after_step` can see if the step overwrites
+        them.
+
+        Up to 4096 values of one contiguous floating-point parameter change by a quarter of their size, with random
+        signs. At other steps, and for the optimizers in `torch.optim`, the method only counts the step.
+        """
         self._steps += 1
         plain = [each for each in parameters if each.is_contiguous() and each.is_floating_point()]
         if self._steps == 2 and plain and not type(optimizer).__module__.startswith("torch.optim."):
@@ -52,6 +66,13 @@ class OptimizerCheck:
             values += self._nudged[2]
 
     def after_step(self, optimizer: Optimizer) -> None:
+        """
+        Removes the test perturbation that `before_step` has added to some weights, if it has added one.
+
+        The method raises `ValueError` instead if clearly less than 80% of the perturbation has survived the step, or
+        if the optimizer is schedule-free. Such an optimizer keeps its own copy of the weights, and would undo each
+        average.
+        """
         if self._nudged is not None:
             (values, before, nudge), self._nudged = self._nudged, None
             # A least-squares fit of the change to the nudge. The update itself is the fit's noise.
@@ -70,10 +91,13 @@ class OptimizerCheck:
 
 class UpdateCheck:
     """
-    Refuses a loop that updates weights where no optimizer that holds them is seen to step.
+    Raises `ValueError` if a training loop under `sync_every` changes `parameters` without an optimizer that holds
+    them.
 
-    Such a loop updates by hand, or copies from master weights. Its weights change between a backward pass and the next
-    forward pass. SAM or a load may do that once before the first step, so the check refuses the second change.
+    Such a loop updates by hand, or copies from master weights. The check hashes the weights after a backward pass, and
+    again before the next forward pass. SAM (sharpness-aware minimization) or a load may change weights there once
+    before the first step, so the check raises at a parameter's second change. A parameter is no longer watched once
+    `claim` has been called with it.
     """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
@@ -82,14 +106,25 @@ class UpdateCheck:
         self._changes = Counter[Tensor]()
 
     def claim(self, parameters: Iterable[Tensor]) -> None:
-        """Called at each step that updates `parameters`, which need no more watching."""
+        """
+        Stops watching `parameters` for updates without an optimizer, because a known step is updating them.
+
+        Called at each optimizer step, and at each `Handle.step()`. After more than `_WATCHED_STEPS` calls, no
+        parameter is watched any more, because watching makes the host wait for the device.
+        """
         self._steps += 1
         self._unclaimed = self._unclaimed.difference(parameters) if self._steps <= _WATCHED_STEPS else set()
 
     def after_backward(self) -> None:
+        """Hashes each still watched parameter that has a gradient, so that `before_forward` can see if it changes."""
         self._digests = {each: digests([each], each.device) for each in self._unclaimed if each.grad is not None}
 
     def before_forward(self) -> None:
+        """
+        Raises `ValueError` if a parameter has, for the second time, changed without a known optimizer step.
+
+        Each parameter that is still watched is compared with the hash that `after_backward` took.
+        """
         before, self._digests = self._digests, {}
         watched = self._unclaimed.intersection(before)
         self._changes.update(each for each in watched if not before[each].equal(digests([each], each.device)))
@@ -101,9 +136,17 @@ class UpdateCheck:
 
 
 class _ReplicaState(OrderedDict):
-    """An optimizer's state that `torch.distributed.checkpoint` cannot read. It is pickled as a plain `OrderedDict`."""
+    """
+    The `"state"` entry of an optimizer's `state_dict()` under local steps, where that state differs between ranks.
+
+    Unless the dictionary is empty, `items()` raises `ValueError` when `torch.distributed.checkpoint` calls it. The
+    dictionary is pickled as a plain `OrderedDict`.
+    """
 
     def items(self) -> ItemsView:  # type: ignore[override]
+        """
+        Returns the items, but raises `ValueError` if there are any and `torch.distributed.checkpoint` is calling.
+        """
         # That library takes each tensor from any one rank. It could pair one replica's first moment with another's
         # second moment of zero, and Adam would then divide by almost nothing.
         if self and is_called_by_dcp():
@@ -117,9 +160,11 @@ class _ReplicaState(OrderedDict):
 
 def _refuse_distributed_checkpoint(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
     """
-    A hook for `Optimizer.state_dict`, which makes `torch.distributed.checkpoint` raise if it tries to save the result.
+    Returns a copy of an optimizer's `state_dict` that raises if `torch.distributed.checkpoint` tries to save it.
 
-    That library may be the caller of `state_dict`, which raises at once, or may be given the result later.
+    This function is a post-hook of `Optimizer.state_dict` under local steps, where optimizer states differ between
+    ranks and that library would mix them. If the library is itself the caller of `state_dict`, the `ValueError` comes
+    at once. An optimizer that has no state yet never raises.
     """
     (state := _ReplicaState(state_dict["state"])).items()
     return {**state_dict, "state": state}

@@ -1,19 +1,24 @@
 """
-Trains a DDP model as replicas that the script never sees. A replica is a machine, or on one machine a rank.
+Implements local steps: trains a DDP model as several *replicas* that average their weights now and then, unseen by the
+user's script. A replica is the ranks of one machine. On one machine, or with `within_node=flat`, each rank is a
+replica.
 
 Between steps the model holds the *shared* weights, which have the same bits on all ranks. Each replica also has a
 *pending change*: what the replica has learned and not yet sent. With `sync_every=N`, a step has these stages:
 
 1. The first forward pass swaps in the replica's own weights, which are the shared weights plus the pending change.
 2. DDP's first bucket starts the exchange of one Nth of the weights, a *fragment*, which runs beside the backward pass.
-   The replicas' mean pending change, lengthened by a momentum, is added to the fragment's shared weights. Fragments
-   take turns, as in Streaming DiLoCo (https://arxiv.org/abs/2501.18512).
-3. Gradients are averaged within the replica. While the weights move fast, the hook averages them over all ranks.
+   The replicas' mean pending change, plus a momentum term, is added to the fragment's shared weights. Fragments take
+   turns, as in Streaming DiLoCo (https://arxiv.org/abs/2501.18512).
+3. Gradients are averaged within the replica. While the weights move fast, the model's communication hook averages them
+   over all ranks instead.
 4. The backward pass ends by waiting for the exchange, so nothing is in flight between steps.
 5. The optimizer steps. The shared weights are swapped back, and the update becomes part of the pending change.
 
-Only stages 2 to 4 communicate, and all lie in a backward pass that DDP synchronises. Every rank takes the same number
-of those, whatever the script skips, evaluates or saves.
+Until `start_localSGD_iter` allows the first local step, training is ordinary DDP, and no weights are swapped or sent.
+
+Weights and gradients are sent only in stages 2 to 4, which all lie in a backward pass that DDP synchronises. Every
+rank takes the same number of those passes, whatever the script skips, evaluates or saves.
 """
 
 from collections.abc import Iterable
@@ -59,23 +64,32 @@ from .swap import swap
 
 
 def local_steps_of(parameters: Iterable[Tensor]) -> list["LocalSteps"]:
-    """Returns the `LocalSteps` of each model that has `sync_every` and holds any of `parameters`."""
+    """
+    Returns the `LocalSteps` object of each model that is training with `sync_every` and holds any of `parameters`.
+    """
     handles = process_registry().with_state(parameters)
     return [handle.averager for handle in handles if isinstance(handle.averager, LocalSteps)]
 
 
 def after_prepared_step(optimizer: Optimizer) -> None:
     """
-    Puts the shared weights back into the optimizer's models. Called at the end of `AcceleratedOptimizer.step`.
+    Restores the weights that all ranks share in each model that `optimizer` trains with `sync_every`.
 
-    That method skips the real optimizer during accumulation and after an overflow, so torch's step hooks may not run.
+    During a step, such a model holds this rank's locally trained weights. `AcceleratedOptimizer.step` calls this
+    function at its end. That method skips the real optimizer during gradient accumulation and after an overflow, so
+    torch's step hooks, which normally restore the weights, may not run.
     """
     for steps in local_steps_of(parameters_of(optimizer)):
         steps.watch.put_back()
 
 
 def start_local_steps(handle: Handle) -> None:
-    """Turns local steps on for a model. Called on every rank when the model gets a handle with `sync_every`."""
+    """
+    Makes the model that `handle` manages take local steps, which average weights in place of gradients.
+
+    Called on every rank if the handle's settings include `sync_every`. It raises `ValueError` unless the model is
+    under DDP. With one rank it only prints a message, and it does nothing if local steps are on already.
+    """
     if not isinstance(handle, DDPHandle):
         raise ValueError(
             f"`sync_every` works with DDP only, and this model is under {handle.parallelism}. Turn it off."
@@ -90,11 +104,18 @@ def start_local_steps(handle: Handle) -> None:
 
 class LocalSteps(Stateful):
     """
-    The local steps of one model. All ranks must construct it together.
+    Trains one DDP model with `sync_every=N`: replicas of the model train apart, and average each weight once in N
+    steps.
+
+    A replica is normally the ranks of one machine, or a single rank if the job has one machine. The constructor takes
+    over DDP's communication hook and adds hooks to the model and the optimizers, which then drive everything. All
+    ranks must construct it together. `handle` manages the model's communication, and supplies the settings.
 
     Attributes:
-        count: The synchronised backward passes so far, including those before a resume. A load sets it.
-        sends_at_close: Whether `handle.close()` sends the pending changes, or throws them away.
+        count: The number of backward passes outside `no_sync` so far. Loading a checkpoint sets it.
+        sends_at_close: Whether `handle.close()` averages what the replicas have learned and not yet sent, or discards
+            it.
+        watch: Swaps the model between the replica's own weights and the weights that all ranks share.
     """
 
     has_state = sends_at_close = True
@@ -144,6 +165,14 @@ class LocalSteps(Stateful):
         )
 
     def _before_forward(self, model: DistributedDataParallel, inputs: tuple) -> None:
+        """
+        Gives the model the right weights for a forward pass under local steps. This is a forward pre-hook.
+
+        A pass with gradients gets this rank's locally trained weights. A pass without gradients in evaluation mode
+        gets the weights that all ranks share. In a local step, DDP's broadcast of module buffers is confined to the
+        ranks that average their gradients with this rank. The method raises `ValueError` inside DDP's `join`, and if
+        weights are being updated without an optimizer.
+        """
         if is_in_join(model):
             refuse("uneven inputs", "Give every rank as many batches and leave out `join_uneven_inputs`")
         self.watch.forget_failed_steps()
@@ -160,6 +189,13 @@ class LocalSteps(Stateful):
                 broadcast_from_first([buffer.data for buffer in shared_buffers(model).values()], self._replica)
 
     def _on_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future:
+        """
+        Averages one bucket of gradients, and returns a future of the result. This is DDP's hook under `sync_every`.
+
+        In a local step, the bucket is averaged uncompressed within this rank's replica: its machine, or this rank
+        alone. In any other step, the model's communication hook averages the bucket over all ranks. The first bucket
+        also calls `_start_exchange`, and the last bucket schedules `_end_backward`.
+        """
         if bucket.index() == 0:
             self._start_exchange(bucket.buffer())
         if bucket.is_last():
@@ -176,6 +212,14 @@ class LocalSteps(Stateful):
         return self._replica.allreduce([buffer.div_(size)]).get_future().then(lambda future: future.value()[0])
 
     def _start_exchange(self, first_bucket: Tensor) -> None:
+        """
+        Starts to average the fragment (one of `sync_every` parts of the weights) whose turn it is, without waiting for
+        it.
+
+        Called on all ranks with the gradients of DDP's first bucket, which are not changed. No weights are sent before
+        local steps have begun. The first call blocks while the ranks agree on the step count. The method raises during
+        the capture of a CUDA graph, and if the script has bypassed the model's hooks by calling `model.forward`.
+        """
         device = self._handle.device
         refuse_capture(device, "A backward pass under `sync_every`")
         if not self._has_run_forward:
@@ -192,9 +236,12 @@ class LocalSteps(Stateful):
 
     def _start_clock(self) -> int:
         """
-        Returns the step count that all ranks go on from, which is the highest `count` of any rank.
+        Returns the step count that all ranks go on from, which is the highest `self.count` of any rank.
 
-        Called in the first backward pass, because a script that resumes has loaded its checkpoint by then.
+        All ranks call this method in the first backward pass, because a script that resumes has loaded its checkpoint
+        by then. It blocks for an all-reduce. It also decides whether this step is local, that is, skips the averaging
+        of gradients between machines. With `start_localSGD_iter=auto`, it copies the weights, to measure how fast they
+        move.
         """
         count = to_device(torch.tensor([self.count], device="cpu"), self._handle.device)
         self._exchange.transport.all_reduce(count, dist.ReduceOp.MAX).wait()
@@ -205,27 +252,41 @@ class LocalSteps(Stateful):
 
     def _part_if_due(self) -> None:
         """
-        Lets the replicas start to differ, if the next step is the first local one. Until then nothing is swapped.
+        Starts to keep this rank's own weights apart from those that all ranks share, if the first local step is due.
 
-        Called after an optimizer's step, when the script is not perturbing the weights as SAM does. It is called again
-        when a backward pass starts, in case the step was skipped.
+        Until then, training is ordinary DDP with one set of weights. The method is called after an optimizer's step,
+        when the script is not perturbing the weights as SAM (sharpness-aware minimization) does. In case that step was
+        skipped, it is called again when a backward pass starts, and when local steps are closed.
         """
         if self._is_local and not self.watch.has_parted:
             self.watch.drop_pending()
             self.watch.has_parted = True
 
     def _on_mean_change(self, chunk: Chunk, change: Tensor) -> None:
+        """
+        Adds momentum in place to `change`, the ranks' mean change of the weights in `chunk` over `sync_every` steps.
+
+        With `start_localSGD_iter=auto`, the result also counts towards the measure of how fast the weights move.
+        """
         self._momentum.lengthen(chunk, change)
         if self._gate:
             self._gate.add(chunk, change)
 
     def _wait_for_exchange(self) -> None:
+        """Waits for the averaging of weights that `_start_exchange` has started, if any is still in flight."""
         in_flight, self._in_flight = self._in_flight, None
         if in_flight is not None:
             in_flight.wait()
 
     def _end_backward(self, last_bucket: Timestamp) -> None:
-        """Called once DDP has written the gradients. Waits for the exchange, and chooses the kind of the next step."""
+        """
+        Finishes a backward pass under `sync_every`. Called on all ranks once DDP has written the gradients.
+
+        It waits for any averaging of weights that the pass has started, and counts the step. Once in `sync_every`
+        steps it calls `_end_period`. It then settles whether the next step is local, that is, skips the averaging of
+        gradients between machines. `last_bucket` is the time at which DDP handed over its last bucket, for the
+        statistics.
+        """
         handle, model = self._handle, self._handle.model()
         assert self._clock is not None and isinstance(model, DistributedDataParallel)
         # The hook has counted its own wait for gradients.
@@ -258,7 +319,15 @@ class LocalSteps(Stateful):
         self.watch.put_back_after(each.grad for each in handle.parameters if each.grad is not None)
 
     def _end_period(self, model: DistributedDataParallel) -> None:
-        """The blocking part of every Nth step: compares the ranks' shared weights and buffers, and asks the gate."""
+        """
+        Runs the checks that are due on all ranks once in `sync_every` steps. It communicates, and blocks.
+
+        1. Once local steps have begun, it warns if weights that should be equal on all ranks differ.
+        2. It sets the strength of the momentum on the averaged weight changes.
+        3. If steps are local and DDP has `broadcast_buffers`, it gives all ranks the first rank's module buffers.
+        4. With `start_localSGD_iter=auto`, it decides from how fast the weights move whether the next steps are local,
+           that is, skip the averaging of gradients between machines.
+        """
         handle, figures = self._handle, [self._momentum.products, *([self._gate.movement] if self._gate else [])]
         agreed = self._exchange.end_period(self.watch.has_parted, *figures)
         if any(chunk.has_drifted for chunk in self._exchange.chunks):
@@ -279,16 +348,32 @@ class LocalSteps(Stateful):
             self._momentum.gain = 0.0
 
     def _may_put_back(self) -> bool:
-        """Called before the shared weights are swapped back in. Returns whether that swap may go ahead."""
+        """
+        Returns whether the weights that all ranks share may now be swapped back into the model.
+
+        The result is `False` if the module has since been wrapped again and has a newer handle. The method first waits
+        for any averaging of weights that is in flight.
+        """
         # A backward pass that has raised leaves its exchange in flight.
         self._wait_for_exchange()
         # If the module has been wrapped again since, its weights belong to the new wrapper.
         return process_registry().owners(islice(self._handle.parameters, 1)).keys() <= {self._handle}
 
     def save(self, parameters: list[Tensor]) -> SavedValues:
+        """
+        Returns the state of local steps for a checkpoint: the step count, and the momentum buffers of `parameters`.
+
+        What this rank has learned and not yet averaged is not saved. The method does not communicate.
+        """
         return {COUNT.name: self.count, VELOCITIES.name: self._momentum.save(parameters)}
 
     def load(self, state: HookState, parameters: list[Tensor]) -> list[str]:
+        """
+        Restores the step count of local steps, and the momentum buffers of `parameters`, from a checkpoint's `state`.
+
+        If the checkpoint is of another step, what this rank has learned and not yet averaged is discarded. Returns
+        texts for warnings: one if saved momentum is dropped because `outer_momentum` is now 0, and otherwise none.
+        """
         # The pending change belongs to the weights that a checkpoint of another step replaces.
         if self.watch.has_parted and self.count != state.values[COUNT.name]:
             self.watch.drop_pending()
@@ -298,7 +383,12 @@ class LocalSteps(Stateful):
         return [f"its outer momentum is dropped, as `{MOMENTUM.name}` is now 0"] if is_dropped else []
 
     def _send_the_rest(self) -> None:
-        """Called by `handle.close()`. Leaves all ranks with one model and one optimizer state, as plain DDP needs."""
+        """
+        Averages what the ranks have learned and not yet sent, and gives all ranks the first rank's optimizer state.
+
+        Plain DDP can then go on. All ranks call this method when the model's `Handle` is closed, and it blocks.
+        Nothing is sent if local steps never began, or if `sends_at_close` is off.
+        """
         self._part_if_due()
         if self.watch.has_parted and self.sends_at_close:
             self.watch.swap_in()
@@ -307,9 +397,11 @@ class LocalSteps(Stateful):
 
     def _close(self) -> None:
         """
-        Puts the shared weights back, and removes all hooks of local steps. It does not communicate.
+        Restores the weights that all ranks share, and removes the hooks that local steps put on modules and
+        optimizers.
 
-        `handle.close()` calls this after `_send_the_rest`. It is also called when the model is collected, and at exit.
+        It starts no communication. Closing the model's `Handle` calls this method after `_send_the_rest`. It is also
+        called when the model is garbage-collected, and at exit.
         """
         self._pipeline.close()
         self._in_flight, self._bypass.is_silent, self._handle.on_step = None, True, lambda: None

@@ -1,4 +1,7 @@
-"""Finds where a training step starts and ends, and swaps the replica's own weights in and out there."""
+"""
+Finds where a training step starts and ends under local steps. During a step the model holds the weights that this rank
+has trained, and between steps it holds the weights that all ranks share.
+"""
 
 import sys
 import threading
@@ -23,18 +26,20 @@ from .swap import swap
 
 class StepWatch:
     """
-    Keeps the replica's own weights in the model while a step needs them, and the shared weights at all other times.
+    Swaps a model between two sets of weights under local steps, in which replicas of the model train apart.
 
+    The *own* weights are those that this rank's replica has trained. The *shared* weights are equal on all ranks.
     Three things need the own weights: a forward pass with gradients, a backward pass and an optimizer's step. Each
     swaps them in if they are not there. So putting the shared weights back is never wrong, and happens at every sign
     that a step is over or has been abandoned. No swap communicates, so ranks need not agree on any of this.
 
     Args:
+        chunks: The trained weights in flat groups, each with a buffer from which the absent set is restored.
         may_put_back: Called before each swap to the shared weights, which happens only if the result is true.
 
     Attributes:
-        has_parted: Whether the replicas have weights of their own. Until then, nothing is swapped.
-        open_steps: The optimizer steps that are running. An optimizer may call another, or its parent class.
+        has_parted: Whether the replicas have begun to train apart. Until then, nothing is swapped.
+        open_steps: The optimizers whose `step` is running. An optimizer may call another, or its parent class.
     """
 
     has_parted = False
@@ -49,20 +54,30 @@ class StepWatch:
         self.open_steps: list[Optimizer] = []
 
     def swap_in(self, parameters: Iterable[Tensor] | None = None) -> None:
-        """Gives `parameters`, or all parameters, the replica's own weights."""
+        """
+        Puts this rank's locally trained weights into `parameters`, or into all trained parameters if that is `None`.
+
+        They replace the weights that all ranks share. A parameter that holds the local weights already is skipped, and
+        nothing is swapped before local steps have begun. The call also cancels an earlier `put_back_after`.
+        """
         self._awaited = set()
         due = self._pieces.keys() & (self._pieces if parameters is None else map(id, parameters))
         self._swap(due - self._holding_own if self.has_parted else set(), to_own=True)
 
     def put_back(self) -> None:
-        """Gives all parameters the shared weights, unless an optimizer is at work on them."""
+        """
+        Puts the weights that all ranks share back into each parameter that holds this rank's locally trained weights.
+
+        The local weights are kept, for the next `swap_in`. Nothing is swapped while an optimizer's step is running, or
+        if the constructor's `may_put_back` returns `False`.
+        """
         self.forget_failed_steps()
         if self._holding_own and not self.open_steps and self._may_put_back():
             self._swap(self._holding_own, to_own=False)
 
     def forget_failed_steps(self) -> None:
         """
-        Removes from `open_steps` each optimizer whose `step` has raised.
+        Removes each optimizer whose `step` has raised from `open_steps`, the list of optimizers that are stepping.
 
         torch calls no hook after a step that raises, so only the call stack tells such a step from a running one.
         """
@@ -71,14 +86,22 @@ class StepWatch:
             self.open_steps = [optimizer for optimizer in self.open_steps if id(optimizer) in running]
 
     def _swap(self, due: set[int], to_own: bool) -> None:
+        """
+        Switches the parameters whose `id` is in `due` to the other set of weights, and records that.
+
+        They get this rank's locally trained weights if `to_own`, or else the weights that all ranks share.
+        """
         self._holding_own = self._holding_own ^ due
         swap((piece for key, own in self._pieces.items() if key in due for piece in own), to_own)
 
     def end_step(self) -> None:
         """
-        Puts the shared weights back, and moves the replica's weights to the result of the latest exchange.
+        Ends a training step: restores the weights that all ranks share, and applies the latest average to the local
+        ones.
 
-        The own weights do not move earlier in the step, because an optimizer such as SAM restores a copy of them.
+        The local weights are those that this rank trains. They do not take the average earlier in the step, because an
+        optimizer such as SAM (sharpness-aware minimization) restores a copy of them. If the shared weights cannot be
+        restored now, as inside an optimizer's step, the average is not applied yet either.
         """
         self.put_back()
         for chunk in self._chunks:
@@ -87,18 +110,32 @@ class StepWatch:
                 chunk.correction = None
 
     def drop_pending(self) -> None:
-        """Makes the replica's weights equal to the shared weights."""
+        """
+        Discards what this rank has learned and not yet averaged, so that it goes on from the weights that all ranks
+        share.
+        """
         self.put_back()
         for chunk in self._chunks:
             chunk.buffer, chunk.correction = chunk.buffer.zero_(), None
 
     def watch_saves_and_loads(self, root: Module) -> Iterator[RemovableHandle]:
-        """Has `state_dict` and `load_state_dict` of `root`, or of any part of it, act on the shared weights."""
+        """
+        Registers hooks that make `state_dict` and `load_state_dict` act on the weights that all ranks share.
+
+        Without the hooks, those calls could meet this rank's locally trained weights. Each module in `root` that has
+        parameters of its own gets the hooks. This generator registers them as it is iterated, and yields their
+        handles.
+        """
         for module in (each for each in root.modules() if next(each.parameters(recurse=False), None) is not None):
             yield module.register_state_dict_pre_hook(TransientHook(lambda *_: self.put_back()))
             yield module.register_load_state_dict_pre_hook(TransientHook(self._before_load))
 
     def _before_load(self, module: Module, *_: object) -> None:
+        """
+        Restores the weights that all ranks share, before `load_state_dict` overwrites those of `module`.
+
+        What this rank has learned and not yet averaged is kept, but its NaNs and infinities for `module` become zero.
+        """
         self.put_back()
         # A run that has diverged must be able to go on from the weights that it loads.
         for parameter in module.parameters(recurse=False) if self.has_parted and not self._holding_own else ():
@@ -106,17 +143,33 @@ class StepWatch:
                 piece.buffer.nan_to_num_(0, 0, 0)
 
     def put_back_after(self, objects: Iterable[object]) -> None:
-        """Puts the shared weights back once all of `objects` have been freed, unless the step has gone on by then."""
+        """
+        Arranges for the weights that all ranks share to be swapped back into the model once all `objects` are freed.
+
+        The objects are things that a training step still needs, such as gradients, and are held weakly. A later
+        `swap_in` or `put_back_after` cancels the request. Nothing happens if `objects` is empty, or if the last object
+        is freed outside the main thread.
+        """
         self._awaited = {weakref.ref(each, self._on_freed) for each in objects}
 
     def _on_freed(self, reference: weakref.ref) -> None:
+        """
+        Calls `put_back` if the last object given to `put_back_after` has been freed, and this is the main thread.
+        """
         self._awaited.discard(reference)
         # The garbage collector may run on any thread, while the training thread uses the weights.
         if not self._awaited and threading.current_thread() is threading.main_thread():
             self.put_back()
 
     def after_forward(self, model: DistributedDataParallel, inputs: tuple, output: object) -> None:
-        """Called after each forward pass, also one that has raised. A backward pass may or may not follow."""
+        """
+        Chooses when the model goes back from this rank's locally trained weights to the weights that all ranks share.
+
+        This forward hook runs after each forward pass, also one that has raised. If local steps have begun and
+        `output` has an autograd graph, a backward pass through the graph will swap the local weights in, and freeing
+        the graph without one will swap them out. The shared weights return at once if the pass has raised, or if it
+        has built a graph in evaluation mode.
+        """
         nodes = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn and self.has_parted]
         if torch.is_grad_enabled() and nodes:
             # Only the autograd graph holds this hook, so the hook is freed when no backward pass can follow any more.

@@ -1,7 +1,8 @@
 """
-Swaps a replica's own weights into the model for a training step, and the shared weights back in afterwards.
+Swaps a model's weights under local steps. For a training step the model gets the *own* weights, which this rank has
+trained. Afterwards it gets the *shared* weights back, which are equal on all ranks.
 
-| When              | A parameter holds     | Its buffer holds                               |
+| When              | A parameter holds     | Its extra buffer holds                         |
 | Between steps     | The shared weights    | The pending change: own weights minus shared   |
 | During a step     | The own weights       | The shared weights                             |
 
@@ -24,7 +25,7 @@ _CPU_BYTES = 2**19
 
 @cache
 def _cpu_kernel() -> Callable | None:
-    """Returns numba's kernel for the swap, or `None` without numba. A CPU then swaps as a GPU does."""
+    """Returns the numba kernel `swap_on_cpu`, or `None` without numba. `swap` then uses torch's operations."""
     with suppress(ImportError):
         from .swap_kernel import swap_on_cpu
 
@@ -33,7 +34,12 @@ def _cpu_kernel() -> Callable | None:
 
 
 def swap(pieces: Iterable[Piece], to_own: bool) -> None:
-    """Puts the replica's own weights into `pieces` if `to_own`, or else the shared weights. Never waits for a GPU."""
+    """
+    Switches parameter slices in place between this rank's own (locally trained) weights and those all ranks share.
+
+    With `to_own`, each piece's `(weights, buffer)` goes from `(shared, own - shared)` to `(own, shared)`. Without
+    `to_own`, it goes the other way. The pieces must be in the matching starting state. The call never waits for a GPU.
+    """
     others = []
     for piece in pieces:
         if (arrays := piece.arrays()) and (swap_on_cpu := _cpu_kernel()):

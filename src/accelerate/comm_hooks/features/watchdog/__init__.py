@@ -27,12 +27,14 @@ if TYPE_CHECKING:
 
 
 def _before_hook(handle: "Handle") -> None:
+    """Starts the stall watchdog, if it is enabled, for a model whose communication hook is about to be installed."""
     from .entry import before_hook
 
     before_hook(handle)
 
 
 def _on_attach(handle: "Handle") -> None:
+    """Starts the watchdog's checks for stalls and differing weights, if enabled, once a model's hook is installed."""
     from .entry import watch_model
 
     watch_model(handle)

@@ -26,13 +26,13 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 class Activity(NamedTuple):
     """
-    A snapshot of what the training thread is doing.
+    A snapshot of what the training thread is doing, from which the stall watchdog tells whether a rank is stuck.
 
     Args:
-        place: The script's file and line, as text for a message.
+        place: The file and line that the user's script has reached, as text for a message.
         instruction: The id of the innermost frame's code object, and the frame's bytecode offset. The pair stays the
             same while the training thread is inside one call.
-        communicates: Whether any thread of the process is waiting for a transfer.
+        communicates: Whether any thread of the process is waiting for a collective or another transfer between ranks.
         is_blocked: Whether the training thread itself cannot continue until a transfer has finished.
     """
 
@@ -52,19 +52,26 @@ def _calls_wait(frame: FrameType) -> bool:
 
 
 def _waits_for_transfer(frame: FrameType) -> bool:
-    """Returns whether `frame` belongs to `torch.distributed` or to this package, and is calling `.wait(...)`."""
+    """Returns whether `frame` is in `torch.distributed` or `accelerate.comm_hooks`, on a line with `.wait(`."""
     return _module(frame).startswith(_COMMUNICATION_MODULES) and _calls_wait(frame)
 
 
 def _is_script(frame: FrameType) -> bool:
-    """Returns whether `frame` runs the user's code, and not the standard library or an installed package."""
+    """
+    Returns whether `frame` runs the user's code: `__main__`, or a file outside Python's and any installed library.
+    """
     path = frame.f_code.co_filename
     is_installed = path.startswith((_STANDARD_LIBRARY, "<")) or "site-packages" in path or "dist-packages" in path
     return _module(frame) == "__main__" or not (is_installed or _module(frame).startswith(("accelerate.", "torch.")))
 
 
 def _place(innermost: FrameType) -> str:
-    """Returns the file and line of the user's innermost frame, and the library function that is running, if any."""
+    """
+    Returns text such as "train.py, line 7, inside torch.futures.wait" for the call stack that ends in `innermost`.
+
+    The file and line are those of the deepest frame of the user's own code, or of `innermost` if there is none. The
+    part from "inside" on names the function of `innermost`, and is left out if that is the same frame.
+    """
     frames = [frame for frame, _ in traceback.walk_stack(innermost)]
     script = next(filter(_is_script, frames), innermost)
     inside = "" if script is innermost else f", inside {_module(innermost)}.{innermost.f_code.co_name}"
@@ -87,14 +94,15 @@ def activity_of(thread: int, on_cpu: bool, thorough: bool) -> Activity:
     """
     Returns where a thread is in the user's script, and whether the thread is blocked in a collective.
 
-    The monitor's thread calls this function. The `Activity` is empty if the thread does not exist.
+    The stall watchdog calls this function from a background thread. The `Activity` has its default values if the
+    thread does not exist.
 
     Args:
         thread: The `ident` of the training thread.
         on_cpu: Whether the model is on the CPU. With a GPU, the host does not block in the collective itself but in
             any later read from the device, so the thread can be blocked on any line.
-        thorough: Whether to read torch's whole list of collectives, which is slow. The quick check can take a finished
-            collective for an unfinished one.
+        thorough: Whether to read torch's whole record of recent collectives, which is slow. The quick check can take a
+            finished collective for an unfinished one.
     """
     frames = _innermost_frames()
     # This function's frame would form a reference cycle with `frames`, and keep the other threads' tensors alive.

@@ -1,4 +1,4 @@
-"""A connection to the job's `TCPStore` for a background thread, which may outlive the store's process."""
+"""Connects a background thread of the stall watchdog to the job's `TCPStore`, whose process may end first."""
 
 import json
 import socket
@@ -7,14 +7,16 @@ import torch.distributed as dist
 
 
 class StoreClosed(ConnectionError):
-    """Raised when the store is used after the process that hosted it has ended."""
+    """Raised when the job's `TCPStore` is used after the process that hosted it has ended."""
 
 
 class Connection:
     """
-    A separate client of the `TCPStore` at `host` and `port`, which reads and writes JSON under the watchdog's prefix.
+    A separate client of the `TCPStore` at `host` and `port`, through which the stall watchdog reads and writes JSON.
+    Its keys get the prefix "comm_hooks/watchdog".
 
-    The constructor raises `OSError` or `RuntimeError` if the store does not answer.
+    The constructor raises `OSError` or `RuntimeError` if the store does not answer. `connect_seconds` limits the first
+    attempt to reach the port.
 
     Even in a healthy job, the process that hosts the store may end before the other ranks. torch prints a C++ stack
     trace for any call to the store after that. To avoid such a call, this class keeps a second, idle socket open to
@@ -36,7 +38,11 @@ class Connection:
 
     @property
     def store(self) -> dist.Store:
-        """Returns the store, or raises `StoreClosed` if the store has gone. Read this property anew for each call."""
+        """
+        The job's `TCPStore`, with the stall watchdog's prefix added to all keys.
+
+        Reading this property raises `StoreClosed` if the store's process has ended, so read it anew for each call.
+        """
         try:
             self._idle_socket.recv(1)
         except BlockingIOError:
@@ -49,20 +55,26 @@ class Connection:
         self.store.set(key, json.dumps(value))
 
     def read(self, key: str) -> object:
-        """Returns the value that `write` stored, or `None`. Unlike `Store.get`, it does not wait for the key."""
+        """
+        Returns the decoded JSON under `key` in the job's `TCPStore`, or `None` if it is absent or invalid.
+
+        Unlike `Store.get`, this method does not wait for the key.
+        """
         # With two empty strings, `compare_set` changes no existing value, and returns that value in one round trip.
         return parse(self.store.compare_set(key, "", ""))
 
     def append(self, key: str, value: object) -> None:
-        """Adds `value` to the list under `key`. Several ranks may append to the same key."""
+        """Adds `value`, as a line of JSON, to `key` in the job's `TCPStore`. Several ranks may append to one key."""
         self.store.append(key, json.dumps(value) + "\n")  # type: ignore[attr-defined]
 
     def read_appended(self, key: str) -> list:
-        """Returns all values that any rank has appended under `key` so far, without waiting for the key."""
+        """
+        Returns the values that all ranks have added to `key` in the job's `TCPStore` with `append`, or `[]` if none.
+        """
         return [parse(line) for line in self.store.compare_set(key, "", "").splitlines()]
 
     def has_torch_key(self, key: str) -> bool:
-        """Returns whether `key` exists outside the watchdog's prefix, where torch writes its own keys."""
+        """Returns whether `key` exists among torch's own keys in the `TCPStore`, which lack this class's prefix."""
         # Reading `self.store` raises if the store has gone.
         return self.store is not None and self._root.check([key])
 
@@ -72,7 +84,7 @@ class Connection:
 
 
 def parse(text: bytes) -> object:
-    """Decodes the JSON that a rank has written to the store. Returns `None` if `text` is not valid JSON."""
+    """Decodes JSON that a rank has written to the job's `TCPStore`. Returns `None` if `text` is not valid JSON."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

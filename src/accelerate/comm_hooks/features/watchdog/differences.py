@@ -1,4 +1,7 @@
-"""Compares the fingerprints that the ranks took of their weights, and writes a warning for each difference."""
+"""
+Compares the ranks' *fingerprints* (hashes of their weights, with their learning rates and dataset lengths), and
+returns the text of a warning for each kind of difference.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,7 +11,8 @@ from .messages import format_numbers
 
 class Fingerprint(NamedTuple):
     """
-    A small summary of one rank's weights, learning rates and datasets at one step.
+    A small summary of one rank's weights, learning rates and datasets at one step, which is compared with those of
+    other ranks to detect that they have diverged.
 
     Args:
         rank: The global rank that took the fingerprint.
@@ -16,7 +20,8 @@ class Fingerprint(NamedTuple):
             the same weights. It is empty under DDP.
         hashes: A hash for each parameter. Zero stands for a parameter that was not hashed.
         rates: The learning rates of the last optimizer step.
-        dataset_sizes: The length of each prepared dataloader's dataset.
+        dataset_sizes: The length of the dataset of each dataloader that `Accelerator.prepare` has divided among the
+            ranks. Only a model's first fingerprint has these lengths.
     """
 
     rank: int
@@ -30,8 +35,8 @@ def _describe_disagreement(everyone: Sequence[Fingerprint], read: Callable[[Fing
     """
     Returns which ranks have which values, as in "rank 0: 0.1; ranks 1, 2: 0.3", for at most four different values.
 
-    `read` picks the list of values to compare from a fingerprint. The result is `None` if all ranks agree, or if their
-    lists differ in length and so cannot be compared.
+    `everyone` holds a summary from each rank, and `read` picks the values to compare from it, such as the learning
+    rates. The result is `None` if all ranks agree, or if their lists differ in length and so cannot be compared.
     """
     if len({len(read(each)) for each in everyone}) > 1:
         return None
@@ -46,8 +51,9 @@ def _differing_weights(everyone: Sequence[Fingerprint], names: Sequence[str]) ->
     """
     Returns a sentence that names the ranks whose weights differ and the first such parameter, or `None` if none do.
 
-    Each rank is compared with the lowest rank that holds the same shard. A rank with another number of parameters is
-    skipped, and so is a parameter that either of the two ranks did not hash.
+    `everyone` holds each rank's hashes of its parameters, in the order of `names`. Each rank is compared with the
+    lowest rank or, under FSDP2, with the lowest rank that holds the same shard of the weights. A rank with another
+    number of parameters is skipped, and so is a parameter that either of the two ranks did not hash.
     """
     first_by_shard: dict[str, Fingerprint] = {}
     ranks, references, tensors = [], set(), set()
@@ -71,13 +77,13 @@ def _differing_weights(everyone: Sequence[Fingerprint], names: Sequence[str]) ->
 
 def differences(everyone: Sequence[Fingerprint], names: Sequence[str], when: str) -> dict[str, str]:
     """
-    Compares the fingerprints of all ranks, and returns the text of a warning for each kind of difference.
+    Compares the ranks' weight hashes, learning rates and dataset lengths, and returns `{kind: warning text}`.
 
-    The key "training" is present if the weights differ or, under FSDP2, if the learning rates do. The key "data" is
-    present if the datasets differ in length.
+    The result is empty if nothing is wrong. The key "training" is present if the weights differ or, under FSDP2, if
+    the learning rates do. The key "data" is present if the datasets differ in length.
 
     Args:
-        everyone: One fingerprint from each rank.
+        everyone: One `Fingerprint`, which holds those values, from each rank.
         names: The names of the parameters, in the order of the hashes.
         when: The words for when the fingerprints were taken, such as "after step 4".
     """

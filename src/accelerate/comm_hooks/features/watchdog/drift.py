@@ -1,10 +1,10 @@
 """
 Warns if ranks that should hold the same weights do not.
 
-1. After steps 1, 2, 4, 8 and so on, and after weights were loaded, each rank hashes its parameters where they lie.
+1. After steps 1, 2, 4, 8 and so on, and after weights were loaded, each rank hashes its parameters on their device.
 2. Once the hashes have reached the host, the training thread queues them as a `Fingerprint`.
-3. The heartbeat's thread writes the fingerprint to the store.
-4. The first rank of the group compares the fingerprints when all ranks have written theirs.
+3. The watchdog's background thread (`Heartbeat`) writes the fingerprint to the job's `TCPStore`.
+4. The first rank of the process group compares the fingerprints when all other ranks have written theirs.
 5. The training thread of the first rank issues a warning for each kind of difference, once.
 
 A comparison uses no collective and never waits for a GPU, so it cannot hang a job. If a rank misses a comparison, only
@@ -48,12 +48,13 @@ _HOOK_KEY = "comm_hook_drift"
 
 class _WeakHook:
     """
-    A module hook that calls a `Comparer`'s method without arguments, and does nothing once the comparer has gone.
+    A module hook that calls a bound method without arguments, and does nothing once the method's object has gone.
+    `Comparer`, which compares weights between ranks, uses it.
 
     Like `TransientHook` in `ddp/registration.py`, it leaves nothing of accelerate in a copy or a pickle of the model.
     It differs in two ways. It holds the method weakly, so the hook does not keep the comparer alive. And
     `torch.compile` is disabled for the whole of `__call__`, not only for the callback, so Dynamo traces no part of a
-    hook that every watched model has.
+    hook that is on every compared model.
 
     Args:
         method: The bound method to call.
@@ -75,12 +76,13 @@ class _WeakHook:
 
 class _Snapshot(NamedTuple):
     """
-    A fingerprint whose hashes the device may still be computing.
+    One rank's data for a comparison of weights between ranks, while the device may still be computing the hashes.
 
     Args:
-        when: Words such as "after step 4". They appear in the warning, and are also part of the key in the store.
-        fingerprint: The fingerprint, with an empty list in place of the hashes.
-        hashes: The hashes, on their way to the host.
+        when: Words such as "after step 4". They appear in the warning, and are also part of the key in the job's
+            `TCPStore`.
+        fingerprint: The rank's number, learning rates and dataset lengths, with an empty list in place of the hashes.
+        hashes: A hash of each parameter, on its way to the host.
         names: The names of the parameters, in the order of the hashes.
         time: The value of `time.monotonic()` when the snapshot was taken.
     """
@@ -94,7 +96,7 @@ class _Snapshot(NamedTuple):
 
 def _replicated_part(parameter: Tensor) -> Tensor | None:
     """
-    Returns the local values of `parameter` if another rank holds the same values, or else `None`.
+    Returns the local values of `parameter` if other ranks are meant to hold the same values, or else `None`.
 
     An ordinary tensor is returned whole. Under FSDP2, the local shard is returned only if the device mesh replicates
     the shard, as in HSDP.
@@ -106,7 +108,11 @@ def _replicated_part(parameter: Tensor) -> Tensor | None:
 
 
 def _shard_of(parameter: DTensor) -> str:
-    """Returns this rank's coordinates along the mesh dimensions that shard `parameter`. Replicas get equal text."""
+    """
+    Returns, as text, this rank's coordinates along the dimensions of the device mesh that shard `parameter`.
+
+    Ranks that hold the same shard of the parameter get equal text.
+    """
     place = zip(parameter.device_mesh.get_coordinate() or (), parameter.placements)
     return str([index for index, placement in place if not placement.is_replicate()])
 
@@ -115,19 +121,20 @@ class Comparer:
     """
     Checks now and then that all ranks hold the same weights of one model, and warns on the first rank if they do not.
 
-    All ranks of `group` must construct a comparer together, because the constructor agrees on a key prefix through a
-    collective. The comparer then drives itself through hooks on the model and on the optimizers.
+    All ranks of `group` must construct a comparer together, because the constructor runs a collective to agree on
+    their keys in the job's `TCPStore`, through which they exchange hashes. The comparer then drives itself through
+    hooks on the model and on the optimizers.
 
-    The weights are hashed at the start of the first training forward pass after an optimizer step. At other times the
-    ranks may differ by design: within a step under SAM (sharpness-aware minimization) or local steps, and in the step
-    hooks of a sharded optimizer.
+    The weights are hashed after steps 1, 2, 4, 8 and so on, at the start of the next training forward pass, and after
+    a load. At other times the ranks may differ by design: within a step under SAM (sharpness-aware minimization) or
+    `sync_every`, and in the step hooks of a sharded optimizer.
 
     Args:
-        handle: The handle of the model.
+        handle: The object that manages the model's communication, and gives access to the model.
         group: The ranks whose weights are compared.
-        wake: Makes the heartbeat's thread call `exchange` soon.
-        dataset_sizes: Returns the lengths of the datasets that are divided among the ranks. Only the first fingerprint
-            calls it.
+        wake: Makes the watchdog's background thread call `exchange` soon.
+        dataset_sizes: Returns the lengths of the datasets that are divided among the ranks. It is called only for the
+            first comparison.
     """
 
     def __init__(
@@ -165,28 +172,35 @@ class Comparer:
 
     @property
     def is_finished(self) -> bool:
-        """Whether the comparer can be dropped: its handle is closed or gone, and no work or warning is pending."""
+        """
+        Whether this comparer can be dropped: its model's `Handle` is closed or gone, and no work or warning is left.
+        """
         handle = self._handle()
         return (handle is None or not handle.is_open) and not (
             self._ready or self._warnings or self._expects_fingerprints()
         )
 
     def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        """Records the learning rates and that a step has begun, if `optimizer` trains this model."""
+        """
+        Records the learning rates and that a step has begun, if the optimizer's `parameters` include the model's.
+        """
         if not self._parameter_ids.isdisjoint(map(id, parameters)):
             self._has_optimizer = self._is_stepping = True
             self._rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        """Records that the weights have been updated, if `optimizer` trains this model."""
+        """Records that the model's weights have been updated, if the optimizer's `parameters` include any of them."""
         if not self._parameter_ids.isdisjoint(map(id, parameters)):
             self._has_stepped, self._is_stepping = True, False
 
     def _before_forward(self) -> None:
         """
-        Hashes the weights if a comparison is due, and issues pending warnings. Runs before each forward pass.
+        Hashes the weights if a comparison between ranks is due, and warns of differences that have been found.
 
-        It does nothing in a pass without gradients, or while a CUDA graph is being captured.
+        It runs before each forward pass. A comparison is due after steps 1, 2, 4, 8 and so on, and after the step that
+        follows a load, but not after an update from gradients that were not averaged. The method does nothing in a
+        pass without gradients, during the capture of a CUDA graph, inside an optimizer's step under `sync_every`, or
+        once the model's `Handle` is closed.
         """
         handle = self._handle()
         if handle is None or not handle.is_open or not torch.is_grad_enabled() or is_capturing(handle.device):
@@ -212,11 +226,19 @@ class Comparer:
         self.warn()
 
     def _before_load(self) -> None:
-        """Requests a comparison after the next step, whatever its number. Runs before each `load_state_dict`."""
+        """
+        Requests a comparison of the ranks' weights after the next step. Runs before each `load_state_dict`.
+
+        A loop that loads weights at every step gets this extra comparison only the first time.
+        """
         self._is_loaded = True
 
     def compare_loaded(self) -> None:
-        """Starts a comparison of all weights, frozen ones included. Called at the end of `load_state`."""
+        """
+        Starts a comparison of the model's weights between ranks, frozen weights included, without any collective.
+
+        Called at the end of `Accelerator.load_state`. It does nothing if the model's `Handle` is closed or gone.
+        """
         if (handle := self._handle()) is not None and handle.is_open:
             self._loads += 1
             self._take(handle, f"after call {self._loads} of `load_state`", with_frozen=True)
@@ -224,10 +246,13 @@ class Comparer:
 
     def _take(self, handle: Handle, when: str, with_frozen: bool) -> None:
         """
-        Starts to hash this rank's weights, and queues the snapshot. It does not wait for the device.
+        Starts to hash this rank's weights, and queues the hashes for a comparison with those of the other ranks.
+
+        It does not wait for the device, but the first rank may wait half a second for the first comparison. The method
+        does nothing inside DDP's `join`, or if the model that `handle` manages has gone.
 
         Args:
-            when: Words such as "after step 4". Snapshots of different ranks are compared if these words are equal.
+            when: Words such as "after step 4". Hashes of different ranks are compared if these words are equal.
             with_frozen: Whether to hash the parameters that are not trained too.
         """
         model = handle.model()
@@ -255,7 +280,8 @@ class Comparer:
 
     def _await_comparison(self) -> None:
         """
-        Blocks the first rank for at most half a second, so that the first comparison can finish.
+        Blocks the first rank for at most half a second, so that the first comparison of the ranks' weights and dataset
+        lengths can finish.
 
         With unequal datasets and a short epoch, the process could otherwise abort before the warning is printed.
         Hashes that are still on a GPU are not waited for.
@@ -266,7 +292,7 @@ class Comparer:
             time.sleep(0.005)
 
     def _queue_finished_hashes(self) -> None:
-        """Hands each snapshot whose hashes have reached the host to the heartbeat's thread."""
+        """Passes the weight hashes that have reached the host to the background thread that exchanges them."""
         while self._on_device and self._on_device[0].hashes.arrival.has_passed():
             taken = self._on_device.popleft()
             self._ready.append((taken, taken.fingerprint._replace(hashes=taken.hashes.get().tolist())))
@@ -274,9 +300,10 @@ class Comparer:
 
     def warn(self) -> None:
         """
-        Issues the warnings of finished comparisons, and queues the hashes that the device has finished.
+        Issues a Python warning for each difference between ranks that has been found and not yet reported.
 
-        It does not block. It is called before forward passes, after a load, when the handle closes, and at exit.
+        It also queues the weight hashes that the device has finished, for the next comparison. It does not block. It
+        is called before forward passes, after a load, when the model's `Handle` closes, and at exit.
         """
         self._queue_finished_hashes()
         while self._warnings:
@@ -284,11 +311,12 @@ class Comparer:
 
     def exchange(self, connection: Connection) -> bool:
         """
-        Writes this rank's queued fingerprints to the store or, on the first rank, compares them with the others'.
+        Writes this rank's queued weight hashes to the job's `TCPStore` or, on the first rank, compares them with
+        others'.
 
-        The heartbeat's thread calls this method. The first rank compares a fingerprint only once all other ranks have
-        written theirs, and does not wait for that. Differences are queued for `warn`. Returns whether the method
-        should be called again before the next regular heartbeat.
+        The watchdog's background thread calls this method regularly. The first rank compares a step's hashes only once
+        all other ranks have written theirs, and does not wait for that. Differences are queued for `warn`. Returns
+        whether the method should be called again soon, because recent hashes of other ranks are still missing.
         """
         while self._ready:
             taken, own = self._ready[0]
@@ -312,7 +340,10 @@ class Comparer:
         return self._expects_fingerprints()
 
     def _expects_fingerprints(self) -> bool:
-        """Returns whether a comparison less than a second old still lacks the other ranks' fingerprints."""
+        """
+        Returns whether this is the first rank, and awaits the others' weight hashes for a comparison under a second
+        old.
+        """
         return any(time.monotonic() < taken.time + 1 for taken, _ in list(self._posted))
 
 

@@ -1,5 +1,6 @@
 """
-Starts and stops the watchdog of a rank. `PartialState`, `Accelerator` and `attach` call these functions.
+Starts and stops a rank's watchdog, which reports stalls and weights that differ between ranks. `PartialState`,
+`Accelerator` and `attach` call these functions.
 
 All but `before_state` are called once the process group exists. They do not start the watchdog in a job that has no
 `ddp_*` setting or only one rank.
@@ -45,7 +46,10 @@ _CONNECT_SECONDS = 20
 
 
 class _Watchdog:
-    """Holds this process's `Monitor`, and a `Comparer` for each model. `_watchdog()` returns the only instance."""
+    """
+    Holds this process's `Monitor`, which reports stalls, and for each model a `Comparer`, which reports weights that
+    differ between ranks. `_watchdog()` returns the only instance.
+    """
 
     def __init__(self) -> None:
         self.monitor: Monitor | None = None
@@ -61,10 +65,17 @@ class _Watchdog:
 
     def watch(self, owner: object, settings: Settings, ranks: Iterable[int], device: torch.device) -> bool:
         """
-        Monitors this rank for stalls for as long as `owner` exists, and starts a `Monitor` if none is running.
+        Watches this rank for stalls for as long as `owner` exists, and starts the background threads if none are
+        running.
 
-        Returns `False` if the default process group has no `TCPStore` that this rank can reach. `ranks` are the ranks
-        that are expected to run a monitor too.
+        Returns `True` on success, and `False` if the default process group has no `TCPStore` that this rank can reach.
+
+        Args:
+            owner: Any object, which is held weakly. An owner with an `is_open` attribute counts only while that is
+                true.
+            settings: Supply `stall_timeout`, the seconds of waiting after which the job is ended.
+            ranks: The global ranks that are expected to run the watchdog too.
+            device: The device on which this rank trains.
         """
         owner_arguments = (owner, settings.fields.get(STALL_TIMEOUT.name), ranks, device)
         if self.monitor is not None and self.monitor.add_owner(*owner_arguments):
@@ -82,24 +93,38 @@ class _Watchdog:
         return False
 
     def drop_environment_settings(self) -> None:
-        """Undoes `watch_process`, because settings from Python may have overridden the environment's settings."""
+        """
+        Withdraws the request for stall monitoring that `watch_process` made with the environment's `stall_timeout`.
+
+        Settings from Python may have overridden the environment. Monitoring goes on if an `Accelerator` or a model has
+        requested it too.
+        """
         if self.monitor is not None:
             self.monitor.remove_owner(self)
 
     def compare(self, handle: Handle) -> None:
-        """Starts to compare the weights of the handle's model between ranks. Every rank must call this method."""
+        """
+        Starts occasional checks that all ranks hold the same weights in the model that `handle` manages.
+
+        Every rank of the model must call this method, because it runs a collective.
+        """
         group = handle.settings.option("process_group") or handle.peers
         accelerator = self.accelerators.get(handle.notices, lambda: None)
         self.comparers[handle] = comparer = Comparer(handle, group, self._wake, lambda: _dataset_sizes(accelerator()))
         self._store_tasks[:] = [*(each for each in self._store_tasks if not each.is_finished), comparer]
 
     def _wake(self) -> None:
+        """Makes the background thread that talks to the job's `TCPStore` run now, if there is such a thread."""
         if self.monitor is not None:
             self.monitor.heartbeat.wake()
 
     def _when_script_ends(self) -> None:
         """
-        Tells the other ranks how the script ended. If a peer made the script fail, prints which ranks are missing.
+        Tells the other ranks, if this rank is watched for stalls, that the user's script has ended or failed. Runs at
+        exit.
+
+        If another rank made the script fail, it prints which ranks are missing. It also issues any pending warnings
+        about differences between the ranks' weights or datasets.
         """
         if self.monitor is not None:
             # Under `multiprocessing`, exit handlers run while the exception is being handled.
@@ -126,10 +151,10 @@ _watchdog = cache(_Watchdog)
 
 def _dataset_sizes(accelerator: "Accelerator | None") -> list[int]:
     """
-    Returns the length of each prepared dataloader's dataset that is divided among the ranks.
+    Returns the dataset length of each dataloader that `accelerator` has prepared and divides among the ranks.
 
-    These lengths must be the same on all ranks. The list is empty if `even_batches` is off, and leaves out datasets
-    without a length.
+    These lengths must be the same on all ranks. The list is empty if `accelerator` is `None` or `even_batches` is off,
+    and leaves out datasets without a length.
     """
     from ....data_loader import DataLoaderShard
 
@@ -145,7 +170,9 @@ def _dataset_sizes(accelerator: "Accelerator | None") -> list[int]:
 
 
 def _settings_if_enabled(accelerator: "Accelerator") -> Settings | None:
-    """Returns the accelerator's settings if they are valid and turn the watchdog on, or else `None`."""
+    """
+    Returns the accelerator's communication settings if they are valid and enable the stall watchdog, else `None`.
+    """
     # Invalid settings are ignored here, because `prepare` reports them on every rank.
     with suppress(ValueError):
         return settings if is_enabled(settings := settings_of(accelerator)) else None
@@ -154,11 +181,12 @@ def _settings_if_enabled(accelerator: "Accelerator") -> Settings | None:
 
 def watch_process(state: "PartialState") -> None:
     """
-    Starts to monitor this rank with the settings from the environment variables.
+    Starts to watch this rank for stalls, with the communication settings from the environment variables.
 
-    `PartialState` calls this function after it has opened the process group. The ranks of a Trainer script wait for
-    each other long before they have an `Accelerator`. The environment's settings hold until an `Accelerator` or a
-    model's handle takes over.
+    `PartialState` calls this function after it has opened the process group, because the ranks of a Trainer script
+    wait for each other long before they have an `Accelerator`. The environment's settings hold until an `Accelerator`
+    or a model brings its own. Nothing starts unless those settings enable the watchdog, and the job has several ranks
+    and a `MULTI_*` distributed type.
     """
     if is_enabled() and state.distributed_type.value.startswith("MULTI_") and (size := dist.get_world_size()) > 1:
         settings = Settings.from_layers(read_environment(os.environ))
@@ -167,10 +195,11 @@ def watch_process(state: "PartialState") -> None:
 
 def before_state(accelerator: "Accelerator") -> None:
     """
-    Chooses gloo's interface and watches the job's start, with the settings of `accelerator`.
+    Chooses gloo's network interface and, on several machines, starts a thread that reports ranks that do not join.
 
-    `Accelerator.__init__` calls this function before it opens the process group. `PartialState` does the same, but
-    sees only the environment, and the settings may come from Python alone.
+    `Accelerator.__init__` calls this function before it opens the process group. It does nothing unless the
+    accelerator's communication settings enable the stall watchdog. `PartialState` does the same, but sees only the
+    environment, and the settings may come from Python alone.
     """
     if settings := _settings_if_enabled(accelerator):
         before_process_group(settings)
@@ -178,9 +207,12 @@ def before_state(accelerator: "Accelerator") -> None:
 
 def watch_accelerator(accelerator: "Accelerator") -> None:
     """
-    Starts to monitor this rank for stalls. `Accelerator.__init__` calls it once the process group exists.
+    Starts to watch this rank for stalls. `Accelerator.__init__` calls this function once the process group exists.
 
-    Monitoring starts before any model is prepared, because ranks also wait while one rank loads or tokenizes data.
+    Watching starts before any model is prepared, because ranks also wait while one rank loads or tokenizes data. It
+    starts only if the accelerator's communication settings enable the watchdog, the job has several ranks, and
+    communication hooks support its kind of parallelism. In any case, the accelerator's settings replace those that
+    `watch_process` took from the environment.
     """
     settings, size = _settings_if_enabled(accelerator), accelerator.num_processes
     if settings and size > 1 and parallelism_of(accelerator) in PARALLELISMS and dist.is_initialized():
@@ -191,9 +223,9 @@ def watch_accelerator(accelerator: "Accelerator") -> None:
 
 def release_accelerator(accelerator: "Accelerator") -> None:
     """
-    Stops monitoring on behalf of `accelerator`. `Accelerator.free_memory` calls this function.
+    Withdraws the request of `accelerator` that this rank be watched for stalls. `Accelerator.free_memory` calls it.
 
-    The watchdog's threads end once the models have gone too. A later `prepare` starts the threads again.
+    The watchdog's threads end once the prepared models have gone too. A later `prepare` starts the threads again.
     """
     if _settings_if_enabled(accelerator) and (monitor := _watchdog().monitor) is not None:
         monitor.remove_owner(accelerator._comm)
@@ -204,7 +236,8 @@ def compare_loaded_weights(accelerator: "Accelerator") -> None:
     Starts a comparison between ranks of the weights of each model that `accelerator` has prepared.
 
     `Accelerator.load_state` calls this function at its end. It runs no collective, so no rank depends on another to
-    call it.
+    call it. A difference later gives a warning on the first rank. Nothing happens unless the accelerator's
+    communication settings enable the watchdog.
     """
     if not _settings_if_enabled(accelerator):
         return
@@ -214,21 +247,32 @@ def compare_loaded_weights(accelerator: "Accelerator") -> None:
 
 
 def before_hook(handle: Handle) -> None:
-    """Starts to monitor this rank for a new handle, before the handle's hook opens any process group."""
+    """
+    Starts the stall watchdog, which reports when this rank waits too long for other ranks, for one model.
+
+    `handle` manages that model's communication. This function is called before the model's communication hook is
+    installed, and so before the hook opens any process group. It does nothing if the handle's settings do not enable
+    the watchdog, or if the model has only one rank.
+    """
     if is_enabled(handle.settings) and handle.peers.size() > 1:
         _watch_handle(handle)
 
 
 def _watch_handle(handle: Handle) -> bool:
+    """
+    Watches this rank for stalls while `handle` is open. Returns `False` if no `TCPStore` can be reached for that.
+    """
     return _watchdog().watch(handle, handle.settings, dist.get_process_group_ranks(handle.peers), handle.device)
 
 
 def watch_model(handle: Handle) -> None:
     """
-    Monitors this rank for as long as the handle is open, and starts to compare the model's weights between ranks.
+    Watches this rank for stalls while `handle` is open, and starts to compare its model's weights between ranks.
 
-    Every rank calls this function once the handle's hook is installed, and again if `prepare` gives the handle other
-    settings. It also warns if `stall_timeout` can have no effect.
+    `handle` manages one model's communication. Every rank calls this function once the model's communication hook is
+    installed, and again if `prepare` gives the handle other settings. It also warns if `stall_timeout` can have no
+    effect. It does nothing if the settings do not enable the watchdog, or if the model has one rank. Weights are not
+    compared under a hook that the user wrote.
     """
     if not is_enabled(handle.settings) or handle.peers.size() == 1:
         return

@@ -1,7 +1,8 @@
 """
-A background thread that publishes this rank's state in the store, and reads what the other ranks have found out.
+A background thread of the stall watchdog, which publishes this rank's status in the job's `TCPStore`, and reads what
+the other ranks have found out.
 
-The record that a rank publishes is a `Beat`. A *roll call* finds the ranks that hold up the job:
+The status record that a rank publishes is a `Beat`. A *roll call* finds the ranks that hold up the job:
 
 1. A rank that has waited too long claims the next roll call by incrementing a counter in the store. Only the first
    rank to claim it goes on.
@@ -29,16 +30,29 @@ _SOON_SECONDS = 0.02
 
 
 class StoreTask(Protocol):
-    """Other work that needs the store and runs on the heartbeat's thread. `Comparer` is such a task."""
+    """
+    Work that needs the job's `TCPStore`, and that the stall watchdog's background thread runs regularly.
+
+    `Comparer`, which compares hashes of the ranks' weights, is such a task.
+    """
 
     def exchange(self, connection: Connection) -> bool:
         """
-        Does the task's pending reads and writes. Returns whether to be called again before the next regular beat.
+        Does the task's pending reads and writes in the job's `TCPStore`, on the stall watchdog's background thread.
+
+        Returns `True` to be called again within some milliseconds, and `False` to wait for the regular interval.
         """
 
 
 class _FirstReading(NamedTuple):
-    """The beats of all ranks at the start of the roll call `number`, and the time at which they were read."""
+    """
+    The first of two readings of all ranks' status, which are compared to find the ranks that hold up the job.
+
+    Args:
+        number: The serial number of this comparison, which is called a roll call.
+        time: The value of `time.monotonic()` at the reading.
+        beats: The status record that each rank had last published, by rank.
+    """
 
     number: int
     time: float
@@ -47,7 +61,10 @@ class _FirstReading(NamedTuple):
 
 class Heartbeat:
     """
-    Starts a thread that writes this rank's state to the store once per `period`, and takes part in roll calls.
+    Starts a thread that writes this rank's status record (a *beat*) to the job's `TCPStore` once per `period`.
+
+    On request, the thread also holds a *roll call*: it reads all ranks' beats twice, and publishes which ranks hold up
+    the job.
 
     Once the constructor has returned, no other thread uses `connection`. If the main machine loses power, a call to
     the store blocks for minutes. The other threads therefore only set and read the attributes below.
@@ -56,7 +73,7 @@ class Heartbeat:
         connection: The connection to the store. The thread closes it when it ends.
         rank: This process's global rank.
         size: The number of ranks in the job.
-        describe: Returns this rank's current state.
+        describe: Returns this rank's current status record.
         store_tasks: Further work to run after each beat. The caller may change the list later.
 
     Attributes:
@@ -102,15 +119,23 @@ class Heartbeat:
 
     @property
     def silent_seconds(self) -> float:
-        """The seconds by which the store's next answer is overdue. It is negative until that answer is due."""
+        """
+        The seconds since the job's `TCPStore` last answered the regular poll, minus the interval between polls.
+
+        The value is negative until the next answer is due, and keeps growing if the store is out of reach.
+        """
         return time.monotonic() - self._answered_at - self.period
 
     def wake(self) -> None:
-        """Makes the thread send its next beat now, without waiting for the rest of the period."""
+        """Makes the background thread publish this rank's status and do its other work now, ahead of its schedule."""
         self._woken.set()
 
     def stop(self) -> None:
-        """Makes the thread send a last beat and end. Waits at most two seconds, as the store may be out of reach."""
+        """
+        Makes the background thread publish this rank's status a last time, and end.
+
+        It waits at most two seconds for the thread, because the job's `TCPStore` may be out of reach.
+        """
         self._is_stopped = True
         self.wake()
         self._thread.join(0 if self.silent_seconds > 2 else 2)
@@ -129,7 +154,9 @@ class Heartbeat:
         self.is_closed = True
 
     def _run_store_tasks(self) -> bool:
-        """Runs every task once. Returns whether any task wants to run again soon."""
+        """
+        Calls `exchange` once on each of the constructor's `store_tasks`. Returns whether any wants a call again soon.
+        """
         return any([task.exchange(self._connection) for task in list(self._store_tasks)])
 
     def _write_beat(self) -> None:
@@ -137,7 +164,12 @@ class Heartbeat:
         self._connection.write(f"beat/{self._rank}", self._describe()._replace(number=self._beat_count))
 
     def _read_shared_state(self) -> None:
-        """Publishes this rank's verdict if it has one, then reads the job's verdict, findings and rank 0's beat."""
+        """
+        Reads from the job's `TCPStore` what other ranks have published, into `verdict`, `findings` and `main`.
+
+        These are any message that ends the job, the latest list of ranks that hold up the job, and rank 0's status. If
+        this rank has set `verdict` in order to end the job, the method first publishes that message, once.
+        """
         connection = self._connection
         if self.verdict is not None and not self._has_posted_verdict:
             self._has_posted_verdict = True
@@ -151,10 +183,13 @@ class Heartbeat:
 
     def _advance_roll_call(self) -> None:
         """
-        Takes the next step of a roll call, if `listen_seconds` requests roll calls. It does not sleep.
+        Takes the next step of a roll call, in which one rank reads all ranks' status twice to find who holds up the
+        job.
 
-        If this rank holds a roll call and the second reading is due, this method publishes the findings. If no rank
-        holds a roll call, this method tries to claim the next one and takes the first reading.
+        If `listen_seconds` is `None`, no roll call is wanted, and this rank abandons any that it has begun. If this
+        rank took its first reading at least `listen_seconds` ago, it takes the second and publishes the result. If it
+        has no first reading and has not tried recently, it tries to claim the next roll call, and takes the first
+        reading if no other rank was faster. The method does not sleep.
         """
         now, seconds = time.monotonic(), self.listen_seconds
         if seconds is None:
@@ -175,7 +210,9 @@ class Heartbeat:
         self.findings, self._first_reading = findings, None
 
     def _read_all(self) -> dict[int, Beat]:
-        """Returns the latest beat of each rank, leaving out ranks that have not written a valid beat."""
+        """
+        Returns each rank's latest status record from the job's `TCPStore`, leaving out ranks without a valid one.
+        """
         keys = [f"beat/{rank}" for rank in range(self._size)]
         # `multi_get` would wait for a key that is missing.
         if self._connection.store.check(keys):

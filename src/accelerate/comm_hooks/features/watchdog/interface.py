@@ -55,7 +55,7 @@ def _address_that_peers_reached(port: int) -> str | None:
     """
     Returns the local address at which another machine has connected to `port`, or `None` if none has.
 
-    This is meant for the main machine, where `port` is the store's port.
+    This is meant for the main machine, where the job's `TCPStore` listens on `port`.
     """
     with suppress(psutil.Error, OSError):
         for connection in psutil.net_connections("tcp"):
@@ -74,10 +74,11 @@ def has_one_machine() -> bool:
 
 def interface_towards(host: str, port: int) -> str | None:
     """
-    Returns the name of the network interface that reaches the store at `host` and `port`.
+    Returns the name of the network interface that reaches the job's `TCPStore` at `host` and `port`.
 
-    On the main machine itself, this is the interface through which the other machines reach the store. The result is
-    `None` if no interface is found, or if naming the interface would make gloo pick the wrong one of its addresses.
+    On the machine that hosts the store, this is the interface through which the other machines reach the store. The
+    result is `None` if no interface is found, or if naming the interface would make gloo pick the wrong one of its
+    addresses.
     """
     address = local_address_towards(host)
     if address is not None and ip_address(address).is_loopback:
@@ -98,10 +99,11 @@ def interface_towards(host: str, port: int) -> str | None:
 
 def choose_gloo_interface(host: str, port: int) -> None:
     """
-    Sets `GLOO_SOCKET_IFNAME` to the interface that reaches the store at `host` and `port`.
+    Sets `GLOO_SOCKET_IFNAME` to the network interface that reaches the job's `TCPStore` at `host` and `port`.
 
     This affects every gloo process group that is opened afterwards. The function does nothing if the user has set the
-    variable, if the system is not POSIX, or if all ranks run on one machine, where any address works.
+    variable, if no suitable interface is found, if the system is not POSIX, or if all ranks run on one machine, where
+    any address works.
     """
     if os.environ.get(INTERFACE_VARIABLE) or has_one_machine() or os.name != "posix":
         return

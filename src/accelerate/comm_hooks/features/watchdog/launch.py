@@ -1,7 +1,8 @@
 """
-The watchdog's entry points before a process group exists, for `accelerate launch` and for each rank.
+The stall watchdog's entry points before a process group exists, for `accelerate launch` and for each rank.
 
-Without a `ddp_*` setting, these functions do nothing.
+They choose gloo's network interface, and report machines that do not join the job. Without a `ddp_*` setting, such as
+`ddp_comm_hook`, they do nothing.
 """
 
 import argparse
@@ -24,10 +25,12 @@ _start_watch: StartWatch | None = None
 
 def is_enabled(settings: Settings | None = None) -> bool:
     """
-    Returns whether the watchdog should run, which is whenever the settings ask for more than stock accelerate offers.
+    Returns whether the stall watchdog should run, which depends on the job's communication settings.
 
-    If `settings` is `None`, the settings are read from the environment, and invalid ones give `False`. A
-    `bucket_cap_mb` that was passed in Python does not count, because stock accelerate accepts that too.
+    It runs if they choose a communication hook or other compression, turn on a feature such as `sync_every` or
+    `stall_timeout`, or set `bucket_cap_mb` outside Python. A `bucket_cap_mb` that was passed in Python does not count,
+    because upstream accelerate accepts that too. If `settings` is `None`, the settings are read from the environment,
+    and invalid ones give `False`.
     """
     try:
         settings = settings or Settings.from_layers(read_environment(os.environ))
@@ -46,10 +49,11 @@ def _main_address() -> tuple[str, int] | None:
 
 def choose_interface(settings: Settings | None = None) -> None:
     """
-    Makes gloo use the network interface that reaches `MASTER_ADDR`, if the watchdog is enabled.
+    Makes gloo use the network interface that reaches `MASTER_ADDR`, if `settings` enable the stall watchdog.
 
-    In a launched process, `import accelerate` already calls this function, because the script may open the process
-    group itself.
+    With `None`, the settings are read from the environment. A `GLOO_SOCKET_IFNAME` that the user has set is kept, and
+    a job on one machine is left alone. In a launched process, `import accelerate` already calls this function, because
+    the script may open the process group itself.
     """
     if is_enabled(settings) and (address := _main_address()):
         choose_gloo_interface(*address)
@@ -57,10 +61,11 @@ def choose_interface(settings: Settings | None = None) -> None:
 
 def before_process_group(settings: Settings | None = None) -> None:
     """
-    Chooses gloo's interface and, on several machines, starts a thread that reports ranks that do not join.
+    Chooses gloo's network interface and, on several machines, starts a thread that reports ranks that do not join.
 
     Each rank calls this function just before it opens the default process group. The function does not block, and does
-    nothing if that group exists already.
+    nothing if that group exists already, or if `settings` do not enable the stall watchdog. With `None`, the settings
+    are read from the environment.
     """
     global _start_watch
     if not dist.is_available() or dist.is_initialized() or not is_enabled(settings):
@@ -80,8 +85,9 @@ def watching_launch(args: argparse.Namespace) -> Iterator[None]:
     """
     Runs a thread in the launcher that reports machines that do not join, and kills frozen ranks of a stalled job.
 
-    `accelerate launch` runs torchrun inside this context, after it has put the ranks' variables in the environment. No
-    thread starts unless the watchdog is enabled and the job has several machines.
+    `accelerate launch` runs torchrun inside this context, after it has put the ranks' variables in the environment.
+    `args` are that command's arguments. No thread starts unless the environment enables the stall watchdog, the job
+    has several machines and a `main_process_ip`, and the rendezvous backend is `static` or `c10d`.
     """
     has_peers = is_enabled() and args.num_machines > 1 and args.main_process_ip
     # torch's other rendezvous backends have no store at the main address.

@@ -1,4 +1,4 @@
-"""Helpers that format and print the watchdog's messages."""
+"""Helpers that format and print the stall watchdog's messages."""
 
 import sys
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ def print_message(message: str) -> None:
     """
     Prints `message` to stderr with the prefix "[accelerate]". Any thread may call this function.
 
-    Control characters are removed, because parts of the message come from other ranks.
+    Control characters other than newlines are removed, because parts of the message come from other ranks.
     """
     text = "".join(each for each in message if each.isprintable() or each == "\n")
     with suppress(OSError, ValueError):

@@ -3,10 +3,10 @@ Notices that this rank has waited too long for other ranks, names those ranks, a
 
 A background thread does the following:
 
-1. Twice per heartbeat, it checks whether the training thread has made progress. If the training thread is still
+1. At least twice a second, it checks whether the training thread has made progress. If the training thread is still
    blocked in the same collective, the time counts as waiting.
 2. Shortly before the wait reaches `PATIENCE_SECONDS`, or `stall_timeout` if that is less, it requests a roll call. In
-   a roll call, one rank reads the state of all ranks from the store (see `heartbeat.py`).
+   a roll call, one rank reads the status of all ranks from the job's `TCPStore` (see `heartbeat.py`).
 3. If data is still moving, the transfer is only slow, and the count starts again. Otherwise the thread prints the
    ranks that hold up the job, once.
 4. If the wait reaches `stall_timeout`, it publishes a message through the store, called the verdict. Every rank that
@@ -67,10 +67,12 @@ class Monitor:
 
     A process has one monitor, for its default process group. The training thread is the thread that last called the
     constructor or `add_owner`. The monitor runs for as long as the process group and at least one *owner* exist. An
-    owner is an object that wants the monitoring, such as an `Accelerator`'s session or a model's open handle.
+    owner is an object that wants the monitoring, on behalf of an `Accelerator` or a model. If a wait exceeds an
+    owner's `stall_timeout`, the monitor ends the job.
 
     Args:
-        connection: The connection to the store, which the monitor's `Heartbeat` takes over.
+        connection: The connection to the job's `TCPStore`. A second background thread, the `Heartbeat`, takes it over
+            to publish this rank's status.
         owner: The first owner. It is held weakly.
         store_tasks: Further work for the heartbeat's thread.
     """
@@ -103,15 +105,16 @@ class Monitor:
 
     def add_owner(self, owner: object, timeout: float | None, ranks: Iterable[int], device: torch.device) -> bool:
         """
-        Keeps the monitor running for as long as `owner` exists, and makes the calling thread the one that is watched.
+        Keeps this stall monitor running for as long as `owner` exists, and makes the calling thread the one that is
+        watched.
 
         Returns `False` if the monitor has stopped or the default process group was replaced. The caller then needs a
-        new monitor.
+        new monitor. Otherwise it returns `True`.
 
         Args:
             owner: The object that wants the monitoring. It is held weakly.
             timeout: The owner's `stall_timeout` in seconds, or `None`. The shortest timeout of all owners applies.
-            ranks: The ranks that have such an owner too, and so should have a heartbeat.
+            ranks: The ranks that have such an owner too, and so should be publishing their status.
             device: The device on which the model trains.
         """
         with self._lock:
@@ -125,15 +128,19 @@ class Monitor:
             return self._refresh_from_owners()
 
     def remove_owner(self, owner: object) -> None:
+        """
+        Undoes `add_owner` for `owner`, if it was added. The stall monitor stops soon after its last owner is removed.
+        """
         with self._lock:
             self._owners.pop(owner, None)
 
     def _refresh_from_owners(self) -> bool:
         """
-        Adopts the shortest timeout of the open owners, and sets the heartbeat's period to suit it.
+        Adopts the shortest `stall_timeout` of the owners, which are the objects that have asked for stall monitoring.
 
-        Stops the monitor if no open owner is left, or if the process group has gone. Returns whether the monitor still
-        runs.
+        An owner whose `is_open` is false does not count. The interval at which this rank publishes its status becomes
+        a tenth of the timeout, kept between 0.2 and 1 seconds. The method stops the monitor if no owner is left, or if
+        the process group has gone. Returns whether the monitor still runs.
         """
         with self._lock:
             timeouts = [each for owner, each in list(self._owners.items()) if getattr(owner, "is_open", True)]
@@ -152,7 +159,7 @@ class Monitor:
         self._step = max(self._step, steps)
 
     def _current_beat(self) -> Beat:
-        """Returns this rank's state for the heartbeat to publish. It runs on the heartbeat's thread."""
+        """Returns this rank's status, such as its step and whether it waits, for a background thread to publish."""
         place, _, waits, _ = self._activity
         sent = _bytes_sent(self._on_cpu) if waits else 0
         return Beat(self._host, 0, self._step, place, waits, sent, self._ending, self._failed_by_peer)
@@ -176,10 +183,12 @@ class Monitor:
 
     def _check_progress(self, seconds: float) -> None:
         """
-        Adds `seconds` to the wait if the training thread is blocked where it was at the previous check.
+        Updates how long the training thread has been waiting for other ranks. `seconds` is the time since the last
+        check.
 
-        Any progress resets the wait: an optimizer step, a new transfer or collective, or a move to another
-        instruction.
+        The wait grows by `seconds` if the thread is blocked in a collective where it was at the last check. Otherwise
+        the wait is reset, as after an optimizer step, a new transfer or collective, or a move to another instruction.
+        It is not reset once this rank has failed because of another rank.
         """
         counts, before = (self._step, Channel.swaps_started, collectives_started()), self._activity
         if counts[0] != self._counts[0]:
@@ -203,11 +212,13 @@ class Monitor:
 
     def _handle_long_wait(self) -> None:
         """
-        Requests a roll call when the wait nears its next limit, and acts on the findings once the limit is reached.
+        Reports, and later ends, a long wait of this rank for other ranks. Called at each check while the rank is
+        blocked.
 
-        At the first limit, this method prints the ranks that hold up the job. At the second limit, `stall_timeout`, it
-        sets the verdict that ends the job. If the roll call finds that data is still moving, the wait is reset
-        instead.
+        When the wait nears a limit, this method requests a roll call, which finds the ranks that hold up the job. At
+        the first limit, about `PATIENCE_SECONDS` or `stall_timeout` if that is less, it prints those ranks. At the
+        second limit, `stall_timeout`, it sets the message that makes all ranks exit. If the roll call finds that data
+        is still moving, the wait is reset instead.
         """
         period, waited = self.heartbeat.period, self._waited_seconds
         # The wait began up to two checks before it was first counted.
@@ -233,10 +244,13 @@ class Monitor:
 
     def _request_roll_call(self, listen_seconds: float) -> Findings | None:
         """
-        Requests a roll call without blocking. Returns `None` until there are findings newer than the request.
+        Requests a roll call, in which one rank reads all ranks' status twice, `listen_seconds` apart, to find who is
+        stuck.
 
-        The caller repeats the call until it gets findings. If the store has closed or has not answered for
-        `listen_seconds`, no roll call is possible, and the findings say what is known of rank 0 and the store.
+        The method does not block. It returns `None` until there is a result newer than the request, so the caller
+        repeats the call. If the job's `TCPStore` has closed or has not answered for `listen_seconds`, no roll call is
+        possible. The result then says what is known of rank 0 and the store. If rank 0 exited only because another
+        rank had gone, the last roll call's result is returned instead.
         """
         heartbeat = self.heartbeat
         if self._asked_after is None:
@@ -266,7 +280,8 @@ class Monitor:
 
     def _end_the_job(self) -> None:
         """
-        Prints the verdict, and exits the process with status 1 three seconds later.
+        Prints the message that some rank has exceeded `stall_timeout`, and exits the process with status 1 three
+        seconds later.
 
         The exit comes from the monitor's thread, because no exception can reach a thread that is blocked in a
         collective.
@@ -281,12 +296,12 @@ class Monitor:
 
     def explain(self, error: BaseException) -> str:
         """
-        Returns a line of text for each rank that is missing, if another rank has caused `error`.
+        Returns text with a line for each rank that has failed or holds up the job, if another rank has caused `error`.
 
         It is called when `error` has made a transfer fail or is ending the process. It blocks for some seconds while
-        it holds a roll call. If the error is this rank's own, the method publishes the error for the other ranks'
-        messages, and returns an empty string. The result is also empty if an earlier error was handled already, or if
-        the monitor has stopped.
+        the status of all ranks is collected. If the error is this rank's own, the method publishes the error for the
+        other ranks' messages, and returns an empty string. The result is also empty if no such rank is found in time,
+        if an earlier error or the script's end was recorded already, or if the monitor has stopped.
         """
         if self._stopped.is_set() or self._ending or self._failed_by_peer:
             return ""
@@ -308,14 +323,15 @@ class Monitor:
 
     def mark_script_ended(self) -> None:
         """
-        Records that the script has ended, so that a roll call reports this rank as ended.
+        Records that the user's script has ended, so that ranks that wait for this rank report it as ended.
 
-        The heartbeat continues, because the process may still serve its state for another rank's checkpoint.
+        A failure that was recorded earlier is kept. This rank goes on publishing its status, because the process may
+        stay alive to send its part of a checkpoint to another rank.
         """
         self._ending = self._ending or "has ended"
 
     def stop(self) -> None:
-        """Stops the monitor and its heartbeat, and waits for the monitor's thread to end."""
+        """Stops watching for stalls and publishing this rank's status, and waits for the watching thread to end."""
         self._stopped.set()
         # If the thread is in `_end_the_job`, this call blocks until the process exits.
         self._thread.join()

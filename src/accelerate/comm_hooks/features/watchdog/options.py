@@ -1,4 +1,4 @@
-"""Declares `stall_timeout`, the only setting of the watchdog."""
+"""Declares `stall_timeout`: the seconds that a rank may wait for other ranks before the watchdog ends the job."""
 
 from ....utils.value_parsers import number
 from ...config.schema import Field

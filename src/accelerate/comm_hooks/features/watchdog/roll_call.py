@@ -1,5 +1,5 @@
 """
-Works out which ranks hold up the job, from two readings of the state that each rank publishes in the store.
+Works out which ranks hold up the job, from two readings of the status that each rank publishes in the `TCPStore`.
 
 Taking and comparing the two readings is called a roll call. `heartbeat.py` takes the readings.
 """
@@ -20,14 +20,15 @@ _Record = TypeVar("_Record", "Beat", "Findings")
 
 class Beat(NamedTuple):
     """
-    The state that a rank publishes in the store with each heartbeat.
+    The status record that a rank publishes in the job's `TCPStore` at least once a second, for the stall watchdog.
 
     Args:
         host: The name of the rank's machine.
-        number: Counts the rank's heartbeats. If it stops growing, the rank is dead, frozen or cut off.
+        number: Counts the records that the rank has published. If it stops growing, the rank is dead, frozen or cut
+            off.
         step: The number of optimizer steps that the rank has taken.
         place: The script's current file and line. It is empty if the rank has just finished a step.
-        waits: Whether the rank is waiting for a transfer.
+        waits: Whether the rank is waiting for a collective or another transfer between ranks.
         sent: A running count of bytes sent. It is zero unless the rank is waiting.
         ending: Words that say how the rank has ended or failed. It is empty while the rank runs.
         failed_by_peer: Whether the rank has failed only because of another rank.
@@ -45,7 +46,7 @@ class Beat(NamedTuple):
 
 class Findings(NamedTuple):
     """
-    The result of a roll call, in which one rank checks on behalf of all which ranks hold up the job.
+    The result of a roll call, in which one rank reads the status of all ranks to find those that hold up the job.
 
     Args:
         number: Counts the job's roll calls, so that a reader can tell new findings from old ones.
@@ -60,16 +61,21 @@ class Findings(NamedTuple):
 
 def decode(kind: type[_Record], values: object) -> _Record | None:
     """
-    Converts a JSON list that a rank has written to the store into a `Beat` or `Findings`, as `kind` says.
+    Converts a JSON list that a rank has written to the job's `TCPStore` into the named tuple `kind`.
 
-    Returns `None` unless the list matches the record's fields in number and type.
+    `kind` is `Beat` (a rank's status) or `Findings` (a report on stuck ranks). Returns `None` unless the list matches
+    the record's fields in number and type.
     """
     fits = isinstance(values, list) and list(map(type, values)) == list(map(type, kind()))
     return kind._make(values) if fits and isinstance(values, list) else None
 
 
 def _describe_state(beat: Beat, is_silent: bool) -> str:
-    """Returns the words that follow a rank's name in a message, such as "is busy after step 7 at ..."."""
+    """
+    Returns the words that follow a rank's name in a report of a stall, such as "is busy after step 7 at ...".
+
+    `beat` is the status that the rank last published, and `is_silent` says that the rank has stopped publishing.
+    """
     place = f" at {beat.place}" if beat.place else ""
     if beat.ending and not beat.waits:
         return f"{beat.ending} after step {beat.step}"
@@ -79,7 +85,7 @@ def _describe_state(beat: Beat, is_silent: bool) -> str:
 
 
 def _as_text(lines: list[str]) -> str:
-    """Joins the first `_MAX_LINES` lines into an indented block, and says how many ranks were left out."""
+    """Joins the first `_MAX_LINES` of `lines`, one for each rank, into an indented block, and counts any others."""
     more = [f"and {len(lines) - _MAX_LINES} more ranks"] if len(lines) > _MAX_LINES else []
     return "\n".join(f"  {line}" for line in lines[:_MAX_LINES] + more)
 
@@ -88,9 +94,9 @@ def find_missing(
     number: int, before: Mapping[int, Beat], after: Mapping[int, Beat], seconds: float, expected: Collection[int]
 ) -> Findings:
     """
-    Compares two readings of all ranks' heartbeats, and returns which ranks hold up the job.
+    Compares two readings of the status records that all ranks publish, and returns which ranks hold up the job.
 
-    1. Ranks that have ended, no longer answer, are busy outside a collective or never had a heartbeat are listed.
+    1. Ranks that have ended, no longer answer, are busy outside a collective or never published a record are listed.
     2. If there is no such rank, all ranks are waiting. If any of them is still sending data, the transfer is only
        slow, and the findings have no text.
     3. Otherwise the waiting ranks are listed with the likely cause: mismatched collectives, or a dead link.
@@ -98,11 +104,11 @@ def find_missing(
     A rank that has failed only because of another rank is never listed.
 
     Args:
-        number: The number of this roll call.
+        number: The serial number of this comparison, which is copied into the result.
         before: The first reading, by rank.
         after: The second reading, by rank.
         seconds: The time between the two readings.
-        expected: The ranks that should have a heartbeat.
+        expected: The ranks that should be publishing records.
     """
     gone, busy, waiting = [], [], {}
     for rank, beat in after.items():

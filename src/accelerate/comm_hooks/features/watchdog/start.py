@@ -3,9 +3,10 @@ Explains why a job on several machines has not started, while torch waits silent
 
 Each launcher, or each rank, runs a `StartWatch` thread:
 
-1. The thread connects to the store on the main machine. If it cannot after `PATIENCE_SECONDS`, it says what to check.
-2. The thread writes its machine's name to the store, under its `machine_rank` or rank.
-3. The thread of number 0 reads these names. After `PATIENCE_SECONDS`, it prints the numbers that are absent.
+1. The thread connects to the `TCPStore` on the main machine. If it cannot after `PATIENCE_SECONDS`, it says what to
+   check.
+2. The thread writes its machine's name to the store, under its number: its `machine_rank` or its rank.
+3. The thread with number 0 reads these names. After `PATIENCE_SECONDS`, it prints the numbers that are absent.
 4. If the user gave two machines the same number, every process prints an error and exits.
 """
 
@@ -36,7 +37,7 @@ _GRACE_SECONDS = 8
 @dataclass
 class Member:
     """
-    One of the processes that must connect to the store before a job can start: a machine's launcher, or a rank.
+    One of the processes that must connect to the `TCPStore` before a job can start: a machine's launcher, or a rank.
 
     Args:
         noun: The name of `number` in messages and keys: `"machine_rank"` for a launcher, and `"rank"` for a rank.
@@ -56,19 +57,23 @@ class Member:
 
     @property
     def is_elastic_launcher(self) -> bool:
-        """Whether this is a launcher whose `number` means nothing, because torchrun numbers machines as they join."""
+        """
+        Whether this is a launcher whose `machine_rank` means nothing, as torchrun numbers machines when they join.
+        """
         return self.noun == "machine_rank" and not self.has_fixed_number
 
 
 class StartWatch:
     """
-    Starts a thread that registers `member` in the store, and prints what is wrong if the job is slow to start.
+    Starts a thread that registers this process in the job's `TCPStore`, and prints what is wrong if the job is slow to
+    start.
 
-    The thread of member 0 reads which members have registered, and names the absent ones. If two machines have the
-    same number, the thread exits the process. The constructor does not block.
+    Each launcher, or each rank, has such a thread. The thread of machine or rank 0 reads which processes have
+    registered, and names the absent ones. If the user gave two machines the same `machine_rank` or rank, the thread
+    exits the process. The constructor does not block.
 
     Args:
-        member: Describes this process.
+        member: Describes this process, and holds the store's address.
         has_started: Returns whether torch's own rendezvous is over.
         afterwards: Runs on the same thread after the rendezvous. It receives the connection to the store, and the
             event that `stop` sets.
@@ -92,7 +97,7 @@ class StartWatch:
         self._thread.join(1)
 
     def _is_time_to_warn(self) -> bool:
-        """Returns `True` at the first call after the deadline has passed, and `False` at every other call."""
+        """Returns whether to report now that the job is slow to start: `True` once after each deadline has passed."""
         if time.monotonic() < self._deadline:
             return False
         self._deadline = float("inf")
@@ -107,7 +112,12 @@ class StartWatch:
                     self._afterwards(connection, self._stopped)
 
     def _connect(self) -> Connection | None:
-        """Retries until the store answers. Returns `None` if the watch is stopped or the job starts without that."""
+        """
+        Returns a connection to the job's `TCPStore`, and retries until the store answers.
+
+        After `PATIENCE_SECONDS` it prints what to check, once. It returns `None` if `stop` is called, or if the job
+        has started although the store cannot be reached.
+        """
         member = self._member
         while not self._stopped.is_set():
             had_started = self._has_started()
@@ -122,7 +132,11 @@ class StartWatch:
         return None
 
     def _wait_for_the_others(self, connection: Connection) -> None:
-        """Registers this member, and polls until the job starts. Exits the process if two machines share a number."""
+        """
+        Registers this launcher or rank in the job's `TCPStore`, and polls until the job starts or `stop` is called.
+
+        It exits the process with status 1 if it learns that two machines were given the same `machine_rank` or rank.
+        """
         member = self._member
         name = f"{socket.gethostname()} ({local_address_towards(member.host)})"
         key = member.noun if member.is_elastic_launcher else f"{member.noun}/{member.number}"
@@ -143,9 +157,11 @@ class StartWatch:
 
     def _check_who_joined(self, connection: Connection) -> None:
         """
-        Reads which members have registered, and prints the absent ones if it is time to. Only member 0 calls it.
+        Reads which launchers or ranks have registered in the job's `TCPStore`, and reports a start that is overdue.
 
-        If two machines have the same number, it writes an error under the key "refusal", which makes all members exit.
+        Only machine or rank 0 calls this method. After `PATIENCE_SECONDS`, it prints who is absent or, if torchrun
+        numbers the machines, who has joined. If two machines were given the same `machine_rank` or rank, it writes an
+        error under the key "refusal", which makes all registered processes exit.
         """
         member, absent = self._member, []
         waited = f"After {PATIENCE_SECONDS} seconds at {member.host}:{member.port}, this job has not started"
@@ -173,9 +189,11 @@ class StartWatch:
 
 def _duplicate_message(member: Member, number: int, names: list) -> str | None:
     """
-    Returns an error message if different machines have registered as `number`, or else `None`.
+    Returns an error message if different machines have joined the job with the same `number`, or else `None`.
 
-    `names` are the machines that have registered. One machine may appear twice, if the job was launched there again.
+    `number` is a `machine_rank` or a rank, as `member.noun` says, and `names` are the machines that have registered
+    with it. One machine may appear twice, if the job was launched there again. The result is always `None` if
+    torchrun, and not the user, assigns the numbers.
     """
     if not member.has_fixed_number or len(machines := sorted(set(map(str, names)))) < 2:
         return None
@@ -186,7 +204,11 @@ def _duplicate_message(member: Member, number: int, names: list) -> str | None:
 
 
 def _absence_message(member: Member, absent: list[int]) -> str:
-    """Returns the text that names the `absent` members, or that blames the firewall if none is absent."""
+    """
+    Returns text that says why a job has not started: it names the `absent`, or blames the firewall if there are none.
+
+    `absent` holds the machine ranks or ranks, as `member.noun` says, that have not joined.
+    """
     if not absent:
         return (
             "everyone has joined, but the connections between them do not open. gloo and NCCL use ports of their own "
@@ -203,7 +225,7 @@ def _absence_message(member: Member, absent: list[int]) -> str:
 
 
 def _unreachable_message(member: Member, error: Exception) -> str:
-    """Returns the message for a member that cannot connect to the store, with advice on what to check."""
+    """Returns the message for a launcher or rank that cannot reach the job's `TCPStore`, with what to check."""
     if member.number != 0 and is_own_address(member.host):
         advice = f"That address is this machine's own, and the main machine must have {member.noun} 0."
     else:
@@ -232,9 +254,9 @@ def end_frozen_workers(connection: Connection, stopped: threading.Event) -> None
     """
     Kills this machine's ranks that have not exited some seconds after `stall_timeout` has ended the job.
 
-    This function runs on a thread of the launcher, and polls the store until `stopped` is set. When `stall_timeout`
-    ends the job, each rank normally exits by itself. A rank that is frozen, or stuck while it holds the GIL, cannot
-    exit, and the launcher would wait for that rank for ever.
+    This function runs on a thread of the launcher, and polls the job's `TCPStore` until `stopped` is set. When
+    `stall_timeout` ends the job, each rank normally exits by itself. A rank that is frozen, or stuck while it holds
+    the GIL, cannot exit, and the launcher would wait for that rank for ever.
     """
     seen = connection.read(VERDICT_KEY)
     while not stopped.wait(2 * _POLL_SECONDS):

@@ -1,4 +1,4 @@
-"""Wraps the private parts of torch that the watchdog uses. Nothing here touches a device."""
+"""Wraps the private parts of torch that the stall watchdog uses. Nothing here touches a device."""
 
 from contextlib import suppress
 from operator import attrgetter
@@ -32,7 +32,7 @@ def collectives_started() -> int:
     """
     Returns a counter that grows whenever this rank starts a collective on a process group that torch has registered.
 
-    The monitor takes a change in the counter as a sign that the rank is making progress.
+    The stall watchdog takes a change in the counter as a sign that the rank is making progress.
     """
     count = 0
     for group in all_groups():
