@@ -1,6 +1,7 @@
 """`all_reduce` on tensors that belong to no model. A new codec's row inherits all of it."""
 
 import math
+import weakref
 
 import pytest
 import torch
@@ -106,6 +107,20 @@ def in_a_subgroup():
 
 def test_only_the_groups_members_take_part():
     assert on_ranks(in_a_subgroup, size=3) == [2, 1, 2]
+
+
+def is_freed_after_use():
+    group = dist.new_group([0, 1])
+    for _ in range(2):
+        all_reduce([torch.ones(3)], "fp16", group)
+    reference = weakref.ref(group)
+    dist.destroy_process_group(group)
+    del group
+    return reference() is None
+
+
+def test_a_kept_plan_keeps_no_process_group_alive():
+    assert on_ranks(is_freed_after_use) == [True, True]
 
 
 def refusal(tensors, hook):

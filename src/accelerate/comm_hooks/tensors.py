@@ -1,19 +1,22 @@
 """
-Implements the public `all_reduce`, which averages any tensors under a hook, without a model.
+Implements the public `all_reduce`, which averages any tensors over the ranks with a communication hook's compression,
+and needs no model.
 
 1. The ranks check in one all-gather that they have passed the same hook, shapes and types. The same all-gather tells
    them which ranks share a machine.
 2. The tensors of each type and device are concatenated into one flat tensor. A single contiguous tensor is usually
    averaged in place instead.
-3. The hook's collective averages each flat tensor, and the means are copied back.
+3. A compressed all-reduce averages each flat tensor, and the means are copied back.
 """
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -45,7 +48,8 @@ _PLANS_KEPT = 8
 @torch.no_grad()
 def all_reduce(tensors: Iterable[Tensor], comm_hook: object, group: "dist.ProcessGroup | None" = None) -> None:
     """
-    Replaces each tensor, in place, with its mean over the ranks. The values are sent as `comm_hook` sends gradients.
+    Replaces each tensor, in place, with its mean over the ranks. The values are compressed for sending as the hook
+    `comm_hook` compresses gradients, so the mean may be rounded.
 
     Every rank of `group` must call this function, with tensors of the same shapes and types. The ranks wait for each
     other, and all end with bit-identical results. If the inputs are finite, so is the mean.
@@ -81,8 +85,8 @@ def all_reduce(tensors: Iterable[Tensor], comm_hook: object, group: "dist.Proces
     )
     if group.size() == 1:
         return
-    collective, transport = _collective_for(plan, group, Topology.of(note[1:] for note in notes), device)
-    with torch.autocast(device.type, enabled=False):
+    topology = Topology.of(note[1:] for note in notes)
+    with _collective_for(plan, group, topology, device) as collective, torch.autocast(device.type, enabled=False):
         if all(note[0] for note in notes):
             run_overlapped(collective.all_reduce(tensors[0].detach().view(-1), plan.flats[0].segments))
             # A kernel may have written to the memory without autograd's knowledge.
@@ -90,7 +94,6 @@ def all_reduce(tensors: Iterable[Tensor], comm_hook: object, group: "dist.Proces
         else:
             for flat in plan.flats:
                 _average_together(collective, [tensors[index] for index in flat.indices], flat)
-    transport.free_buffers()
 
 
 class _Flat(NamedTuple):
@@ -111,14 +114,16 @@ class _Flat(NamedTuple):
 
 class _Plan:
     """
-    Says how a call of `all_reduce` groups its tensors. A later call with the same hook and kinds of tensors reuses the
-    plan.
+    Says how a call of `comm_hooks.all_reduce` groups its tensors by type and device, to average each group as one flat
+    tensor. Recent plans are cached for later calls with the same `codec` and `kinds`.
 
     Args:
+        codec: The compression format in which the values are sent.
         kinds: The shape, type and device of each tensor.
 
     Attributes:
-        flats: One entry for each combination of type and device.
+        flats: For each combination of type and device, which tensors have it and where they lie in their
+            concatenation.
         description: A text that identifies the codec, shapes and types. The ranks compare this text.
     """
 
@@ -141,7 +146,12 @@ _plan_for = lru_cache(_PLANS_KEPT)(_Plan)
 
 
 def _average_together(collective: Collective, tensors: list[Tensor], flat: _Flat) -> None:
-    """Replaces each of `tensors`, which have one type and device, with its mean over the ranks. Blocks until done."""
+    """
+    Replaces each of `tensors`, which have one type and device, with its mean over the ranks. Blocks until done.
+
+    `collective` does the compressed all-reduce. `flat` gives each tensor's size and place in the concatenation of
+    `tensors`, which is what gets sent. Every rank must call this function.
+    """
     vectors = [tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in tensors]
     mean = _average(collective, vectors, flat.segments)
     if all(map(Tensor.is_contiguous, tensors)):
@@ -154,8 +164,9 @@ def _may_average_in_place(tensors: list[Tensor]) -> bool:
     """
     Returns whether this rank could average the caller's tensor without making a copy.
 
-    That needs a single, contiguous, plain tensor. Its values must also be far below the largest of their type, because
-    the second attempt that `_average` makes after an overflow needs the original values.
+    That needs a single tensor that is contiguous, not empty and not of a tensor subclass. Its values must also be
+    below 1/256 of the largest of their type in magnitude. Larger values could overflow when they are compressed, and
+    averaging them a second time at a smaller scale needs the original values.
     """
     if len(tensors) != 1 or type(only := tensors[0].detach()) is not Tensor:
         return False
@@ -164,22 +175,44 @@ def _may_average_in_place(tensors: list[Tensor]) -> bool:
     return peaks([only]).item() < torch.finfo(only.dtype).max / _HEADROOM
 
 
-@lru_cache(_PLANS_KEPT)
+_recent_collectives: WeakKeyDictionary[dist.ProcessGroup, dict[tuple, tuple[Collective, Transport]]] = (
+    WeakKeyDictionary()
+)
+
+
+@contextmanager
 def _collective_for(
     plan: _Plan, group: dist.ProcessGroup, topology: Topology, device: torch.device
-) -> tuple[Collective, Transport]:
+) -> Iterator[Collective]:
     """
-    Returns the collective for `plan`, and the transport that it sends through.
+    Returns a context manager that provides a `Collective`, which all-reduces tensors over `group` in the compression
+    format `plan.codec`. `topology` says which ranks share a machine.
 
-    The result is cached, because a collective works out how to divide the tensors among the ranks at its first use.
+    If the block succeeds, the collective's GPU buffers are freed and the collective is cached, because it works out
+    how to divide the tensors among the ranks at its first use. The 8 most recent collectives of each group are kept. A
+    cached collective drops its reference to `group`, so that the cache does not keep a destroyed group alive.
     """
-    transport = Transport(group, topology, device=device)
-    return make_collective(transport, plan.codec), transport
+    recent, key = _recent_collectives.setdefault(group, {}), (plan, topology, device)
+    if key in recent:
+        collective, transport = recent.pop(key)
+        transport.group = group
+    else:
+        collective = make_collective(transport := Transport(group, topology, device=device), plan.codec)
+    yield collective
+    transport.free_buffers()
+    del transport.group
+    recent[key] = collective, transport
+    if len(recent) > _PLANS_KEPT:
+        del recent[next(iter(recent))]
 
 
 def _average(collective: Collective, vectors: list[Tensor], segments: tuple[Segment, ...]) -> Tensor:
     """
     Concatenates `vectors`, and returns the mean of that concatenation over the ranks. The vectors stay unchanged.
+    Every rank must call this function, and it blocks.
+
+    `collective` does the compressed all-reduce. `segments` gives the offset and original shape of each non-empty
+    tensor in the concatenation.
 
     Rounding can push a value that is close to the largest of its type to infinity. So if any mean is not finite, the
     vectors are averaged a second time at a smaller scale, and that result replaces the values that overflowed. All
@@ -196,11 +229,11 @@ def _average(collective: Collective, vectors: list[Tensor], segments: tuple[Segm
 
 def _device_for(group: dist.ProcessGroup, tensors: list[Tensor]) -> torch.device:
     """
-    Returns the device on which the ranks communicate to compare their arguments.
+    Returns the device on which the ranks communicate to compare their arguments to `comm_hooks.all_reduce`.
 
     That is the CPU whenever the group has gloo for CPU tensors, wherever `tensors` lie. The ranks may have passed
     different tensors, and must still meet on the same backend to find that out. Without gloo, it is the device of the
-    first tensor that is not on the CPU, or else the current accelerator.
+    first tensor that is not on the CPU, or else `torch.accelerator.current_accelerator()`, or else the CPU.
     """
     if is_gloo(group, cpu := torch.device("cpu")):
         return cpu
@@ -210,7 +243,11 @@ def _device_for(group: dist.ProcessGroup, tensors: list[Tensor]) -> torch.device
 
 def _check_and_plan(comm_hook: object, tensors: list[Tensor]) -> _Plan:
     """
-    Returns the plan for a call of `all_reduce`, or raises if `all_reduce` cannot take this hook or these tensors.
+    Checks the arguments of `comm_hooks.all_reduce` on this rank, and returns a `_Plan`, which holds the hook's
+    compression format and groups `tensors` by type and device.
+
+    Raises `ValueError` unless `comm_hook` names a built-in hook that keeps no state, and all `tensors` are dense
+    floating-point tensors. Raises `RuntimeError` if this version of torch lacks a private function that is needed.
     """
     check_torch()
     for index, each in enumerate(tensors):
