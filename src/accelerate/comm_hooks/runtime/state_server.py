@@ -1,8 +1,9 @@
 """
-Lets one rank fetch state that is spread over all ranks, while the other ranks do something else.
+Lets one rank fetch training state that is spread over all ranks, such as a sharded optimizer's state, while the other
+ranks do something else.
 
-Trainer calls `optimizer.state_dict()` on the main rank alone, so a collective in that call would hang. Instead, each
-rank runs a `StateServer` with a background thread:
+transformers' Trainer calls `optimizer.state_dict()` on the main rank alone, so a collective in that call would hang.
+Instead, each rank runs a `StateServer` with a background thread:
 
 1. The rank that saves posts a request in the process group's key-value store. The request names the *version* of the
    state, which is the number of updates so far.
@@ -62,37 +63,45 @@ _NOT_PLAIN = "objects other than tensors and plain data; allow them with `torch.
 
 
 class StateUnavailable(RuntimeError):
-    """Raised on the rank that saves, if some rank's part of the state cannot be fetched."""
+    """
+    Raised while saving training state that is spread over the ranks, such as a sharded optimizer's state, if some
+    rank's part cannot be fetched or holds objects that are unsafe to unpickle.
+    """
 
 
 class NotCaughtUp(Exception):
     """
-    Raised by the function given to `StateServer.publish`, if this rank has not yet made an edit that the saving rank
-    has made.
+    Signals that this rank cannot yet hand over its part of a sharded training state, because the rank that saves a
+    checkpoint has edited the state and this rank has not yet made the same edit.
 
-    The server then calls the function again for up to 30 seconds, before it reports the exception's text to the saving
-    rank.
+    The function given to `StateServer.publish`, which copies this rank's part, raises this exception. The server then
+    calls the function again for up to 30 seconds, before it reports the exception's text to the rank that saves.
     """
 
 
 @cache
 def _start_of_exit() -> float:
     """
-    Returns the time of this function's first call, so that all servers of a process share one grace period at exit.
+    Returns `time.monotonic()` as it was at this function's first call, which the exit handler of a `StateServer`
+    makes.
+
+    Each server delays the exit a little, so that other ranks can still fetch this rank's state for a checkpoint. All
+    servers of a process count that delay from this one time, so their delays do not add up.
     """
     return time.monotonic()
 
 
 class StateServer:
     """
-    Lets any one rank collect state that is spread over all ranks, without the other ranks' training code taking part.
+    Lets any one rank collect training state that is spread over all ranks, such as a sharded optimizer's state,
+    without the other ranks' training code taking part.
 
     Each rank constructs a server, all at the same point, and says with `publish` how to copy its part of the state. A
     background thread then answers the other ranks' requests. Update the state inside `changing`, and call `collect`
     inside `reading`.
 
-    The thread answers until every rank has called `release`. So a rank that has finished its script waits at exit for
-    the last save.
+    The thread answers until every rank has called `release`. So a rank that has finished its script waits at exit in
+    case another rank still saves a checkpoint.
 
     Args:
         what: The name of the state, for error messages.
@@ -142,8 +151,9 @@ class StateServer:
 
     def publish(self, part: Callable[[list], Part] | None) -> None:
         """
-        Sets the function with which this rank answers requests. With `None`, requests wait until a function is set
-        again.
+        Sets the function that copies this rank's part of the sharded training state, when any rank collects that state
+        for a checkpoint. With `None`, other ranks' requests wait until a function is set again, or until they time
+        out.
 
         `part(wanted)` must return a copy, on the CPU, of this rank's part of the state. `wanted` is the list that the
         saving rank has passed to `collect`. The function is usually called on the background thread.
@@ -153,8 +163,8 @@ class StateServer:
     @contextmanager
     def _exclusively(self, activity: str) -> Iterator[None]:
         """
-        Runs a block while no other thread of this rank saves, loads or updates the state, and waits for such a thread
-        first.
+        Returns a context manager that lets only one thread of this rank at a time save, load or update the sharded
+        training state. Entering waits for any other such thread.
 
         Raises `StateUnavailable` if the calling thread is inside such a block already. That happens if a signal
         handler tries to save in the middle of a step.
@@ -179,11 +189,12 @@ class StateServer:
     @contextmanager
     def changing(self, fence: bool = False) -> Iterator[None]:
         """
-        Returns a context manager for a block in which every rank updates its part of the state, as in an optimizer
-        step.
+        Returns a context manager for a block in which every rank updates its part of the sharded training state, as in
+        an optimizer step.
 
-        No copy is made for another rank during the block, and the state's version grows by one at the end. If the
-        block raises, this rank refuses to be saved until an update or a load has succeeded.
+        No copy is made for another rank during the block, and the count of updates, by which the ranks match their
+        parts, grows by one at the end. If the block raises, attempts to save this rank's part fail until an update or
+        a load has succeeded.
 
         Args:
             fence: Whether to wait for all ranks before the block. That is needed if no collective keeps this rank from
@@ -208,10 +219,12 @@ class StateServer:
 
     def _wait_for_all(self) -> None:
         """
-        Blocks until all ranks have called this method. Raises if another rank has exited.
+        Blocks until all ranks have called this method. Raises if another rank has exited, or has declared with
+        `release` that it is done.
 
-        The wait happens in Python and before the state changes, so a signal handler can interrupt the wait and can
-        still save. If the wait was interrupted by an exception, the next call resumes the same barrier.
+        The wait happens in Python and before the sharded training state is updated, so a signal handler can interrupt
+        the wait and can still save a checkpoint. If the wait was interrupted by an exception, the next call resumes
+        the same barrier.
         """
         gloo, store = self._gloo, self._store
         if gloo is not None and store is not None:
@@ -230,10 +243,12 @@ class StateServer:
     @contextmanager
     def reading(self) -> Iterator[None]:
         """
-        Returns a context manager for a block in which this rank saves the state, and may call `collect`.
+        Returns a context manager for a block in which this rank saves the sharded training state, and may call
+        `collect` to fetch the other ranks' parts.
 
-        An update on another thread of this rank waits until the block is over. Raises `StateUnavailable` if this rank
-        is in the middle of an update, or if its last update was interrupted.
+        An update on another thread of this rank waits until the block is over. Raises `StateUnavailable` if the
+        calling thread is itself in the middle of an update, load or save, as a signal handler may be, or if this
+        rank's last update was interrupted.
         """
         with self._exclusively("is in the middle of another save"):
             if self._cannot_save is not None:
@@ -243,10 +258,11 @@ class StateServer:
     @contextmanager
     def replacing(self) -> Iterator[None]:
         """
-        Returns a context manager for a block in which this rank loads a complete state.
+        Returns a context manager for a block in which this rank overwrites its whole part of the sharded training
+        state, as from a checkpoint. No other thread of this rank saves, loads or updates the state meanwhile.
 
-        After the block, this rank can be saved again even if an earlier update was interrupted, since the load has
-        replaced all that the update left behind.
+        If the block succeeds, this rank's part can be saved again even if an earlier update was interrupted, since the
+        load has replaced all that the update left behind.
         """
         with self._exclusively("is in the middle of a load"):
             yield
@@ -254,29 +270,33 @@ class StateServer:
 
     def amending(self) -> AbstractContextManager:
         """
-        Returns a lock to hold while this rank edits its part of the state outside `changing`.
+        Returns a lock to hold while this rank edits its part of the sharded training state, other than in an update
+        that all ranks make together.
 
-        No copy is made for another rank while the lock is held. Unlike `changing`, this does not count as a new
-        version.
+        While the lock is held, no copy of the part is made for another rank's checkpoint. Unlike `changing`, this does
+        not add to the count of updates by which the ranks match their parts.
         """
         return self._state_lock
 
     def expect_requests(self, count: int) -> None:
         """
-        Announces that other ranks are about to call `collect`, `count` times in all.
+        Notes that other ranks are about to fetch this rank's part of the sharded training state for a checkpoint,
+        `count` times in all.
 
         If this rank exits with an error before it has answered them, it stays for up to 20 seconds in place of 3.
+        Raises `StateUnavailable` if the part cannot be saved now, as after an interrupted optimizer step.
         """
         with self.reading(), self._state_lock:
             self._expected_requests += count
 
     def collect(self, wanted: list) -> Iterator[tuple[int, Part]]:
         """
-        Asks all ranks for their parts of the state, and yields `(rank, part)` in rank order, including this rank's own
-        part.
+        Asks all ranks for their parts of the sharded training state, and yields `(rank, part)` in rank order,
+        including this rank's own part.
 
-        One rank may call this method alone, inside `reading`. It blocks for each answer. If a rank cannot give its
-        part, the other parts are still yielded, and `StateUnavailable` is raised at the end.
+        One rank may call this method alone, inside `with self.reading()`. Nothing is asked until the result is
+        iterated. It blocks for each answer. If a rank cannot give its part, the other parts are still yielded, and
+        `StateUnavailable` is raised at the end.
 
         Args:
             wanted: Says which parts of the state to send. It must be serializable as JSON, and is passed to the
@@ -307,7 +327,10 @@ class StateServer:
             raise self._unavailable("; ".join(problems))
 
     def _unavailable(self, reason: str) -> StateUnavailable:
-        """Returns the error to raise if the state cannot be collected for `reason`."""
+        """
+        Returns, without raising it, the error which says that the sharded training state cannot be collected from all
+        ranks. `reason` is a clause for the message, such as "another rank has exited".
+        """
         return StateUnavailable(
             f"Cannot collect {self._what} from all ranks: {reason}. Save between steps, while every rank is alive. "
             "A signal handler should only set a flag that the loop checks."
@@ -315,8 +338,10 @@ class StateServer:
 
     def _answer(self, gloo: dist.ProcessGroup, store: dist.Store, number: int) -> None:
         """
-        Reads request `number` from the store, and sends this rank's part to the rank that asked. Skips this rank's own
-        requests.
+        Answers one rank's request for this rank's part of the sharded training state. Runs on the background thread.
+
+        Reads the request with the serial number `number` from `store`, and sends the part, or the reason why there is
+        none, over `gloo` to the rank that asked. Skips requests that this rank has made itself.
         """
         requester, version, wanted = json.loads(store.get(f"request/{number}"))
         if requester != self.rank:
@@ -328,10 +353,12 @@ class StateServer:
 
     def _part_at(self, version: int, wanted: list) -> tuple[str | None, Part]:
         """
-        Waits until this rank has made `version` updates, and returns `(None, part)` with a copy of this rank's part.
+        Waits until this rank has updated its part of the sharded training state `version` times, and returns `(None,
+        part)` with a copy of that part. `wanted` is the asking rank's list of what to copy.
 
-        Returns `(reason, {})` if there is no such part: for example, if this rank is past that version, its update was
-        interrupted, or the group's timeout has passed. Runs on the background thread.
+        Returns `(reason, {})` with a text for an error message if there is no such part: for example, if this rank has
+        made more updates, its update was interrupted, or the group's timeout has passed. Runs on the background
+        thread.
         """
         deadline, lag = time.monotonic() + self._timeout, None
         while self._cannot_save is None and time.monotonic() < deadline:
@@ -359,8 +386,11 @@ class StateServer:
 
     def _copy_part(self, part: Callable[[list], Part], wanted: list) -> Part:
         """
-        Returns `part(wanted)`. On a GPU, the copies run on the server's own stream, once the device has finished the
-        last update.
+        Returns `part(wanted)`, a copy on the CPU of the entries `wanted` from this rank's part of the sharded training
+        state.
+
+        On a GPU, this first waits until the device has finished the last update of the state. The copies then run on a
+        separate stream, which never waits for a collective.
         """
         if self._stream is None:
             return part(wanted)
@@ -372,8 +402,8 @@ class StateServer:
 
     def _serve_and_close(self) -> None:
         """
-        Answers requests until the server stops, and then closes its gloo group. This is the background thread's main
-        function.
+        Answers other ranks' requests for this rank's part of the sharded training state until the server stops. Then
+        drops the server's gloo group and cancels its exit handler. This is the background thread's main function.
         """
         self._serve()
         # The group is dropped before the exit handler is cancelled, so that an exit still waits for this thread.
@@ -383,9 +413,11 @@ class StateServer:
 
     def _serve(self) -> None:
         """
-        Polls the store for requests and answers them.
+        Polls torch.distributed's key-value store for other ranks' requests for this rank's part of the sharded
+        training state, and answers them. Runs on the background thread.
 
-        Returns once all ranks have called `release`, the store or another rank has gone, or this rank has to exit.
+        Returns once all ranks have declared with `release` that they will ask no more, the store or another rank has
+        gone, or this rank has to exit.
         """
         assert self._gloo is not None and self._store is not None
         gloo, store, answered, polls = self._gloo, self._store, 0, 0
@@ -420,23 +452,25 @@ class StateServer:
         Tells the ranks that have finished their scripts to exit now, if this rank seems to be waiting for them in a
         collective.
 
-        Such ranks stay alive only to serve a save. One of them may have called `sys.exit(1)`, which its exit handler
-        cannot tell from a success. On NCCL, only that rank's exit makes the launcher end the job.
+        Such ranks stay alive only in case another rank fetches their training state for a checkpoint. They are told
+        through the key `stuck` in `store`. One of them may have called `sys.exit(1)`, which its exit handler cannot
+        tell from a success. On NCCL, only that rank's exit makes the launcher end the run.
 
         This rank counts as stuck once it has had an unfinished collective for 10 seconds while another rank is
-        exiting. The check runs at most once a second.
+        exiting. It never counts as stuck if it belongs to a registered process group that lacks some ranks. The check
+        runs at most once a second.
         """
         if (now := time.monotonic()) < self._checked_at + 1:
             return
         self._checked_at = now
-        if not (store.check(["exiting"]) and has_unfinished_collective(thorough=True)):
+        if not (store.check(["exiting"]) and _all_groups_are_whole() and has_unfinished_collective(thorough=True)):
             self._unstuck_at = now
         elif now > self._unstuck_at + _STUCK_SECONDS:
             store.set("stuck", "")
 
     def _leave(self, store: dist.Store) -> None:
         """
-        Records in the store that this rank has stopped serving.
+        Records in the key-value store `store` that this rank has stopped answering requests for its training state.
 
         Rank 0 may host the store, so it then waits for up to 2 seconds until all other ranks have recorded the same.
         """
@@ -447,18 +481,25 @@ class StateServer:
 
     def release(self) -> None:
         """
-        Declares that this rank will not call `collect` again, and returns at once.
+        Declares that this rank will not fetch the other ranks' parts of the sharded training state again, and returns
+        at once.
 
-        The background thread goes on answering until all ranks have declared the same.
+        This rank's background thread goes on answering the other ranks' requests until all ranks have declared the
+        same.
         """
         self._released.set()
 
     def _linger(self) -> None:
         """
-        Keeps the process alive at exit, so that its thread can answer requests until the other ranks are done too.
+        Delays the exit of the process, so that other ranks can still fetch this rank's part of the sharded training
+        state for a checkpoint. This is the server's exit handler.
 
-        After a success, the rank waits for up to the process group's timeout. After an error, it waits only a few
-        seconds, or longer if a save was announced or is being answered.
+        The wait ends once all ranks are done. After a success, it lasts about the process group's timeout at most.
+        After an error, it lasts up to 3 seconds, or 20 if `expect_requests` has announced a save, or until an answer
+        in progress has been sent.
+
+        If the wait does not end promptly, this rank closes the gloo connections that training uses, so that a rank
+        which waits for it in a collective fails.
         """
         start, failing = _start_of_exit(), is_failing(self._earlier_error)
         self._is_exiting = True
@@ -483,6 +524,16 @@ class StateServer:
             self._thread.join(5)
 
 
+def _all_groups_are_whole() -> bool:
+    """
+    Returns whether every process group that torch has registered in this process contains all ranks.
+
+    If not, this rank may be waiting in a group that excludes the ranks which have finished their scripts. Those ranks
+    must then stay alive, because this rank may still fetch their training state for a checkpoint.
+    """
+    return len({group.size() for group in all_groups()}) <= 1
+
+
 def _to_bytes(value: tuple) -> torch.Tensor:
     """Serializes `value` with `torch.save`, and returns the bytes as a `uint8` tensor."""
     stream = io.BytesIO()
@@ -492,16 +543,19 @@ def _to_bytes(value: tuple) -> torch.Tensor:
 
 def _from_bytes(data: torch.Tensor) -> tuple:
     """
-    Deserializes what `_to_bytes` made. Accepts only tensors and plain data, so that another rank's bytes cannot run
-    code.
+    Returns the tuple whose `torch.save` bytes the `uint8` tensor `data` holds, with its tensors on the CPU. Accepts
+    only tensors and plain data, so that another rank's bytes cannot run code.
     """
     return torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=True)
 
 
 def _send(gloo: dist.ProcessGroup, value: tuple[str | None, Part], peer: int, number: int) -> None:
     """
-    Sends `value`, the answer to request `number`, to rank `peer`: first its size and then its bytes. Blocks until
-    sent.
+    Sends the answer to a request for this rank's training state to rank `peer`, first its size and then its bytes.
+    Blocks until sent.
+
+    `value` is `(None, part)` with this rank's part of the state, or `(reason, {})` with a text that says why there is
+    none. `number` is the request's serial number, which sets the messages' tags.
     """
     data = _to_bytes(value)
     for tag, tensor in enumerate((torch.tensor([len(data)], device="cpu"), data), start=2 * number):
@@ -510,8 +564,11 @@ def _send(gloo: dist.ProcessGroup, value: tuple[str | None, Part], peer: int, nu
 
 def _receive(gloo: dist.ProcessGroup, peer: int, number: int) -> tuple[str | None, Part]:
     """
-    Blocks until rank `peer` has answered request `number`. Returns `(None, part)`, or `(reason, {})` if that rank has
-    no part.
+    Blocks until rank `peer` has answered this rank's request for its training state. `number` is the request's serial
+    number.
+
+    Returns `(None, part)` with that rank's part of the state, or `(reason, {})` with a text that says why the rank
+    could not give its part.
     """
     size = torch.zeros(1, dtype=torch.int64, device="cpu")
     gloo.recv([size], peer, 2 * number).wait()

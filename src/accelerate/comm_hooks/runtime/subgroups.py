@@ -1,9 +1,11 @@
 """
 Opens process groups that hold some of the ranks of another group, such as the ranks of one machine.
 
-`dist.new_group` needs every rank of the job to take part. These functions need only the ranks of the parent group.
+`dist.new_group` needs every rank of the default group to take part. These functions need only the ranks of the parent
+group.
 """
 
+import time
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -15,8 +17,12 @@ import torch.distributed as dist
 from .exit_status import is_failing, last_error
 from .gloo import shared_name, wait_for_all
 from .lifetime import at_exit, let_gloo_finish_at_exit
+from .recorder_internals import has_unfinished_collective
 from .topology import Topology
 from .torch_internals import abort_with_all_groups, open_group_like
+
+
+_FINISH_SECONDS = 60
 
 
 class Subgroups(NamedTuple):
@@ -40,8 +46,9 @@ _by_members: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], dist.Pro
 
 def open_subgroups(parent: dist.ProcessGroup, topology: Topology, device: torch.device) -> Subgroups:
     """
-    Opens and returns two new process groups: this rank's machine, and the ranks with the same local rank on all
-    machines.
+    Opens and returns two new process groups: the ranks of `parent` on this rank's machine, and those that have this
+    rank's local rank, one on each machine. `topology` says which ranks share a machine, and all machines must have
+    equally many.
 
     All ranks of `parent` must call this function, and it blocks. Unlike with `dist.new_group`, ranks outside `parent`
     take no part.
@@ -78,10 +85,12 @@ def open_subgroup(parent: dist.ProcessGroup, members: list[int], device: torch.d
 
 def shared_subgroups(parent: dist.ProcessGroup, topology: Topology, device: torch.device) -> Subgroups:
     """
-    Returns the process groups of this rank's machine, and of the ranks with the same local rank on all machines.
+    Returns two process groups: the ranks of `parent` on this rank's machine, and those that have this rank's local
+    rank, one on each machine. `topology` says which ranks share a machine.
 
     The first call for a `parent` and `topology` opens the groups, and all ranks of `parent` must make that call
-    together. Later calls return the same groups, so use them only on the training thread.
+    together. Later calls return the same groups, so use them only on the thread that runs the training loop, or their
+    collectives could start in different orders on different ranks.
     """
     if topology not in (opened := _shared.setdefault(parent, {})):
         opened[topology] = open_subgroups(parent, topology, device)
@@ -91,7 +100,8 @@ def shared_subgroups(parent: dist.ProcessGroup, topology: Topology, device: torc
 
 def all_shared_subgroups() -> list[dist.ProcessGroup]:
     """
-    Returns every group that `shared_subgroups` and `open_subgroup` have opened. torch does not list these groups.
+    Returns the process groups, such as one for the ranks of this machine, that `shared_subgroups` and `open_subgroup`
+    have opened and cached in this process. These groups are not in torch's registry of process groups.
     """
     pairs = [group for opened in list(_shared.values()) for pair in opened.values() for group in pair]
     return pairs + [group for opened in list(_by_members.values()) for group in opened.values()]
@@ -99,10 +109,10 @@ def all_shared_subgroups() -> list[dist.ProcessGroup]:
 
 def _close_at_exit(groups: Iterable[dist.ProcessGroup], device: torch.device) -> None:
     """
-    Registers `groups` to be closed by `close_groups` when the process exits.
+    Registers `groups` to be shut down, or aborted after an error, when the process exits.
 
-    Groups for the CPU are skipped, because gloo needs no closing. So are all groups on torch 2.6, which has no `abort`
-    and closes a group in its destructor.
+    Does nothing if `device`, on which the groups communicate, is the CPU, because gloo needs no closing. Also does
+    nothing on torch 2.6, which has no `abort` and closes a group in its destructor.
     """
     if device.type != "cpu" and hasattr(dist.ProcessGroup, "abort"):
         _groups_to_close().extend(groups)
@@ -110,20 +120,37 @@ def _close_at_exit(groups: Iterable[dist.ProcessGroup], device: torch.device) ->
 
 @cache
 def _groups_to_close() -> list[dist.ProcessGroup]:
-    """Registers one exit handler for all groups, and returns the list that the handler will close."""
+    """
+    Returns the process's one list of process groups to close at exit, to which callers add their groups. The first
+    call registers the exit handler that closes them.
+    """
     groups: list[dist.ProcessGroup] = []
     earlier_error = last_error()
-    at_exit(lambda: close_groups(groups, is_failing(earlier_error)), priority=-2)
+    at_exit(lambda: close_groups(groups, is_failing(earlier_error) or _is_stuck()), priority=-2)
     return groups
+
+
+def _is_stuck() -> bool:
+    """
+    Waits up to a minute for this rank's collectives to finish, and returns whether any is still unfinished.
+
+    It is called at exit. A rank that has called `sys.exit(1)` looks as if it had succeeded, and must not wait for
+    another rank that hangs.
+    """
+    deadline = time.monotonic() + _FINISH_SECONDS
+    while (is_unfinished := has_unfinished_collective(thorough=True)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return is_unfinished
 
 
 def close_groups(groups: Sequence[dist.ProcessGroup], has_failed: bool) -> None:
     """
-    Closes groups that `destroy_process_group` does not know, when the process ends.
+    Closes `groups`, which `destroy_process_group` does not know, when the process ends.
 
-    After a success, each group first finishes the collectives that are still queued on the GPU, because a slower rank
-    needs this rank's part of them. After an error or Ctrl-C those collectives may never finish, so the groups are
-    aborted instead.
+    Normally each group first finishes the collectives that are still queued on the GPU, because a slower rank needs
+    this rank's part of them. `has_failed` says that an error or Ctrl-C is ending the process, or that a collective is
+    stuck. Those collectives may then never finish, so the groups are aborted instead, together with all process groups
+    that torch itself still has.
     """
     if has_failed and dist.is_initialized():
         return abort_with_all_groups(groups)
