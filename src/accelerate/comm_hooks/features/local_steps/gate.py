@@ -53,7 +53,7 @@ class Gate:
         slice's share of all counted weights. The weights are read from `chunk.buffer`.
         """
         ratios = norms(change.split(chunk.sizes), 2) / norms(chunk.buffer.split(chunk.sizes), 2)
-        sizes = [size * (piece.spec.parameter in self._counted) for piece, size in zip(chunk.pieces, chunk.sizes)]
+        sizes = [piece.weights.numel() if piece.spec.parameter in self._counted else 0 for piece in chunk.pieces]
         shares = to_device(torch.tensor(sizes, device="cpu"), change.device) / self._size
         self.movement += (ratios.nan_to_num_(0).clamp_(max=1) * shares).sum().to(self.movement)
 

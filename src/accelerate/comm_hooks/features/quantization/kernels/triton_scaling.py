@@ -41,6 +41,7 @@ def peaks_kernel(flat, table, peaks) -> None:  # type: ignore[no-untyped-def]
     while first < length:
         places = first + tl.arange(0, WINDOW)
         bits = tl.load(values + places, places < length, other=0) & 0x7FFFFFFF
+        # `Scaler` gives a tensor with inf or NaN a peak of 0 instead. Either way that value reaches every rank.
         largest = tl.maximum(largest, tl.where(bits < 0x7F800000, bits, 0))
         first += WINDOW
     tl.atomic_max(peaks.to(tl.pointer_type(tl.int32)) + tl.load(row + 3), tl.max(largest, 0), sem="relaxed")
