@@ -1,5 +1,6 @@
 """
-Parses single values of settings, in the forms in which people type them.
+Parses single values of settings: booleans, bounded numbers, named choices, and patterns for parameter names. A value
+may come as text, as from a flag, or as a Python object.
 
 Each parser raises a `ValueError` that says which values it accepts.
 """

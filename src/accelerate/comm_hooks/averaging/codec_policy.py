@@ -1,5 +1,7 @@
 """
-Chooses a codec for each tensor: the hook's codec, unless that codec would lose the tensor's zeros or small values.
+Chooses a codec for each tensor: normally the hook's codec. A tensor gets another codec if its parameter has an
+autograd hook, which may be a mask whose zeros must be kept, or if samples show that the hook's codec rounds its small
+values away.
 """
 
 from collections.abc import Iterator, Mapping, Set

@@ -173,8 +173,8 @@ class ErrorSampler:
         The job is due in the backward pass after a sampled one, if a codec in use can lose small values and no CUDA
         graph is being captured.
 
-        Iterate over this generator in every backward pass before the first tensor is averaged, since it can change
-        which codec a tensor gets.
+        Iterate over this generator in every backward pass before the first tensor is averaged, because the iteration
+        also acts on the sums from the previous pass, and may move a tensor to a finer codec.
         """
         if self._lost_values is not None and not is_capturing(self._device):
             yield from self._lost_values.begin(self.active)

@@ -10,7 +10,8 @@ A *rail* is the ranks that have the same local rank, one on each node. With 2 no
 3. Within each node, an all-gather passes every rail's results to all ranks. The results are still encoded, so they are
    few bytes and are not rounded again.
 
-A reduce-scatter ends halfway through stage 2, when the owners have the averages. An all-gather starts there.
+A reduce-scatter ends halfway through stage 2, when each average has arrived on the one rank that is to keep it. An
+all-gather starts there.
 """
 
 from collections.abc import Iterator

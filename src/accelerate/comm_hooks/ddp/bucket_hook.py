@@ -232,7 +232,8 @@ class BucketHook:
         Yields the jobs (generators of collectives) that average `bucket`. `BucketPipeline` iterates over this
         generator and runs the jobs.
 
-        If the training loop accumulates on top of earlier averages, those are subtracted from the bucket first.
+        If the hook is lossy and every rank accumulates gradients without `no_sync`, the previous pass's averages are
+        subtracted from the bucket first, so that they are not compressed twice. `_end_sync` adds them back.
 
         The first and the last bucket also carry the jobs that are needed once in each backward pass. Sparse and
         complex buckets are averaged without compression.

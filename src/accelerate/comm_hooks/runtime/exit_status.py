@@ -1,7 +1,9 @@
 """
 Tells an exit handler whether an exception is ending the process.
 
-Python never shows an exit handler the status that was passed to `sys.exit`, so such an exit looks like a success.
+In an ordinary script, an exit handler cannot see the status that was passed to `sys.exit`, so `sys.exit(1)` counts as
+a success here. In a process that `multiprocessing` has started, the handler does see the status, and `sys.exit(1)`
+counts as a failure.
 """
 
 import sys

@@ -185,10 +185,14 @@ def confine(folders: Iterable[str]) -> int:
     """
     Keeps the calling thread, and every thread and process that it starts later, from changing the user's files.
 
+    Two features of the Linux kernel work together. Landlock denies every write outside `folders`. A seccomp filter
+    also pauses each system call that would change a file, so that the parent process can examine the call, and can
+    name the file when it blocks one.
+
     This cannot be undone. Threads that already run are not confined.
 
     Args:
-        folders: The folders that stay writable.
+        folders: The only folders in which Landlock allows writes.
 
     Returns:
         The seccomp listener, a file descriptor. The kernel pauses each system call that would change a file, and

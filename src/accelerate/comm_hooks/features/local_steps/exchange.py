@@ -72,7 +72,8 @@ class WeightExchange:
                 compression error.
             on_mean: Called before the addition with each chunk (flat group of weights) of the fragment and its mean
                 change, which the callback may modify in place. It is not called for a chunk whose shared weights were
-                found to differ between ranks.
+                found to differ between ranks. Such a chunk's shared weights are replaced by the uncompressed average
+                of the ranks' weights.
         """
         # The codec's error is sampled by the period, so that a sample covers every fragment.
         if number == 0:

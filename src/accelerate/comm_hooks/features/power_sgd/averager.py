@@ -108,9 +108,9 @@ class PowerSGDAverager(Averager):
     Averages a model's gradients with PowerSGD, sending two thin factors in place of each large gradient matrix.
 
     Gradients that the factors would not shrink enough, such as biases, are averaged without factoring. Once
-    compression has started, a gradient whose zeros must stay zero, as under a mask, is sent as `int4`. `reduce`
-    averages the factors of one bucket, and `finish` writes the approximations into all buckets at the end of the
-    backward pass.
+    compression has started, the gradient of a parameter that has an autograd hook is sent as `int4`, because the hook
+    may be a mask, and factors would not keep its zeros. `reduce` averages the factors of one bucket, and `finish`
+    writes the approximations into all buckets at the end of the backward pass.
     """
 
     # This bound holds if the approximation has full rank. At a lower rank, what a step misses is sent in later steps.
@@ -220,10 +220,11 @@ class PowerSGDAverager(Averager):
         Yields jobs (generators of collectives) that average one bucket. A gradient that PowerSGD replaces with
         low-rank factors gets its result only later, in `finish`.
 
-        Nothing is factored or quantized in the first `start_powerSGD_iter` steps. After that, gradients whose zeros
-        must stay zero are averaged as `int4`. Parameters that are marked as exact are averaged in their own type. The
-        remaining gradients are factored if that shrinks them enough, and otherwise are averaged whole, in 16 bits if
-        `comm_wrapper` is set.
+        Nothing is factored or quantized in the first `start_powerSGD_iter` steps. After that, the gradient of any
+        parameter that has an autograd hook on some rank is averaged as `int4`. Such a hook may be a mask, and `int4`
+        keeps a mask's zeros, which factors would not. Parameters that are marked as exact are averaged in their own
+        type. The remaining gradients are factored if that shrinks them enough, and otherwise are averaged whole, in 16
+        bits if `comm_wrapper` is set.
         """
         slices = bucket.layout.slices
         masked = self.context.policy.masked if self._compressing else frozenset()

@@ -21,13 +21,13 @@ _STEPS_REMEMBERED = 32
 
 class Discards:
     """
-    Tells `residuals` whether the training loop used each parameter's last gradient or discarded it.
+    Keeps gradients that the training loop has discarded out of PowerSGD's residuals.
 
     A residual is the part of a parameter's earlier gradients that PowerSGD has not sent yet. A gradient counts as
     discarded if the loop cleared it without an optimizer step, and an optimizer has stepped the parameter before.
-    `gradient_use` reports that when the next backward pass starts. By default, the parameter's whole residual is then
-    dropped. If a parameter's gradients are discarded often, a copy of its residual is kept, so that only the discarded
-    gradient's part is removed. That copy doubles the residual's memory.
+    A `GradientUseTracker` tells this class about such gradients at the start of the next backward pass. By default,
+    the parameter's whole residual is then dropped. If a parameter's gradients are discarded often, a copy of its
+    residual is kept, so that only the discarded gradient's part is removed. That copy doubles the residual's memory.
     """
 
     def __init__(self, gradient_use: GradientUseTracker, residuals: Residuals) -> None:

@@ -94,7 +94,8 @@ class Batch:
 
     def find_left(self, start: Tensor) -> None:
         """
-        Computes PowerSGD's left factor on this rank, `self.left = (M @ start.T).T`, for each matrix (steps 1 and 2).
+        Computes PowerSGD's left factor on this rank, `self.left = (M @ start.T).T`, for each matrix. These are steps 1
+        and 2 of the algorithm in `averager.py`.
 
         `M` is the gradient plus its residual (what earlier steps have not sent), if it has one. A gradient of float32
         or a wider type is overwritten with `M`. `start` is the right factor from which the power iteration starts.
@@ -108,7 +109,8 @@ class Batch:
 
     def find_right(self, left: Tensor) -> None:
         """
-        Computes PowerSGD's right factor on this rank, `left @ M`, for each matrix (step 5).
+        Computes PowerSGD's right factor on this rank, `left @ M`, for each matrix. This is step 5 of the algorithm in
+        `averager.py`.
 
         `M` is the gradient plus what earlier steps have not sent. `left` is the left factor after averaging and
         orthonormalizing. It replaces `self.left`, whose columns of zeros stay zero. The result is stored twice: in

@@ -248,9 +248,11 @@ class Monitor:
         stuck.
 
         The method does not block. It returns `None` until there is a result newer than the request, so the caller
-        repeats the call. If the job's `TCPStore` has closed or has not answered for `listen_seconds`, no roll call is
-        possible. The result then says what is known of rank 0 and the store. If rank 0 exited only because another
-        rank had gone, the last roll call's result is returned instead.
+        repeats the call.
+
+        A roll call needs the job's `TCPStore`, which runs on the machine of rank 0. If the store has closed, or has
+        not answered for `listen_seconds`, the result says so, and gives what is known of rank 0. If rank 0 exited only
+        because another rank had gone, the last roll call's result is returned instead.
         """
         heartbeat = self.heartbeat
         if self._asked_after is None:
@@ -296,10 +298,11 @@ class Monitor:
 
     def explain(self, error: BaseException) -> str:
         """
-        Returns text with a line for each rank that has failed or holds up the job, if another rank has caused `error`.
+        Returns text with a line for each rank that has failed or holds up the job, if `error` comes from the
+        distributed backend. Such an error usually means that another rank has died or is late.
 
         It is called when `error` has made a transfer fail or is ending the process. It blocks for some seconds while
-        the status of all ranks is collected. If the error is this rank's own, the method publishes the error for the
+        the status of all ranks is collected. For any other kind of error, the method publishes the error for the
         other ranks' messages, and returns an empty string. The result is also empty if no such rank is found in time,
         if an earlier error or the script's end was recorded already, or if the monitor has stopped.
         """

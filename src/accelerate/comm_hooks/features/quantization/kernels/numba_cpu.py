@@ -164,7 +164,8 @@ def _gather(words: ndarray, offset: int, stride: int, tile: ndarray) -> tuple[in
 @_loop
 def _balance(tile: ndarray, unit: float32, row_codes: ndarray, column_codes: ndarray) -> None:
     """
-    Rescales the matrix `tile` in place, so that all its rows and columns have a similar size (steps 2 and 3).
+    Rescales the matrix `tile` in place, so that all its rows and columns have a similar size. These are steps 2 and 3
+    of the algorithm in `torch_ops.py`.
 
     Each value is divided by `unit`, a power of two near the largest magnitude, and by `min(row scale * column scale,
     1)`. The scales are computed here and written into `row_codes` and `column_codes`, as one byte each. Each pass over
@@ -202,7 +203,8 @@ def _balance(tile: ndarray, unit: float32, row_codes: ndarray, column_codes: nda
 @_loop
 def _round_stochastically(blocks: ndarray, bits: int, seed: int, steps: ndarray, codes: ndarray) -> None:
     """
-    Rounds each value of `blocks` up or down at random, to a multiple of its block's step size (step 5).
+    Rounds each value of `blocks` up or down at random, to a multiple of its block's step size. This is step 5 of the
+    algorithm in `torch_ops.py`.
 
     Each column of `blocks` is a *block*: values that share a *step size*, the spacing of the levels to which they are
     rounded. Writes each block's step size into `steps`, as the bits of a bfloat16. Writes each value's multiple into
@@ -269,7 +271,8 @@ def _hadamard(flat: ndarray, count: int) -> None:
 @_loop
 def _rotate_and_round(blocks: ndarray, spare: ndarray, bits: int, seed: int, steps: ndarray, codes: ndarray) -> None:
     """
-    Rotates each block at random, and rounds each rotated value to one of `2**bits` levels (step 6).
+    Rotates each block at random, and rounds each rotated value to one of `2**bits` levels. This is step 6 of the
+    algorithm in `torch_ops.py`.
 
     Each column of `blocks` is a *block*: values that share a *step size*, the spacing of the levels to which they are
     rounded. The rotation is two rounds of random sign flips and a Hadamard transform. Writes each block's step size

@@ -129,7 +129,8 @@ def _inverse(scales: Tensor) -> Tensor:
 
 def balance(tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """
-    Rescales each matrix in `tiles` in place, so that all its rows and columns have a similar size (steps 2 and 3).
+    Rescales each matrix in `tiles` in place, so that all its rows and columns have a similar size. These are steps 2
+    and 3 of the algorithm in this module's docstring.
 
     `tiles` is float32 and has the shape `[tiles, rows, columns]`. Returns three tensors, with which a decoder undoes
     the scaling: a power of two for each tile (its unit), a byte for each row's scale, and a byte for each column's
@@ -155,7 +156,8 @@ def balance(tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _round_stochastically(format: wire.Format, blocks: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
     """
-    Rounds each value up or down at random, to a multiple of its block's step size (step 5).
+    Rounds each value up or down at random, to a multiple of its block's step size. This is step 5 of the algorithm in
+    this module's docstring.
 
     A *block* is a group of values that share a *step size*, the spacing of the levels to which they are rounded.
     `blocks` has the shape `[matrices, block length, blocks]` and is overwritten. `seeds` has a random seed for each
@@ -175,7 +177,8 @@ def _round_stochastically(format: wire.Format, blocks: Tensor, seeds: Tensor) ->
 
 def _rotate_and_round(format: wire.Format, blocks: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
     """
-    Rotates each block at random, and rounds each rotated value to one of `2**bits` levels (step 6).
+    Rotates each block at random, and rounds each rotated value to one of `2**bits` levels. This is step 6 of the
+    algorithm in this module's docstring.
 
     A *block* is a group of values that share a *step size*, the spacing of the levels to which they are rounded. The
     rotation is two rounds of random sign flips and a Hadamard transform. `blocks` has the shape `[matrices, block
@@ -227,7 +230,8 @@ def _unpack(packed: Tensor, bits: int) -> Tensor:
 
 def encode(format: wire.Format, values: Tensor, table: TileTable, payload: Tensor, salt: int) -> None:
     """
-    Quantizes the tiles of the flat tensor `values`, and writes the result into the bytes `payload` (steps 1 to 7).
+    Quantizes the tiles of the flat tensor `values`, and writes the result into the bytes `payload`. These are steps 1
+    to 7 of the algorithm in this module's docstring.
 
     A tile is a piece of a gradient matrix that is encoded by itself. `table` lists each tile's place in `values` and
     in `payload`. `salt` goes into the random seeds, and differs between senders. `values` is not changed.
@@ -253,7 +257,8 @@ def _decode_records(format: wire.Format, records: Tensor, rows: int, columns: in
     """
     Dequantizes each row of `records`, which holds the encoded bytes of one tile (a piece of a gradient matrix).
 
-    Returns the values times `factor`, as float32 of the shape `[len(records), rows, columns]` (steps 8 and 9).
+    Returns the values times `factor`, as float32 of the shape `[len(records), rows, columns]`. These are steps 8 and 9
+    of the algorithm in this module's docstring.
     """
     units, seeds, packed, steps, row_codes, column_codes, _ = records.split(format.sections(rows, columns), 1)
     count, half = len(records), 1 << format.bits - 1

@@ -52,7 +52,8 @@ def _round_stochastically(
     blocks: tl.tensor, seed: tl.tensor, numbers: tl.tensor, BITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """
-    Rounds each value of `blocks` up or down at random, to a multiple of its block's step size (step 5).
+    Rounds each value of `blocks` up or down at random, to a multiple of its block's step size. This is step 5 of the
+    algorithm in `torch_ops.py`.
 
     Each column of `blocks` is a *block*: values that share a *step size*, the spacing of the levels to which they are
     rounded. `numbers` holds the blocks' indices within their matrix, which select their random numbers. Returns each
@@ -74,7 +75,8 @@ def _round_stochastically(
 @triton.jit
 def _rotate_and_round(blocks: tl.tensor, seed: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """
-    Rotates each block at random, and rounds each rotated value to one of `2**BITS` levels (step 6).
+    Rotates each block at random, and rounds each rotated value to one of `2**BITS` levels. This is step 6 of the
+    algorithm in `torch_ops.py`.
 
     Each column of `blocks` is a *block*: values that share a *step size*, the spacing of the levels to which they are
     rounded. The rotation is two rounds of random sign flips and a Hadamard transform. Returns each block's step size,
@@ -195,7 +197,8 @@ def encode_quantized(
     DTYPE: tl.constexpr,
 ) -> None:
     """
-    Quantizes this Triton program's share of `tile`, and writes the result into the bytes at `record` (steps 4 to 7).
+    Quantizes this Triton program's share of `tile`, and writes the result into the bytes at `record`. These are steps
+    4 to 7 of the algorithm in `torch_ops.py`.
 
     `tile` points to a piece of a gradient matrix, with `rows` by `columns` values of the type `DTYPE`, whose rows lie
     `stride` values apart. `divider` is `divider_for(columns)`, for fast division, and `FORMAT` is the quantizer's
