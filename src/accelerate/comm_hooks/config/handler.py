@@ -87,8 +87,9 @@ def settings_of(handler: Fields) -> Settings:
     Returns the communication settings (hook, options and so on) that `handler` asks for, merged and checked.
 
     `handler` is a `DistributedDataParallelKwargs`. The fields that the script has set on it override the
-    `ACCELERATE_DDP_*` environment variables. The variables count as they were when the handler's fields were filled
-    in, and are read anew only if they held no settings then. Raises `ValueError` for invalid settings.
+    `ACCELERATE_DDP_*` environment variables. The variables count as they were when `fill_fields` ran, which is in the
+    handler's constructor. They are read anew only if they held no settings then. Raises `ValueError` for invalid
+    settings.
     """
     environment: Layers = getattr(handler, "_environment", None) or read_environment(os.environ)
     return Settings.from_layers({**environment, PYTHON: _python_fields(handler)}, getattr(handler, "comm_state", None))

@@ -267,8 +267,9 @@ def _review_shared_options(settings: Settings) -> Settings:
     Returns `settings`, with a warning added to `notices` if the option `exclude` or `within_node` can have no effect.
 
     `exclude` names parameters to send uncompressed, and is removed if nothing is compressed. `within_node` says what
-    the ranks of one machine send each other. If no setting uses it, it stays, because a `ZeroRedundancyOptimizer` may.
-    Otherwise it is removed if the hook does not take its value.
+    the ranks of one machine send each other. If neither a built-in hook nor a setting such as `shard_optimizer` is on,
+    `within_node` gets a warning but is kept, because a `ZeroRedundancyOptimizer` may still use the option. If one of
+    those is on, and does not support the chosen value, the option is removed.
     """
     hook, reason = settings.built_in, settings.hook_clause
     if EXCLUDE.name in settings.options and not settings.compresses:

@@ -25,8 +25,8 @@ def wrap_without_full_broadcast(module: nn.Module, arguments: dict) -> Distribut
     Returns the same model as `DistributedDataParallel(module, **arguments)`, but broadcasts only the tensors that
     differ between ranks.
 
-    All ranks must call this function. DDP's constructor is called with `arguments` unchanged, and so does its own
-    broadcast unless told not to, if `arguments` set `init_sync`, or if this version of torch has no such argument.
+    All ranks must call this function. If `arguments` set `init_sync`, or this version of torch has no such argument,
+    the function only calls DDP's constructor, and leaves any broadcast to DDP.
     """
     if "init_sync" in arguments or "init_sync" not in ddp_argument_names():
         return DistributedDataParallel(module, **arguments)

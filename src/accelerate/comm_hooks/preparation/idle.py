@@ -69,8 +69,9 @@ def report_idle_settings(accelerator: "Accelerator", notices: Notices) -> None:
     Tells the user which communication settings have no effect, because there is only one process or because the kind
     of parallel training supports no hooks. `notices` shows the messages, on the main rank.
 
-    `Accelerator.prepare` calls this function. Under DeepSpeed, it also writes a 16-bit hook into DeepSpeed's config.
-    It raises if a setting that needs DDP, such as `shard_optimizer`, is on under another kind of parallel training.
+    `Accelerator.prepare` calls this function. Under DeepSpeed, a choice of `fp16` or `bf16` is written into
+    DeepSpeed's `communication_data_type`, if that is unset. The function raises if a setting that needs DDP, such as
+    `shard_optimizer`, is on under another kind of parallel training.
 
     With several processes under DDP or FSDP2, nothing is reported here. The warnings are shown when the model's hook
     is installed, after the ranks have compared their settings.

@@ -276,11 +276,12 @@ class Recording:
         shows that the earlier call was evaluation or generation and so should not be replayed.
 
         Only the unbroken run of no-grad calls at the end of the recording is searched. The latest call in that run
-        that shares a module with `new` is removed. So an evaluation before training disappears, and a generation loop
-        leaves at most its last call. A frozen teacher shares no module with the student, so the teacher's call stays.
+        that shares a module with `new`, and is no reference pass, is removed. So an evaluation before training
+        disappears, and a generation loop leaves at most its last call. A frozen teacher shares no module with the
+        student, so the teacher's call stays.
 
-        A reference pass, as in DPO, stays too. That is a no-grad call that is followed by a call `new` with gradients,
-        in the same train or eval mode, and whose input shapes all occur among the inputs of `new`.
+        A no-grad call counts as a reference pass, as in DPO, if three things hold: `new` has gradients, both calls are
+        in the same train or eval mode, and each input shape of the no-grad call occurs among the inputs of `new`.
         """
         for event in reversed(self.events):
             if not isinstance(event, _Forward) or event.has_grad:
