@@ -61,11 +61,13 @@ class OuterMomentum:
         gives the same bits for `change` and the velocity.
         """
         if (velocity := self._velocities.get(chunk)) is not None:
-            earlier, limit = velocity.to(change.dtype).mul_(self.decay), change.abs().mul_(self._replicas / 2)
+            earlier = velocity.to(change.dtype).mul_(self.decay)
             products = torch.stack([change.dot(earlier), change.dot(change), earlier.dot(earlier)])
             self.products += products.to(self.products)
             # Otherwise one overflow would spoil any weights that the script loads later.
-            velocity.copy_(earlier + change).nan_to_num_(0, 0, 0)
+            velocity.copy_(scratch := earlier + change).nan_to_num_(0, 0, 0)
+            # On a CPU, new memory costs more than the arithmetic, so the sum's memory is used again.
+            limit = torch.abs(change, out=scratch).mul_(self._replicas / 2)
             change.add_(earlier.mul_(self.gain).clamp_(max=limit).clamp_(min=limit.neg_()))
 
     def end_period(self, agreed_products: list[float]) -> float:
