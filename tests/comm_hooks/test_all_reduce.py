@@ -39,6 +39,20 @@ def test_all_ranks_get_the_same_mean_within_the_hooks_error(hook, size):
     assert max(errors) < bound and (hook == "no" or min(errors[:3]) > bound / 20)
 
 
+def backward_after_averaging_a_saved_tensor(hook):
+    tensor = noise((64, 64), dist.get_rank())
+    loss = (torch.ones(64, 64, requires_grad=True) * tensor).sum()
+    all_reduce([tensor], hook)
+    with pytest.raises(RuntimeError) as caught:
+        loss.backward()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("hook", STATELESS)
+def test_autograd_knows_that_the_tensor_has_changed(hook):
+    assert "modified by an inplace operation" in on_ranks(backward_after_averaging_a_saved_tensor, hook)[0]
+
+
 def written(hook):
     tensor, before = noise((512, 512), dist.get_rank()), bytes_written()
     all_reduce([tensor], hook)

@@ -55,6 +55,17 @@ def test_so_they_do_through_the_fp16_wrapper_of_a_users_hook(dtype, magnitudes):
     assert 1e-5 < min(found) < max(found) < ERROR["fp16"]
 
 
+def error_when_one_rank_has_huge_gradients():
+    model, size = accelerator_for(fields_for("fp16")).prepare(Dictated([torch.zeros(64, 64)])), dist.get_world_size()
+    gradients = [noise((64, 64), rank) * (1e6 if rank == 1 else 1) for rank in range(size)]
+    return relative_error(exchange(model, [gradients[dist.get_rank()]])[0], sum(gradients) / size)
+
+
+@parameterized.expand([(2,), (3,), (TWO_BY_TWO,)])
+def test_fp16_scales_for_the_rank_with_the_largest_gradient(size):
+    assert 1e-5 < the_same_everywhere(on_ranks(error_when_one_rank_has_huge_gradients, size=size)) < ERROR["fp16"]
+
+
 def near_the_end_of_float16(hook):
     model = accelerator_for(fields_for(hook, lossless=True)).prepare(Dictated([torch.zeros(64, 64).half()]))
     (average,) = exchange(model, [gradient := noise((64, 64), 0).sign() * 6e4])

@@ -97,6 +97,23 @@ def test_the_shared_weights_follow_the_recipe(_, fields, size, replicas, bounds)
     assert bounds[0] <= relative_error(moved, by_hand(replicas, start + 14, 4, start, decay)) < bounds[1]
 
 
+def movement_while_no_optimizer_steps():
+    """How far the shared weights move in each of three periods of backward passes that no step follows."""
+    accelerator, model, optimizer = prepared(local())
+    train(accelerator, model, optimizer, range(6))
+    weights = [weights_of(model)]
+    for step in range(12):
+        accelerator.backward(loss_on_batch(model, step))
+        optimizer.zero_grad()
+        weights.append(weights_of(model))
+    return torch.stack(weights[::4]).diff(dim=0).norm(dim=1)
+
+
+def test_a_pending_change_is_sent_once_even_if_no_optimizer_steps():
+    first, *later = on_ranks(movement_while_no_optimizer_steps)[0]
+    assert first > 0.1 and max(later) < 1e-4 * first
+
+
 def bytes_of_each_step():
     module = nn.Sequential(nn.Linear(24, 8000), nn.Linear(8000, 24))
     accelerator, model, optimizer = prepared(local(period=8), module, rate=1e-4)

@@ -13,12 +13,15 @@ from ...properties import BUCKETS, WIDE_TYPES, given, quick, st
 from ...ranks import on_ranks
 from ...training import (
     SHAPES,
+    Dictated,
+    accelerator_for,
     dictated,
     exchange,
     fields_for,
     flat,
     gradients_of,
     mean_gradient,
+    noise,
     own_gradients,
     relative_error,
     residual_of,
@@ -51,6 +54,25 @@ def lost_share(hook, loop):
 @parameterized.expand([(hook, loop) for hook in LOW_RANK for loop in ("gan", "accumulate", "scale")])
 def test_error_feedback_keeps_exactly_what_the_loop_used(hook, loop):
     assert on_ranks(lost_share, hook, loop)[0] < 1e-5
+
+
+def lost_share_of_matrices_of_one_shape():
+    """Small matrices of one shape are stacked, and take other code than a matrix alone."""
+    accelerator = accelerator_for(fields_for("power_sgd", bucket_cap_mb=25))
+    model = Dictated([torch.zeros(40, 33) for _ in range(3)])
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    expected = arrived = 0
+    for step in range(4):
+        by_rank = [noise((3, 40, 33), step, rank) for rank in range(2)]
+        arrived += flat(exchange(model, by_rank[dist.get_rank()].unbind()))
+        expected += flat(sum(by_rank) / 2)
+        optimizer.step()
+    return relative_error(arrived, expected), relative_error(arrived + residual_of(optimizer), expected)
+
+
+def test_error_feedback_loses_nothing_of_stacked_matrices():
+    without_residual, with_residual = on_ranks(lost_share_of_matrices_of_one_shape)[0]
+    assert with_residual < 1e-5 and without_residual > 0.5
 
 
 def weights_after(hook, loop):

@@ -40,6 +40,17 @@ def test_two_ranks_round_once_and_more_round_twice(hook, size):
     assert on_ranks(squared_error, hook, size=size)[0] == pytest.approx(expected, rel=0.05)
 
 
+def squared_error_of_equal_gradients(hook):
+    model, gradient = accelerator_for(fields_for(hook)).prepare(Dictated([torch.zeros(256, 512)])), noise((256, 512))
+    return relative_error(exchange(model, [gradient])[0], gradient) ** 2
+
+
+@parameterized.expand([(hook, size) for hook in CODECS for size in (2, TWO_BY_TWO)])
+def test_two_senders_round_equal_gradients_independently_and_so_halve_the_squared_error(hook, size):
+    found = on_ranks(squared_error_of_equal_gradients, hook, size=size)[0]
+    assert found == pytest.approx(CODECS[hook].typical_error ** 2 / 2, rel=0.1)
+
+
 def transfers_started_at_each_wait():
     sent, started, flat = [], [], noise((5 * 256 * 256,), dist.get_rank())
     transport = Transport(dist.group.WORLD, count=lambda *amounts: sent.append(amounts))

@@ -386,3 +386,18 @@ def step_compiled(way, prepared):
 def test_a_compiled_step_gives_the_plain_weights(way, prepared):
     weights = the_same_everywhere(on_ranks(step_compiled, way, prepared))
     torch.testing.assert_close(weights, on_ranks(step_compiled, "plain", prepared)[0])
+
+
+def train_with_new_memory_for_the_weights(way):
+    accelerator, model, optimizer, _ = build(way)
+    for step in range(4):
+        train(accelerator, model, optimizer, [step])
+        for parameter in model.parameters():
+            parameter.data = parameter.data * 0.9
+    return weights_of(model)
+
+
+@parameterized.expand(WAYS)
+def test_a_step_follows_a_parameter_to_its_new_memory(way):
+    weights = the_same_everywhere(on_ranks(train_with_new_memory_for_the_weights, way))
+    torch.testing.assert_close(weights, on_ranks(train_with_new_memory_for_the_weights, "plain")[0])
