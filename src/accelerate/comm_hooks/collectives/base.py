@@ -36,6 +36,7 @@ class Collective(ABC):
     def connect(self) -> None:
         """
         Makes the backend open its connections now, and not during the first backward pass, when GPU memory is scarce.
+        A collective that works faster with a process group of its own also opens that group here.
 
         Calling this method is optional, but if one rank calls it, every rank must. The default does nothing.
         """

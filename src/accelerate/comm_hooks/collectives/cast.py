@@ -48,6 +48,10 @@ class CastCollective(Collective):
         self._transport, self._codec, self._timer, self._for_shards = transport, codec, timer, for_shards
         self._plans: dict[tuple, list[_Plan]] = {}
 
+    def connect(self) -> None:
+        if not self._codec.has_range_of(torch.float32):
+            self._transport.open_group_for_peaks()
+
     def all_reduce(self, flat: Tensor, segments: tuple[Segment, ...]) -> Iterator[Job]:
         if (plans := self._plans.get(key := (segments, flat.dtype))) is None:
             plans = self._plans[key] = list(self._make_plans(*key))

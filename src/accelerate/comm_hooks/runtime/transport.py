@@ -263,6 +263,19 @@ class Transport(Channel):
         self.all_reduce_fraction = topology.all_reduce_fraction(self.rank, self.is_gloo)
         has_own = self.is_private and topology.is_hierarchical
         self._private_subgroups = open_subgroups(group, topology, device) if has_own else ()
+        self._open_another = partial(Transport, group, topology, count, device, True) if self.is_private else None
+        self._for_peaks: Transport | None = None
+
+    def open_group_for_peaks(self) -> None:
+        """
+        Opens a second gloo group, which `agree_on_largest` uses from then on. Every rank must call this method.
+
+        On one connection, a short message waits behind all gradients that were sent before it. The link would then be
+        idle from the moment that the ranks have agreed on a bucket's scales until that bucket has been scaled and
+        sent. The method does nothing unless this transport has gloo groups of its own (`is_private`).
+        """
+        if self._open_another is not None and self._for_peaks is None:
+            self._for_peaks = self._open_another()
 
     @cached_property
     def levels(self) -> tuple[Channel, Channel]:
@@ -311,6 +324,8 @@ class Transport(Channel):
 
         The result equals that of an all-reduce with `MAX`, but arrives sooner on gloo.
         """
+        if self._for_peaks is not None:
+            return self._for_peaks.agree_on_largest(values)
         if self.size == 2 or not self.sends_directly(values):
             return self.all_reduce(values, dist.ReduceOp.MAX)
         # gloo's all-reduce passes the values around a ring twice. Gathering them takes one trip.
@@ -344,3 +359,5 @@ class Transport(Channel):
         if self.is_private:
             for group in (self.group, *self._private_subgroups):
                 hang_up(group)
+        if self._for_peaks is not None:
+            self._for_peaks.hang_up()
