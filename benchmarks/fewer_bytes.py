@@ -23,10 +23,15 @@ _CPU = torch.device("cpu")
 
 
 def _extra_memory(hosts: Hosts, names: list[str]) -> dict[str, float]:
-    """The peak of each case over that of the first, in gradients."""
+    """The peak of each case over that of the first, in gradients. A peak is the median of three runs."""
+
+    def peak(name: str) -> float:
+        runs = (run_ranks(hosts, peak_of, name, WIDTHS["reference"], environment=EAGER_MALLOC) for _ in range(3))
+        return median(run["peak"] / run["gradients"] for run in runs)
+
     hosts.shape(None)
-    plain, *runs = (run_ranks(hosts, peak_of, n, WIDTHS["reference"], environment=EAGER_MALLOC) for n in names)
-    return {name: (run["peak"] - plain["peak"]) / run["gradients"] for name, run in zip(names[1:], runs)}
+    plain = peak(names[0])
+    return {name: peak(name) - plain for name in names[1:]}
 
 
 def measure_sharded_weights(hosts: Hosts) -> dict:
