@@ -102,7 +102,7 @@ def results_of_one_tensor(hook):
     return results
 
 
-@pytest.mark.parametrize("hook", ["no", "int1"])
+@pytest.mark.parametrize("hook", STATELESS)
 def test_one_tensor_gets_the_same_mean_in_place_and_from_a_kept_plan(hook):
     first, second, _ = the_same_everywhere(on_ranks(results_of_one_tensor, hook))
     assert not torch.equal(first, second)
