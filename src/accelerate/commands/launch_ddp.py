@@ -18,6 +18,7 @@ from ..comm_hooks.config.settings import CONFIG_FILE, ENVIRONMENT, FLAG, Layers,
 from ..utils.value_parsers import is_boolean
 from .config.config_args import BaseConfig
 from .config.reading import read_config_file
+from .launch_cpu import has_outer_launcher
 
 
 logger = logging.getLogger(__name__)
@@ -86,9 +87,10 @@ def check_ddp_arguments(args: argparse.Namespace, defaults: BaseConfig | None, d
     Validates the communication settings before any process starts, and copies the config file's `ddp_config` section
     to `args.ddp_config`.
 
-    Raises for an invalid value, and for a setting that needs DDP, such as `shard_optimizer`, when FSDP, DeepSpeed or
-    Megatron-LM is chosen. Warns if the settings cannot take effect on a TPU or SageMaker, or if no hook is set and
-    `--cpu` skips a default config file that has a `ddp_config` section.
+    Raises for an invalid value, for a setting that needs DDP, such as `shard_optimizer`, when FSDP, DeepSpeed or
+    Megatron-LM is chosen, and for a setting in a job with fewer processes than machines. Warns if the settings cannot
+    take effect on a TPU or SageMaker, or if no hook is set and `--cpu` skips a default config file that has a
+    `ddp_config` section.
 
     Args:
         defaults: The config file's settings, or `None` if no file is used.
@@ -105,10 +107,27 @@ def check_ddp_arguments(args: argparse.Namespace, defaults: BaseConfig | None, d
     on_sagemaker = defaults is not None and defaults.compute_environment == "AMAZON_SAGEMAKER"
     if (on_sagemaker or args.tpu) and (settings.has_hook or settings.fields):
         logger.warning("The `ddp_*` settings have no effect on a TPU, and are not passed on to SageMaker.")
+    elif settings.has_hook or settings.fields:
+        _require_a_process_on_each_machine(args)
     if defaults is None and not settings.has_hook and _has_ddp_config(default_config_file):
         logger.warning(
             f"`--cpu` skips the default config file, and so its `ddp_config` and the hook there. To use it, pass "
             f"`--config_file {default_config_file}` or `--ddp_comm_hook`."
+        )
+
+
+def _require_a_process_on_each_machine(args: argparse.Namespace) -> None:
+    """
+    Raises `ValueError` if the launch asks for fewer processes than machines. On CPUs, each machine would then train
+    alone.
+
+    Nothing is checked if mpirun, DeepSpeed or another launcher decides how many processes start.
+    """
+    is_started_by_another = args.mpirun_hostfile is not None or args.use_deepspeed or has_outer_launcher()
+    if not is_started_by_another and (args.num_processes or 1) < (args.num_machines or 1):
+        raise ValueError(
+            f"`num_processes` ({args.num_processes}) is the total over all machines, so it must be at least "
+            f"`num_machines` ({args.num_machines}). Raise it, or pass `--num_machines 1` to run on this machine alone."
         )
 
 

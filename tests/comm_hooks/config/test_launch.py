@@ -57,6 +57,15 @@ def test_variables_under_notebook_launcher():
     assert both_passed(output)
 
 
+def test_a_hook_with_fewer_processes_than_machines_is_refused(monkeypatch):
+    flags = ["--cpu", "--num_machines", "2", "--num_processes", "1"]
+    with pytest.raises(ValueError, match=r"total over all machines, so it must be at least `num_machines` \(2\)"):
+        validated(*flags, "--ddp_comm_hook", "fp16", "train.py")
+    assert validated(*flags, "train.py")[0].num_processes == 1
+    monkeypatch.setenv("RANK", "0")
+    assert validated(*flags, "--ddp_comm_hook", "fp16", "train.py")[0].num_processes == 1
+
+
 def test_a_flag_drops_the_options_of_the_hook_that_it_overrides():
     variables = {
         "ACCELERATE_DDP_COMM_HOOK": "power_sgd",
