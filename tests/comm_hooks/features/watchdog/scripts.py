@@ -11,10 +11,16 @@ import torch.distributed as dist
 
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from accelerate.comm_hooks import attach
+from accelerate.comm_hooks.config.parsing import FIELDS
 from accelerate.comm_hooks.features.watchdog import monitor, start
 from accelerate.commands.launch import launch_command, launch_command_parser
 
 from .cluster import MAIN, PORT
+
+
+# A setting that leaves the gradients to plain DDP. In the patch series, the report comes after the watchdog.
+_FIELD, _VALUE = ("comm_report", True) if "comm_report" in FIELDS else ("stall_timeout", 600)
+NO_HOOK, NO_HOOK_FLAG = {_FIELD: _VALUE}, f"--ddp_{_FIELD}={_VALUE}"
 
 
 def sleep():

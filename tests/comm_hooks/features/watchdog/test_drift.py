@@ -19,6 +19,7 @@ from accelerate.local_sgd import LocalSGD
 
 from ...ranks import messages, on_ranks
 from ...training import accelerator_for, loss_on_batch, mlp, prepared_mlp, train, trained_weights
+from .scripts import NO_HOOK
 
 
 TIMEOUT, FP16 = {"stall_timeout": 600}, {"comm_hook": "fp16"}
@@ -60,7 +61,7 @@ def with_another_rate(fields):
     return model
 
 
-@pytest.mark.parametrize("fields", [FP16, TIMEOUT, {"comm_report": True}], ids=str)
+@pytest.mark.parametrize("fields", [FP16, TIMEOUT, NO_HOOK], ids=str)
 def test_another_rate_is_told_once_with_the_rank_and_the_tensor(fields):
     (warning,) = warnings_of(with_another_rate, fields, size=3)
     assert "of rank 2 differ from those of rank 0, in `0.weight` and 7 more of 8 tensors, after step 1." in warning

@@ -12,11 +12,11 @@ from accelerate.comm_hooks.features.watchdog import monitor
 from accelerate.comm_hooks.features.watchdog.entry import _watchdog
 
 from .cluster import Cluster
-from .scripts import SLEEP_LINE, die, fail, launch, leave, pause, sleep, train
+from .scripts import NO_HOOK, SLEEP_LINE, die, fail, launch, leave, pause, sleep, train
 
 
 pytestmark = pytest.mark.slow
-FP16, REPORT = {"comm_hook": "fp16"}, {"comm_report": True}
+FP16 = {"comm_hook": "fp16"}
 # Long enough that ranks which share a busy machine do not wait that long by chance.
 TIMEOUT = {"stall_timeout": 5}
 ASLEEP = rf"rank 1 on right is busy after step 5 at \S+scripts\.py, line {SLEEP_LINE}"
@@ -118,7 +118,7 @@ def monitor_answers():
         ("DDP", FP16, leave, "hook failed because of other ranks:\n  rank 2 on third has ended after step 5"),
         (
             "DDP",
-            REPORT,
+            NO_HOOK,
             fail,
             "ranks:\n  rank 2 on third has failed with ValueError: 'a bad batch' after step 5",
         ),

@@ -11,7 +11,7 @@ from accelerate.comm_hooks.runtime import agreement
 from ...ranks import on_ranks
 from ...training import prepared_mlp
 from .cluster import ON_LOOPBACK, ON_SIDE, Cluster
-from .scripts import launch, train
+from .scripts import NO_HOOK, NO_HOOK_FLAG, launch, train
 
 
 def test_host_names_on_loopback_do_no_harm_even_as_the_main_address(tmp_path):
@@ -26,12 +26,12 @@ def test_host_names_on_loopback_do_no_harm_even_as_the_main_address(tmp_path):
 @pytest.mark.parametrize(
     "kind, fields, variables, link",
     [
-        ("DDP", {"comm_report": True}, {}, "wire"),
+        ("DDP", NO_HOOK, {}, "wire"),
         ("FSDP2", {"comm_hook": "fp16"}, {}, "wire"),
         ("DDP", {"comm_hook": "fp16"}, {"GLOO_SOCKET_IFNAME": "side"}, "side"),
         ("DDP", {"bucket_cap_mb": 5}, {}, None),
     ],
-    ids=["report", "FSDP2", "users_choice", "no_setting"],
+    ids=["no_hook", "FSDP2", "users_choice", "no_setting"],
 )
 def test_traffic_takes_the_interface_of_the_main_address(kind, fields, variables, link, tmp_path):
     with Cluster(tmp_path, hosts=ON_SIDE) as cluster:
@@ -51,15 +51,15 @@ def test_attach_opens_its_own_groups_on_that_interface(tmp_path):
 
 def test_the_main_machine_names_the_machine_that_is_absent(tmp_path):
     with Cluster(tmp_path, 3) as cluster:
-        cluster.start(2, launch, 2, "--ddp_comm_report", 3, "192.0.2.1", 1)
+        cluster.start(2, launch, 2, NO_HOOK_FLAG, 3, "192.0.2.1", 1)
         cluster.expect(2, r"machine_rank 2 on third cannot reach the main machine at 192\.0\.2\.1:29500 \(.*refused")
-        cluster.start(0, launch, 0, "--ddp_comm_report", 3, "192.0.2.1", 4)
+        cluster.start(0, launch, 0, NO_HOOK_FLAG, 3, "192.0.2.1", 4)
         cluster.expect(0, r"machine_ranks? 1.* not joined, of 3 in all")
 
 
 def test_a_main_machine_with_another_number_is_told_so(tmp_path):
     with Cluster(tmp_path) as cluster:
-        cluster.start(0, launch, 1, "--ddp_comm_report", 2, "192.0.2.1", 1)
+        cluster.start(0, launch, 1, NO_HOOK_FLAG, 2, "192.0.2.1", 1)
         cluster.expect(0, "That address is this machine's own")
 
 
@@ -67,7 +67,7 @@ def test_a_main_machine_with_another_number_is_told_so(tmp_path):
 def test_two_machines_with_one_number_end_the_launch_everywhere(numbers, tmp_path):
     with Cluster(tmp_path, len(numbers)) as cluster:
         for machine, number in enumerate(numbers):
-            cluster.start(machine, launch, number, "--ddp_comm_report", len(numbers))
+            cluster.start(machine, launch, number, NO_HOOK_FLAG, len(numbers))
         for machine in range(len(numbers)):
             cluster.expect(
                 machine, rf"\w+ \(192\.0\.2\.\d\) and \w+ \(192\.0\.2\.\d\) both have machine_rank {number}"
