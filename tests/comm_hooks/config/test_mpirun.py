@@ -59,7 +59,7 @@ def test_an_mpirun_that_copies_every_variable_does_not_get_the_machines_name(com
 
 
 SCRIPT = """
-import json, os, sys
+import json, os, sys, time
 import accelerate, torch
 
 size = accelerate.PartialState().num_processes
@@ -70,6 +70,8 @@ with open(os.path.join(sys.argv[1], f"{accelerator.process_index}.json"), "w") a
     variables = {name: value for name, value in os.environ.items() if name.startswith("ACCELERATE_")}
     json.dump([size, model.module.weight.grad.item(), os.environ.get("MACHINE"), variables], file)
 accelerator.end_training()
+# gloo's threads abort the process if they free their last tensors while Python shuts down.
+time.sleep(0.2)
 """
 # Stands in for ssh: it runs the command here, with only what a login on the second machine would set.
 AGENT = """#!/bin/sh
