@@ -325,7 +325,7 @@ class SimulatedGPU(Device):
             (transport, "reduce_scatter_into", self._reduce_scatter_into),
             (buckets, "_release", self._release),
             (buckets, "submit", self._submit),
-            (state_server, "_receive", self._receive),
+            (state_server, "receive_data", self._receive),
             (state_server.StateServer, "_copy_part", self._copy_part),
             *((torch, name, self._make) for name in (*TAKES_HOST_DATA, "empty", "zeros", "ones", "randn")),
             *((dist, name, self._reduce_scatter) for name in REDUCE_SCATTERS if hasattr(dist, name)),

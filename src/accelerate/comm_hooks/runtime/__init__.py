@@ -14,6 +14,7 @@ are helpers:
 - Comparing the ranks: `agreement.py` for settings, and `digests.py` for tensors.
 - Working with a GPU without waiting for it: `clock.py`, `buffers.py` and `batched.py`.
 - Telling the user: `stats.py`, `notices.py` and `peer_failures.py`.
-- Saving and exiting: `state_server.py`, `lifetime.py` and `exit_status.py`.
+- Saving state that is spread over the ranks: `state_server.py` and `plain_data.py`.
+- Exiting: `lifetime.py`, `exit_status.py` and `stuck_ranks.py`.
 - Reaching into torch: `optimizers.py`, and the private names in `torch_internals.py` and `recorder_internals.py`.
 """

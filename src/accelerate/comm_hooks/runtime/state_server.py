@@ -17,11 +17,9 @@ The servers use these keys in the store:
 
 - `requests` counts the requests, and `request/<number>` holds each request.
 - `released` counts the ranks that will ask for nothing more, and `left` counts those that have then stopped serving.
-- `exiting` is set once a rank is at its exit and stays only to serve.
-- `stuck` is set by a rank that seems to wait for such a rank in a collective. The exiting ranks then stop serving.
+- `exiting` and `stuck` end the wait at exit if another rank is stuck in a collective. See `stuck_ranks.py`.
 """
 
-import io
 import json
 import pickle
 import threading
@@ -30,7 +28,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -39,14 +36,14 @@ from .clock import Timestamp, adopt_device, can_be_timed, has_streams
 from .exit_status import is_failing, last_error
 from .gloo import SILENT_TAG, hang_up, hang_up_where_gloo, open_gloo, shared_name
 from .lifetime import at_exit
-from .recorder_internals import has_unfinished_collective
+from .plain_data import NOT_PLAIN, receive_data, send_data
+from .stuck_ranks import StuckRankWatch
 from .subgroups import all_shared_subgroups
 from .torch_internals import all_groups, group_store, group_timeout, separate_connection
 
 
 # One rank's part of the state, keyed by the index of each parameter.
 Part = dict
-_Data = TypeVar("_Data")
 _POLL_SECONDS = 0.05
 # Once a rank has been released, it checks after this many polls that the next rank is still alive.
 _POLLS_PER_PROBE = 10
@@ -56,10 +53,7 @@ _GRACE_SECONDS, _SAVE_GRACE_SECONDS = 3, 20
 # How long to keep trying if this rank raises `NotCaughtUp`, because it has yet to repeat an edit of the state that the
 # saving rank has made.
 _CATCH_UP_SECONDS = 30
-# How long a collective may stay unfinished, once a rank has left its script, before that rank is told to exit.
-_STUCK_SECONDS = 10
 _IN_A_STEP = "is in the middle of an optimizer step"
-_NOT_PLAIN = "objects other than tensors and plain data; allow them with `torch.serialization.add_safe_globals`"
 
 
 class StateUnavailable(RuntimeError):
@@ -141,7 +135,6 @@ class StateServer:
         # The number of requests that `expect_requests` has announced for this version, minus those already answered.
         self._expected_requests = 0
         self._is_answering = self._is_exiting = False
-        self._checked_at = self._unstuck_at = time.monotonic()
         self._part: Callable[[list], Part] | None = None
         self._released = threading.Event()
         self._stopped = threading.Event()
@@ -314,11 +307,11 @@ class StateServer:
         # Every answer is received even after one rank has failed, or the remaining senders would be left waiting.
         for peer in range(self.size):
             try:
-                problem, part = (None, own(wanted)) if peer == self.rank else _receive(gloo, peer, number)
+                problem, part = (None, own(wanted)) if peer == self.rank else receive_data(gloo, peer, number)
             except RuntimeError as error:
                 problem = f"is gone or does not answer ({error})"
             except pickle.UnpicklingError:
-                problem = f"sent {_NOT_PLAIN}"
+                problem = f"sent {NOT_PLAIN}"
             if problem:
                 problems.append(f"rank {peer} {problem}")
             else:
@@ -347,7 +340,7 @@ class StateServer:
         if requester != self.rank:
             self._is_answering = True
             try:
-                _send(gloo, self._part_at(version, wanted), requester, number)
+                send_data(gloo, self._part_at(version, wanted), requester, number)
             finally:
                 self._is_answering = False
 
@@ -421,6 +414,7 @@ class StateServer:
         """
         assert self._gloo is not None and self._store is not None
         gloo, store, answered, polls = self._gloo, self._store, 0, 0
+        stuck_ranks = StuckRankWatch(store)
         # A `RuntimeError` means that the store or another rank has gone. The next call of `collect` reports that.
         with suppress(RuntimeError):
             while not self._stopped.wait(_POLL_SECONDS):
@@ -430,43 +424,20 @@ class StateServer:
                     answered += 1
                     self._answer(gloo, store, answered)
                 if not self._released.is_set():
-                    self._report_if_stuck(store)
+                    stuck_ranks.report_if_stuck()
                 else:
                     # Only the first poll after `release` adds this rank to the count. Later polls add 0, to read the
                     # count.
                     if store.add("released", int(polls == 0)) == self.size:
                         self._leave(store)
                         break
-                    if self._is_exiting:
-                        store.set("exiting", "")
-                        if store.check(["stuck"]):
-                            break
+                    if self._is_exiting and stuck_ranks.is_holding_up_a_rank():
+                        break
                     if polls % _POLLS_PER_PROBE == _POLLS_PER_PROBE - 1:
                         # Starting a receive raises if the next rank has died. This server then closes, which the rank
                         # before it notices in the same way, and so on around the ring.
                         gloo.recv([torch.empty(1, device="cpu")], (self.rank + 1) % self.size, SILENT_TAG)
                     polls += 1
-
-    def _report_if_stuck(self, store: dist.Store) -> None:
-        """
-        Tells the ranks that have finished their scripts to exit now, if this rank seems to be waiting for them in a
-        collective.
-
-        Such ranks stay alive only in case another rank fetches their training state for a checkpoint. They are told
-        through the key `stuck` in `store`. One of them may have called `sys.exit(1)`, which its exit handler cannot
-        tell from a success. On NCCL, only that rank's exit makes the launcher end the run.
-
-        This rank counts as stuck once it has had an unfinished collective for 10 seconds while another rank is
-        exiting. It never counts as stuck if it belongs to a registered process group that lacks some ranks. The check
-        runs at most once a second.
-        """
-        if (now := time.monotonic()) < self._checked_at + 1:
-            return
-        self._checked_at = now
-        if not (store.check(["exiting"]) and _all_groups_are_whole() and has_unfinished_collective(thorough=True)):
-            self._unstuck_at = now
-        elif now > self._unstuck_at + _STUCK_SECONDS:
-            store.set("stuck", "")
 
     def _leave(self, store: dist.Store) -> None:
         """
@@ -522,72 +493,3 @@ class StateServer:
             if (gloo := self._gloo) is not None:
                 hang_up(gloo)
             self._thread.join(5)
-
-
-def _all_groups_are_whole() -> bool:
-    """
-    Returns whether every process group that torch has registered in this process contains all ranks.
-
-    If not, this rank may be waiting in a group that excludes the ranks which have finished their scripts. Those ranks
-    must then stay alive, because this rank may still fetch their training state for a checkpoint.
-    """
-    return len({group.size() for group in all_groups()}) <= 1
-
-
-def _to_bytes(value: tuple) -> torch.Tensor:
-    """Serializes `value` with `torch.save`, and returns the bytes as a `uint8` tensor."""
-    stream = io.BytesIO()
-    torch.save(value, stream)
-    return torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
-
-
-def _from_bytes(data: torch.Tensor) -> tuple:
-    """
-    Returns the tuple whose `torch.save` bytes the `uint8` tensor `data` holds, with its tensors on the CPU. Accepts
-    only tensors and plain data, so that another rank's bytes cannot run code.
-    """
-    return torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=True)
-
-
-def _send(gloo: dist.ProcessGroup, value: tuple[str | None, Part], peer: int, number: int) -> None:
-    """
-    Sends the answer to a request for this rank's training state to rank `peer`, first its size and then its bytes.
-    Blocks until sent.
-
-    `value` is `(None, part)` with this rank's part of the state, or `(reason, {})` with a text that says why there is
-    none. `number` is the request's serial number, which sets the messages' tags.
-    """
-    data = _to_bytes(value)
-    for tag, tensor in enumerate((torch.tensor([len(data)], device="cpu"), data), start=2 * number):
-        gloo.send([tensor], peer, tag).wait()
-
-
-def _receive(gloo: dist.ProcessGroup, peer: int, number: int) -> tuple[str | None, Part]:
-    """
-    Blocks until rank `peer` has answered this rank's request for its training state. `number` is the request's serial
-    number.
-
-    Returns `(None, part)` with that rank's part of the state, or `(reason, {})` with a text that says why the rank
-    could not give its part.
-    """
-    size = torch.zeros(1, dtype=torch.int64, device="cpu")
-    gloo.recv([size], peer, 2 * number).wait()
-    data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
-    gloo.recv([data], peer, 2 * number + 1).wait()
-    return _from_bytes(data)
-
-
-def broadcast_data(value: _Data, source: int, group: dist.ProcessGroup, device: torch.device) -> _Data:
-    """
-    Returns, on every rank of `group`, the `value` that rank `source` has passed. Tensors in the result are on the CPU.
-
-    Every rank must call this function, and it blocks. Unlike `broadcast_object_list`, it unpickles only tensors and
-    plain data, and raises `StateUnavailable` for any other object.
-    """
-    data = _to_bytes((value,) if group.rank() == source else ()).to(device)
-    group.broadcast(size := torch.tensor([len(data)], device=device), source).wait()
-    group.broadcast(data := data if group.rank() == source else data.new_empty(int(size)), source).wait()
-    try:
-        return _from_bytes(data.to("cpu"))[0]
-    except pickle.UnpicklingError as error:
-        raise StateUnavailable(f"The optimizer's state on rank {source} holds {_NOT_PLAIN}.") from error

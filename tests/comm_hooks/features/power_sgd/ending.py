@@ -9,7 +9,7 @@ import torch
 original_exit = sys.exit
 
 from accelerate import Accelerator  # noqa: E402
-from accelerate.comm_hooks.runtime import state_server  # noqa: E402
+from accelerate.comm_hooks.runtime import state_server, stuck_ranks  # noqa: E402
 
 
 def main(how, folder):
@@ -22,7 +22,7 @@ def main(how, folder):
     assert sys.exit is original_exit
     if how == "status":
         # As on NCCL, where a rank that stays cannot make a peer's collective fail.
-        state_server.hang_up_where_gloo, state_server._STUCK_SECONDS = lambda groups: None, 1
+        state_server.hang_up_where_gloo, stuck_ranks._STUCK_SECONDS = lambda groups: None, 1
         if not accelerator.is_main_process:
             return 7
         accelerator.wait_for_everyone()

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ...handle import Handle
 from ...preparation.registry import process_registry
 from ...runtime.optimizers import listen_to_steps, parameters_of
-from ...runtime.state_server import broadcast_data
+from ...runtime.plain_data import broadcast_data
 from .refusals import OptimizerCheck, UpdateCheck
 from .step_watch import StepWatch
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ...config.settings import Settings
 from ...preparation.registry import process_registry
 from ...runtime.optimizers import parameters_of
-from ...runtime.state_server import broadcast_data
+from ...runtime.plain_data import broadcast_data
 from .assignment import Assignment
 from .optim_internals import bare_copy, has_replaced_step, share_scaler_support, take_over_zero
 from .optimizer import OptimizerSharding

@@ -21,7 +21,8 @@ from ...handle import Handle
 from ...runtime.clock import refuse_capture
 from ...runtime.lifetime import close_with
 from ...runtime.optimizers import parameters_of
-from ...runtime.state_server import StateServer, broadcast_data
+from ...runtime.plain_data import broadcast_data
+from ...runtime.state_server import StateServer
 from ...runtime.stats import Stats
 from ...runtime.topology import Topology
 from ...runtime.transport import Transport
