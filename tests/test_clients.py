@@ -75,7 +75,7 @@ for fields in ({"comm_hook": "power_sgd", "static_graph": True}, {"comm_report":
 torch.save(models, f"{sys.argv[1]}/{accelerator.process_index}.pt")
 """
 TRAIN_WITHOUT_ACCELERATE = """
-import sys, time, torch
+import sys, torch
 sys.modules["accelerate"] = None
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
@@ -83,8 +83,6 @@ for model in torch.load(f"{sys.argv[1]}/{rank}.pt", weights_only=False):
     model(torch.full((1,), 2.0 * rank)).backward()
     print(f"<{model.module.weight.grad.item()}>")
 torch.distributed.destroy_process_group()
-# gloo's threads abort the process if they free their last tensors while Python shuts down.
-time.sleep(0.5)
 """
 
 

@@ -14,7 +14,7 @@ from ..ranks import messages, on_new_ranks
 
 
 SCRIPT = """
-import sys, time, accelerate, torch
+import sys, accelerate, torch
 plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2) if sys.argv[1:] else None
 accelerator, model = accelerate.Accelerator(fsdp_plugin=plugin), torch.nn.Linear(4, 6)
 model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
@@ -22,8 +22,6 @@ accelerator.backward(model(torch.full((4,), 1.0 + accelerator.process_index)).su
 accelerator.wait_for_everyone()
 print(f"<{model.weight.grad.to_local().sum()} in {len(model.weight.to_local())} rows on {accelerator.device}>")
 accelerator.end_training()
-# gloo's threads abort the process if they free their last tensors while Python shuts down.
-time.sleep(0.2)
 """
 CONFIG = "distributed_type: FSDP\nuse_cpu: true\nnum_processes: 2\nfsdp_config:\n  fsdp_version: 2\n"
 
