@@ -14,6 +14,7 @@ from ..training import (
     SHAPES,
     Dictated,
     accelerator_for,
+    bucket_hook_of,
     exchange,
     fields_for,
     noise,
@@ -75,3 +76,17 @@ def near_the_end_of_float16(hook):
 @parameterized.expand([(hook, size) for hook in ALL_HOOKS if HOOKS[hook].supports_reduce_scatter for size in (2, 3)])
 def test_a_codecs_error_does_not_make_float16_overflow(hook, size):
     assert on_ranks(near_the_end_of_float16, hook, size=size)[0] < ERROR[hook]
+
+
+def largest_while_gradients_are_under_way():
+    """Rank 0 starts an all-reduce before the agreement, and the other ranks join that all-reduce only afterwards."""
+    model, rank = accelerator_for(fields_for("fp16")).prepare(Dictated([torch.zeros(8)])), dist.get_rank()
+    transport, gradients, largest = bucket_hook_of(model).averager.transport, torch.ones(64), torch.tensor([rank])
+    work = transport.all_reduce(gradients) if rank == 0 else None
+    transport.agree_on_largest(largest).wait()
+    (work or transport.all_reduce(gradients)).wait()
+    return largest.item(), gradients[0].item()
+
+
+def test_the_ranks_agree_on_fp16s_scales_without_waiting_for_earlier_gradients():
+    assert on_ranks(largest_while_gradients_are_under_way, deadline=30) == [(1, 2)] * 2

@@ -1,6 +1,6 @@
 """Checks of machines and backends that the features repeat with settings of their own."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import pytest
@@ -27,9 +27,20 @@ from ..training import (
 
 
 needs_2_16 = pytest.mark.skipif(is_torch_version("<", "2.16"), reason="uses what torch 2.16 has added")
+needs_the_recorder = pytest.mark.skipif(is_torch_version("<", "2.13"), reason="reads gloo's flight recorder")
 
 
 SHAPE = (1024, 640)
+
+
+@contextmanager
+def first_rank_in_a_collective():
+    """Within the block, rank 0 has started an all-reduce that the other ranks join only afterwards."""
+    for_leaving, value = dist.new_group(), torch.ones(1)
+    work = dist.all_reduce(value, async_op=True) if dist.get_rank() == 0 else None
+    yield
+    dist.barrier(for_leaving)
+    (work or dist.all_reduce(value, async_op=True)).wait()
 
 
 def within(value, hook, **fields):

@@ -15,7 +15,7 @@ from accelerate.comm_hooks.runtime.subgroups import close_groups, open_subgroup
 from accelerate.comm_hooks.runtime.torch_internals import open_group_like
 
 from ..ranks import on_new_ranks, on_ranks
-from .checks import needs_2_16
+from .checks import first_rank_in_a_collective, needs_2_16, needs_the_recorder
 
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 3)
@@ -102,6 +102,26 @@ def closed(has_failed, is_destroyed):
 def test_a_success_waits_and_a_failure_aborts_all_groups_together(has_failed, is_destroyed, call, default_stays):
     expected = [(call, not is_destroyed)] * 2, default_stays
     assert on_new_ranks(closed, has_failed, is_destroyed, size=1) == [(0, expected)]
+
+
+def aborts_at_exit():
+    """Whether this rank's exit would abort the groups: while rank 0 is in a collective, and afterwards."""
+    dist.init_process_group("gloo")
+    with patch.object(subgroups, "at_exit") as at_exit:
+        subgroups._groups_to_close()
+    exit_handler = at_exit.call_args.args[0]
+    with patch.object(subgroups, "close_groups") as close:
+        with first_rank_in_a_collective():
+            if dist.get_rank() == 0:
+                with patch.object(subgroups, "_FINISH_SECONDS", 0.2):
+                    exit_handler()
+        exit_handler()
+    return [call.args[1] for call in close.call_args_list]
+
+
+@needs_the_recorder
+def test_a_rank_that_exits_in_a_stuck_collective_aborts_its_groups():
+    assert [result for _, result in on_new_ranks(aborts_at_exit)] == [[True, False], [False]]
 
 
 def test_torch_2_6_which_cannot_abort_a_group_closes_none():

@@ -1,13 +1,16 @@
 """Once `auto` has chosen no hook, buckets on gloo go by DDP's own all-reduce."""
 
 import pytest
+import torch
 
+from ...models import Awkward
 from ...ranks import on_ranks
-from ...training import bucket_hook_of, prepared_mlp, the_same_everywhere, train, weights_of
+from ...training import accelerator_for, bucket_hook_of, mlp, the_same_everywhere, train, weights_of
 
 
-def weights_after_seven_steps(fields):
-    accelerator, model, optimizer = prepared_mlp({**fields, "bucket_cap_mb": 0.001})
+def weights_after_seven_steps(fields, make_model):
+    accelerator, model = accelerator_for({**fields, "bucket_cap_mb": 0.001}), make_model()
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=0.01))
     train(accelerator, model, optimizer, range(7))
     if fields:
         stats, hook = accelerator.comm_stats(), bucket_hook_of(model)
@@ -16,11 +19,12 @@ def weights_after_seven_steps(fields):
     return weights_of(model)
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_the_weights_are_those_of_plain_ddp(size):
+@pytest.mark.parametrize("size, make_model", [(2, mlp), (3, mlp), (2, Awkward)])
+def test_the_weights_are_those_of_plain_ddp(size, make_model):
     pinned = {"comm_hook": "auto", "comm_state_option": {"pin": "no"}}
     ours, plain = (
-        the_same_everywhere(on_ranks(weights_after_seven_steps, fields, size=size)) for fields in (pinned, {})
+        the_same_everywhere(on_ranks(weights_after_seven_steps, fields, make_model, size=size))
+        for fields in (pinned, {})
     )
     # Plain DDP multiplies by a third where a hook divides by three.
     assert (ours - plain).abs().max() <= (0 if size == 2 else 1e-4)
