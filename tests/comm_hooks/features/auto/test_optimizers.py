@@ -54,15 +54,37 @@ def test_all_ranks_stop_at_eight_bits_if_one_alone_steps_such_an_optimizer():
     assert max(ratios) < 4 and bits[0] == bits[1] >= 8
 
 
-def resumed_on_one_rank():
-    accelerator, model, optimizer = prepared_mlp(fields_for("auto", pinned=False))
+def load_choice(optimizer, wait_seconds):
     saved = optimizer.state_dict()
-    saved["ddp_comm_state"]["models"][0]["choice"] = "int4"
-    if dist.get_rank() == 1:
-        optimizer.load_state_dict(saved)
-    with pytest.raises(ValueError, match="rank 0: it has not chosen yet; rank 1: it has chosen int4"):
+    saved["ddp_comm_state"]["models"][0].update(choice="int4", wait_seconds=wait_seconds)
+    optimizer.load_state_dict(saved)
+
+
+def resumed_differently(waits, words):
+    accelerator, model, optimizer = prepared_mlp(fields_for("auto", pinned=False))
+    if (wait := waits[dist.get_rank()]) is not None:
+        load_choice(optimizer, wait)
+    with pytest.raises(ValueError, match=words):
         train(accelerator, model, optimizer, [0])
 
 
-def test_every_rank_raises_if_one_alone_has_resumed():
-    on_ranks(resumed_on_one_rank)
+@pytest.mark.parametrize(
+    "waits, words",
+    [((None, 0.5), "rank 0: it has not chosen yet; rank 1: it has chosen int4"), ((0.25, 0.5), "0.25 s.*0.5 s")],
+)
+def test_every_rank_raises_if_they_have_resumed_differently(waits, words):
+    on_ranks(resumed_differently, waits, words)
+
+
+def weights_after_a_load_on_one_rank():
+    accelerator, model, optimizer = prepared_mlp(fields_for("auto", pinned=False))
+    train(accelerator, model, optimizer, range(3))
+    if dist.get_rank() == 0:
+        load_choice(optimizer, 0.5)
+    train(accelerator, model, optimizer, range(3, 7))
+    assert accelerator.comm_stats()["auto_bits"] == 0
+    return weights_of(model)
+
+
+def test_a_load_on_one_rank_in_the_middle_of_a_run_leaves_the_search_alone():
+    the_same_everywhere(on_ranks(weights_after_a_load_on_one_rank))

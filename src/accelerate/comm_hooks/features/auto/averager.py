@@ -43,10 +43,12 @@ class AutoAverager(Averager):
 
     The candidates keep no state between steps, so `auto` can switch among them freely. A checkpoint holds only the
     chosen hook, and how long a step waited for communication under that hook. A resumed run searches again if the
-    number of ranks has changed, or if the saved choice is no longer a candidate.
+    number of ranks has changed, or if the saved choice is no longer a candidate. A checkpoint that is loaded after the
+    first backward pass leaves the choice as it is.
     """
 
     average_error_bound = Int4Codec.average_error_bound
+    _has_begun = False
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -57,10 +59,13 @@ class AutoAverager(Averager):
 
     @property
     def state_summary(self) -> str:
-        return f"has chosen {choice}" if (choice := self._tuner.policy.choice) else "has not chosen yet"
+        # The wait decides in which step the next search starts, so the ranks must agree on the wait too.
+        policy = self._tuner.policy
+        return f"has chosen {policy.choice}, at a wait of {policy.wait} s" if policy.choice else "has not chosen yet"
 
     def before_sending(self, bucket: Bucket, sync: GradientSync) -> None:
         if bucket.is_first:
+            self._has_begun = True
             self._first_jobs = list(self._tuner.begin(sync))
             sync.is_plain = self._tuner.current == NO_HOOK.name
 
@@ -74,6 +79,10 @@ class AutoAverager(Averager):
         return {"choice": self._tuner.policy.choice, "wait_seconds": self._tuner.policy.wait}
 
     def load(self, state: HookState, parameters: list[Tensor]) -> list[str]:
+        # The ranks compare their states only in the first pass. Later, a load on one rank alone would change that
+        # rank's collectives. Besides, this run's own timings say more about its link than a checkpoint does.
+        if self._has_begun:
+            return []
         self._tuner.restart()
         if not self.has_state or (choice := state.values["choice"]) is None:
             return []
