@@ -1,7 +1,9 @@
 """What a script does to files under the overlay, it sees as it would without, and nobody else sees it."""
 
+import bz2
 import importlib.util
 import os
+import runpy
 import shutil
 import sqlite3
 import sys
@@ -105,11 +107,26 @@ def replacing_atomically():
     return Path("log").read_text()
 
 
+def through_modules_that_were_imported_first():
+    with tempfile.NamedTemporaryFile(dir="run") as temporary, bz2.open("log.bz2", "wt") as packed:
+        return packed.write("new"), os.path.exists(temporary.name)
+
+
+def cleaning_up_by_path():
+    Path("run/best").write_text("new")
+    for entry in os.scandir("run"):
+        if entry.path != "run/best":
+            shutil.rmtree(entry)
+    shutil.copytree("run", "backup")
+    return [(os.fspath(entry), entry.is_file(), Path(entry).read_text()) for entry in os.scandir(Path("backup"))]
+
+
 def saving_natively():
     warnings.simplefilter("ignore", DeprecationWarning)
     torch.save("new", "model.pt")
     if hasattr(torch.jit, "script"):
         torch.jit.script(torch.nn.Identity()).save("run/script.pt")
+        assert torch.jit.load("run/script.pt").original_name == "Identity"
     numpy.arange(3).tofile("log")
     safetensors.serialize_file({}, "run/model.safetensors", {"step": "1"})
     with safetensors.safe_open("run/model.safetensors", "pt") as saved:
@@ -129,7 +146,8 @@ def importing_what_it_wrote():
         with patch.object(sys, "dont_write_bytecode", True):
             spec = importlib.util.spec_from_file_location("by_path", "code/written_package/part.py")
             spec.loader.exec_module(by_path := importlib.util.module_from_spec(spec))
-            return importlib.import_module("written_package.part").VALUE, by_path.VALUE
+            as_a_script = runpy.run_path("code/written_package/part.py")
+            return importlib.import_module("written_package.part").VALUE, by_path.VALUE, as_a_script["VALUE"]
 
 
 @pytest.mark.parametrize(
@@ -143,6 +161,8 @@ def importing_what_it_wrote():
         starting_afresh,
         in_a_new_working_folder,
         replacing_atomically,
+        through_modules_that_were_imported_first,
+        cleaning_up_by_path,
         saving_natively,
         tracking_in_sqlite,
         importing_what_it_wrote,

@@ -154,6 +154,13 @@ def test_a_program_that_deletes_on_one_rank_stops_every_rank(project):
     assert first == second and f"rank 1, because `rm` tried to delete {project / 'weights.pt'}." in first
 
 
+def test_a_new_file_that_another_program_misses_is_explained(project):
+    (script := project.with_name("lists.py")).write_text(
+        "import os, subprocess\nos.makedirs('new', exist_ok=True)\nsubprocess.run(['ls'], cwd='new')\n"
+    )
+    assert "New files exist only in a scratch copy" in on_ranks(on_shared_ranks, project, [], [str(script)])[0]
+
+
 def without_landlock(*arguments):
     """A seccomp filter makes Landlock's first system call fail as on an older kernel, here and in every child."""
     program = [(0x20, 0, 0, 0), (0x15, 0, 1, 444), (6, 0, 0, 0x50000 | errno.ENOSYS), (6, 0, 0, 0x7FFF0000)]

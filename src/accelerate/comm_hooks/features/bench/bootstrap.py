@@ -19,7 +19,6 @@ import runpy
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import traceback
 from pathlib import Path
@@ -116,7 +115,6 @@ def redirect_writes(folder: Path, scratch: Path) -> None:
             **{name: str(scratch / name) for name in _COMPILER_CACHE_VARIABLES},
         }
     )
-    tempfile.tempdir = str(scratch)
     report_and_wait_for_kill = _load_sibling_module("status").report_and_wait_for_kill
     overlay = _load_sibling_module("overlay").Overlay(
         scratch, folder, lambda why: report_and_wait_for_kill(folder, denial=why)

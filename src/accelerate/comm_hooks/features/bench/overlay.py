@@ -22,7 +22,7 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial, wraps
 from importlib.machinery import ModuleSpec, PathFinder
@@ -37,13 +37,29 @@ _MAX_SYMLINKS = 40
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
+class _CopiedEntry:
+    """Stands in for `entry`, an `os.DirEntry` in the folder of copies, under the `path` that the script uses."""
+
+    def __init__(self, entry: os.DirEntry, path: str) -> None:
+        self._entry, self.path = entry, path
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._entry, name)
+
+
 class _ScandirResult:
-    """Stands in for the result of `os.scandir`: an iterator over `entries` that is also a context manager."""
+    """Stands in for the result of `os.scandir(folder)`: an iterator over `entries` that is also a context manager."""
 
-    def __init__(self, entries: list[os.DirEntry]) -> None:
-        self._entries = iter(entries)
+    def __init__(self, folder: str, entries: list[os.DirEntry]) -> None:
+        paths = (os.path.join(folder, entry.name) for entry in entries)
+        self._entries: Iterator[object] = (
+            entry if entry.path == path else _CopiedEntry(entry, path) for entry, path in zip(entries, paths)
+        )
 
-    def __next__(self) -> os.DirEntry:
+    def __next__(self) -> object:
         return next(self._entries)
 
     def __iter__(self) -> "_ScandirResult":
@@ -298,18 +314,18 @@ class Overlay:
 
         setattr(holder, attribute, redirected)
 
-    def _wrap_listing(self, attribute: str, convert: Callable[[list[os.DirEntry]], object]) -> None:
+    def _wrap_listing(self, attribute: str, convert: Callable[[str, list[os.DirEntry]], object]) -> None:
         """
         Replaces `os.scandir` or `os.listdir` by a function that lists a folder as if the script's file changes, which
         went to throwaway copies, had been made there. A `bytes` path or a file descriptor still gets the real listing.
 
-        `attribute` is the function's name, and `convert` turns the entries into that function's kind of result.
+        `attribute` is the function's name, and `convert` turns the folder and its entries into that function's result.
         """
         original = getattr(os, attribute)
 
-        def listing(path: object = ".") -> object:
+        def listing(path: str = ".") -> object:
             entries = None if isinstance(path, bytes) else self._call_unredirected(self._entries, path)
-            return convert(entries) if isinstance(entries, list) else original(path)
+            return convert(os.fsdecode(path), entries) if isinstance(entries, list) else original(path)
 
         setattr(os, attribute, listing)
 
@@ -354,12 +370,15 @@ class Overlay:
         wrap("os.link", src=write, dst=on_link)
         wrap("os.symlink", src=None, dst=on_link)
         self._wrap_listing("scandir", _ScandirResult)
-        self._wrap_listing("listdir", lambda entries: [entry.name for entry in entries])
+        self._wrap_listing("listdir", lambda folder, entries: [entry.name for entry in entries])
         # `shutil` copies a symbolic link only if it finds `os.stat`, which is now the wrapper, in this set.
         os.supports_follow_symlinks.add(os.stat)
         # On reloading, `shutil` finds that the wrappers are not in `os.supports_dir_fd`. `rmtree` then works with
-        # paths, which can be redirected, and not with descriptors.
-        importlib.reload(shutil)
+        # paths, which can be redirected, and not with descriptors. `bz2` and `tempfile` keep their own references to
+        # `open` and `os.unlink`.
+        for name in ("shutil", "bz2", "tempfile"):
+            if name in sys.modules:
+                importlib.reload(sys.modules[name])
         sys.meta_path.append(self)
         wrap("importlib.util.spec_from_file_location", name=None, location=read)
         # These functions open files in native code, which bypasses the wrappers above.
@@ -374,7 +393,9 @@ class Overlay:
         wrap("sentencepiece.SentencePieceProcessor.LoadFromFile", self_=None, arg=read)
         wrap("pyarrow.memory_map", path=read)
         wrap("pyarrow.input_stream", source=read)
-        wrap("torch.load", f=read)
+        wrap("io.open_code", path=read)
+        for name in ("load", "jit.load", "export.load"):
+            wrap(f"torch.{name}", f=read)
         wrap("torch._C.PyTorchFileWriter.__init__", self_=None, name=replace)
         for name in ("save", "_save_for_mobile"):
             wrap(f"torch._C.ScriptModule.{name}", self_=None, filename=replace)

@@ -36,6 +36,11 @@ _TRACKERS_OFF = {
     "COMET_START_ONLINE": "0",
     "CLEARML_OFFLINE_MODE": "1",
 }
+_MISSING_FILE = (
+    "If the script itself has made the missing file, the cause is comm-bench. New files exist only in a scratch copy, "
+    "which other programs and most native code do not see. Make the file in an ordinary run first, or pass "
+    "`--allow_writes`."
+)
 _ENDED_WITHOUT_A_STEP = (
     "The script ended without a whole optimizer step on models from `Accelerator.prepare`. Call that, and train."
 )
@@ -136,6 +141,8 @@ def _failure_message(status: dict, exit_code: int | None, rank: int, folder: Pat
         failure = f"The script failed on rank {rank}{how}. Its output ends:\n{_output_tail(folder)}"
         if guard.last_optional:
             failure += f"\nA cause may be that {guard.last_optional}, which comm-bench has denied."
+        elif "No such file" in failure or "FileNotFoundError" in failure:
+            failure += f"\n{_MISSING_FILE}"
         return failure
     if refusal := status.get("refusal"):
         return refusal
