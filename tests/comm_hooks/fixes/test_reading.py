@@ -81,6 +81,16 @@ def test_a_placeholder_that_nothing_reads_is_ignored(tmp_path):
     [
         ({"distributed_type": "MULTI_CPU", "ipex_config": {"ipex": False}}, "MULTI_CPU", "`ipex_config` is ignored"),
         ({"distributed_type": "MULTI_GPU", "tp_config": {}}, "MULTI_GPU", "`tp_config` is ignored"),
+        (
+            {"distributed_type": "FSDP", "fsdp_config": {"fsdp_backward_prefetch_policy": "BACKWARD_PRE"}},
+            "FSDP",
+            "now called",
+        ),
+        (
+            {"distributed_type": "MULTI_CPU", "mpirun_config": {"mpirun_ccl": "1"}},
+            "MULTI_CPU",
+            "`mpirun_ccl` is ignored",
+        ),
         ({"distributed_type": "TPU"}, "XLA", "`distributed_type: TPU` is read as `XLA`"),
         ({"distributed_type": "MPS"}, "NO", "is read as `NO`"),
     ],
@@ -91,3 +101,12 @@ def test_a_file_of_an_earlier_release_loads_and_says_what_is_ignored(name, old, 
         config = load_config_from_file(str(tmp_path / name))
     assert (config.distributed_type, config.num_processes) == (kind, 3)
     assert [words in str(warning.message) for warning in caught] == [True]
+
+
+@pytest.mark.parametrize("blank", ["", "null", "''"])
+def test_a_blank_number_is_a_missing_one(blank, tmp_path):
+    text = f"use_cpu: true\nnum_machines: {blank}\nmachine_rank: {blank}\nnum_processes: "
+    arguments = launch_arguments(f"{text}2", "", tmp_path)
+    assert (arguments.num_machines, arguments.machine_rank) == (1, 0)
+    with pytest.raises(ValueError, match="pass in `--num_processes`"):
+        launch_arguments(text + blank, "", tmp_path)

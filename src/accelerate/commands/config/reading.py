@@ -20,10 +20,13 @@ _BOOLEANS = {"use_cpu", "debug", "same_network", "enable_cpu_affinity", "tpu_use
 _UPPER_CASE = {"compute_environment", "distributed_type", "dynamo_backend"}
 _LOWER_CASE = {"mixed_precision", "rdzv_backend"}
 _MAX_ALIASED_CHARACTERS = 100_000
-# Keys that `accelerate config` wrote in earlier releases, each with the reason why this release ignores it.
+# Keys that `accelerate config` wrote in earlier releases, each with the reason why this release ignores it. Some stood
+# at the top level of the file, and some inside a section.
 _DROPPED_KEYS = {
     "ipex_config": "accelerate no longer uses Intel Extension for PyTorch",
     "tp_config": "tensor parallelism is now set in `parallelism_config`",
+    "fsdp_backward_prefetch_policy": "it is now called `fsdp_backward_prefetch`",
+    "mpirun_ccl": "accelerate no longer uses the oneCCL bindings",
 }
 _RENAMED_TYPES = {"TPU": "XLA", "MPS": "NO", "TP": "MULTI_GPU"}
 
@@ -130,8 +133,12 @@ def _without_dropped_settings(config: dict[str, Any], path: str | Path) -> dict[
 
     Warns about each change. `path` is used only in the warnings.
     """
-    changes = [f"`{key}` is ignored, because {reason}" for key, reason in _DROPPED_KEYS.items() if key in config]
-    config = {key: value for key, value in config.items() if key not in _DROPPED_KEYS}
+    config = {key: dict(value) if isinstance(value, dict) else value for key, value in config.items()}
+    changes = []
+    for section in [config, *(value for value in config.values() if isinstance(value, dict))]:
+        for key in [key for key in section if key in _DROPPED_KEYS]:
+            del section[key]
+            changes.append(f"`{key}` is ignored, because {_DROPPED_KEYS[key]}")
     if (kind := config.get("distributed_type")) in _RENAMED_TYPES:
         config["distributed_type"] = _RENAMED_TYPES[kind]
         changes.append(f"`distributed_type: {kind}` is read as `{_RENAMED_TYPES[kind]}`")
@@ -160,7 +167,10 @@ def read_config_file(path: str | Path, as_json: bool) -> dict[str, Any]:
         config = json.loads(data) if as_json else _read_yaml(data)
         if not isinstance(config, dict):
             raise ValueError("it must hold `key: value` lines, as `accelerate config` writes them")
-        return _without_dropped_settings({key: _normalize(key, value) for key, value in config.items()}, path)
+        config = {key: _normalize(key, value) for key, value in config.items()}
+        # A number that is left blank gets its default, as if its line were missing.
+        config = {key: value for key, value in config.items() if value is not None or key not in _INTEGERS}
+        return _without_dropped_settings(config, path)
     except RecursionError:
         raise ValueError(f"{cannot_read}: its values or aliases are nested too deeply.") from None
     except (ValueError, yaml.YAMLError) as error:
