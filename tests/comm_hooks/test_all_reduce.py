@@ -151,6 +151,7 @@ def refusal(tensors, hook):
         (None, "bf16", "different arguments"),
         ([torch.ones(3, 2)], "fp16", "different arguments"),
         ([torch.ones(2, 3, dtype=torch.int64)], "fp16", "item 0 is torch.strided of torch.int64"),
+        ([torch.ones(2, 3).to(torch.float8_e4m3fn)], "fp16", "needs 16 bits or more"),
         ([torch.ones(2, 3), None], "fp16", "item 1 is NoneType"),
         (None, "power_sgd", "keeps no state"),
         (None, math.sqrt, "built-in hook"),

@@ -82,15 +82,38 @@ def said_in_training(how):
         # As `torch.distributed.checkpoint` does when it loads.
         module[0].bias.grad = torch.zeros(70)
         torch.optim.SGD(module.parameters(), lr=0).step()
-        train(accelerator, model, torch.optim.SGD(module.parameters()), range(3))
+        optimizer = torch.optim.SGD(module.parameters())
+        if how == "by a step that clears the gradients":
+            optimizer.register_step_post_hook(lambda *_: optimizer.zero_grad())
+        train(accelerator, model, optimizer, range(3))
     del teacher, earlier
     return [line for line in said if "has stepped" in line]
 
 
 @parameterized.expand(
-    ["never prepared", "in evaluation mode", "beside a teacher", "by another accelerator", "prepared"]
+    [
+        "never prepared",
+        "in evaluation mode",
+        "beside a teacher",
+        "by another accelerator",
+        "by a step that clears the gradients",
+        "prepared",
+    ]
 )
 def test_a_step_that_the_hook_has_not_acted_on_is_reported_once(how):
     first, second = on_ranks(said_in_training, how)
     assert not second and len(first) == (how != "prepared")
     assert all("nothing has acted on the DDP communication hook bf16" in line for line in first)
+
+
+def said_beside_an_unused_accelerator():
+    os.environ.update(ACCELERATE_DDP_COMM_HOOK="bf16", ACCELERATE_DDP_BUCKET_CAP_MB="5")
+    with messages() as said:
+        unused, accelerator, model = Accelerator(cpu=True), Accelerator(cpu=True), mlp()
+        train(accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters())), range(2))
+    assert unused.ddp_handler is not None and accelerator.comm_stats()["compression_ratio"] > 1.5
+    return [line for line in said if "has stepped" in line]
+
+
+def test_variables_that_another_accelerator_has_acted_on_are_not_idle():
+    assert on_ranks(said_beside_an_unused_accelerator) == [[], []]

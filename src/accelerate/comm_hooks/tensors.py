@@ -254,6 +254,10 @@ def _check_and_plan(comm_hook: object, tensors: list[Tensor]) -> _Plan:
         if not (isinstance(each, Tensor) and each.is_floating_point() and each.layout == torch.strided):
             found = f"{each.layout} of {each.dtype}" if isinstance(each, Tensor) else type(each).__name__
             raise ValueError(f"`all_reduce` averages dense floating-point tensors, and item {index} is {found}.")
+        if each.element_size() == 1:
+            raise ValueError(
+                f"`all_reduce` needs 16 bits or more, and item {index} is {each.dtype}. Convert it first."
+            )
     name = parse_python_fields({"comm_hook": comm_hook}).get("comm_hook", "no")
     hook = HOOKS.get(name) if isinstance(name, str) else None
     if hook is None or not hook.supports_reduce_scatter or hook.state:

@@ -146,20 +146,21 @@ class IdleWatch:
 
     def __init__(self, accelerator: "Accelerator", handles: Collection[Handle], notices: Notices) -> None:
         self._accelerator, self._handles, self._notices = weakref.ref(accelerator), handles, notices
-        self.is_over = False
+        self.is_over = self._had_gradients = False
         # What the hooks of earlier models have done until now says nothing about this accelerator's settings.
         for handle in process_registry().handles():
             handle.counters.totals(reset=True, reader=self)
         listen_to_steps(self)
 
     def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        return
+        # A step may clear its gradients. One with a closure makes them, so `after_step` looks again.
+        self._had_gradients = not self.is_over and _is_training_step(optimizer, parameters)
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         if (
             self.is_over
             or (accelerator := self._accelerator()) is None
-            or not _is_training_step(optimizer, parameters)
+            or not (self._had_gradients or _is_training_step(optimizer, parameters))
         ):
             return
         # An optimizer that trains only another accelerator's models says nothing about this accelerator's settings.
@@ -193,7 +194,8 @@ class IdleWatch:
             yield f"the DDP communication hook {settings.name}"
         if not (self._handles or acting):
             yield from (f"`{name}={value}`" for name, value in settings.compressing_options.items())
-        if settings.bucket_cap_mb is not None and not self._handles:
+        sizes_in_use = [handle.settings.bucket_cap_mb for handle in acting]
+        if settings.bucket_cap_mb not in (None, *sizes_in_use) and not self._handles:
             yield "`bucket_cap_mb`"
         for name in settings.fields:
             if (field := FEATURE_FIELDS[name]).acts_on_optimizer:
