@@ -171,6 +171,8 @@ def prepare_repeatedly(fields):
         train(accelerator, model, optimizer, range(2))
         assert resources() > before
         model, optimizer = accelerator.free_memory(model, optimizer)
+    # The watchdog's threads last as long as the accelerator.
+    del accelerator
     gc.collect()
     deadline = time.monotonic() + 20
     while resources() != before and time.monotonic() < deadline:

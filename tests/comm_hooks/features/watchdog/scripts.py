@@ -72,7 +72,7 @@ def train(fields, mishaps, kind="DDP", patience=None, width=64):
 
 
 SCRIPT = """\
-import os, signal, torch
+import os, signal, time, torch
 from accelerate import Accelerator
 
 accelerator, model = Accelerator(), torch.nn.Linear(64, 64)
@@ -80,6 +80,9 @@ model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()
 for step in range(10):
     if step == 5 and "FREEZES" in os.environ:
         signal.raise_signal(signal.SIGSTOP)
+    if step == 5 and "SLEEPS" in os.environ:
+        print("ASLEEP", flush=True)
+        time.sleep(600)
     accelerator.backward(model(torch.randn(8, 64)).sum())
     optimizer.step()
 print("TRAINED", flush=True)

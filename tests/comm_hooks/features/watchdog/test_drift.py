@@ -68,6 +68,24 @@ def test_another_rate_is_told_once_with_the_rank_and_the_tensor(fields):
     assert "(ranks 0, 1: 0.01; rank 2: 0.03)" in warning
 
 
+def resumed_on_one_rank(fields, folder):
+    accelerator, model, optimizer = prepared_mlp(fields)
+    train(accelerator, model, optimizer, range(2))
+    accelerator.save_state(folder)
+    dist.barrier()
+    accelerator, model, optimizer = prepared_mlp(fields)
+    if dist.get_rank() == 1:
+        accelerator.load_state(folder)
+    train(accelerator, model, optimizer, range(2))
+    return model
+
+
+def test_a_sharded_optimizer_whose_weights_always_agree_is_judged_by_rates_and_loads(tmp_path):
+    sharded = {"shard_optimizer": True}
+    assert "(ranks 0, 1: 0.01; rank 2: 0.03)" in warnings_of(with_another_rate, sharded, size=3)[0]
+    assert "`load_state` after step 1 (rank 0: 0; rank 1: 1)" in warnings_of(resumed_on_one_rank, sharded, tmp_path)[0]
+
+
 def with_a_layer_unfrozen_late():
     accelerator, model = accelerator_for(FP16), mlp()
     model[2].bias.requires_grad_(False)

@@ -36,6 +36,33 @@ def test_a_stalled_rank_is_named_and_the_job_ends_everywhere(kind, fields, tmp_p
             assert cluster.status(machine) == 1
 
 
+def receive():
+    work = dist.irecv(torch.zeros(1), 1)
+    work.wait()
+
+
+def barrier_after_freeing_memory():
+    """Trainer frees memory before it prepares its model."""
+    accelerator = Accelerator(cpu=True, comm_hook=FP16 | TIMEOUT)
+    accelerator.free_memory()
+    accelerator.wait_for_everyone() if accelerator.is_main_process else sleep()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        (train, TIMEOUT, {0: receive, 1: sleep}),
+        (train, TIMEOUT, {0: dist.new_group, 1: sleep}),
+        (barrier_after_freeing_memory,),
+    ],
+    ids=["irecv", "new_group", "free_memory"],
+)
+def test_so_it_is_wherever_the_script_waits(script, tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.start_ranks(*script)
+        cluster.expect(0, rf"Ending the job.*rank 1 on right is busy after step \d at \S+, line {SLEEP_LINE}")
+
+
 def wait_before_there_is_an_accelerator():
     monitor.PATIENCE_SECONDS = 4
     state = PartialState()
@@ -83,6 +110,18 @@ def test_the_launcher_ends_a_rank_that_is_frozen(tmp_path):
         cluster.start(1, launch, 1, "--ddp_stall_timeout 10", FREEZES=1)
         cluster.expect(0, "Ending the job.*rank 1 on right no longer answers")
         assert cluster.status(0) == cluster.status(1) == 1 and "Killed process" in cluster.log(1)
+
+
+def test_an_elastic_launcher_ends_although_the_main_machine_has_lost_power(tmp_path):
+    flags = "--ddp_stall_timeout 10 --rdzv_backend c10d"
+    with Cluster(tmp_path) as cluster:
+        cluster.start(0, launch, 0, flags, SLEEPS=1)
+        cluster.start(1, launch, 1, flags)
+        cluster.expect(0, "ASLEEP")
+        cluster.plug(0, False)
+        cluster.signal(0, signal.SIGKILL)
+        cluster.expect(1, "Ending the job.*the launcher is stuck")
+        assert cluster.status(1) == 1
 
 
 def test_a_link_that_returns_in_time_loses_nothing(tmp_path):

@@ -1,5 +1,8 @@
 """A job on two machines starts on the right interface, or says why it has not started."""
 
+import signal
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -73,6 +76,25 @@ def test_two_machines_with_one_number_end_the_launch_everywhere(numbers, tmp_pat
                 machine, rf"\w+ \(192\.0\.2\.\d\) and \w+ \(192\.0\.2\.\d\) both have machine_rank {number}"
             )
             assert cluster.status(machine) == 1
+
+
+def test_a_mistyped_number_that_has_been_corrected_does_no_harm(tmp_path):
+    with Cluster(tmp_path, 3) as cluster:
+        cluster.start(2, launch, 1, NO_HOOK_FLAG, 3)
+        cluster.start(0, launch, 0, NO_HOOK_FLAG, 3, "192.0.2.1", 5)
+        cluster.expect(0, "machine_rank 2 has not joined")
+        cluster.signal(2, signal.SIGKILL)
+        time.sleep(1)
+        for machine in (1, 2):
+            cluster.start(machine, launch, machine, NO_HOOK_FLAG, 3)
+        assert [cluster.status(machine) for machine in range(3)] == [0, 0, 0]
+        assert not any("both have" in cluster.log(machine) for machine in range(3))
+
+
+def test_an_elastic_main_machine_that_torch_does_not_recognise_is_told_the_fix(tmp_path):
+    with Cluster(tmp_path, hosts=ON_LOOPBACK) as cluster:
+        cluster.start(0, launch, 0, f"{NO_HOOK_FLAG} --rdzv_backend c10d", 2, "192.0.2.1", 2)
+        cluster.expect(0, "Pass `--rdzv_backend static`")
 
 
 def open_the_group(patience):

@@ -4,7 +4,8 @@ The watchdog explains why a distributed job does not start, why it hangs, or tha
 It runs in every job that has a `ddp_*` setting, and has four parts:
 
 - `interface.py` makes gloo use the network interface that reaches the main machine.
-- `start.py` prints which machines have not joined while torch waits for them.
+- `start.py` prints which machines have not joined while torch waits for them. `workers.py` makes sure that the
+  launcher ends if the job fails.
 - `monitor.py` notices that this rank is stuck in a collective, and prints which ranks it is waiting for. For that,
   each rank publishes its state regularly (`heartbeat.py`), and one rank compares the states (`roll_call.py`).
 - `drift.py` warns if the weights differ between ranks.

@@ -56,6 +56,19 @@ def _waits_for_transfer(frame: FrameType) -> bool:
     return _module(frame).startswith(_COMMUNICATION_MODULES) and _calls_wait(frame)
 
 
+def _waits_in_native_code(innermost: FrameType) -> bool:
+    """
+    Returns whether a thread whose innermost frame is `innermost` waits for other ranks in a way that torch's record of
+    collectives does not show.
+
+    `new_group` and `monitored_barrier` wait inside C++ calls. So does a script that calls `.wait()` on the result of
+    `irecv`. Python's own ways to wait, such as `Event.wait` and `Popen.wait`, have frames of their own.
+    """
+    return _module(innermost) == "torch.distributed.distributed_c10d" or (
+        _is_script(innermost) and _calls_wait(innermost)
+    )
+
+
 def _is_script(frame: FrameType) -> bool:
     """
     Returns whether `frame` runs the user's code: `__main__`, or a file outside Python's and any installed library.
@@ -107,12 +120,12 @@ def activity_of(thread: int, on_cpu: bool, thorough: bool) -> Activity:
     frames = _innermost_frames()
     # This function's frame would form a reference cycle with `frames`, and keep the other threads' tensors alive.
     frames = {key: each for key, each in frames.items() if each.f_globals is not globals()}
-    frame = frames.get(thread)
+    frame = innermost = frames.get(thread)
     while frame is not None and _module(frame) == "threading":
         frame = frame.f_back
-    if frame is None:
+    if frame is None or innermost is None:
         return Activity()
-    communicates = any(map(_waits_for_transfer, [frame, *frames.values()]))
+    communicates = _waits_in_native_code(innermost) or any(map(_waits_for_transfer, [frame, *frames.values()]))
     # A script that has started a collective with `async_op=True` may be busy with something else.
     may_wait = not on_cpu or _module(frame).startswith(_WAITING_MODULES) or _calls_wait(frame)
     is_blocked = may_wait and (communicates or has_unfinished_collective(thorough))

@@ -22,6 +22,7 @@ class Fingerprint(NamedTuple):
         rates: The learning rates of the last optimizer step.
         dataset_sizes: The length of the dataset of each dataloader that `Accelerator.prepare` has divided among the
             ranks. Only a model's first fingerprint has these lengths.
+        loads: How often the rank has called `Accelerator.load_state`.
     """
 
     rank: int
@@ -29,6 +30,7 @@ class Fingerprint(NamedTuple):
     hashes: list[int]
     rates: list[float]
     dataset_sizes: list[int]
+    loads: int
 
 
 def _describe_disagreement(everyone: Sequence[Fingerprint], read: Callable[[Fingerprint], list]) -> str | None:
@@ -75,17 +77,19 @@ def _differing_weights(everyone: Sequence[Fingerprint], names: Sequence[str]) ->
     )
 
 
-def differences(everyone: Sequence[Fingerprint], names: Sequence[str], when: str) -> dict[str, str]:
+def differences(everyone: Sequence[Fingerprint], names: Sequence[str], when: str, is_sharded: bool) -> dict[str, str]:
     """
     Compares the ranks' weight hashes, learning rates and dataset lengths, and returns `{kind: warning text}`.
 
-    The result is empty if nothing is wrong. The key "training" is present if the weights differ or, under FSDP2, if
-    the learning rates do. The key "data" is present if the datasets differ in length.
+    The result is empty if nothing is wrong. The key "training" is present if the weights differ, or if ranks that each
+    update a shard of the weights have different learning rates or checkpoints. The key "data" is present if the
+    datasets differ in length.
 
     Args:
         everyone: One `Fingerprint`, which holds those values, from each rank.
         names: The names of the parameters, in the order of the hashes.
         when: The words for when the fingerprints were taken, such as "after step 4".
+        is_sharded: Whether each rank updates only a shard of the weights, as under FSDP2 or a sharded optimizer.
     """
     found = {}
     rates = _describe_disagreement(everyone, lambda each: each.rates)
@@ -95,8 +99,13 @@ def differences(everyone: Sequence[Fingerprint], names: Sequence[str], when: str
             "precision, optimizer or checkpoint on one machine, a parameter that was unfrozen after `prepare`, and an "
             "update from gradients that were not averaged."
         ) + (f" Here the learning rates are not the same ({rates})." if rates else "")
-    # Under FSDP2 each rank may hold a different shard. Then only the learning rates can reveal a mistake.
-    elif rates and everyone[0].shard:
+    # A model that is put together from the ranks' shards is the same everywhere, even if one shard is wrong.
+    elif is_sharded and (loads := _describe_disagreement(everyone, lambda each: [each.loads])):
+        found["training"] = (
+            f"The ranks differ in their numbers of calls of `load_state` {when} ({loads}), so the weights mix shards "
+            "from different points of training. Stop the run, and load the same checkpoint on every rank."
+        )
+    elif is_sharded and rates:
         found["training"] = (
             f"The learning rates differ between ranks {when} ({rates}), so each rank updates its shard of the weights "
             "in another way. Give every machine the same arguments and the same checkpoint."

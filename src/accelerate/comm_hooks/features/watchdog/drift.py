@@ -85,6 +85,7 @@ class _Snapshot(NamedTuple):
         hashes: A hash of each parameter, on its way to the host.
         names: The names of the parameters, in the order of the hashes.
         time: The value of `time.monotonic()` when the snapshot was taken.
+        is_sharded: Whether each rank updates only a shard of the weights.
     """
 
     when: str
@@ -92,6 +93,7 @@ class _Snapshot(NamedTuple):
     hashes: HostCopy
     names: list[str]
     time: float
+    is_sharded: bool
 
 
 def _replicated_part(parameter: Tensor) -> Tensor | None:
@@ -272,9 +274,10 @@ class Comparer:
         sizes = self._dataset_sizes()
         # Only the first fingerprint carries the sizes. From now on, the call returns an empty list.
         self._dataset_sizes = list
-        fingerprint = Fingerprint(dist.get_rank(), "".join(shards), [], self._rates, sizes)
+        fingerprint = Fingerprint(dist.get_rank(), "".join(shards), [], self._rates, sizes, self._loads)
         hashes = HostCopy(digests(parts, device))
-        self._on_device.append(_Snapshot(when, fingerprint, hashes, list(named), time.monotonic()))
+        is_sharded = "weights" in handle.traffic
+        self._on_device.append(_Snapshot(when, fingerprint, hashes, list(named), time.monotonic(), is_sharded))
         if sizes and self._is_first:
             self._await_comparison()
 
@@ -332,7 +335,7 @@ class Comparer:
                 # A record of another shape raises `TypeError`, and the comparison is then skipped.
                 with suppress(TypeError):
                     everyone = [own, *(Fingerprint(*each) for each in connection.read_appended(key))]
-                    found = differences(everyone, taken.names, taken.when)
+                    found = differences(everyone, taken.names, taken.when, taken.is_sharded)
                     self._warnings += [text for kind, text in found.items() if kind not in self._kinds_found]
                     self._kinds_found |= found.keys()
                 connection.store.delete_key(key)

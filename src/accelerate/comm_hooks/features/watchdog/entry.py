@@ -221,16 +221,6 @@ def watch_accelerator(accelerator: "Accelerator") -> None:
     _watchdog().drop_environment_settings()
 
 
-def release_accelerator(accelerator: "Accelerator") -> None:
-    """
-    Withdraws the request of `accelerator` that this rank be watched for stalls. `Accelerator.free_memory` calls it.
-
-    The watchdog's threads end once the prepared models have gone too. A later `prepare` starts the threads again.
-    """
-    if _settings_if_enabled(accelerator) and (monitor := _watchdog().monitor) is not None:
-        monitor.remove_owner(accelerator._comm)
-
-
 def compare_loaded_weights(accelerator: "Accelerator") -> None:
     """
     Starts a comparison between ranks of the weights of each model that `accelerator` has prepared.

@@ -23,7 +23,7 @@ from typing import NamedTuple, Protocol
 
 from .connection import Connection, parse
 from .roll_call import Beat, Findings, decode, find_missing
-from .start import VERDICT_KEY
+from .workers import VERDICT_KEY
 
 
 _SOON_SECONDS = 0.02

@@ -7,6 +7,7 @@ They choose gloo's network interface, and report machines that do not join the j
 
 import argparse
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -17,7 +18,8 @@ from ...config.environment import read_environment
 from ...config.settings import PYTHON, Settings
 from ...runtime.lifetime import at_exit
 from .interface import choose_gloo_interface, has_one_machine
-from .start import Member, StartWatch, end_frozen_workers, workers
+from .start import Member, StartWatch
+from .workers import end_blocked_launcher, end_frozen_workers, workers
 
 
 _start_watch: StartWatch | None = None
@@ -97,7 +99,11 @@ def watching_launch(args: argparse.Namespace) -> Iterator[None]:
     address = str(args.main_process_ip), int(args.main_process_port)
     member = Member("machine_rank", int(args.machine_rank), args.num_machines, *address, backend == "static")
     watch = StartWatch(member, lambda: bool(workers()), end_frozen_workers)
+    stopped = threading.Event()
+    if member.is_elastic_launcher:
+        threading.Thread(target=end_blocked_launcher, args=[stopped], name="comm-hook-launcher", daemon=True).start()
     try:
         yield
     finally:
+        stopped.set()
         watch.stop()

@@ -160,7 +160,8 @@ class Monitor:
 
     def _current_beat(self) -> Beat:
         """Returns this rank's status, such as its step and whether it waits, for a background thread to publish."""
-        place, _, waits, _ = self._activity
+        # What the last check found says nothing of a rank that has stepped since.
+        place, _, waits, _ = self._activity if self._counts[0] == self._step else Activity()
         sent = _bytes_sent(self._on_cpu) if waits else 0
         return Beat(self._host, 0, self._step, place, waits, sent, self._ending, self._failed_by_peer)
 
@@ -276,7 +277,12 @@ class Monitor:
         return Findings(
             0,
             f"  rank 0 on {main.host} {state}. It was last seen after step {main.step}. The job's store was at "
-            f"{self._address} on that machine, so nothing is known of the other ranks",
+            f"{self._address} on that machine, so nothing is known of the other ranks"
+            + (
+                ". One of that machine's ranks may have failed first, so read its output"
+                if heartbeat.is_closed
+                else ""
+            ),
             True,
         )
 

@@ -5,12 +5,12 @@ Each launcher, or each rank, runs a `StartWatch` thread:
 
 1. The thread connects to the `TCPStore` on the main machine. If it cannot after `PATIENCE_SECONDS`, it says what to
    check.
-2. The thread writes its machine's name to the store, under its number: its `machine_rank` or its rank.
-3. The thread with number 0 reads these names. After `PATIENCE_SECONDS`, it prints the numbers that are absent.
+2. Twice a second, the thread writes its machine's name to the store, under its number: its `machine_rank` or its rank.
+3. The thread with number 0 reads these names and clears them, so a process that has been stopped leaves no name
+   behind. After `PATIENCE_SECONDS`, it prints the numbers that are absent.
 4. If the user gave two machines the same number, every process prints an error and exits.
 """
 
-import os
 import socket
 import threading
 import time
@@ -18,20 +18,15 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
-import psutil
-
 from .connection import Connection
 from .interface import is_own_address, local_address_towards
 from .messages import format_numbers, print_message
+from .workers import exit_with_workers
 
 
 # How long the start may take before a message is printed.
 PATIENCE_SECONDS = 30
-# A rank that ends the job because of `stall_timeout` writes its message under this key of the store.
-VERDICT_KEY = "verdict"
 _POLL_SECONDS, _CONNECT_SECONDS = 0.5, 2
-# How long a rank of a stalled job has to exit by itself before the launcher kills it.
-_GRACE_SECONDS = 8
 
 
 @dataclass
@@ -87,7 +82,7 @@ class StartWatch:
     ) -> None:
         self._member, self._has_started, self._afterwards = member, has_started, afterwards
         self._deadline = time.monotonic() + PATIENCE_SECONDS
-        self._is_everyone_in = False
+        self._is_everyone_in, self._joined = False, set[int]()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="comm-hook-start", daemon=True)
         self._thread.start()
@@ -139,10 +134,12 @@ class StartWatch:
         """
         member = self._member
         name = f"{socket.gethostname()} ({local_address_towards(member.host)})"
-        key = member.noun if member.is_elastic_launcher else f"{member.noun}/{member.number}"
-        connection.append(key, name)
-        duplicate = _duplicate_message(member, member.number, connection.read_appended(key))
+        key = f"{member.noun}/{member.number}"
+        if member.is_elastic_launcher:
+            connection.append(member.noun, name)
         while not (self._stopped.wait(_POLL_SECONDS) or self._has_started()):
+            if not member.is_elastic_launcher:
+                connection.append(key, name)
             if member.number == 0:
                 self._check_who_joined(connection)
             if refusal := connection.read("refusal"):
@@ -150,10 +147,12 @@ class StartWatch:
                 # The other members must read the error before the store ends with this process. No training has
                 # begun, so the exit loses nothing.
                 time.sleep(4 * _POLL_SECONDS)
-                os._exit(1)
+                exit_with_workers()
         # If the job had started before this member registered, member 0 has not seen the duplicate number.
-        if duplicate:
+        if duplicate := _duplicate_message(member, member.number, [name, *connection.read_appended(f"started/{key}")]):
             print_message(duplicate)
+        if self._has_started():
+            connection.append(f"started/{key}", name)
 
     def _check_who_joined(self, connection: Connection) -> None:
         """
@@ -173,11 +172,13 @@ class StartWatch:
                 )
             return
         for number in range(member.count):
-            names = connection.read_appended(f"{member.noun}/{number}")
+            if names := connection.read_appended(key := f"{member.noun}/{number}"):
+                connection.store.delete_key(key)
+                self._joined.add(number)
             if duplicate := _duplicate_message(member, number, names):
                 connection.write("refusal", duplicate)
             # torchrun writes the second key itself. That key reveals a launcher that has joined without a watchdog.
-            elif not names and not (
+            elif number not in self._joined and not (
                 member.noun == "machine_rank" and connection.has_torch_key(f"none/torchelastic/role_info/{number}")
             ):
                 absent.append(number)
@@ -226,8 +227,13 @@ def _absence_message(member: Member, absent: list[int]) -> str:
 
 def _unreachable_message(member: Member, error: Exception) -> str:
     """Returns the message for a launcher or rank that cannot reach the job's `TCPStore`, with what to check."""
-    if member.number != 0 and is_own_address(member.host):
+    if member.number != 0 and not member.is_elastic_launcher and is_own_address(member.host):
         advice = f"That address is this machine's own, and the main machine must have {member.noun} 0."
+    elif member.is_elastic_launcher and is_own_address(member.host):
+        advice = (
+            "That address is this machine's own, but torch's `c10d` rendezvous has not seen that, because the host "
+            "name resolves to another address. Pass `--rdzv_backend static` on every machine."
+        )
     else:
         advice = (
             f"Check that `main_process_ip` is the address of the machine with {member.noun} 0, that the job has been "
@@ -238,35 +244,3 @@ def _unreachable_message(member: Member, error: Exception) -> str:
         f"After {PATIENCE_SECONDS} seconds, {member.noun} {member.number} on {socket.gethostname()} cannot reach the "
         f"main machine at {member.host}:{member.port} ({reason}). {advice} Still trying."
     )
-
-
-def workers() -> list[psutil.Process]:
-    """Returns the child processes that torchrun has started from this launcher, which are this machine's ranks."""
-    found = []
-    for child in psutil.Process().children():
-        with suppress(psutil.Error):
-            if "TORCHELASTIC_RUN_ID" in child.environ():
-                found.append(child)
-    return found
-
-
-def end_frozen_workers(connection: Connection, stopped: threading.Event) -> None:
-    """
-    Kills this machine's ranks that have not exited some seconds after `stall_timeout` has ended the job.
-
-    This function runs on a thread of the launcher, and polls the job's `TCPStore` until `stopped` is set. When
-    `stall_timeout` ends the job, each rank normally exits by itself. A rank that is frozen, or stuck while it holds
-    the GIL, cannot exit, and the launcher would wait for that rank for ever.
-    """
-    seen = connection.read(VERDICT_KEY)
-    while not stopped.wait(2 * _POLL_SECONDS):
-        if (message := connection.read(VERDICT_KEY)) != seen:
-            # The ranks are listed before the wait, because torchrun may start new ranks during it.
-            seen, old_workers = message, workers()
-            stopped.wait(_GRACE_SECONDS)
-            for worker in old_workers:
-                with suppress(psutil.Error):
-                    worker.kill()
-                    print_message(
-                        f"Killed process {worker.pid}, which did not answer when `stall_timeout` ended the job."
-                    )
