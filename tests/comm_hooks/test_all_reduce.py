@@ -151,7 +151,6 @@ def refusal(tensors, hook):
         (None, "bf16", "different arguments"),
         ([torch.ones(3, 2)], "fp16", "different arguments"),
         ([torch.ones(2, 3, dtype=torch.int64)], "fp16", "item 0 is torch.strided of torch.int64"),
-        ([torch.ones(2, 3).to(torch.float8_e4m3fn)], "fp16", "needs 16 bits or more"),
         ([torch.ones(2, 3), None], "fp16", "item 1 is NoneType"),
         (None, "power_sgd", "keeps no state"),
         (None, math.sqrt, "built-in hook"),
@@ -160,3 +159,11 @@ def refusal(tensors, hook):
 )
 def test_one_ranks_mistake_raises_on_all(tensors, hook, words):
     assert all(words in error for error in on_ranks(refusal, tensors, hook))
+
+
+def refusal_of_float8():
+    return refusal([torch.ones(2, 3).to(torch.float8_e4m3fn)], "fp16")
+
+
+def test_so_does_float8():
+    assert all("needs 16 bits or more" in error for error in on_ranks(refusal_of_float8))
