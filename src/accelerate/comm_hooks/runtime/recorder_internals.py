@@ -1,4 +1,4 @@
-"""Reads torch's flight recorder, a private log of the collectives that this rank has started."""
+"""Reads torch's private records of the collectives that this rank has started: a counter and the flight recorder."""
 
 import json
 from collections.abc import Callable
@@ -13,7 +13,11 @@ from .torch_internals import all_groups, backends_of
 
 # The private names that this module uses. A test checks this list against the code below. The names are optional: the
 # module skips any that a version of torch lacks.
-_OPTIONAL_NAMES = attrgetter("_C._distributed_c10d._dump_fr_trace_json", "_C._distributed_c10d._dump_nccl_trace_json")
+_OPTIONAL_NAMES = attrgetter(
+    "_C._distributed_c10d._dump_fr_trace_json",
+    "_C._distributed_c10d._dump_nccl_trace_json",
+    "distributed.ProcessGroup._get_sequence_number_for_group",
+)
 
 
 def _recorders() -> list[Callable[[bool, bool], bytes]]:
@@ -58,3 +62,12 @@ def has_unfinished_collective(thorough: bool) -> bool:
                 if any(not entry["retired"] and not entry["is_p2p"] for entry in entries):
                     return True
     return False
+
+
+def collectives_started() -> int:
+    """Returns a counter that grows whenever this rank starts a collective on a process group that torch knows."""
+    count = 0
+    for group in all_groups():
+        with suppress(AttributeError, RuntimeError):
+            count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count

@@ -74,8 +74,9 @@ def test_ranks_keep_one_clock_if_only_one_of_them_resumes():
     assert on_ranks(resumed_on_one_rank, on_ranks(saved_after, 6, local())[0]) == [1, 1]
 
 
-def rolled_back():
-    accelerator, model, optimizer = prepared(local())
+def rolled_back(is_prepared):
+    accelerator, model, optimizer = prepared(local() if is_prepared else local(outer_momentum=0))
+    optimizer = optimizer if is_prepared else torch.optim.AdamW(model.parameters())
     train(accelerator, model, optimizer, range(6))
     saved, shared = copy.deepcopy((model.state_dict(), optimizer.state_dict())), weights_of(model)
     train(accelerator, model, optimizer, range(3))
@@ -86,8 +87,9 @@ def rolled_back():
     return torch.equal(weights_of(model), shared)
 
 
-def test_a_roll_back_drops_what_was_pending():
-    assert on_ranks(rolled_back) == [True, True]
+@pytest.mark.parametrize("is_prepared", [True, False])
+def test_a_roll_back_drops_what_was_pending(is_prepared):
+    assert on_ranks(rolled_back, is_prepared) == [True, True]
 
 
 def loaded_amiss(saved):

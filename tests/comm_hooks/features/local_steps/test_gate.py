@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from ...ranks import messages, on_ranks
-from ...training import mlp, the_same_everywhere, train, weights_of
+from ...training import loss_on_batch, mlp, the_same_everywhere, train, weights_of
 from .replicas import local, prepared, versions_of
 
 
@@ -41,6 +41,20 @@ def test_until_the_replicas_first_part_it_is_ddp_under_the_hook_bit_for_bit():
 
 def test_a_number_means_those_steps_and_no_later_ones():
     assert on_ranks(at_rates, local(start_localSGD_iter=20), [1e-4, 1e-4, 0.05, 0.05])[0][1] == [0, 0.75, 1, 1]
+
+
+def share_when_every_pass_syncs(rate):
+    accelerator, model, optimizer = prepared(local(period=4, start_localSGD_iter="auto"), rate=rate)
+    for step in range(160):
+        loss_on_batch(model, step).backward()
+        if step % 8 == 7:
+            optimizer.step()
+            optimizer.zero_grad()
+    return accelerator.comm_stats()["local_step_share"]
+
+
+def test_passes_without_an_update_do_not_pass_for_slow_movement():
+    assert on_ranks(share_when_every_pass_syncs, 0.05)[0] == 0 < on_ranks(share_when_every_pass_syncs, 1e-4)[0]
 
 
 def share_beside(kind):

@@ -48,6 +48,21 @@ class WithModes(InPlace):
         """As a schedule-free optimizer has, which erases too little of a nudge late in a run."""
 
 
+class DualAveraging(InPlace):
+    """Moves a tenth of the way to a point of its own, as MADGRAD does."""
+
+    def update(self, parameter, change):
+        parameter.lerp_(self.copies.setdefault(parameter, parameter.clone()).add_(change), 0.1)
+
+
+class FirstRankUpdates(InPlace):
+    """Shares its update with the other ranks, as distributed Muon does."""
+
+    def update(self, parameter, change):
+        dist.broadcast(change, 0)
+        parameter += change
+
+
 def stepping(optimizer_class):
     return lambda fields: train(*prepared(fields, optimizer_class=optimizer_class), range(3))
 
@@ -109,11 +124,21 @@ def with_masters_that_start_at_zero(fields):
     train(*prepared(fields, module, MasterWeights, rate=0), range(3))
 
 
+def sharing_a_layer(fields):
+    accelerator, first, second = accelerator_for(fields), mlp(), mlp()
+    second[0] = first[0]
+    first, second = accelerator.prepare(first, second)
+    (loss_on_batch(first, 0) + loss_on_batch(second, 0)).backward()
+
+
 SCRIPTS = {
     "masters_at_zero": (with_masters_that_start_at_zero, "its own copy of the weights"),
     "master_weights": (stepping(MasterWeights), "its own copy of the weights"),
     "schedule_free": (stepping(ScheduleFree), "its own copy of the weights"),
     "with_modes": (stepping(WithModes), "its own copy of the weights"),
+    "dual_averaging": (stepping(DualAveraging), "its own copy of the weights"),
+    "communicating": (stepping(FirstRankUpdates), "whose ranks communicate"),
+    "sharing_a_layer": (sharing_a_layer, "share parameters"),
     "zero": (stepping(zero), "Use a plain optimizer"),
     "zero_unprepared": (zero_unprepared, "Use a plain optimizer"),
     "lbfgs": (stepping(torch.optim.LBFGS), "Use a plain optimizer"),
@@ -136,6 +161,38 @@ def error_of(name, start):
 @parameterized.expand([(name, start) for name in SCRIPTS for start in (0, "auto")])
 def test_every_rank_refuses_the_script(name, start):
     assert all(SCRIPTS[name][1] in error for error in on_ranks(error_of, name, start))
+
+
+def with_rounded_passes(fields, steps):
+    """Quantization-aware training by hand: each pass sees rounded weights, and the optimizer the exact ones."""
+    accelerator, model, optimizer = prepared(fields, rate=1e-4)
+    with messages() as said:
+        for step in range(steps):
+            copies = {parameter: parameter.data.clone() for parameter in model.parameters()}
+            for parameter in copies:
+                parameter.data.mul_(64).round_().div_(64)
+            loss_on_batch(model, step).backward()
+            for parameter, exact in copies.items():
+                parameter.data.copy_(exact)
+            optimizer.step()
+            optimizer.zero_grad()
+    return weights_of(model), said
+
+
+def refusal_of_rounded_passes(start):
+    with pytest.raises(ValueError, match="sync_every.*restores them after the backward pass"):
+        with_rounded_passes(local(start_localSGD_iter=start), start + 3)
+
+
+@pytest.mark.parametrize("start", [0, 5])
+def test_a_loop_that_restores_the_weights_is_refused_within_three_local_steps(start):
+    on_ranks(refusal_of_rounded_passes, start)
+
+
+def test_by_default_such_a_loop_stays_ordinary_ddp_and_is_told_why():
+    weights, (warning,) = on_ranks(with_rounded_passes, local(start_localSGD_iter="auto"), 40)[0]
+    assert "takes no local steps" in warning
+    assert torch.equal(weights, on_ranks(with_rounded_passes, {"comm_hook": "int4"}, 40)[0][0])
 
 
 def moved_under(optimizer_class):

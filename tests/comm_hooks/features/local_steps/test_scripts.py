@@ -52,6 +52,19 @@ def keep_the_output_and_evaluate(run):
     return weights_of(run.model)
 
 
+def take_the_gradient_of_the_inputs(run):
+    run.kept = run.model(inputs := INPUTS.clone().requires_grad_())
+    torch.autograd.grad(run.kept.sum(), inputs)
+    return weights_of(run.model)
+
+
+def go_back_through_the_frozen_model(run):
+    run.kept = run.model.requires_grad_(False)(INPUTS.clone().requires_grad_())
+    run.kept.sum().backward()
+    run.model.requires_grad_(True)
+    return weights_of(run.model)
+
+
 def fail_in_forward(run):
     with pytest.raises(RuntimeError):
         run.model(INPUTS[:, :3])
@@ -83,6 +96,8 @@ LOOKS = [
     keep_the_output_in_evaluation_mode,
     keep_the_output_and_save_each_layer,
     keep_the_output_and_evaluate,
+    take_the_gradient_of_the_inputs,
+    go_back_through_the_frozen_model,
     fail_in_forward,
     try_other_weights,
     pickle_the_model,
@@ -140,6 +155,36 @@ def skipping_and_pruning():
 
 def test_edits_are_kept_and_cost_no_bytes_while_one_rank_skips_steps():
     assert on_ranks(skipping_and_pruning)[0] > 12
+
+
+def adversarial():
+    """The generator's backward pass reaches the discriminator's parameters, which get no step from it."""
+    (_, judge, for_judge), (_, maker, for_maker) = prepared(local()), prepared(local())
+    for step in range(6):
+        for_judge.zero_grad()
+        loss_on_batch(judge, step).backward()
+        for_judge.step()
+        for_maker.zero_grad()
+        loss_on_batch(lambda inputs: judge(maker(inputs)), step).backward()
+        for_maker.step()
+        assert versions_of(judge) == versions_of(maker) == 1
+
+
+def test_another_models_step_ends_the_pass_of_a_model_that_gets_none():
+    on_ranks(adversarial)
+
+
+def evaluates_alike():
+    accelerator, model, optimizer = prepared(local(), nn.Sequential(nn.BatchNorm1d(24), mlp()))
+    for step in range(6):
+        train(accelerator, model.train(), optimizer, [step])
+        with torch.no_grad():
+            assert distinct(model.eval()(INPUTS)) == 1
+
+
+def test_all_ranks_evaluate_with_the_same_buffers():
+    """Otherwise they would disagree on whether the validation loss has improved, and so on whether to save."""
+    on_ranks(evaluates_alike)
 
 
 def after_unlike_edits():

@@ -29,11 +29,11 @@ class Gate:
 
     Args:
         module: The model, without its DDP wrapper.
-        device: The device on which `movement` is kept.
+        device: The device on which `figures` is kept.
         period: The value of `sync_every`: the number of steps in which each weight is averaged once.
 
     Attributes:
-        movement: The movement that `add` has summed so far in the current period.
+        figures: Two sums since the last verdict: the movement that `add` has found, and the number of updates.
     """
 
     def __init__(self, module: nn.Module, device: torch.device, period: int) -> None:
@@ -42,11 +42,12 @@ class Gate:
         self._counted = matrices or set(module.parameters())
         self._size = sum(each.numel() for each in self._counted)
         # The first period ends before every fragment has moved for a whole period, so it never opens the gate.
-        self.movement, self._periods_to_wait = torch.zeros(1, device=device), max(_FIRST_STEPS / period, 2)
+        self._periods_to_wait = max(_FIRST_STEPS / period, 2)
+        self.figures, self._period = torch.zeros(2, device=device), period
 
     def add(self, chunk: Chunk, change: Tensor) -> None:
         """
-        Adds the contribution of the weights in `chunk` to `self.movement`, the measure of how fast weights change.
+        Adds the contribution of the weights in `chunk` to the movement, the measure of how fast weights change.
 
         `change` is a flat tensor of how far those weights have moved in the last `sync_every` steps. For each
         parameter slice that the measure counts, the contribution is `min(norm(change) / norm(weights), 1)` times the
@@ -55,22 +56,35 @@ class Gate:
         ratios = norms(change.split(chunk.sizes), 2) / norms(chunk.buffer.split(chunk.sizes), 2)
         sizes = [piece.weights.numel() if piece.spec.parameter in self._counted else 0 for piece in chunk.pieces]
         shares = to_device(torch.tensor(sizes, device="cpu"), change.device) / self._size
-        self.movement += (ratios.nan_to_num_(0).clamp_(max=1) * shares).sum().to(self.movement)
+        self.figures[0].add_((ratios.nan_to_num_(0).clamp_(max=1) * shares).sum().to(self.figures))
 
-    def end_period(self, agreed_movement: float, steadiness: float) -> bool:
+    def count_update(self) -> None:
+        """Records that the weights have been updated since the last backward pass that DDP synchronised."""
+        self.figures[1].add_(1)
+
+    def keep_closed(self) -> None:
+        """Makes the next verdict `False` on all ranks, by reporting a large movement from this rank."""
+        self.figures[0].add_(1)
+
+    def end_period(self, agreed_figures: list[float], steadiness: float) -> bool | None:
         """
         Returns whether the next `sync_every` steps may be local, that is, skip averaging gradients between machines.
 
-        It is called once in `sync_every` steps, and resets `self.movement`. The result is `False` at the first call,
-        and until 32 steps have passed.
+        It is called once in `sync_every` backward passes. A loop that accumulates without `no_sync` makes few updates
+        in that time, and its weights seem to rest. The result is then `None`, for no verdict, and the sums go on. The
+        first verdict is `False`, and so is any within the first 32 steps.
 
         Args:
-            agreed_movement: The relative change of the weights in the last `sync_every` steps, equal on all ranks. The
-                result is `False` unless this change is below a limit.
+            agreed_figures: The maximum of `self.figures` over the ranks. The verdict is `False` unless the movement in
+                it is below a limit.
             steadiness: The cosine between the latest change of the weights and their earlier changes. A low value
                 means that the weights mostly jitter, and raises the limit.
         """
-        self.movement.zero_()
+        movement, updates = agreed_figures
+        # A run's first period has one update fewer, and overflows may skip some more.
+        if updates + 1 < 0.75 * self._period:
+            return None
+        self.figures.zero_()
         self._periods_to_wait -= 1
         limit = _SLOW_JITTER if steadiness < _JITTER_STEADINESS else _SLOW
-        return self._periods_to_wait <= 0 and agreed_movement < limit
+        return self._periods_to_wait <= 0 and movement < limit

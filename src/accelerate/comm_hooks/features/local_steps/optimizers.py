@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from ...handle import Handle
 from ...preparation.registry import process_registry
 from ...runtime.optimizers import listen_to_steps, parameters_of
 from ...runtime.plain_data import broadcast_data
-from .refusals import OptimizerCheck, UpdateCheck
+from .refusals import OptimizerCheck, RestoreCheck, UpdateCheck, refuse
 from .step_watch import StepWatch
 
 
@@ -32,14 +33,19 @@ class OptimizerWatch:
 
     Attributes:
         updates: The check that raises if weights are updated without an optimizer.
+        restores: The check for a loop that restores a copy of the weights within each step.
+        has_seen_restores: Whether that check has found such a loop before the replicas began to train apart. If it
+            finds one later, `before_step` raises.
     """
 
-    _has_seen_master_weights = False
+    has_seen_restores = _has_seen_master_weights = False
+    _synced_passes_before_step = _synced_passes_at_save = 0
 
     def __init__(self, handle: Handle, watch: StepWatch, on_step: Callable[[], None]) -> None:
         self._handle, self._watch, self._on_step = handle, watch, on_step
-        self.updates = UpdateCheck(handle.parameters)
+        self.updates, self.restores = UpdateCheck(handle.parameters), RestoreCheck(handle.parameters, handle.device)
         self._checks: weakref.WeakKeyDictionary[Optimizer, OptimizerCheck] = weakref.WeakKeyDictionary()
+        self._hooks: list[RemovableHandle] = []
         listen_to_steps(self)
 
     def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
@@ -47,9 +53,9 @@ class OptimizerWatch:
         Gives `parameters` this rank's locally trained weights, and records that the step of `optimizer` has begun.
 
         Called before the step of any optimizer in the process, with that optimizer's parameters. It raises
-        `ValueError` if the optimizer is of a kind that cannot work with local steps. If the optimizer does not train
-        this model, the method only notes whether the parameters belong to no managed model, which suggests master
-        weights.
+        `ValueError` if the optimizer is of a kind that cannot work with local steps. If the optimizer trains another
+        managed model, this model gets the shared weights back: a discriminator or a teacher may have taken part in the
+        pass and get no step. Parameters that belong to no managed model suggest master weights, and that is noted.
         """
         owners = process_registry().owners(parameters)
         self._has_seen_master_weights |= not owners
@@ -57,9 +63,28 @@ class OptimizerWatch:
             self._watch.swap_in(parameters)
             self.updates.claim(parameters)
             if not self._watch.open_steps:
-                self._checks[optimizer] = check = self._checks.get(optimizer) or OptimizerCheck(optimizer)
-                check.before_step(optimizer, parameters)
+                self._check_before_step(optimizer, parameters)
             self._watch.open_steps.append(optimizer)
+        elif owners:
+            self._watch.put_back()
+
+    def _check_before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        """Runs the checks of the loop and of `optimizer` that are due before an outermost step on `parameters`."""
+        if self.restores.is_restored(parameters):
+            if self._watch.has_parted:
+                refuse(
+                    "a loop that copies the weights before the forward pass and restores them after the backward pass",
+                    "Quantize or perturb a copy of the weights inside `forward`",
+                )
+            self.has_seen_restores = True
+        if optimizer not in self._checks:
+            self._checks[optimizer] = OptimizerCheck(optimizer)
+            self._hooks += [
+                optimizer.register_state_dict_pre_hook(self._before_save),
+                optimizer.register_load_state_dict_post_hook(self._after_load),
+            ]
+        self._checks[optimizer].before_step(optimizer, parameters)
+        self._synced_passes_before_step = self._watch.synced_passes
 
     def after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         """
@@ -71,9 +96,24 @@ class OptimizerWatch:
         if optimizer in self._watch.open_steps:
             self._watch.open_steps.remove(optimizer)
             if not self._watch.open_steps:
-                self._checks[optimizer].after_step(optimizer)
+                has_run_backward = self._watch.synced_passes != self._synced_passes_before_step
+                self._checks[optimizer].after_step(optimizer, has_run_backward)
                 self._watch.end_step()
+                self.restores.after_step()
                 self._on_step()
+
+    def _before_save(self, optimizer: Optimizer) -> None:
+        self._synced_passes_at_save = self._watch.synced_passes
+
+    def _after_load(self, optimizer: Optimizer) -> None:
+        """
+        Discards what this rank has learned and not yet sent, when the script rolls an optimizer back to a saved state.
+
+        Only a prepared optimizer's state says at which step it was saved. So this hook takes every load for a
+        roll-back, unless an optimizer has been saved since the last backward pass.
+        """
+        if self._watch.has_parted and self._synced_passes_at_save != self._watch.synced_passes:
+            self._watch.drop_pending()
 
     def after_update_by_hand(self) -> None:
         """
@@ -103,6 +143,6 @@ class OptimizerWatch:
             optimizers[name].load_state_dict({**optimizers[name].state_dict(), "state": first[name]})
 
     def close(self) -> None:
-        """Removes the `state_dict` hooks that keep `torch.distributed.checkpoint` from saving the optimizers."""
-        for check in self._checks.values():
-            check.dcp_refusal.remove()
+        """Removes the hooks on the optimizers' `state_dict` and `load_state_dict`."""
+        for hook in (*self._hooks, *(check.dcp_refusal for check in self._checks.values())):
+            hook.remove()

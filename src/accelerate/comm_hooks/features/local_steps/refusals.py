@@ -13,12 +13,15 @@ from torch.optim.optimizer import StateDict
 
 from ...checkpoint.omissions import is_called_by_dcp
 from ...runtime.digests import digests
+from ...runtime.recorder_internals import collectives_started
 from ..sharded_optimizer.entry import is_zero
 
 
 # Watching a parameter makes the host wait for the device, so it ends after this many steps.
 _WATCHED_STEPS = 8
 _NUDGED = 4096
+# The share of a nudge that must survive a step. Weight decay erases far less than the rest, and MADGRAD a tenth.
+_LEAST_KEPT = 0.95
 
 
 def refuse(cause: str, remedy: str) -> None:
@@ -33,6 +36,9 @@ class OptimizerCheck:
     The constructor rejects `ZeroRedundancyOptimizer` and `LBFGS`, whose ranks must step together. It also makes
     `torch.distributed.checkpoint` raise if that library is asked to save the optimizer's state.
 
+    An optimizer that starts collectives in its first step is refused too. Distributed Muon is an example: each rank
+    updates some of the tensors and broadcasts them, so each tensor would learn from one rank's gradients.
+
     An optimizer with a copy of the weights, such as master weights, writes that copy to the model at each step, which
     undoes every average. To detect that, the check adds a small perturbation (a nudge) to some weights before the
     optimizer's second step, and takes the nudge out again afterwards. A step that has erased the nudge would erase an
@@ -40,6 +46,7 @@ class OptimizerCheck:
     """
 
     _steps = 0
+    _collectives: int | None = None
     _nudged: tuple[Tensor, Tensor, Tensor] | None = None
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -56,6 +63,7 @@ class OptimizerCheck:
         signs. At other steps, and for the optimizers in `torch.optim`, the method only counts the step.
         """
         self._steps += 1
+        self._collectives = collectives_started() if self._steps == 1 else None
         plain = [each for each in parameters if each.is_contiguous() and each.is_floating_point()]
         if self._steps == 2 and plain and not type(optimizer).__module__.startswith("torch.optim."):
             # A nudge is a part of each weight, so a tensor that is still zero, as LoRA's can be, would get none.
@@ -65,14 +73,17 @@ class OptimizerCheck:
             self._nudged = values, values.clone(), values.nan_to_num(0, 0, 0) * signs.to(values) / 4
             values += self._nudged[2]
 
-    def after_step(self, optimizer: Optimizer) -> None:
+    def after_step(self, optimizer: Optimizer, has_run_backward: bool) -> None:
         """
         Removes the test perturbation that `before_step` has added to some weights, if it has added one.
 
-        The method raises `ValueError` instead if clearly less than 80% of the perturbation has survived the step, or
+        The method raises `ValueError` instead if clearly less than 95% of the perturbation has survived the step, or
         if the optimizer is schedule-free. Such an optimizer keeps its own copy of the weights, and would undo each
-        average.
+        average. It also raises if the first step has started a collective, unless the step `has_run_backward` in a
+        closure.
         """
+        if self._collectives is not None and not has_run_backward and self._collectives != collectives_started():
+            refuse(f"{type(optimizer).__name__}, whose ranks communicate in its step", "Use a plain optimizer")
         if self._nudged is not None:
             (values, before, nudge), self._nudged = self._nudged, None
             # A least-squares fit of the change to the nudge. The update itself is the fit's noise.
@@ -80,7 +91,7 @@ class OptimizerCheck:
             kept = change.dot(direction) / direction.dot(direction)
             noise = ((change - kept * direction) * direction).norm() / direction.dot(direction)
             # Schedule-free optimizers, which accelerate also knows by their `eval`, erase less and less of a nudge.
-            if kept + 4 * noise < 0.8 or callable(getattr(optimizer, "eval", None)):
+            if kept + 4 * noise < _LEAST_KEPT or callable(getattr(optimizer, "eval", None)):
                 values.copy_(before)
                 refuse(
                     f"{type(optimizer).__name__}, which keeps its own copy of the weights and would undo each average",
@@ -133,6 +144,52 @@ class UpdateCheck:
                 "weights that are updated by hand, or copied from master weights",
                 "Give the model's own parameters to a torch optimizer, call `handle.step()` after an update by hand",
             )
+
+
+class RestoreCheck:
+    """
+    Finds training loops that copy `parameters` between steps, and restore the copy between backward and the optimizer.
+
+    Loops that quantize the weights or add noise to them for a pass do that. Under local steps, the copy holds the
+    weights that all ranks share. So restoring the copy would erase all that this rank has learned and not yet sent.
+
+    The check hashes the weights after a step, after the next backward pass, and before the next step. A parameter has
+    been restored if the last hash differs from the second and equals the first. Only three steps are watched, because
+    reading a hash makes the host wait for the device.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], device: torch.device) -> None:
+        self._parameters, self._device, self._steps_left = list(parameters), device, 3
+        self._after_step: dict[Tensor, int] = {}
+        self._after_backward: dict[Tensor, int] = {}
+        self._restored: set[Tensor] = set()
+
+    def _hashes(self, parameters: list[Tensor]) -> dict[Tensor, int]:
+        return dict(zip(parameters, digests(parameters, self._device).tolist()))
+
+    def after_step(self) -> None:
+        """Hashes the weights at the end of a step, if the next step is still to be watched."""
+        self._steps_left -= bool(self._after_backward or not self._after_step)
+        self._after_step = self._hashes(self._parameters) if self._steps_left > 0 else {}
+        self._after_backward = {}
+
+    def after_backward(self) -> None:
+        """Hashes the weights at the end of a backward pass, if this step is watched."""
+        self._after_backward = self._hashes(self._parameters) if self._after_step else {}
+
+    def is_restored(self, parameters: list[Tensor]) -> bool:
+        """
+        Returns whether one of `parameters` has been restored in this step and in the step before. Called before an
+        optimizer steps on `parameters`.
+
+        Once is no proof: SAM (sharpness-aware minimization) restores this rank's own weights, which equal the shared
+        weights until their first update.
+        """
+        if not self._after_backward:
+            return False
+        now, earlier = self._hashes([each for each in parameters if each in self._after_backward]), self._restored
+        self._restored = {each for each in now if self._after_backward[each] != now[each] == self._after_step[each]}
+        return not self._restored.isdisjoint(earlier)
 
 
 class _ReplicaState(OrderedDict):

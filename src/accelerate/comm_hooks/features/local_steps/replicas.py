@@ -58,7 +58,7 @@ from .gate import Gate
 from .momentum import OuterMomentum
 from .optimizers import OptimizerWatch
 from .options import COUNT, MOMENTUM, START, SYNC_EVERY, VELOCITIES, review
-from .refusals import refuse
+from .refusals import RestoreCheck, refuse
 from .step_watch import StepWatch
 from .swap import swap
 
@@ -168,20 +168,21 @@ class LocalSteps(Stateful):
         """
         Gives the model the right weights for a forward pass under local steps. This is a forward pre-hook.
 
-        A pass with gradients gets this rank's locally trained weights. A pass without gradients in evaluation mode
-        gets the weights that all ranks share. In a local step, DDP's broadcast of module buffers is confined to the
-        ranks that average their gradients with this rank. The method raises `ValueError` inside DDP's `join`, and if
-        weights are being updated without an optimizer.
+        A pass that trains gets this rank's locally trained weights. Any other pass in evaluation mode gets the weights
+        that all ranks share, and DDP's usual broadcast of module buffers, so that all ranks evaluate one model. In the
+        other passes of a local step, that broadcast is confined to the ranks that average their gradients with this
+        rank. The method raises `ValueError` inside DDP's `join`, and if weights are being updated without an
+        optimizer.
         """
         if is_in_join(model):
             refuse("uneven inputs", "Give every rank as many batches and leave out `join_uneven_inputs`")
         self.watch.forget_failed_steps()
-        if torch.is_grad_enabled():
+        if self.watch.is_training_pass():
             self._has_run_forward = True
             self.watch.swap_in()
             self._optimizers.updates.before_forward()
         elif not model.module.training:
-            self.watch.put_back()
+            return self.watch.put_back()
         if self._is_local and model.will_sync_module_buffers():
             # DDP would broadcast the buffers to all ranks. It sets this flag anew after each forward pass.
             model.require_forward_param_sync = False
@@ -225,7 +226,11 @@ class LocalSteps(Stateful):
         if not self._has_run_forward:
             refuse("`model.forward(...)`, which skips the model's hooks", "Call `model(...)`")
         if self._clock is None:
+            self._refuse_shared_parameters()
             self._clock = self._start_clock()
+        if self._gate and self.watch.has_stepped:
+            self._gate.count_update()
+        self.watch.synced_passes, self.watch.has_stepped = self.watch.synced_passes + 1, False
         self._part_if_due()
         self.watch.swap_in()
         self._started = Timestamp(device)
@@ -233,6 +238,11 @@ class LocalSteps(Stateful):
             self._pipeline.begin()
             jobs = self._exchange.jobs(self._clock % self._period, self._on_mean_change)
             self._in_flight = self._pipeline.submit(first_bucket, jobs, self._started, lambda: None)
+
+    def _refuse_shared_parameters(self) -> None:
+        """Raises `ValueError` if a model that was wrapped later has some of this model's parameters too."""
+        if process_registry().owners(self._handle.parameters).keys() - {self._handle}:
+            refuse("two wrapped models that share parameters", "Prepare one module that holds both")
 
     def _start_clock(self) -> int:
         """
@@ -261,6 +271,7 @@ class LocalSteps(Stateful):
         if self._is_local and not self.watch.has_parted:
             self.watch.drop_pending()
             self.watch.has_parted = True
+            self._optimizers.restores = RestoreCheck(self._handle.parameters, self._handle.device)
 
     def _on_mean_change(self, chunk: Chunk, change: Tensor) -> None:
         """
@@ -315,6 +326,7 @@ class LocalSteps(Stateful):
         if was_local:
             handle.counters.end_step(is_local=True)
         self._optimizers.updates.after_backward()
+        self._optimizers.restores.after_backward()
         # A loop that skips the optimizer's step still clears the gradients.
         self.watch.put_back_after(each.grad for each in handle.parameters if each.grad is not None)
 
@@ -326,9 +338,16 @@ class LocalSteps(Stateful):
         2. It sets the strength of the momentum on the averaged weight changes.
         3. If steps are local and DDP has `broadcast_buffers`, it gives all ranks the first rank's module buffers.
         4. With `start_localSGD_iter=auto`, it decides from how fast the weights move whether the next steps are local,
-           that is, skip the averaging of gradients between machines.
+           that is, skip the averaging of gradients between machines. They never are if any rank's loop has been seen
+           to restore a copy of the weights within a step.
         """
-        handle, figures = self._handle, [self._momentum.products, *([self._gate.movement] if self._gate else [])]
+        handle, figures = self._handle, [self._momentum.products, *([self._gate.figures] if self._gate else [])]
+        if self._gate and self._optimizers.has_seen_restores:
+            self._gate.keep_closed()
+            handle.notices.warn(
+                "`sync_every` takes no local steps, because this loop changes the weights for a pass and then "
+                "restores them. Training goes on as ordinary DDP under the hook."
+            )
         agreed = self._exchange.end_period(self.watch.has_parted, *figures)
         if any(chunk.has_drifted for chunk in self._exchange.chunks):
             handle.notices.warn(
@@ -339,7 +358,7 @@ class LocalSteps(Stateful):
         if self._is_local and model.broadcast_buffers and (buffers := shared_buffers(model)):
             everyone = Transport(handle.group, handle.topology, handle.counters.count_bytes, handle.device)
             broadcast_differing({name: buffer.data for name, buffer in buffers.items()}, everyone)
-        if self._gate and self._gate.end_period(agreed[3], steadiness) != self._is_local:
+        if self._gate and self._gate.end_period(agreed[3:], steadiness) not in (None, self._is_local):
             self._is_local = not self._is_local
             now = "slowly, so steps are local" if self._is_local else "fast, so gradients are averaged as well"
             handle.notices.say(f"Local steps: after step {self._clock} the weights move {now}.")

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ...ddp.registration import TransientHook
+from ...runtime.torch_internals import after_backward
 from .ddp_internals import tensors_in
 from .fragments import Chunk
 from .swap import swap
@@ -40,9 +41,12 @@ class StepWatch:
     Attributes:
         has_parted: Whether the replicas have begun to train apart. Until then, nothing is swapped.
         open_steps: The optimizers whose `step` is running. An optimizer may call another, or its parent class.
+        synced_passes: Counts the backward passes that DDP has synchronised. `LocalSteps` increments it.
+        has_stepped: Set by `end_step`. `LocalSteps` clears it in each backward pass that DDP synchronises.
     """
 
-    has_parted = False
+    has_parted = has_stepped = False
+    synced_passes = 0
 
     def __init__(self, chunks: list[Chunk], may_put_back: Callable[[], bool]) -> None:
         self._chunks, self._may_put_back = chunks, may_put_back
@@ -104,6 +108,7 @@ class StepWatch:
         restored now, as inside an optimizer's step, the average is not applied yet either.
         """
         self.put_back()
+        self.has_stepped = True
         for chunk in self._chunks:
             if chunk.correction is not None and not self._holding_own:
                 chunk.buffer += chunk.correction
@@ -161,6 +166,31 @@ class StepWatch:
         if not self._awaited and threading.current_thread() is threading.main_thread():
             self.put_back()
 
+    def is_training_pass(self) -> bool:
+        """
+        Returns whether a forward pass that runs now can give the model's own parameters gradients.
+
+        It cannot under `no_grad`, or while the script has frozen the whole model, as it freezes a GAN's discriminator
+        to train the generator.
+        """
+        return torch.is_grad_enabled() and any(own[0].spec.parameter.requires_grad for own in self._pieces.values())
+
+    def _before_backward(self, will_sync: bool, synced_passes: int, gradients: object) -> None:
+        """
+        Swaps this rank's locally trained weights in when a backward pass reaches the model's output.
+
+        `will_sync` says that the forward pass ran outside `no_sync`, and `synced_passes` is the value that
+        `self.synced_passes` had then. If DDP nevertheless gets no gradient, as when `torch.autograd.grad` asks only
+        for the inputs' gradients, no step will follow. The shared weights then return at the end of this pass.
+        """
+        awaited = self._awaited
+        self.swap_in()
+        if will_sync and synced_passes == self.synced_passes:
+            self._awaited = awaited
+            # With `create_graph=True`, gradients are enabled here, and a second backward pass will need these weights.
+            if not torch.is_grad_enabled():
+                after_backward(lambda: self.put_back() if synced_passes == self.synced_passes else None)
+
     def after_forward(self, model: DistributedDataParallel, inputs: tuple, output: object) -> None:
         """
         Chooses when the model goes back from this rank's locally trained weights to the weights that all ranks share.
@@ -171,9 +201,9 @@ class StepWatch:
         has built a graph in evaluation mode.
         """
         nodes = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn and self.has_parted]
-        if torch.is_grad_enabled() and nodes:
+        if nodes and self.is_training_pass():
             # Only the autograd graph holds this hook, so the hook is freed when no backward pass can follow any more.
-            before_backward = partial(lambda gradients: self.swap_in())
+            before_backward = partial(self._before_backward, model.require_backward_grad_sync, self.synced_passes)
             for node in nodes:
                 node.register_prehook(before_backward)
             self.put_back_after([before_backward])

@@ -30,13 +30,13 @@ from torch.optim import Optimizer
 
 from ...runtime.optimizers import listen_to_steps
 from ...runtime.peer_failures import is_caused_by_peer
+from ...runtime.recorder_internals import collectives_started
 from ...runtime.transport import Channel
 from .activity import Activity, activity_of
 from .connection import Connection
 from .heartbeat import Heartbeat, StoreTask
 from .messages import print_message
 from .roll_call import NEVER_REPORTED, Beat, Findings
-from .watchdog_internals import collectives_started
 
 
 # How long a rank waits before it prints which ranks it is waiting for.
