@@ -92,6 +92,30 @@ def test_a_roll_back_drops_what_was_pending(is_prepared):
     assert on_ranks(rolled_back, is_prepared) == [True, True]
 
 
+def weights_under_resets(loads, is_inside_the_step):
+    """SGD has no state, so a reset changes nothing."""
+    accelerator, model, _ = prepared(local())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    fresh = optimizer.state_dict()
+
+    def reset(*_):
+        for load in loads:
+            model.load_state_dict(model.state_dict()) if load == "model" else optimizer.load_state_dict(fresh)
+
+    if is_inside_the_step:
+        optimizer.register_step_post_hook(reset)
+    for step in range(6):
+        train(accelerator, model, optimizer, [step])
+        if not is_inside_the_step:
+            reset()
+    return weights_of(model)
+
+
+@pytest.mark.parametrize("loads, is_inside_the_step", [(["optimizer"], False), (["optimizer", "model"], True)])
+def test_a_reset_of_the_optimizer_is_no_roll_back(loads, is_inside_the_step):
+    assert torch.equal(*(on_ranks(weights_under_resets, each, is_inside_the_step)[0] for each in (loads, [])))
+
+
 def loaded_amiss(saved):
     accelerator, model, optimizer = prepared(local(outer_momentum=0))
     with messages() as said:

@@ -43,9 +43,11 @@ def test_a_number_means_those_steps_and_no_later_ones():
     assert on_ranks(at_rates, local(start_localSGD_iter=20), [1e-4, 1e-4, 0.05, 0.05])[0][1] == [0, 0.75, 1, 1]
 
 
-def share_when_every_pass_syncs(rate):
-    accelerator, model, optimizer = prepared(local(period=4, start_localSGD_iter="auto"), rate=rate)
-    for step in range(160):
+def share_when_every_pass_syncs(shrinkage):
+    """Each of 40 updates follows two periods of passes, and shrinks the weights by that share."""
+    accelerator, model, optimizer = prepared(AUTO, rate=1e-4)
+    optimizer.param_groups[0]["weight_decay"] = shrinkage / 1e-4
+    for step in range(320):
         loss_on_batch(model, step).backward()
         if step % 8 == 7:
             optimizer.step()
@@ -54,7 +56,8 @@ def share_when_every_pass_syncs(rate):
 
 
 def test_passes_without_an_update_do_not_pass_for_slow_movement():
-    assert on_ranks(share_when_every_pass_syncs, 0.05)[0] == 0 < on_ranks(share_when_every_pass_syncs, 1e-4)[0]
+    assert on_ranks(share_when_every_pass_syncs, 0.2)[0] == 0
+    assert on_ranks(share_when_every_pass_syncs, 0)[0] == pytest.approx(8 / 40, abs=0.02)
 
 
 def share_beside(kind):

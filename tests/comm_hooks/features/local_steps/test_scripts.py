@@ -53,8 +53,14 @@ def keep_the_output_and_evaluate(run):
 
 
 def take_the_gradient_of_the_inputs(run):
-    run.kept = run.model(inputs := INPUTS.clone().requires_grad_())
+    torch.autograd.grad(run.model(inputs := INPUTS.clone().requires_grad_()).sum(), inputs)
+    return weights_of(run.model)
+
+
+def take_it_in_evaluation_mode_and_keep_the_output(run):
+    run.kept = run.model.eval()(inputs := INPUTS.clone().requires_grad_())
     torch.autograd.grad(run.kept.sum(), inputs)
+    run.model.train()
     return weights_of(run.model)
 
 
@@ -97,6 +103,7 @@ LOOKS = [
     keep_the_output_and_save_each_layer,
     keep_the_output_and_evaluate,
     take_the_gradient_of_the_inputs,
+    take_it_in_evaluation_mode_and_keep_the_output,
     go_back_through_the_frozen_model,
     fail_in_forward,
     try_other_weights,
@@ -174,17 +181,55 @@ def test_another_models_step_ends_the_pass_of_a_model_that_gets_none():
     on_ranks(adversarial)
 
 
-def evaluates_alike():
+def sam_on_two_models():
+    """Each model is restored just before its own step, and so after the other model's."""
+    runs = [prepared(local())[1:] for _ in range(2)]
+    for step in range(6):
+        sum(loss_on_batch(model, step) for model, _ in runs).backward()
+        copies = {each: each.data.clone() for model, _ in runs for each in model.parameters()}
+        for parameter in copies:
+            parameter.data.add_(parameter.grad, alpha=0.01)
+            parameter.grad = None
+        sum(loss_on_batch(model, step) for model, _ in runs).backward()
+        for model, optimizer in runs:
+            for parameter in model.parameters():
+                parameter.data.copy_(copies[parameter])
+            optimizer.step()
+            optimizer.zero_grad()
+        assert [versions_of(model) for model, _ in runs] == [1, 1]
+
+
+def test_but_not_the_passes_of_a_model_that_is_yet_to_be_restored():
+    on_ranks(sam_on_two_models)
+
+
+def gradients_with_a_penalty(looks_at_one_layer_first):
+    accelerator, model, optimizer = prepared(local())
+    train(accelerator, model, optimizer, range(3))
+    output = model(inputs := INPUTS.clone().requires_grad_())
+    (slope,) = torch.autograd.grad(output.sum(), inputs, create_graph=True)
+    loss = output.square().mean() + slope.square().mean()
+    if looks_at_one_layer_first:
+        torch.autograd.grad(loss, model.module[5].weight, retain_graph=True)
+    loss.backward()
+    return flat(parameter.grad for parameter in model.parameters())
+
+
+def test_a_look_at_one_gradient_within_a_step_leaves_the_replicas_weights_in():
+    the_same_everywhere([on_ranks(gradients_with_a_penalty, looks)[0] for looks in (False, True)])
+
+
+def evaluating_with_buffers_on_one_rank():
     accelerator, model, optimizer = prepared(local(), nn.Sequential(nn.BatchNorm1d(24), mlp()))
     for step in range(6):
         train(accelerator, model.train(), optimizer, [step])
         with torch.no_grad():
-            assert distinct(model.eval()(INPUTS)) == 1
+            model.eval()(INPUTS) if step and dist.get_rank() == 0 else None
+    return versions_of(model)
 
 
-def test_all_ranks_evaluate_with_the_same_buffers():
-    """Otherwise they would disagree on whether the validation loss has improved, and so on whether to save."""
-    on_ranks(evaluates_alike)
+def test_one_rank_may_evaluate_a_model_that_has_buffers():
+    assert on_ranks(evaluating_with_buffers_on_one_rank, deadline=30) == [1, 1]
 
 
 def after_unlike_edits():

@@ -78,6 +78,14 @@ def test_two_machines_with_one_number_end_the_launch_everywhere(numbers, tmp_pat
             assert cluster.status(machine) == 1
 
 
+def test_so_does_a_second_main_machine_that_comes_late(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.start(0, launch, 0, NO_HOOK_FLAG, 2, "192.0.2.1", 2)
+        cluster.expect(0, "machine_rank 1 has not joined")
+        cluster.start(1, launch, 0, NO_HOOK_FLAG)
+        cluster.expect(0, "both have machine_rank 0")
+
+
 def test_a_mistyped_number_that_has_been_corrected_does_no_harm(tmp_path):
     with Cluster(tmp_path, 3) as cluster:
         cluster.start(2, launch, 1, NO_HOOK_FLAG, 3)

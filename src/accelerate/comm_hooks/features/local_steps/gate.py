@@ -30,20 +30,21 @@ class Gate:
     Args:
         module: The model, without its DDP wrapper.
         device: The device on which `figures` is kept.
-        period: The value of `sync_every`: the number of steps in which each weight is averaged once.
 
     Attributes:
         figures: Two sums since the last verdict: the movement that `add` has found, and the number of updates.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device, period: int) -> None:
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
         embeddings = {each.weight for each in module.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag))}
         matrices = {each for each in module.parameters() if each.dim() > 1 and each not in embeddings}
         self._counted = matrices or set(module.parameters())
         self._size = sum(each.numel() for each in self._counted)
         # The first period ends before every fragment has moved for a whole period, so it never opens the gate.
-        self._periods_to_wait = max(_FIRST_STEPS / period, 2)
-        self.figures, self._period = torch.zeros(2, device=device), period
+        self._periods_to_wait = 2
+        # The update of the current step has not been made when its period ends.
+        self._updates_to_wait: float = _FIRST_STEPS - 1
+        self.figures = torch.zeros(2, device=device)
 
     def add(self, chunk: Chunk, change: Tensor) -> None:
         """
@@ -70,9 +71,9 @@ class Gate:
         """
         Returns whether the next `sync_every` steps may be local, that is, skip averaging gradients between machines.
 
-        It is called once in `sync_every` backward passes. A loop that accumulates without `no_sync` makes few updates
-        in that time, and its weights seem to rest. The result is then `None`, for no verdict, and the sums go on. The
-        first verdict is `False`, and so is any within the first 32 steps.
+        It is called once in `sync_every` backward passes. A loop that accumulates without `no_sync` may make no
+        update in that time, and its weights seem to rest. The result is then `None`, for no verdict, and the sums go
+        on. The first verdict is `False`, and so is any before the 32nd update.
 
         Args:
             agreed_figures: The maximum of `self.figures` over the ranks. The verdict is `False` unless the movement in
@@ -81,10 +82,9 @@ class Gate:
                 means that the weights mostly jitter, and raises the limit.
         """
         movement, updates = agreed_figures
-        # A run's first period has one update fewer, and overflows may skip some more.
-        if updates + 1 < 0.75 * self._period:
+        if not updates:
             return None
         self.figures.zero_()
-        self._periods_to_wait -= 1
+        self._periods_to_wait, self._updates_to_wait = self._periods_to_wait - 1, self._updates_to_wait - updates
         limit = _SLOW_JITTER if steadiness < _JITTER_STEADINESS else _SLOW
-        return self._periods_to_wait <= 0 and movement < limit
+        return max(self._periods_to_wait, self._updates_to_wait) <= 0 and movement < limit

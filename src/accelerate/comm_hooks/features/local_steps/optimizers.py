@@ -54,8 +54,8 @@ class OptimizerWatch:
 
         Called before the step of any optimizer in the process, with that optimizer's parameters. It raises
         `ValueError` if the optimizer is of a kind that cannot work with local steps. If the optimizer trains another
-        managed model, this model gets the shared weights back: a discriminator or a teacher may have taken part in the
-        pass and get no step. Parameters that belong to no managed model suggest master weights, and that is noted.
+        managed model, this model may get the shared weights back. Parameters that belong to no managed model suggest
+        master weights, and that is noted.
         """
         owners = process_registry().owners(parameters)
         self._has_seen_master_weights |= not owners
@@ -66,7 +66,7 @@ class OptimizerWatch:
                 self._check_before_step(optimizer, parameters)
             self._watch.open_steps.append(optimizer)
         elif owners:
-            self._watch.put_back()
+            self._watch.before_other_models_step()
 
     def _check_before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         """Runs the checks of the loop and of `optimizer` that are due before an outermost step on `parameters`."""
@@ -107,13 +107,13 @@ class OptimizerWatch:
 
     def _after_load(self, optimizer: Optimizer) -> None:
         """
-        Discards what this rank has learned and not yet sent, when the script rolls an optimizer back to a saved state.
+        Reports a load of an optimizer's state to the `StepWatch`, which may take it for part of a roll-back.
 
-        Only a prepared optimizer's state says at which step it was saved. So this hook takes every load for a
-        roll-back, unless an optimizer has been saved since the last backward pass.
+        A load is not reported if an optimizer has been saved since the last backward pass, because the script is then
+        most likely putting back what it has just saved.
         """
-        if self._watch.has_parted and self._synced_passes_at_save != self._watch.synced_passes:
-            self._watch.drop_pending()
+        if self._synced_passes_at_save != self._watch.synced_passes:
+            self._watch.note_load("optimizer")
 
     def after_update_by_hand(self) -> None:
         """

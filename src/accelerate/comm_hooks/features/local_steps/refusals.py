@@ -42,7 +42,7 @@ class OptimizerCheck:
     An optimizer with a copy of the weights, such as master weights, writes that copy to the model at each step, which
     undoes every average. To detect that, the check adds a small perturbation (a nudge) to some weights before the
     optimizer's second step, and takes the nudge out again afterwards. A step that has erased the nudge would erase an
-    average too. torch's own optimizers are known to write no such copy, and are not nudged.
+    average too. torch's own optimizers are known to do neither, and are not checked.
     """
 
     _steps = 0
@@ -63,9 +63,10 @@ class OptimizerCheck:
         signs. At other steps, and for the optimizers in `torch.optim`, the method only counts the step.
         """
         self._steps += 1
-        self._collectives = collectives_started() if self._steps == 1 else None
+        is_unknown = not type(optimizer).__module__.startswith("torch.optim.")
+        self._collectives = collectives_started() if self._steps == 1 and is_unknown else None
         plain = [each for each in parameters if each.is_contiguous() and each.is_floating_point()]
-        if self._steps == 2 and plain and not type(optimizer).__module__.startswith("torch.optim."):
+        if self._steps == 2 and plain and is_unknown:
             # A nudge is a part of each weight, so a tensor that is still zero, as LoRA's can be, would get none.
             chosen = max(plain, key=lambda each: (each.grad is not None, int(each.view(-1)[:_NUDGED].count_nonzero())))
             values = chosen.data.view(-1)[:_NUDGED]
@@ -83,7 +84,8 @@ class OptimizerCheck:
         closure.
         """
         if self._collectives is not None and not has_run_backward and self._collectives != collectives_started():
-            refuse(f"{type(optimizer).__name__}, whose ranks communicate in its step", "Use a plain optimizer")
+            cause = f"{type(optimizer).__name__}, whose ranks communicate in its step or its step hooks"
+            refuse(cause, "Use a plain optimizer")
         if self._nudged is not None:
             (values, before, nudge), self._nudged = self._nudged, None
             # A least-squares fit of the change to the nudge. The update itself is the fit's noise.

@@ -141,7 +141,7 @@ class LocalSteps(Stateful):
         )
         devices = list(dict.fromkeys(parameter.device for parameter in handle.parameters))
         self._pipeline = BucketPipeline(settings.name, self._exchange.transport, devices)
-        self._gate = Gate(model.module, handle.device, self._period) if self._start == "auto" else None
+        self._gate = Gate(model.module, handle.device) if self._start == "auto" else None
         self.watch = StepWatch(self._exchange.chunks, self._may_put_back)
         self._is_local = self.watch.has_parted = self._start == 0
         self._optimizers = OptimizerWatch(handle, self.watch, self._part_if_due)
@@ -169,10 +169,9 @@ class LocalSteps(Stateful):
         Gives the model the right weights for a forward pass under local steps. This is a forward pre-hook.
 
         A pass that trains gets this rank's locally trained weights. Any other pass in evaluation mode gets the weights
-        that all ranks share, and DDP's usual broadcast of module buffers, so that all ranks evaluate one model. In the
-        other passes of a local step, that broadcast is confined to the ranks that average their gradients with this
-        rank. The method raises `ValueError` inside DDP's `join`, and if weights are being updated without an
-        optimizer.
+        that all ranks share. In a local step, DDP's broadcast of module buffers is confined to the ranks that average
+        their gradients with this rank, so that one replica may evaluate alone. The method raises `ValueError` inside
+        DDP's `join`, and if weights are being updated without an optimizer.
         """
         if is_in_join(model):
             refuse("uneven inputs", "Give every rank as many batches and leave out `join_uneven_inputs`")
@@ -182,7 +181,7 @@ class LocalSteps(Stateful):
             self.watch.swap_in()
             self._optimizers.updates.before_forward()
         elif not model.module.training:
-            return self.watch.put_back()
+            self.watch.put_back()
         if self._is_local and model.will_sync_module_buffers():
             # DDP would broadcast the buffers to all ranks. It sets this flag anew after each forward pass.
             model.require_forward_param_sync = False
@@ -230,7 +229,7 @@ class LocalSteps(Stateful):
             self._clock = self._start_clock()
         if self._gate and self.watch.has_stepped:
             self._gate.count_update()
-        self.watch.synced_passes, self.watch.has_stepped = self.watch.synced_passes + 1, False
+        self.watch.count_synced_pass()
         self._part_if_due()
         self.watch.swap_in()
         self._started = Timestamp(device)

@@ -25,6 +25,23 @@ from .fragments import Chunk
 from .swap import swap
 
 
+class _Graph:
+    """
+    Describes the autograd graph of one forward pass of the DDP model `model` on the positional arguments `inputs`.
+
+    Attributes:
+        is_evaluation: Whether the model was in evaluation mode.
+        may_train_nothing: Whether a backward pass may want only the gradients of the inputs. That is never assumed
+            under `no_sync`.
+        synced_passes: The number of backward passes that DDP had synchronised before this forward pass.
+    """
+
+    def __init__(self, model: DistributedDataParallel, inputs: tuple, synced_passes: int) -> None:
+        self.is_evaluation, self.synced_passes = not model.module.training, synced_passes
+        has_input_gradients = any(tensor.requires_grad for tensor in tensors_in(inputs))
+        self.may_train_nothing = model.require_backward_grad_sync and (self.is_evaluation or has_input_gradients)
+
+
 class StepWatch:
     """
     Swaps a model between two sets of weights under local steps, in which replicas of the model train apart.
@@ -41,8 +58,8 @@ class StepWatch:
     Attributes:
         has_parted: Whether the replicas have begun to train apart. Until then, nothing is swapped.
         open_steps: The optimizers whose `step` is running. An optimizer may call another, or its parent class.
-        synced_passes: Counts the backward passes that DDP has synchronised. `LocalSteps` increments it.
-        has_stepped: Set by `end_step`. `LocalSteps` clears it in each backward pass that DDP synchronises.
+        synced_passes: The number of backward passes that DDP has synchronised.
+        has_stepped: Whether a step has ended since the last of those passes.
     """
 
     has_parted = has_stepped = False
@@ -56,6 +73,13 @@ class StepWatch:
         self._holding_own: set[int] = set()
         self._awaited: set[weakref.ref] = set()
         self.open_steps: list[Optimizer] = []
+        # The first two graphs that backward passes have entered since the last step ended.
+        self._graphs_entered: set[_Graph] = set()
+        self._loaded: set[str] = set()
+
+    def count_synced_pass(self) -> None:
+        """Records that a backward pass has begun which DDP synchronises."""
+        self.synced_passes, self.has_stepped, self._loaded = self.synced_passes + 1, False, set()
 
     def swap_in(self, parameters: Iterable[Tensor] | None = None) -> None:
         """
@@ -78,6 +102,17 @@ class StepWatch:
         self.forget_failed_steps()
         if self._holding_own and not self.open_steps and self._may_put_back():
             self._swap(self._holding_own, to_own=False)
+
+    def before_other_models_step(self) -> None:
+        """
+        Puts the weights that all ranks share back, because the optimizer of another model is about to step.
+
+        A discriminator or a teacher takes part in that model's pass, and gets no step of its own from it. The own
+        weights stay after two backward passes, as SAM (sharpness-aware minimization) may yet restore a copy of them.
+        """
+        if len(self._graphs_entered) < 2:
+            self.put_back()
+            self._graphs_entered.clear()
 
     def forget_failed_steps(self) -> None:
         """
@@ -109,6 +144,7 @@ class StepWatch:
         """
         self.put_back()
         self.has_stepped = True
+        self._graphs_entered.clear()
         for chunk in self._chunks:
             if chunk.correction is not None and not self._holding_own:
                 chunk.buffer += chunk.correction
@@ -120,8 +156,21 @@ class StepWatch:
         share.
         """
         self.put_back()
-        for chunk in self._chunks:
+        # Inside an optimizer's step, the buffers still hold the shared weights.
+        for chunk in () if self._holding_own else self._chunks:
             chunk.buffer, chunk.correction = chunk.buffer.zero_(), None
+
+    def note_load(self, what: str) -> None:
+        """
+        Records that the script has loaded the state of `what`, which is "model" or "optimizer".
+
+        A script that loads both between two backward passes has rolled back, so what this rank has learned and not yet
+        sent is discarded. Either load alone is no roll-back: it may try other weights, or reset the optimizer.
+        """
+        self._loaded.add(what)
+        if self.has_parted and len(self._loaded) == 2:
+            self._loaded.clear()
+            self.drop_pending()
 
     def watch_saves_and_loads(self, root: Module) -> Iterator[RemovableHandle]:
         """
@@ -139,9 +188,11 @@ class StepWatch:
         """
         Restores the weights that all ranks share, before `load_state_dict` overwrites those of `module`.
 
-        What this rank has learned and not yet averaged is kept, but its NaNs and infinities for `module` become zero.
+        Unless the optimizer is loaded too, what this rank has learned and not yet averaged is kept. Its NaNs and
+        infinities for `module` become zero.
         """
         self.put_back()
+        self.note_load("model")
         # A run that has diverged must be able to go on from the weights that it loads.
         for parameter in module.parameters(recurse=False) if self.has_parted and not self._holding_own else ():
             for piece in self._pieces.get(id(parameter), ()):
@@ -175,21 +226,23 @@ class StepWatch:
         """
         return torch.is_grad_enabled() and any(own[0].spec.parameter.requires_grad for own in self._pieces.values())
 
-    def _before_backward(self, will_sync: bool, synced_passes: int, gradients: object) -> None:
+    def _before_backward(self, graph: _Graph, gradients: object) -> None:
         """
-        Swaps this rank's locally trained weights in when a backward pass reaches the model's output.
+        Swaps this rank's locally trained weights in when a backward pass enters `graph`, at the model's output.
 
-        `will_sync` says that the forward pass ran outside `no_sync`, and `synced_passes` is the value that
-        `self.synced_passes` had then. If DDP nevertheless gets no gradient, as when `torch.autograd.grad` asks only
-        for the inputs' gradients, no step will follow. The shared weights then return at the end of this pass.
+        The pass may ask only for the gradients of the inputs, as a saliency map or an adversarial attack does. DDP
+        then gets no gradient, and no step follows. So the shared weights still return when such a graph is freed.
+        After a forward pass in evaluation mode, they return as soon as the backward pass has ended.
         """
         awaited = self._awaited
         self.swap_in()
-        if will_sync and synced_passes == self.synced_passes:
+        if len(self._graphs_entered) < 2:
+            self._graphs_entered.add(graph)
+        if graph.may_train_nothing and graph.synced_passes == self.synced_passes:
             self._awaited = awaited
             # With `create_graph=True`, gradients are enabled here, and a second backward pass will need these weights.
-            if not torch.is_grad_enabled():
-                after_backward(lambda: self.put_back() if synced_passes == self.synced_passes else None)
+            if graph.is_evaluation and not torch.is_grad_enabled():
+                after_backward(lambda: self.put_back() if graph.synced_passes == self.synced_passes else None)
 
     def after_forward(self, model: DistributedDataParallel, inputs: tuple, output: object) -> None:
         """
@@ -203,7 +256,7 @@ class StepWatch:
         nodes = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn and self.has_parted]
         if nodes and self.is_training_pass():
             # Only the autograd graph holds this hook, so the hook is freed when no backward pass can follow any more.
-            before_backward = partial(self._before_backward, model.require_backward_grad_sync, self.synced_passes)
+            before_backward = partial(self._before_backward, _Graph(model, inputs, self.synced_passes))
             for node in nodes:
                 node.register_prehook(before_backward)
             self.put_back_after([before_backward])

@@ -135,10 +135,9 @@ class StartWatch:
         member = self._member
         name = f"{socket.gethostname()} ({local_address_towards(member.host)})"
         key = f"{member.noun}/{member.number}"
-        if member.is_elastic_launcher:
-            connection.append(member.noun, name)
+        connection.append(member.noun if member.is_elastic_launcher else key, name)
         while not (self._stopped.wait(_POLL_SECONDS) or self._has_started()):
-            if not member.is_elastic_launcher:
+            if member.number != 0 and not member.is_elastic_launcher:
                 connection.append(key, name)
             if member.number == 0:
                 self._check_who_joined(connection)
@@ -173,8 +172,10 @@ class StartWatch:
             return
         for number in range(member.count):
             if names := connection.read_appended(key := f"{member.noun}/{number}"):
-                connection.store.delete_key(key)
                 self._joined.add(number)
+            # If two machines have number 0, each would clear its own name before the other has read that name.
+            if names and number != 0:
+                connection.store.delete_key(key)
             if duplicate := _duplicate_message(member, number, names):
                 connection.write("refusal", duplicate)
             # torchrun writes the second key itself. That key reveals a launcher that has joined without a watchdog.

@@ -72,7 +72,7 @@ def _has_exited_unnoticed(worker: psutil.Process) -> bool:
 
 def end_blocked_launcher(stopped: threading.Event) -> None:
     """
-    Exits the launcher if torchrun has not noticed for some seconds that a worker has exited.
+    Exits the launcher if torchrun has not noticed for some seconds that all workers have exited.
 
     This function runs on a thread of the launcher until `stopped` is set. torchrun normally looks at its workers ten
     times a second. Under the `c10d` rendezvous it also polls the job's store, and that call blocks for many minutes if
@@ -82,7 +82,8 @@ def end_blocked_launcher(stopped: threading.Event) -> None:
     while not stopped.wait(_POLL_SECONDS):
         # A worker that has exited can no longer be recognised, so the workers are listed while they run.
         known = [worker for worker in known if worker.is_running()] or workers()
-        exited = list(filter(_has_exited_unnoticed, known))
-        if exited and not stopped.wait(2 * _GRACE_SECONDS) and any(map(_has_exited_unnoticed, exited)):
-            print_message("A rank has exited, and the launcher is stuck waiting for the main machine. Exiting.")
+        # While one worker still runs, torchrun may be waiting for that worker to save a checkpoint and stop.
+        have_exited = known and all(map(_has_exited_unnoticed, known))
+        if have_exited and not stopped.wait(_GRACE_SECONDS) and all(map(_has_exited_unnoticed, known)):
+            print_message("The ranks have exited, and the launcher is stuck waiting for the main machine. Exiting.")
             exit_with_workers()
