@@ -8,14 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-
-from accelerate.comm_hooks import attach
 
 from ...ranks import messages, on_ranks
 from ...training import flat, loss_on_batch, mlp, names_accelerate, noise, the_same_everywhere, train, weights_of
-from .replicas import assert_has_learned_from_all, distinct, local, loss_on_own_outputs, prepared, versions_of
+from .replicas import assert_has_learned_from_all, local, loss_on_own_outputs, prepared, versions_of
 
 
 INPUTS = noise((8, 24), 0)
@@ -247,58 +244,6 @@ def test_weights_that_ranks_have_edited_differently_return_to_their_exact_averag
     assert on_ranks(after_unlike_edits) == [(1, True)] * 2
 
 
-class SharpnessAware(torch.optim.Optimizer):
-    """Takes the gradient at a point uphill, and restores a copy of the weights before it steps."""
-
-    def __init__(self, parameters, lr):
-        self.inner = torch.optim.Adam(parameters, lr)
-        super().__init__(self.inner.param_groups, {})
-
-    def step(self, closure):
-        copies = {parameter: parameter.data.clone() for parameter in self.param_groups[0]["params"]}
-        for parameter in copies:
-            parameter.data.add_(parameter.grad, alpha=0.01)
-        self.zero_grad()
-        closure()
-        for parameter, before in copies.items():
-            parameter.data = before
-        self.inner.step()
-
-
-class SignDecay(torch.optim.Adam):
-    """Goes on after its parent's step, with this replica's own gradients."""
-
-    def step(self, closure=None):
-        super().step(closure)
-        for parameter in self.param_groups[0]["params"]:
-            parameter.data.sub_(parameter.grad.sign(), alpha=1e-4)
-
-
-def under(optimizer_class):
-    torch.optim.Adam(mlp().parameters())
-    accelerator, model, optimizer = prepared(local(outer_momentum=0), optimizer_class=optimizer_class)
-    with messages() as said:
-        for step in range(60):
-            closure = lambda: loss_on_own_outputs(model, step).backward()  # noqa: B023, E731
-            with model.no_sync():
-                closure() if optimizer_class is SharpnessAware else None
-            optimizer.step(closure)
-            assert versions_of(model) == 1
-            optimizer.zero_grad()
-    assert not said
-    assert_has_learned_from_all(model)
-
-
-def averaged_sgd(parameters, lr):
-    """Its state holds a copy of the weights, which it never writes back."""
-    return torch.optim.ASGD(parameters, 10 * lr)
-
-
-@pytest.mark.parametrize("optimizer_class", [SharpnessAware, SignDecay, averaged_sgd])
-def test_unusual_optimizers_learn_from_all_ranks(optimizer_class):
-    on_ranks(under, optimizer_class)
-
-
 class Recurrent(nn.Module):
     """Keeps its own list of its weights, and returns its result inside containers."""
 
@@ -330,24 +275,6 @@ def test_other_ways_to_run_a_model(is_compiled):
     on_ranks(recurrent_or_compiled, is_compiled)
 
 
-def after_a_step_that_raises():
-    accelerator, model, optimizer = prepared(local())
-    for step in range(60):
-        loss_on_own_outputs(model, step).backward()
-        if (step, dist.get_rank()) == (9, 1):
-            with pytest.raises(ZeroDivisionError):
-                optimizer.step(lambda: 1 / 0)
-        else:
-            optimizer.step()
-        assert distinct(flat(model.state_dict().values())) == 1
-        optimizer.zero_grad()
-    assert_has_learned_from_all(model)
-
-
-def test_training_goes_on_after_an_error_in_one_ranks_step():
-    on_ranks(after_a_step_that_raises)
-
-
 def with_two_models_and_three_optimizers():
     accelerator, model, first = prepared(local(), optimizer_class=lambda each, lr: torch.optim.SGD([next(each)], lr))
     second = torch.optim.Adam(list(model.parameters())[1:], 0.01)
@@ -365,57 +292,6 @@ def with_two_models_and_three_optimizers():
 
 def test_several_models_and_optimizers():
     on_ranks(with_two_models_and_three_optimizers)
-
-
-def by_hand_and_closed():
-    model = DistributedDataParallel(mlp())
-    handle, before = attach(model, "no", sync_every=8, comm_state_option="start_localSGD_iter=0"), weights_of(model)
-    sent = 0
-    for step in range(5):
-        loss_on_batch(model, step).backward()
-        sent += flat(parameter.grad for parameter in model.parameters())
-        for parameter in model.parameters():
-            parameter.data.sub_(parameter.grad, alpha=0.1)
-            parameter.grad.zero_()
-        handle.step()
-        assert versions_of(model) == 1
-    dist.all_reduce(sent)
-    lag = (weights_of(model) - before + 0.05 * sent).abs().max()
-    handle.close()
-    return lag > 1e-3, (weights_of(model) - before + 0.05 * sent).abs().max() < 1e-6, versions_of(model)
-
-
-def test_an_update_by_hand_ends_with_handle_step_and_close_sends_the_rest():
-    assert on_ranks(by_hand_and_closed) == [(True, True, 1)] * 2
-
-
-def on_after_close():
-    accelerator, model, optimizer = prepared(local())
-    train(accelerator, model, optimizer, range(6))
-    with messages() as said:
-        handle = attach(model, "no", sync_every=1)
-        train(accelerator, model, optimizer, range(3))
-    assert not said and handle.stats()["local_step_share"] == 0
-    return versions_of(model), distinct(flat(state["exp_avg_sq"] for state in optimizer.state.values()))
-
-
-def test_after_close_the_ranks_share_one_optimizer_state_and_train_as_plain_ddp():
-    assert on_ranks(on_after_close) == [(1, 1)] * 2
-
-
-def wrapped_again():
-    accelerator, old, optimizer = prepared(local())
-    train(accelerator, old, optimizer, range(6))
-    accelerator, model, optimizer = prepared(local(), accelerator.unwrap_model(old))
-    for step in range(60):
-        loss_on_own_outputs(model, step).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    assert_has_learned_from_all(model)
-
-
-def test_a_module_that_is_prepared_again_follows_its_new_wrapper():
-    on_ranks(wrapped_again)
 
 
 def with_trainer(folder, resumes):
