@@ -171,7 +171,9 @@ class RestoreCheck:
 
     def after_step(self) -> None:
         """Hashes the weights at the end of a step, if the next step is still to be watched."""
-        self._steps_left -= bool(self._after_backward or not self._after_step)
+        # A second optimizer's step after the same backward pass is part of the same training step.
+        if self._after_backward or not self._after_step:
+            self._steps_left -= 1
         self._after_step = self._hashes(self._parameters) if self._steps_left > 0 else {}
         self._after_backward = {}
 
