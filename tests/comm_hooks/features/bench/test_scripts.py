@@ -161,6 +161,12 @@ def test_a_new_file_that_another_program_misses_is_explained(project):
     assert "New files exist only in a scratch copy" in on_ranks(on_shared_ranks, project, [], [str(script)])[0]
 
 
+def test_a_missing_file_is_not_blamed_on_comm_bench_if_writes_are_allowed(project):
+    (script := project.with_name("reads.py")).write_text("open('absent')")
+    failure = on_ranks(on_shared_ranks, project, [], [str(script)], False)[0]
+    assert "FileNotFoundError" in failure and "scratch copy" not in failure
+
+
 def without_landlock(*arguments):
     """A seccomp filter makes Landlock's first system call fail as on an older kernel, here and in every child."""
     program = [(0x20, 0, 0, 0), (0x15, 0, 1, 444), (6, 0, 0, 0x50000 | errno.ENOSYS), (6, 0, 0, 0x7FFF0000)]

@@ -124,13 +124,16 @@ def _output_tail(folder: Path) -> str:
         return output.read().decode(errors="replace").strip()
 
 
-def _failure_message(status: dict, exit_code: int | None, rank: int, folder: Path, guard: WriteGuard) -> str | None:
+def _failure_message(
+    status: dict, exit_code: int | None, rank: int, folder: Path, guard: WriteGuard, is_confined: bool
+) -> str | None:
     """
     Returns a message that says why `comm-bench` cannot time this rank's script, or `None` if nothing has gone wrong so
     far.
 
     `status` is what the script's process has last reported. `exit_code` is `None` while the script still runs.
     `folder` holds the script's printed output, and `guard` knows which of the script's file writes were blocked.
+    `is_confined` says whether the script's new files go to a scratch folder.
     """
     if denial := guard.denial or status.get("denial"):
         return _DENIED.format(rank=rank, denial=denial)
@@ -141,7 +144,7 @@ def _failure_message(status: dict, exit_code: int | None, rank: int, folder: Pat
         failure = f"The script failed on rank {rank}{how}. Its output ends:\n{_output_tail(folder)}"
         if guard.last_optional:
             failure += f"\nA cause may be that {guard.last_optional}, which comm-bench has denied."
-        elif "No such file" in failure or "FileNotFoundError" in failure:
+        elif is_confined and ("No such file" in failure or "FileNotFoundError" in failure):
             failure += f"\n{_MISSING_FILE}"
         return failure
     if refusal := status.get("refusal"):
@@ -190,7 +193,7 @@ def run_script(
                 exit_code, status = process.poll(), read_status(folder)
                 if "results" in status and not guard.denial:
                     store.set(f"done {rank}", "")
-                elif failure := _failure_message(status, exit_code, rank, folder, guard):
+                elif failure := _failure_message(status, exit_code, rank, folder, guard, is_confined):
                     # Only the first failure is stored, because later failures are likely to be its consequences.
                     store.compare_set("failed", "", failure)
                 elif "progress" in status:
