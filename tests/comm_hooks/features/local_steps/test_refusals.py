@@ -163,12 +163,12 @@ def test_every_rank_refuses_the_script(name, start):
     assert all(SCRIPTS[name][1] in error for error in on_ranks(error_of, name, start))
 
 
-def with_rounded_passes(fields, steps):
-    """Quantization-aware training by hand: each pass sees rounded weights, and the optimizer the exact ones."""
+def with_rounded_passes(fields, steps, first=0):
+    """Quantization-aware training by hand: passes from `first` on see rounded weights, the optimizer exact ones."""
     accelerator, model, optimizer = prepared(fields, rate=1e-4)
     with messages() as said:
         for step in range(steps):
-            copies = {parameter: parameter.data.clone() for parameter in model.parameters()}
+            copies = {parameter: parameter.data.clone() for parameter in model.parameters() if step >= first}
             for parameter in copies:
                 parameter.data.mul_(64).round_().div_(64)
             loss_on_batch(model, step).backward()
@@ -179,14 +179,19 @@ def with_rounded_passes(fields, steps):
     return weights_of(model), said
 
 
-def refusal_of_rounded_passes(start):
+def refusal_of_rounded_passes(start, steps, first=0):
     with pytest.raises(ValueError, match="sync_every.*restores them after the backward pass"):
-        with_rounded_passes(local(start_localSGD_iter=start), start + 3)
+        with_rounded_passes(local(start_localSGD_iter=start), steps, first)
 
 
 @pytest.mark.parametrize("start", [0, 5])
 def test_a_loop_that_restores_the_weights_is_refused_within_three_local_steps(start):
-    on_ranks(refusal_of_rounded_passes, start)
+    on_ranks(refusal_of_rounded_passes, start, start + 3)
+
+
+@pytest.mark.parametrize("start", [0, "auto"])
+def test_a_loop_that_begins_to_restore_them_later_is_refused_within_256_steps(start):
+    on_ranks(refusal_of_rounded_passes, start, 50 + 256, 50)
 
 
 def test_by_default_such_a_loop_stays_ordinary_ddp_and_is_told_why():

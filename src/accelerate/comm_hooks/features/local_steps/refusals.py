@@ -1,6 +1,6 @@
 """
 Raises an error for optimizers, training loops and ways of saving that cannot work with local steps (the setting
-`sync_every`). Optimizers and loops are checked in their first steps.
+`sync_every`). Optimizers and loops are checked in their first steps, and one check of loops is repeated later.
 """
 
 from collections import Counter, OrderedDict
@@ -19,6 +19,8 @@ from ..sharded_optimizer.entry import is_zero
 
 # Watching a parameter makes the host wait for the device, so it ends after this many steps.
 _WATCHED_STEPS = 8
+# `RestoreCheck` waits for the device too, so it watches three steps in this many synchronised backward passes.
+_PASSES_BETWEEN_RESTORE_CHECKS = 256
 _NUDGED = 4096
 # The share of a nudge that must survive a step. Weight decay erases far less than the rest, and MADGRAD a tenth.
 _LEAST_KEPT = 0.95
@@ -156,9 +158,12 @@ class RestoreCheck:
     weights that all ranks share. So restoring the copy would erase all that this rank has learned and not yet sent.
 
     The check hashes the weights after a step, after the next backward pass, and before the next step. A parameter has
-    been restored if the last hash differs from the second and equals the first. Only three steps are watched, because
-    reading a hash makes the host wait for the device.
+    been restored if the last hash differs from the second and equals the first. Only three steps in a row are watched,
+    because reading a hash makes the host wait for the device. The watch is repeated at intervals, because a script may
+    turn on its quantization or noise in the middle of training.
     """
+
+    _passes = 0
 
     def __init__(self, parameters: Iterable[Tensor], device: torch.device) -> None:
         self._parameters, self._device, self._steps_left = list(parameters), device, 3
@@ -178,7 +183,10 @@ class RestoreCheck:
         self._after_backward = {}
 
     def after_backward(self) -> None:
-        """Hashes the weights at the end of a backward pass, if this step is watched."""
+        """Hashes the weights at the end of a backward pass if this step is watched, and starts a watch that is due."""
+        self._passes += 1
+        if self._passes % _PASSES_BETWEEN_RESTORE_CHECKS == 0 and self._steps_left <= 0:
+            self._steps_left, self._restored = 3, set()
         self._after_backward = self._hashes(self._parameters) if self._after_step else {}
 
     def is_restored(self, parameters: list[Tensor]) -> bool:
