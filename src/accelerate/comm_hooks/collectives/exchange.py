@@ -58,8 +58,8 @@ class Exchange:
         that this exchange was built for.
 
         Each rank encodes all those tiles, and sends each tile to the rank that owns it. Each rank then writes the mean
-        over the ranks into its own tiles of `flat`. If the tiles are plain floats, the backend's own reduce-scatter
-        may do the summing.
+        over the ranks into its own tiles of `flat`. If no tile is quantized, as under `fp16` and `bf16`, the
+        backend's own reduce-scatter can do the summing. `_summed_by_backend` decides that.
         """
         if self._summed_by_backend:
             yield from self._scatter_by_backend(flat)
@@ -123,8 +123,9 @@ class Exchange:
         Returns a generator that encodes the tiles (blocks of `flat`) that this rank owns, starts to all-gather them,
         and yields that transfer for the caller to wait on.
 
-        The generator then returns a pair: all ranks' encoded tiles as a matrix `[1, bytes]`, and a function that gives
-        the matrix's buffer back for reuse. Nothing is decoded: `deliver` does that.
+        The generator then returns a pair. The first item is a matrix `[1, bytes]`, whose one row holds all ranks'
+        encoded tiles end to end. The second is a function that gives the matrix's buffer back for reuse. Nothing is
+        decoded: `deliver` does that.
         """
         (received, own, payloads), give_back = self._buffers.borrow(self._for_gather, flat)
         with self._timer("encode"):

@@ -53,11 +53,13 @@ class Message:
         shards: For each rank, the tiles (blocks of values) that the rank owns, with their codecs.
         sizes: The number of bytes to reserve for each shard. Defaults to `bytes_per_shard(shards)`. Any extra bytes
             are padding, and may hold anything.
-        is_one_shard: Whether the message holds only one rank's tiles. GPU kernels use this hint to divide their work.
+        is_one_shard: Whether `shards` has been cut down to the one entry of this rank. GPU kernels use this hint to
+            divide their work.
 
     Attributes:
         bytes: The total size of the buffer.
-        tables: Encodes a flat tensor into such a buffer, and decodes it again.
+        tables: The `CodecTables` object whose `encode` writes a flat tensor into such a buffer, and whose `decode`
+            reads the buffer back.
         has_padding: Whether some bytes belong to no tile. Encoding does not write those bytes.
     """
 

@@ -138,7 +138,7 @@ class Hook:
             `Averager` (which averages whole buckets over the ranks). It is a function so that the launcher, which only
             parses settings, need not import that class.
         options: The hook's own options. `table.py` adds the options that all hooks take, such as `exclude`.
-        state: The entries of the dictionary that the hook saves in a checkpoint.
+        state: A `StateKey` for each key of the dictionary that the hook saves in a checkpoint.
         takes_wrapper: Whether `comm_wrapper`, which makes a hook send 16 bits, applies to this hook.
         costs_loss: Whether training with this hook is known to end at a higher loss. Such a hook is never recommended
             for its speed alone.
@@ -147,8 +147,8 @@ class Hook:
             machine send each other), and this text describes that value.
         start_option: For a hook that starts with uncompressed steps, the name of the option that holds the number of
             the first compressed step.
-        describe_start: Takes the options, and returns a clause that says when compression starts. Returns `None` if
-            compression starts at a fixed step.
+        describe_start: Takes the options, and returns the start-up message's clause on when compression starts.
+            Returns `None` to keep the usual clause, which names the step in `start_option`, or else step 0.
         caveat: Takes the options, the device and the gradients' dtypes. Returns a warning to show at start-up, or
             `None`.
         menu_position: Menus and `--help` list hooks by this number, lowest first.

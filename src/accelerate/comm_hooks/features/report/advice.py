@@ -177,11 +177,11 @@ def _next_setting(setup: Setup, tolerates_noise: bool, gain: float) -> str:
     Returns a sentence that advises the user which communication setting to try next to send less, such as `int8` after
     `fp16`. `setup` holds the current settings.
 
-    A setting that can raise the loss is advised only if halving the bytes would make a step at least
-    `LEAST_LOSSY_GAIN` times as fast. If no setting is left to advise, the sentence suggests larger batches.
+    `gain` is how many times as fast a step would be without its wait for the network. From `gain`, the function
+    estimates the speed-up from sending half the bytes. A setting that can raise the loss is advised only if that
+    estimate reaches `LEAST_LOSSY_GAIN`. If no setting is left to advise, the sentence suggests larger batches.
 
-    `gain` is how many times as fast a step would be without its wait for the network. `tolerates_noise` says whether
-    the optimizer is known to train well on gradients of fewer than 8 bits.
+    `tolerates_noise` says whether the optimizer is known to train well on gradients of fewer than 8 bits.
     """
     settings, first_hook = setup.settings, "int4" if tolerates_noise else "int8"
     is_worth_loss = _gain_of_half_the_bytes(gain) >= LEAST_LOSSY_GAIN

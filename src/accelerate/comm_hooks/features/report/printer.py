@@ -129,8 +129,9 @@ class ReportPrinter:
         the end of each training step, on every rank.
 
         The printing rank prints the first report once it has enough steps. The other ranks write their waiting times
-        to the process group's store, at a limited rate after the first steps. Warm-up steps are left out, and the
-        steps so far are dropped while the `auto` hook is still trying hooks.
+        to the process group's store: at every step until that first report is due, and at a limited rate afterwards.
+        The run's first `WARM_UP_STEPS` steps are left out, and the steps so far are dropped while the `auto` hook is
+        still trying hooks.
         """
         self._steps.extend(step for step in steps if step.number > WARM_UP_STEPS)
         for handle in self.handles:

@@ -38,11 +38,12 @@ def _sections(scratch: tl.tensor, rows: tl.tensor, columns: tl.tensor, strips: t
     The matrix has `rows` by `columns` values, and is processed in `strips` groups of consecutive rows. The memory
     starts with a multiplier for each row and each column. The pointers are to the parts after those, in this order:
 
-    - a sum for each row
+    - each row's sum of magnitudes, which a later stage overwrites with the row's weight
     - the mean magnitude of each column
     - each strip's sums of magnitudes, by column
     - each strip's sums of squares, by column
-    - as int32, the bits of each strip's largest magnitude, and then each strip's sum of mantissas
+    - two int32 arrays behind one pointer: the bits of each strip's largest magnitude, and then each strip's sum of
+      its values' mantissas, which goes into the seed of the random rounding
     """
     row_sums = scratch + rows + columns
     column_means = row_sums + rows

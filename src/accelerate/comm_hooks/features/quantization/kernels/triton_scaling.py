@@ -59,8 +59,10 @@ def scale_kernel(  # type: ignore[no-untyped-def]
     describes the span as `(first index in the flat tensor, first index in the message, length, number of the
     gradient)`.
 
-    With `IS_PACKED`, the scaled side is the float16 message, in which the gradients lie end to end. Values that go
-    into the message are rounded to float16 and then multiplied by `factor`, which has no other use.
+    Without `IS_PACKED`, both `source` and `target` are the flat tensor. With `IS_PACKED`, the scaled values are in a
+    float16 message, in which the gradients lie end to end. The message is `target`, or with `UNSCALES` it is `source`.
+    Values that go into the message are rounded to float16 and then multiplied by `factor`, so that the sum of the
+    ranks' messages can be their mean.
     """
     row = table + tl.program_id(0) * _COLUMNS
     source += tl.load(row + (1 if IS_PACKED and UNSCALES else 0))
