@@ -227,8 +227,8 @@ class Handle(ABC):
         Tells the communication hook that `count` other ranks are about to save its state, and may fetch the part that
         this rank holds.
 
-        If the state is spread over the ranks, as PowerSGD's is, this rank then stays for up to 20 seconds to answer
-        them even if it is exiting with an error. Call this method only if `has_state` is true.
+        If the state is spread over the ranks, as PowerSGD's is, this rank then delays its exit by up to 20 seconds to
+        answer them, even after an error. The call does not wait for them. Call it only if `has_state` is true.
         """
         assert self.averager is not None
         self.averager.expect_saves(count)

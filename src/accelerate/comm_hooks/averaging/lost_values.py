@@ -178,8 +178,11 @@ class LostValueWatch:
 
     def _share_counts(self) -> Job:
         """
-        Returns a job (a generator of collectives) that sums over the ranks each tensor's counts of values that the
-        quantizer has lost, and then starts to copy the sums to the host. The job resets this rank's counts to zero.
+        Returns a job (a generator of collectives) that sums this rank's counts over the ranks, starts to copy the sums
+        to the host, and resets the counts to zero.
+
+        For each tensor, the counts say how many watched positions were judged, and how many of those lost their value
+        in one sample, in two samples in a row, and so on. A value is lost if it rounds to zero or drowns in noise.
         """
         shared = self._counts.clone()
         self._counts.zero_()

@@ -24,9 +24,10 @@ class Exchange:
     """
     Sends a fixed set of tiles (blocks of a flat tensor) between the ranks of `channel`, in encoded form.
 
-    `scatter`, `gather` and `swap` are three ways to send the tiles. Each is a generator that encodes, starts a
-    transfer, and yields the transfer for the caller to wait on. The constructor computes all sizes and offsets, so
-    that a training step only has to launch kernels and collectives.
+    `scatter` sends each tile to the rank that owns it, `gather` sends each owner's tiles to all ranks, and `swap`
+    sends every rank's tiles to all ranks. Each is a generator that encodes, starts a transfer, and yields the
+    transfer for the caller to wait on. The constructor computes all sizes and offsets, so that a training step only
+    has to launch kernels and collectives.
 
     Args:
         shards: For each rank, the tiles that the rank owns, with their codecs. For `swap`, a single list of all tiles.

@@ -131,8 +131,8 @@ def partition(regions: Iterable[Region], codec: Codec, dtype: torch.dtype, ranks
     A region with an `owner` goes to that rank. Any other region is split among the ranks that have the fewest encoded
     bytes so far, so that all ranks get about equally many.
 
-    Where a region is cut does not depend on the other regions. So a gradient's result does not depend on which bucket
-    the gradient is in.
+    The other regions decide only which rank gets a tile, and not where a region is cut. So a gradient's result does
+    not depend on which bucket the gradient is in.
     """
     shards: list[Shard] = [[] for _ in range(ranks)]
     loads = [0] * ranks

@@ -65,7 +65,7 @@ class ScaledCollective(Collective):
         if it is needed.
 
         Scaling is needed if a codec lacks the numeric range of `flat.dtype` and at least one tensor is compressed.
-        Such tensors are then multiplied by powers of two before the jobs, and divided afterwards.
+        Every compressed tensor is then multiplied by a power of two before the jobs, and divided afterwards.
         """
         if self._has_range_of(flat.dtype) or (scaler := self._scaler_for(segments)) is None:
             return jobs

@@ -62,7 +62,7 @@ class BucketPipeline:
 
     def begin(self) -> None:
         """
-        Prepares for a new backward pass, and cancels any `hold_buckets` of the last pass.
+        Prepares for a new backward pass. Its buckets are not held back, even if the last pass called `hold_buckets`.
 
         If the torch profiler is running, this pass's communication runs on the calling thread and not on a worker
         thread, so that the profiler sees it.

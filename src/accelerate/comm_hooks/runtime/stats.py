@@ -177,8 +177,8 @@ class Stats:
 
     def _take_in(self) -> None:
         """
-        Moves the measurements that the device has finished into the statistics, without waiting: times are added to
-        the totals, and a measured compression error replaces the previous one.
+        Moves each pending measurement whose result is ready into the statistics, without waiting for the device. Times
+        are added to the totals, and a measured compression error replaces the previous one.
 
         Does nothing during a CUDA graph capture. The caller must hold `self._lock`.
         """

@@ -71,7 +71,7 @@ class _Reduction(Replacement):
     The base class of the replacements for FSDP2's reduce-scatter and HSDP's all-reduce, which average the gradients of
     one `fully_shard` call.
 
-    As in plain FSDP2, an inf in a gradient reaches only the ranks that hold that shard.
+    Compression does not spread an inf: as in plain FSDP2, an inf reaches only the ranks that hold that shard.
 
     Attributes:
         between_replicas: True for HSDP's all-reduce between replicas, and false for the reduce-scatter between shards.
